@@ -1,0 +1,26 @@
+"""The registry of array libraries, and one thin adapter for each."""
+
+from nmode_backends.base import Array, Backend, Device, DType
+from nmode_backends.registry import (
+    asarray,
+    available_backends,
+    backend_of,
+    common_backend,
+    find_backend,
+    get_backend,
+    register_backend,
+)
+
+__all__ = [
+    "Array",
+    "Backend",
+    "DType",
+    "Device",
+    "asarray",
+    "available_backends",
+    "backend_of",
+    "common_backend",
+    "find_backend",
+    "get_backend",
+    "register_backend",
+]

@@ -1,0 +1,112 @@
+"""The generic backend: what nmode needs beyond the Array API standard, in portable form."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+
+import array_api_compat
+import numpy as np
+
+from nmode_backends.sparse import SparseKernels
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+Device: TypeAlias = Any
+Pullback: TypeAlias = Callable[[Sequence[Array]], Array]
+
+
+class Backend:
+    """An array library. Subclass it to replace a portable method with a native one.
+
+    Args:
+        name: What `asarray` and error messages call the library.
+        xp: Its Array API namespace.
+        array_type: The class of its arrays.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> nmode.Backend("plain", np, np.ndarray).on_host(np.ones(2))
+        False
+    """
+
+    def __init__(self, name: str, xp: Any, array_type: type) -> None:
+        self.name = name
+        self.xp = xp
+        self.array_type = array_type
+        self.sparse = SparseKernels(self)
+
+    def __repr__(self) -> str:
+        return f"<nmode backend {self.name!r}>"
+
+    # Transfers
+
+    def adopt(self, x: Array) -> Array:
+        """Return one of this library's arrays as a plain dense array, or raise if it is none."""
+        return x
+
+    def to_numpy(self, x: Array) -> np.ndarray:
+        """Return the values of `x` on the host."""
+        return np.from_dlpack(x, device="cpu")
+
+    def from_numpy(self, x: np.ndarray, device: Device = None, dtype: DType = None) -> Array:
+        """Return a host array as one of this library's."""
+        return self.xp.asarray(x, device=device, dtype=dtype)
+
+    def to_device(self, x: Array, device: Device) -> Array:
+        """Return `x` on another of this library's devices."""
+        return array_api_compat.to_device(x, device)
+
+    def on_host(self, x: Array) -> bool:
+        """Whether reading `x` is free: it is not on an accelerator, lazy or being traced."""
+        return False
+
+    def synchronize(self) -> None:
+        """Wait for queued work, so that a clock can be read."""
+
+    # Types and layout
+
+    def default_float(self, device: Device) -> DType:
+        """The type that integers and Booleans are computed in."""
+        info = self.xp.__array_namespace_info__()
+        return info.default_dtypes(device=device)["real floating"]
+
+    def widest_float(self, device: Device) -> DType:
+        """The type that long sums are added up in: float64, where the device has it."""
+        floats = self.xp.__array_namespace_info__().dtypes(device=device, kind="real floating")
+        return floats.get("float64", self.xp.float32)
+
+    def strides(self, x: Array) -> Sequence[int] | None:
+        """The steps in memory along each axis, in any unit, if the library tells."""
+        return None
+
+    def contiguous(self, x: Array) -> Array:
+        """Return `x` in C order, copied only if it is not."""
+        return x
+
+    # Linear algebra. Callers regularize, so that no factorization needs a check or a sync.
+
+    def inverse(self, matrices: Array) -> Array:
+        """Invert a stack of positive definite matrices."""
+        return self.xp.linalg.inv(matrices)
+
+    def solve(self, matrices: Array, right_sides: Array) -> Array:
+        """Solve a stack of positive definite systems, whose right sides are matrices."""
+        return self.xp.linalg.solve(matrices, right_sides)
+
+    # Differentiation and mixed precision
+
+    def fitting(self, device: Device) -> AbstractContextManager[Any]:
+        """A context in which no graph is recorded and no product runs in lower precision."""
+        return nullcontext()
+
+    def tracks_gradient(self, x: Array) -> bool:
+        """Whether results computed from `x` are expected to carry a gradient."""
+        return False
+
+    def detach(self, x: Array) -> Array:
+        """Return the values of `x`, outside any graph."""
+        return x
+
+    def with_gradient(self, x: Array, outputs: Sequence[Array], pullback: Pullback) -> list[Array]:
+        """Make `outputs` functions of `x`; `pullback` maps their gradients to that of `x`."""
+        raise NotImplementedError(f"nmode cannot record gradients on the {self.name} backend")

@@ -1,0 +1,7 @@
+"""Contractions of sparse data on PyTorch."""
+
+from nmode_backends.sparse import SparseKernels
+
+
+class TorchSparseKernels(SparseKernels):
+    """PyTorch's sparse routines."""
