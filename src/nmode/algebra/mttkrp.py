@@ -1,0 +1,100 @@
+"""MTTKRPs of a dense tensor, which share partial contractions in a dimension tree.
+
+Factors are rank-first, (..., R, I_n), and the tensor is C-ordered, so that every contraction
+is one matmul on a view.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nmode.algebra.products import row_khatri_rao
+from nmode.algebra.tree_plan import plan_contraction
+from nmode_backends import Array
+
+
+@dataclass(frozen=True)
+class _Partial:
+    """The tensor contracted with `factors` along the adjacent `axes`."""
+
+    axes: range
+    factors: list[Array]
+    values: Array
+
+    def serves(self, factors: Sequence[Array], axis: int) -> bool:
+        return axis not in self.axes and all(
+            factors[n] is used for n, used in zip(self.axes, self.factors, strict=True)
+        )
+
+
+class DimensionTree:
+    """Computes MTTKRPs, and reuses the last pass over the data while its factors are the same.
+
+    Args:
+        x: The tensor, with the modes of `order` last. Any axes before them are a batch.
+        order: The mode that each axis of `x` stands for.
+        gain: A number for each item of the batch, which multiplies the results.
+    """
+
+    def __init__(self, xp: Any, x: Array, order: Sequence[int], gain: Array = None) -> None:
+        self.xp, self.x, self.order = xp, x, tuple(order)
+        self.batch, self.shape = tuple(x.shape[: -len(order)]), tuple(x.shape[-len(order) :])
+        self.gain = None if gain is None else gain[..., None, None]
+        self.partial: _Partial | None = None
+
+    def mttkrp(self, factors: Sequence[Array], mode: int) -> Array:
+        """Contract all modes but one, component by component. The result is (..., R, I_mode)."""
+        factors = [factors[n] for n in self.order]
+        axis = self.order.index(mode)
+        if self.partial is None or not self.partial.serves(factors, axis):
+            self.partial = None  # frees its memory before the next one is made
+            columns = math.prod(factors[axis - 1].shape[len(self.batch) : -1])
+            axes, step = plan_contraction(self.shape, self.order, mode, columns)
+            if step < self.shape[0]:
+                return self._in_blocks(factors, axis, axes, step)
+            self.partial = self._contract(self.x, factors, axes)
+        return self._finish(self.partial, factors, axis)
+
+    def _in_blocks(self, factors: list[Array], axis: int, axes: range, step: int) -> Array:
+        """The MTTKRP of a shape whose partial contractions would rival the tensor in size."""
+        parts: list[Array] = []
+        for start in range(0, self.shape[0], step):
+            rows = slice(start, min(start + step, self.shape[0]))
+            block = self.x[(..., rows, *[slice(None)] * (len(self.shape) - 1))]
+            cut = [factors[0][..., rows] if axis else None, *factors[1:]]
+            part = self._finish(self._contract(block, cut, axes), cut, axis)
+            parts.append(parts.pop() + part if axis and parts else part)
+        return self.xp.concat(parts, axis=-1)
+
+    def _contract(self, x: Array, factors: list[Array], axes: range) -> _Partial:
+        """One pass over the data."""
+        xp, batch, shape = self.xp, self.batch, x.shape[len(self.batch) :]
+        used = factors[axes.start : axes.stop]
+        rows = row_khatri_rao(xp, used if self.gain is None else [used[0] * self.gain, *used[1:]])
+        lead, size = rows.shape[:-1], rows.shape[-1]
+        rows = xp.reshape(rows, (*batch, -1, size))  # several starts share one matmul
+        before, after = shape[: axes.start], shape[axes.stop :]
+        left, right = math.prod(before), math.prod(after)
+        if left == 1:
+            values = rows @ xp.reshape(x, (*batch, size, right))
+        elif right == 1:
+            values = rows @ xp.reshape(x, (*batch, left, size)).mT
+        else:
+            stacked = rows[..., None, :, :] @ xp.reshape(x, (*batch, left, size, right))
+            values = xp.moveaxis(stacked, -3, -2)
+        return _Partial(axes, used, xp.reshape(values, (*lead, *before, *after)))
+
+    def _finish(self, partial: _Partial, factors: list[Array], axis: int) -> Array:
+        """Contract the modes that remain, as matrix-vector products for each component."""
+        xp, values = self.xp, partial.values
+        before = [factors[n] for n in range(axis) if n not in partial.axes]
+        after = [factors[n] for n in range(axis + 1, len(factors)) if n not in partial.axes]
+        lead = partial.factors[0].shape[:-1]
+        if after:
+            rows = row_khatri_rao(xp, after)
+            values = xp.reshape(values, (*lead, -1, rows.shape[-1])) @ rows[..., None]
+        if before:
+            rows = row_khatri_rao(xp, before)
+            values = rows[..., None, :] @ xp.reshape(values, (*lead, rows.shape[-1], -1))
+        return xp.reshape(values, (*lead, -1))

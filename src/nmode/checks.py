@@ -1,0 +1,89 @@
+"""Checks of arguments, with messages that name the argument and say what would work."""
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+# Above any array that fits a machine's memory today: 0.8 TB in float64.
+MAX_DENSE_ENTRIES = 10**11
+
+Seed = int | np.random.Generator
+
+
+def integer(value: Any, name: str, minimum: int | None = None) -> int:
+    """Return `value` as an int. Booleans and floats are refused."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = int(value)
+    if minimum is not None and value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return value
+
+
+def non_negative(value: Any, name: str) -> float:
+    """Return `value` as a finite float that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, got {value}")
+    return float(value)
+
+
+def mode(value: Any, ndim: int, name: str = "mode") -> int:
+    """Return a mode counted from 0."""
+    index = integer(value, name)
+    if not -ndim <= index < ndim:
+        valid = f"; use {-ndim} to {ndim - 1}" if ndim else ""
+        raise ValueError(f"{name} {index} is out of range for a tensor of order {ndim}{valid}")
+    return index % ndim
+
+
+def modes(values: Any, ndim: int, name: str = "modes") -> tuple[int, ...]:
+    """Return one mode or several distinct ones, counted from 0."""
+    given = list(values) if isinstance(values, Iterable) else [values]
+    indices = tuple(mode(value, ndim, name) for value in given)
+    if len(set(indices)) < len(indices):
+        raise ValueError(f"{name} must not repeat a mode, got {given}")
+    return indices
+
+
+def sequence(values: Any, name: str) -> list[Any]:
+    """Return a list or tuple that is not empty as a list."""
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"{name} must be a list or tuple, got {type(values).__name__}")
+    if not values:
+        raise ValueError(f"{name} must not be empty")
+    return list(values)
+
+
+def generator(seed: Any) -> np.random.Generator:
+    """Return the host generator of a seed, so that draws are the same on every backend."""
+    if isinstance(seed, np.random.Generator):
+        return seed
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an integer or a numpy.random.Generator, got {seed!r}")
+    return np.random.default_rng(integer(seed, "seed", 0))
+
+
+def tensor_shape(shape: Sequence[int], batch_dims: Any = 0, name: str = "x") -> int:
+    """Check that a decomposition can take this shape, and return `batch_dims` as an int."""
+    count = integer(batch_dims, "batch_dims", 0)
+    if len(shape) - count < 2:
+        after = f" after batch_dims={count}" if count else ""
+        raise ValueError(f"{name} must have at least 2 modes{after}, got shape {tuple(shape)}")
+    if 0 in shape:
+        raise ValueError(f"{name} must not have a mode of size 0, got shape {tuple(shape)}")
+    return count
+
+
+def dense_size(shape: Sequence[int], what: str) -> None:
+    """Refuse to build an array that no machine holds."""
+    if math.prod(shape) > MAX_DENSE_ENTRIES:
+        raise ValueError(
+            f"{what} would have shape {tuple(shape)}, above the limit of "
+            f"{MAX_DENSE_ENTRIES:.0e} entries for a dense array"
+        )

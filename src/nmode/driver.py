@@ -1,0 +1,188 @@
+"""Runs an iterative fit: stopping, history, callbacks, progress and the convergence warning.
+
+A solver may hold several independent items, such as the tensors of a batch or the starts of one
+tensor, along one leading axis. Each stops on its own, as it would if it were fitted alone.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nmode import checks
+from nmode.models.info import FitInfo
+from nmode.notices import ConvergenceWarning, warn
+from nmode.progress import Progress
+from nmode_backends import Array, backend_of
+
+State = list[Array | None]
+
+# Finished items are dropped from the solver once the others are this share of those it holds.
+_COMPACT_AT = 0.7
+
+
+class Solver(Protocol):
+    """One algorithm's sweeps."""
+
+    interval: int  # sweeps between two looks at the errors, each of which waits for the device
+    patience: int  # sweeps over which the improvement is measured
+
+    def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Run sweeps; return the relative errors, and the values to stop on, (sweeps, items)."""
+
+    def state(self) -> State:
+        """The arrays of the current model."""
+
+    def keep(self, items: Array) -> None:
+        """Drop all but these of the items that the solver holds."""
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """When a fit ends.
+
+    Attributes:
+        tol: The relative improvement at which it has converged, or 0 for never.
+        max_iter: The most sweeps.
+        floor: An error that rounding keeps a fit from improving on.
+    """
+
+    tol: float
+    max_iter: int
+    floor: float
+
+    @classmethod
+    def checked(cls, tol: Any, max_iter: Any, default_tol: float, eps: float) -> "Stopping":
+        """The rule for a user's arguments."""
+        tol = default_tol if tol is None else checks.non_negative(tol, "tol")
+        return cls(tol, checks.integer(max_iter, "max_iter", 0), 4 * eps)
+
+
+class Record:
+    """The errors of each item after each of its sweeps, and whether it has converged."""
+
+    def __init__(self, items: int) -> None:
+        self.sweeps = np.zeros(items, dtype=np.intp)
+        self.converged = np.zeros(items, dtype=bool)
+        self.interrupted = False
+        self._errors = np.empty((64, items))
+
+    def add(self, items: np.ndarray, errors: np.ndarray) -> None:
+        """Append rows of errors, whose columns belong to `items`."""
+        for row in errors:
+            sweeps = self.sweeps[items]
+            if sweeps.max() == len(self._errors):
+                self._errors = np.concatenate([self._errors, self._errors])
+            self._errors[sweeps, items] = row
+            self.sweeps[items] = sweeps + 1
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The last error of each item, which must have had a sweep."""
+        return self._errors[self.sweeps - 1, np.arange(len(self.sweeps))]
+
+    def info(self, errors: np.ndarray, items: np.ndarray, **fields: Any) -> FitInfo:
+        """Report on `items`, an array of the batch's shape, with `errors` as the final errors."""
+        sweeps, errors = self.sweeps[items], errors[items]
+        longest = int(sweeps.max())
+        steps = np.arange(1, longest + 1).reshape(-1, *[1] * items.ndim)
+        history = np.where(steps < sweeps, self._errors[:longest, items], errors)
+        converged = self.converged[items]
+        if items.ndim:
+            return FitInfo(errors, converged, longest, tuple(history), **fields)
+        return FitInfo(float(errors), bool(converged), longest, tuple(history.tolist()), **fields)
+
+
+class Observers(NamedTuple):
+    """Who watches a fit. `callback` gets the state after each sweep, and may stop the fit."""
+
+    progress: Progress
+    callback: Callable[[State], Any] | None = None
+
+
+def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Observers) -> State:
+    """Sweep until every item has converged or used `max_iter` sweeps, and return their state.
+
+    A fit in several stages calls this once for each, with the same record.
+    """
+    held = np.arange(len(record.sweeps))  # the items in the solver, finished or not
+    running = record.sweeps < (0 if record.interrupted else stopping.max_iter)
+    record.converged[:] = False
+    result = solver.state()
+    recent = np.full((solver.patience, len(held)), np.inf)
+    while running.any():
+        items = held[running]
+        left = stopping.max_iter - record.sweeps[items]
+        sweeps = 1 if observers.callback else min(solver.interval, int(left.min()))
+        errors, values = solver.advance(sweeps)
+        record.add(items, errors[:, running])
+        recent = np.concatenate([recent, values])[-solver.patience - 1 :]
+        converged = _has_converged(recent[0], recent[-1], stopping)[running]
+        record.converged[items] = converged
+        finished = converged | (left == sweeps)
+        observers.progress.update(sweeps, f"error {errors[-1].min():.3e}")
+        if observers.callback or finished.any():
+            result = _merged(result, solver.state(), held[running], running, len(record.sweeps))
+            if observers.callback and _is_true(observers.callback(result)):
+                record.interrupted = True
+                break
+            running[running] = ~finished
+            if 0 < running.sum() <= _COMPACT_AT * len(held):
+                solver.keep(_beside(np.flatnonzero(running), result))
+                held, recent, running = held[running], recent[:, running], running[running]
+    return result
+
+
+def _has_converged(before: np.ndarray, now: np.ndarray, stopping: Stopping) -> np.ndarray:
+    if stopping.tol == 0:
+        return np.zeros(len(now), dtype=bool)
+    converged: np.ndarray = (before - now <= stopping.tol * now) | (now <= stopping.floor)
+    return converged
+
+
+def _is_true(answer: Any) -> bool:
+    # A callback such as `lambda model: file.write(...)` returns a value by accident.
+    return (
+        answer is True or answer is np.True_ or (getattr(answer, "ndim", 1) == 0 and bool(answer))
+    )
+
+
+def _beside(indices: np.ndarray, state: State) -> Array:
+    array = next(part for part in state if part is not None)
+    return backend_of(array).from_numpy(indices, array.device)
+
+
+def _merged(old: State, new: State, items: np.ndarray, rows: np.ndarray, count: int) -> State:
+    """`old`, with the state of `items` taken from the `rows` of `new`."""
+    if len(items) == count:
+        return new
+    source = np.arange(count)
+    source[items] = count + np.flatnonzero(rows)
+    indices = _beside(source, new)
+    xp = backend_of(indices).xp
+    return [
+        None if part is None else xp.take(xp.concat([kept, part]), indices, axis=0)
+        for kept, part in zip(old, new, strict=True)
+    ]
+
+
+def warn_if_unfinished(name: str, info: FitInfo, stopping: Stopping, record: Record) -> None:
+    """Warn if `max_iter` ended a fit that was asked to converge."""
+    unfinished = np.size(info.converged) - np.count_nonzero(info.converged)
+    if unfinished and stopping.tol > 0 and stopping.max_iter > 0 and not record.interrupted:
+        which = (
+            f" for {unfinished} of {np.size(info.converged)} tensors" if np.ndim(info.error) else ""
+        )
+        warn(
+            f"{name} reached max_iter={stopping.max_iter}{which} before the improvement fell to "
+            f"tol={stopping.tol:g}; raise max_iter or tol, or pass this model as init to go on",
+            ConvergenceWarning,
+        )
+
+
+def read(arrays: Sequence[Array]) -> np.ndarray:
+    """Copy one value for each item from every array to the host at once, as (arrays, items)."""
+    backend = backend_of(arrays[0])
+    values = backend.to_numpy(backend.xp.stack(list(arrays)))
+    return values.astype(np.float64).reshape(len(arrays), -1)

@@ -1,0 +1,1 @@
+"""Objects that stand for a tensor without holding its entries."""

@@ -1,0 +1,34 @@
+"""What a fit reports about itself."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class FitInfo:
+    """How a CP or Tucker model was fitted, and how well.
+
+    Attributes:
+        error: The norm of the residual over the norm of the data, on observed entries. With
+            `batch_dims`, a NumPy array with one for each tensor.
+        converged: Whether the fit stopped because it no longer improved; an array for batches.
+        iterations: The number of sweeps; for batches, the largest.
+        history: The error after each sweep.
+        missing: The number of entries that were not observed.
+        starts: The number of starts that were run.
+        starts_at_best: How many of them reached the error of this model; an array for batches.
+        nonnegative: The modes whose factors were kept non-negative.
+        ridge: The weight of the penalty on the factors' squared norms.
+        fixed_modes: The modes whose factors were not fitted.
+    """
+
+    error: Any
+    converged: Any
+    iterations: int
+    history: tuple[Any, ...] = field(default=(), repr=False)
+    missing: int = 0
+    starts: int = 1
+    starts_at_best: Any = 1
+    nonnegative: tuple[int, ...] = field(default=(), repr=False)
+    ridge: float = field(default=0.0, repr=False)
+    fixed_modes: tuple[int, ...] = field(default=(), repr=False)

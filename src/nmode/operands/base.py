@@ -1,0 +1,98 @@
+"""What an algorithm may ask of its data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import mul
+from typing import Any
+
+import numpy as np
+
+from nmode.algebra.arrays import conj
+from nmode.models.cp import CPTensor
+from nmode.models.tucker import TuckerTensor
+from nmode_backends import Array, Backend, Device, DType
+
+
+class Operand(ABC):
+    """A tensor, or a batch of them along one axis, divided by its norm.
+
+    All methods answer for `x / scale`, so that no algorithm meets a huge or a tiny number.
+    Missing entries count as zeros in contractions.
+
+    Attributes:
+        shape: The sizes of the modes.
+        batch: () for one tensor, else (the number of tensors,).
+        scale: For each tensor its norm, or 1 if that is 0, in the widest float.
+        energy: For each tensor the squared norm of `x / scale`, 1 or 0, in the widest float.
+        missing: The number of entries that were not observed.
+    """
+
+    backend: Backend
+    shape: tuple[int, ...]
+    batch: tuple[int, ...] = ()
+    dtype: DType
+    device: Device
+    scale: Array
+    energy: Array
+    missing: int = 0
+
+    @property
+    def xp(self) -> Any:
+        """The namespace of the results."""
+        return self.backend.xp
+
+    @property
+    def eps(self) -> float:
+        """The machine epsilon of the working type."""
+        return float(self.xp.finfo(self.dtype).eps)
+
+    @property
+    @abstractmethod
+    def pass_cost(self) -> int:
+        """About the multiplications that one pass over one tensor needs for each component."""
+
+    @abstractmethod
+    def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
+        """Yield for each of `modes` the tensor contracted with the other factors' conjugates.
+
+        Factors and results are rank-first, (..., R, I_n). The leading axis, if any, is the batch
+        or, for one tensor, several starts. The caller may replace the factor of the mode just
+        yielded, and the next result then uses it.
+        """
+
+    def normal_matrices(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
+        """Yield, as `mttkrps` does, the matrices V of the normal equations V @ factor = mttkrp.
+
+        They are (..., R, R), or (..., I_n, R, R) if each row has its own.
+        """
+        grams: list[Array | None] = [None] * len(factors)
+        for mode in modes:
+            for n, factor in enumerate(factors):
+                if grams[n] is None and n != mode:
+                    grams[n] = conj(self.xp, factor) @ factor.mT
+            grams[mode] = None
+            yield reduce(mul, [gram for gram in grams if gram is not None])
+
+    @abstractmethod
+    def project(self, bases: Sequence[Array | None]) -> Array:
+        """The dense tensor x ×_n bases[n]^H, for bases (..., I_n, R_n); None skips a mode."""
+
+    @abstractmethod
+    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+        """The squared distance to `model` on observed entries, right even when it is tiny.
+
+        The model may have a leading axis, as the factors of `mttkrps` may. The result has one
+        value for each item, in the widest float.
+        """
+
+    def unobserved_slices(self) -> Sequence[np.ndarray]:
+        """For each mode, where a slice has no observed entry, as host arrays (*batch, I_n).
+
+        The list is empty if nothing is missing.
+        """
+        return []
+
+    def take(self, items: Array) -> "Operand":
+        """The operand for some items of a fit. Several starts share their one tensor."""
+        return self

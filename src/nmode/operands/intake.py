@@ -1,0 +1,63 @@
+"""Turns whatever a user passes as data into an operand."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nmode import checks
+from nmode.models.base import Model
+from nmode.models.labels import Labels, split_labels
+from nmode.notices import warn
+from nmode.operands.base import Operand
+from nmode.operands.chunked import chunked_operand, is_chunked
+from nmode.operands.in_memory import in_memory_operand
+from nmode.operands.sparse import as_sparse, sparse_operand
+from nmode.progress import Progress
+from nmode_backends import Array, common_backend
+
+
+class Intake(NamedTuple):
+    """The data of a fit.
+
+    Attributes:
+        batch_shape: The user's batch axes, which the operand holds as one.
+        tracked: The user's array if the model must carry a gradient back to it, else None.
+    """
+
+    operand: Operand
+    batch_shape: tuple[int, ...]
+    labels: Labels
+    tracked: Array | None = None
+
+
+def take_in(x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0) -> Intake:
+    """Check `x`, and choose its operand."""
+    x, labels = split_labels(x)
+    masks = [] if mask is None else [split_labels(mask)[0]]
+    if (sparse := as_sparse(x)) is not None:
+        return Intake(sparse_operand(sparse, mask, batch_dims), (), labels)
+    if is_chunked(x):
+        operand = chunked_operand(x, masks, batch_dims, progress)
+        return Intake(operand, tuple(x.shape[:batch_dims]), labels)
+    if isinstance(x, Model):
+        raise TypeError(f"x must be an array, got a {type(x).__name__}; pass x.to_dense()")
+    if isinstance(x, np.ma.MaskedArray):
+        x, masks = x.data, [*masks, ~np.ma.getmaskarray(x)]
+    backend, (x,) = common_backend([x])
+    batch_dims = checks.tensor_shape(x.shape, batch_dims)
+    tracked = x if backend.tracks_gradient(x) else None
+    with backend.fitting(x.device):
+        operand = in_memory_operand(backend, backend.detach(x), masks, batch_dims)
+    return Intake(operand, tuple(x.shape[:batch_dims]), labels, tracked)
+
+
+def warn_of_unobserved(slices: Any) -> None:
+    """Name the slices, from `Operand.unobserved_slices`, about which the data says nothing."""
+    for mode, unobserved in enumerate(slices):
+        indices = np.unique(np.nonzero(unobserved)[-1]).tolist()
+        if indices:
+            more = f" and {len(indices) - 10} more" if len(indices) > 10 else ""
+            warn(
+                f"nothing is observed in slice {', '.join(map(str, indices[:10]))}{more} of mode "
+                f"{mode}, so the factor's row for it is zero"
+            )

@@ -1,0 +1,49 @@
+"""A tensor in memory, of which some entries were not observed."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nmode.algebra.arrays import inverse_order
+from nmode.algebra.mttkrp import DimensionTree
+from nmode.operands.dense import DenseOperand
+from nmode.operands.pairs import ComponentPairs
+from nmode_backends import Array
+
+
+class MaskedOperand(DenseOperand):
+    """A dense tensor with holes, whose rows each have their own normal equations.
+
+    Args:
+        filled: The tensor with zeros in its holes.
+        observed: Ones and zeros, in the type and layout of `filled.data`.
+        missing: The number of holes.
+    """
+
+    def __init__(self, filled: DenseOperand, observed: Array, missing: int) -> None:
+        super().__init__(
+            filled.backend, filled.data, filled.order, filled.gain, filled.scale, filled.energy
+        )
+        self.observed, self.missing = observed, missing
+        self._pattern = DimensionTree(self.xp, observed, self.order)
+        self._pairs = ComponentPairs(self.backend)
+
+    def normal_matrices(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
+        for mode in modes:
+            sums = self._pattern.mttkrp(self._pairs.products(factors, mode), mode)
+            yield self._pairs.matrices(sums)
+
+    def _residual(self, block: tuple[slice, ...], fitted: Array) -> Array:
+        return super()._residual(block, fitted) * self.observed[(..., *block)]
+
+    def unobserved_slices(self) -> Sequence[np.ndarray]:
+        seen = self.observed != 0
+        axes = range(len(self.batch), seen.ndim)
+        others = [tuple(n for n in axes if n != axes[axis]) for axis in inverse_order(self.order)]
+        return [~self.backend.to_numpy(self.xp.any(seen, axis=axis)) for axis in others]
+
+    def take(self, items: Array) -> "MaskedOperand":
+        if not self.batch:
+            return self
+        observed = self.xp.take(self.observed, items, axis=0)
+        return MaskedOperand(super().take(items), observed, self.missing)
