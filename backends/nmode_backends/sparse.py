@@ -1,13 +1,126 @@
-"""Contractions of sparse data, in portable form."""
+"""Contractions of sparse data, in portable form.
 
-from typing import TYPE_CHECKING
+There is one contraction, `SparseKernels.sum_runs`: gather rows of dense matrices, multiply them,
+and add up runs of adjacent entries. Entries are sorted by the row of the result beforehand, so
+nothing is scattered and every sum is taken in the same order on every call.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from nmode_backends.base import Backend
 
+Array: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """A sparse matrix, or the unfolding of a sparse tensor, sorted by row.
+
+    Attributes:
+        columns: For each of the other modes, the entries' indices.
+        values: The entries, or None if all are 1.
+        levels: Offsets that cut the entries into short runs within a row, then those runs' sums
+            into runs, and so on until each row is one run. Short runs balance the work, and keep
+            the rounding error of a long row small.
+    """
+
+    kernels: "SparseKernels"
+    columns: Sequence[Array]
+    values: Array | None
+    levels: Sequence[Array]
+
+    def multiply(self, matrices: Sequence[Array]) -> Array:
+        """The product with the Khatri-Rao product of `matrices`, each (size of its mode, R).
+
+        That is result[row, r] = sum of value * prod_n matrices[n][columns[n], r] over the row.
+        The matrices have one floating type, which is that of the values.
+        """
+        sums = self.kernels.sum_runs(self.levels[0], self.values, self.columns, matrices)
+        for offsets in self.levels[1:]:
+            sums = self.kernels.sum_runs(offsets, None, [None], [sums])
+        return sums
+
 
 class SparseKernels:
-    """What a backend does with index and value arrays."""
+    """What a backend does with index and value arrays. Indices are int64 and within range."""
 
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
+
+    def by_row(
+        self, rows: Array, columns: Sequence[Array], values: Array | None, size: int
+    ) -> SparseRows:
+        """Sort entries into a matrix of `size` rows, once for many products. Repeats add up."""
+        xp = self.backend.xp
+        if not bool(xp.all(rows[1:] >= rows[:-1] if rows.shape[0] else rows == 0)):
+            rows, order = self.sort(rows, size)
+            columns = [xp.take(column, order) for column in columns]
+            values = None if values is None else xp.take(values, order)
+        offsets = xp.searchsorted(rows, xp.arange(size + 1, dtype=rows.dtype, device=rows.device))
+        return SparseRows(self, list(columns), values, list(self._levels(offsets)))
+
+    def _levels(self, offsets: Array) -> Iterator[Array]:
+        xp, limit = self.backend.xp, self.longest_run(offsets)
+        while offsets.shape[0] > 1 and int(xp.max(lengths := offsets[1:] - offsets[:-1])) > limit:
+            counts = (lengths + (limit - 1)) // limit
+            firsts = xp.cumulative_sum(counts, include_initial=True)
+            runs = xp.arange(int(firsts[-1]), dtype=offsets.dtype, device=offsets.device)
+            starts = xp.repeat(offsets[:-1] - limit * firsts[:-1], counts) + limit * runs
+            yield xp.concat([starts, offsets[-1:]])
+            offsets = firsts
+        yield offsets
+
+    def longest_run(self, like: Array) -> int:
+        """The most entries that `sum_runs` is given in one run, on the device of `like`."""
+        return 32
+
+    def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
+        """Keys from 0 to `bound` - 1 in ascending order, and the stable order that sorts them."""
+        xp = self.backend.xp
+        order = xp.argsort(keys, stable=True)
+        return xp.take(keys, order), order
+
+    def sum_runs(
+        self,
+        offsets: Array,
+        values: Array | None,
+        columns: Sequence[Array | None],
+        matrices: Sequence[Array],
+    ) -> Array:
+        """For each run of entries e, the sum of values[e] * prod_n matrices[n][columns[n][e], :].
+
+        Run k is from offsets[k] to offsets[k + 1]. A column of None stands for e itself.
+        """
+        xp, first = self.backend.xp, matrices[0]
+        starts, stops = offsets[:-1], offsets[1:]
+        total = xp.zeros((starts.shape[0], first.shape[1]), dtype=first.dtype, device=first.device)
+        # One entry of every run at a time, so that no temporary is larger than the result.
+        for step in range(int(xp.max(stops - starts)) if starts.shape[0] else 0):
+            inside = starts + step < stops
+            entries = xp.where(inside, starts + step, offsets[:1])
+            term = 1 if values is None else xp.take(values, entries)[:, None]
+            for column, matrix in zip(columns, matrices, strict=True):
+                index = entries if column is None else xp.take(column, entries)
+                term = term * xp.take(matrix, index, axis=0)
+            total = xp.where(inside[:, None], total + term, total)
+        return total
+
+    def segment_sum(self, index: Array, terms: Array, size: int) -> Array:
+        """Add up the rows of `terms`, (n,) or (n, R) of any numeric type, that share an index."""
+        xp = self.backend.xp
+        if terms.ndim == 1:
+            return self.segment_sum(index, terms[:, None], size)[:, 0]
+        positions = xp.arange(index.shape[0], dtype=index.dtype, device=index.device)
+        return self.by_row(index, [positions], None, size).multiply([terms])
+
+    def scatter(self, index: Array, values: Array, background: Array) -> Array:
+        """The vector `background`, which may be overwritten, with `values` at ascending `index`."""
+        xp = self.backend.xp
+        if not index.shape[0]:
+            return background
+        cells = xp.arange(background.shape[0], dtype=index.dtype, device=index.device)
+        nearest = xp.searchsorted(index[:-1], cells)
+        return xp.where(xp.take(index, nearest) == cells, xp.take(values, nearest), background)

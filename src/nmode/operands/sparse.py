@@ -1,8 +1,8 @@
 """Sparse operands."""
 
+from nmode.models.sparse import as_sparse
 
-def as_sparse(x):
-    return None
+__all__ = ["as_sparse", "sparse_operand"]
 
 
 def sparse_operand(x, mask, batch_dims):

@@ -1,0 +1,93 @@
+"""Coordinates of sparse entries: checking, ordering and merging them, for shapes of any size."""
+
+from collections.abc import Sequence
+
+from nmode_backends import Array, Backend
+
+MAX_INDEX = 2**63 - 1
+
+
+def checked_coords(backend: Backend, coords: Array, shape: Sequence[int]) -> Array:
+    """Return a copy of `coords`, (ndim, n), as int64 in C order."""
+    xp = backend.xp
+    if coords.ndim != 2 or coords.shape[0] != len(shape):
+        raise ValueError(
+            f"coords must have shape ({len(shape)}, n), one row for each mode of {tuple(shape)}, "
+            f"got {tuple(coords.shape)}"
+        )
+    if coords.shape[1] and not xp.isdtype(coords.dtype, "integral"):
+        raise TypeError(f"coords must hold integers, got an array of type {coords.dtype}")
+    coords = backend.contiguous(xp.astype(coords, xp.int64, copy=True))
+    if coords.shape[1]:
+        extremes = backend.to_numpy(xp.stack([xp.min(coords, axis=1), xp.max(coords, axis=1)]))
+        for mode, (low, high) in enumerate(extremes.T.tolist()):
+            if low < 0 or high >= shape[mode]:
+                raise ValueError(
+                    f"coords has index {low if low < 0 else high} in mode {mode}, out of range "
+                    f"for size {shape[mode]}; indices count from 0"
+                )
+    return coords
+
+
+def cell_keys(backend: Backend, coords: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, int]:
+    """One integer for each entry, which orders entries as C order does, and a bound on them.
+
+    It is the position in the flattened tensor if that fits int64. If not, indices give way to
+    their ranks among those that occur, so keys from separate calls cannot be compared.
+    """
+    keys, bound = coords[0], sizes[0]
+    for index, size in zip(coords[1:], sizes[1:], strict=True):
+        if bound * size > MAX_INDEX:
+            keys, bound = _ranks(backend, keys)
+        if bound * size > MAX_INDEX:
+            index, size = _ranks(backend, index)
+        keys, bound = keys * size + index, bound * size
+    return keys, bound
+
+
+def _ranks(backend: Backend, keys: Array) -> tuple[Array, int]:
+    ordered = backend.xp.sort(keys, stable=False)
+    return backend.xp.searchsorted(ordered, keys), keys.shape[0]
+
+
+def rows_of(coords: Array) -> list[Array]:
+    """The index vector of each mode."""
+    return [coords[mode, :] for mode in range(coords.shape[0])]
+
+
+def group_numbers(backend: Backend, keys: Array) -> tuple[Array, Array]:
+    """For ascending keys, the number of each one's group of equals, and each group's start."""
+    xp = backend.xp
+    is_first = xp.concat([keys[:1] == keys[:1], keys[1:] != keys[:-1]])
+    return xp.cumulative_sum(xp.astype(is_first, xp.int64)) - 1, xp.nonzero(is_first)[0]
+
+
+def canonical(
+    backend: Backend, coords: Array, values: Array, shape: Sequence[int]
+) -> tuple[Array, Array]:
+    """Sort entries into C order, and merge those of one cell."""
+    xp = backend.xp
+    if coords.shape[1] < 2:
+        return coords, values
+    keys, bound = cell_keys(backend, rows_of(coords), shape)
+    if bool(xp.all(keys[1:] > keys[:-1])):
+        return coords, values
+    keys, order = backend.sparse.sort(keys, bound)
+    values = xp.take(values, order)
+    if bool(xp.any(keys[1:] == keys[:-1])):
+        groups, firsts = group_numbers(backend, keys)
+        order, values = xp.take(order, firsts), _merged(backend, groups, values, firsts.shape[0])
+    return xp.take(coords, order, axis=1), values
+
+
+def _merged(backend: Backend, groups: Array, values: Array, count: int) -> Array:
+    """Sums of `values` by group, in their own type unless that would wrap around."""
+    xp = backend.xp
+    if xp.isdtype(values.dtype, ("bool", "integral")):
+        sums = backend.sparse.segment_sum(groups, xp.astype(values, xp.int64), count)
+        narrow = xp.astype(sums, values.dtype)
+        fits = values.dtype == xp.bool or bool(xp.all(xp.astype(narrow, xp.int64) == sums))
+        return narrow if fits else sums
+    if xp.finfo(values.dtype).bits < 32:
+        values = xp.astype(values, xp.float32)
+    return backend.sparse.segment_sum(groups, values, count)
