@@ -1,7 +1,7 @@
 """Hooks a gradient written against the Array API into autograd."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -25,11 +25,33 @@ class _Solution(torch.autograd.Function):
         return tuple(output.clone() for output in outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (x,) = ctx.saved_tensors
+        return _Gradient.apply(ctx.pullback, *ctx.saved_tensors, *gradients), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError("nmode's fits have no forward-mode derivative; use backward()")
+
+
+class _Gradient(torch.autograd.Function):
+    """The gradient of a fit.
+
+    `once_differentiable` would let it pass for a constant in x if the loss is linear.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, pullback: Pullback, x: torch.Tensor, *gradients: torch.Tensor
+    ) -> torch.Tensor:
         with full_precision(x.device):
-            return ctx.pullback(gradients).to(x.dtype), None, None
+            gradient: torch.Tensor = pullback(gradients).to(x.dtype)
+        return gradient
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise NotImplementedError(
+            "nmode's fits have no second derivative; fit x.detach() to hold the model constant"
+        )
 
 
 def attach_gradient(
