@@ -33,6 +33,19 @@ def inverse_where(xp: Any, usable: Array, values: Array) -> Array:
     return xp.astype(usable, values.dtype) / xp.where(usable, values, xp.ones_like(values))
 
 
+def significant(xp: Any, squares: Array) -> Array:
+    """Which squared weights or singular values, of a tensor of norm 1, are more than rounding."""
+    return squares > (32 * float(xp.finfo(squares.dtype).eps)) ** 2
+
+
+def over_gaps(xp: Any, matrix: Array, squares: Array) -> Array:
+    """Divide entry (i, j) by squares[j] - squares[i], and give zero for ties."""
+    gaps = squares[..., None, :] - squares[..., :, None]
+    sums = squares[..., None, :] + squares[..., :, None]
+    distinct = (xp.abs(gaps) > resolution(xp, squares.dtype) * sums) & significant(xp, sums)
+    return matrix * inverse_where(xp, distinct, gaps)
+
+
 def phase_gradient(xp: Any, rows: Array) -> Array:
     """For each of `rows`, the gradient of the phase of its largest entry, which is positive."""
     sizes = xp.abs(rows)

@@ -10,10 +10,16 @@ As usual in reverse mode, `a_bar` is the gradient of the loss with respect to `a
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
-from nmode.algebra.arrays import adjoint, conj, is_complex, real_dot
-from nmode.algebra.implicit import inverse_where, phase_gradient, resolution, solve_hessian
+from nmode.algebra.arrays import adjoint, is_complex, real_dot
+from nmode.algebra.implicit import (
+    inverse_where,
+    over_gaps,
+    phase_gradient,
+    resolution,
+    significant,
+    solve_hessian,
+)
 from nmode.algebra.products import multiply_modes
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.intake import Intake
@@ -122,7 +128,8 @@ def _optimal_pullback(
             phases_bar = xp.imag(xp.linalg.diagonal(adjoint(xp, factor) @ bars[n] + through_core))
             bars[n] = bars[n] - phase_gradient(xp, factor.mT).mT * phases_bar[..., None, :]
         rotation_bar = adjoint(xp, factor) @ bars[n] + through_core
-        gram_bar = _over_gaps(xp, rotation_bar - adjoint(xp, rotation_bar), modes.unfold(core, n))
+        rows = modes.unfold(core, n)
+        gram_bar = over_gaps(xp, rotation_bar - adjoint(xp, rotation_bar), real_dot(xp, rows, rows))
         total_bar = total_bar + modes.expand(core, {n: gram_bar})
 
     spaces = {
@@ -144,20 +151,6 @@ def _optimal_pullback(
     return x_bar
 
 
-def _significant(xp: Any, squares: Array) -> Array:
-    """Which squared singular values, of a tensor of norm 1, are more than rounding errors."""
-    return squares > (32 * float(xp.finfo(squares.dtype).eps)) ** 2
-
-
-def _over_gaps(xp: Any, matrix: Array, rows: Array) -> Array:
-    """Divide entry (i, j) by the squared norm of row j less that of row i; ties give zero."""
-    squares = real_dot(xp, rows, rows)
-    gaps = squares[..., None, :] - squares[..., :, None]
-    sums = squares[..., None, :] + squares[..., :, None]
-    distinct = (xp.abs(gaps) > resolution(xp, rows.dtype) * sums) & _significant(xp, sums)
-    return matrix * inverse_where(xp, distinct, gaps)
-
-
 class _Subspace:
     """The span of `factor` as the leading singular subspace of an unfolding of `y`.
 
@@ -177,7 +170,7 @@ class _Subspace:
         short = adjoint(xp, self.rest) if self.tall else self.rest
         dropped, vectors = xp.linalg.eigh(short @ adjoint(xp, short))
         self.vectors = self.rest @ vectors if self.tall else vectors
-        gaps, alive = self.kept - dropped[..., :, None], _significant(xp, self.kept)
+        gaps, alive = self.kept - dropped[..., :, None], significant(xp, self.kept)
         separated = alive & (gaps > resolution(xp, y.dtype) * self.kept)
         self.inverse_gaps = inverse_where(xp, separated, gaps)
         self.inverse_kept = inverse_where(xp, alive, self.kept)
@@ -188,7 +181,7 @@ class _Subspace:
 
     def discarded_with(self, core: Array) -> Array:
         """The discarded part, contracted with a core along all other modes."""
-        return self.rest @ conj(self.modes.xp, self.modes.unfold(core, self.mode)).mT
+        return self.rest @ adjoint(self.modes.xp, self.modes.unfold(core, self.mode))
 
     def resolve(self, matrix: Array) -> Array:
         """Solve Z kept - rest rest^H Z = matrix outside the span: the Hessian of this mode."""
