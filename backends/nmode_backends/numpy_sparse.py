@@ -1,12 +1,34 @@
 """Contractions of sparse data on NumPy."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise
+
 import numpy as np
 
-from nmode_backends.sparse import Array, SparseKernels
+from nmode_backends.sparse import Array, WritableSparseKernels
+
+# With fewer gathered numbers than this, a whole fit takes less time than importing Numba.
+_COMPILED_FROM = 2**14
+# The gathered numbers that stay in cache.
+_BLOCK = 2**16
+_CACHE_LINE = 64
 
 
-class NumpySparseKernels(SparseKernels):
-    """NumPy's sparse routines."""
+@cache
+def _compiled_sum_runs() -> Callable[..., Array] | None:
+    try:
+        from nmode_backends.numba_sparse import sum_runs
+    except ImportError:  # Numba is not installed, or does not support this NumPy
+        return None
+    return sum_runs
+
+
+class NumpySparseKernels(WritableSparseKernels):
+    """Numba's loop where Numba is installed, and blocks of gathered rows where not."""
+
+    def longest_run(self, like: Array) -> int:
+        return 4096
 
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         bits = len(keys).bit_length()
@@ -16,8 +38,41 @@ class NumpySparseKernels(SparseKernels):
         packed = keys << bits
         packed |= np.arange(len(keys))
         packed.sort()
-        return packed >> bits, packed & (2**bits - 1)
+        order = packed & (2**bits - 1)
+        packed >>= bits
+        return packed, order
 
-    def scatter(self, index: Array, values: Array, background: Array) -> Array:
-        background[index] = values
-        return background
+    def for_gathering(self, matrix: Array) -> Array:
+        # A row that starts on a cache line spans one line fewer.
+        memory = np.empty(matrix.nbytes + _CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % _CACHE_LINE
+        aligned = np.ndarray(matrix.shape, matrix.dtype, memory, start)
+        aligned[...] = matrix
+        return aligned
+
+    def sum_runs(
+        self,
+        offsets: Array,
+        values: Array | None,
+        columns: Sequence[Array],
+        matrices: Sequence[Array],
+    ) -> Array:
+        width, dtype = matrices[0].shape[1], matrices[0].dtype
+        large = offsets[-1] * width * len(matrices) >= _COMPILED_FROM
+        if large and dtype in (np.float32, np.float64) and (compiled := _compiled_sum_runs()):
+            return compiled(offsets, values, columns, matrices)
+
+        sums = np.zeros((len(offsets) - 1, width), dtype)
+        runs = np.flatnonzero(np.diff(offsets))  # reduceat cannot sum an empty run
+        starts = np.append(offsets[runs], offsets[-1])
+        cuts = np.flatnonzero(np.diff(starts[:-1] * width // _BLOCK, prepend=-1))
+        matrices = [np.ascontiguousarray(matrix) for matrix in matrices]
+        for first, last in pairwise([*cuts.tolist(), len(runs)]):
+            block = slice(starts[first], starts[last])
+            terms = matrices[0].take(columns[0][block], axis=0)
+            for column, matrix in zip(columns[1:], matrices[1:], strict=True):
+                terms *= matrix.take(column[block], axis=0)
+            if values is not None:
+                terms *= values[block, None]
+            sums[runs[first:last]] = np.add.reduceat(terms, starts[first:last] - block.start)
+        return sums

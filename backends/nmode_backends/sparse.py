@@ -38,9 +38,11 @@ class SparseRows:
         That is result[row, r] = sum of value * prod_n matrices[n][columns[n], r] over the row.
         The matrices have one floating type, which is that of the values.
         """
+        xp = self.kernels.backend.xp
         sums = self.kernels.sum_runs(self.levels[0], self.values, self.columns, matrices)
         for offsets in self.levels[1:]:
-            sums = self.kernels.sum_runs(offsets, None, [None], [sums])
+            each = xp.arange(sums.shape[0], dtype=offsets.dtype, device=offsets.device)
+            sums = self.kernels.sum_runs(offsets, None, [each], [sums])
         return sums
 
 
@@ -55,7 +57,7 @@ class SparseKernels:
     ) -> SparseRows:
         """Sort entries into a matrix of `size` rows, once for many products. Repeats add up."""
         xp = self.backend.xp
-        if not bool(xp.all(rows[1:] >= rows[:-1] if rows.shape[0] else rows == 0)):
+        if rows.shape[0] > 1 and bool(xp.any(rows[1:] < rows[:-1])):
             rows, order = self.sort(rows, size)
             columns = [xp.take(column, order) for column in columns]
             values = None if values is None else xp.take(values, order)
@@ -68,7 +70,8 @@ class SparseKernels:
             counts = (lengths + (limit - 1)) // limit
             firsts = xp.cumulative_sum(counts, include_initial=True)
             runs = xp.arange(int(firsts[-1]), dtype=offsets.dtype, device=offsets.device)
-            starts = xp.repeat(offsets[:-1] - limit * firsts[:-1], counts) + limit * runs
+            rows = xp.searchsorted(firsts[1:], runs, side="right")
+            starts = xp.take(offsets - limit * firsts, rows) + limit * runs
             yield xp.concat([starts, offsets[-1:]])
             offsets = firsts
         yield offsets
@@ -83,16 +86,20 @@ class SparseKernels:
         order = xp.argsort(keys, stable=True)
         return xp.take(keys, order), order
 
+    def for_gathering(self, matrix: Array) -> Array:
+        """`matrix` in the layout that `sum_runs` reads fastest, to keep for several products."""
+        return self.backend.contiguous(matrix)
+
     def sum_runs(
         self,
         offsets: Array,
         values: Array | None,
-        columns: Sequence[Array | None],
+        columns: Sequence[Array],
         matrices: Sequence[Array],
     ) -> Array:
         """For each run of entries e, the sum of values[e] * prod_n matrices[n][columns[n][e], :].
 
-        Run k is from offsets[k] to offsets[k + 1]. A column of None stands for e itself.
+        Run k is from offsets[k] to offsets[k + 1]; the offsets go from 0 to the number of entries.
         """
         xp, first = self.backend.xp, matrices[0]
         starts, stops = offsets[:-1], offsets[1:]
@@ -103,8 +110,7 @@ class SparseKernels:
             entries = xp.where(inside, starts + step, offsets[:1])
             term = 1 if values is None else xp.take(values, entries)[:, None]
             for column, matrix in zip(columns, matrices, strict=True):
-                index = entries if column is None else xp.take(column, entries)
-                term = term * xp.take(matrix, index, axis=0)
+                term = term * xp.take(matrix, xp.take(column, entries), axis=0)
             total = xp.where(inside[:, None], total + term, total)
         return total
 
@@ -124,3 +130,11 @@ class SparseKernels:
         cells = xp.arange(background.shape[0], dtype=index.dtype, device=index.device)
         nearest = xp.searchsorted(index[:-1], cells)
         return xp.where(xp.take(index, nearest) == cells, xp.take(values, nearest), background)
+
+
+class WritableSparseKernels(SparseKernels):
+    """The kernels of a library whose arrays can be assigned to through an index vector."""
+
+    def scatter(self, index: Array, values: Array, background: Array) -> Array:
+        background[index] = values
+        return background
