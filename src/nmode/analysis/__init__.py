@@ -1,3 +1,16 @@
-"""To be filled."""
+"""Ranks, uniqueness, and the diagnostics by which a model is chosen and trusted."""
 
-__all__: list[str] = []
+from nmode.analysis.identifiability import Uniqueness, uniqueness
+from nmode.analysis.kruskal import k_rank
+from nmode.analysis.matching import FactorMatch, factor_match
+from nmode.analysis.multilinear import max_rank_bound, multilinear_rank
+
+__all__ = [
+    "FactorMatch",
+    "Uniqueness",
+    "factor_match",
+    "k_rank",
+    "max_rank_bound",
+    "multilinear_rank",
+    "uniqueness",
+]

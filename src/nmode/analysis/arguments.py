@@ -1,0 +1,74 @@
+"""The checks of models, shapes and complete arrays that the analyses share."""
+
+from typing import Any
+
+from nmode import checks
+from nmode.algebra.arrays import is_complex, nonzero_or_one, working_dtype
+from nmode.models.base import Model
+from nmode.models.cp import CPTensor
+from nmode.models.labels import split_labels
+from nmode.models.sparse import as_sparse
+from nmode_backends import Array, Backend, common_backend
+
+# What a few operations in a type leave of an exact zero, in units of its machine epsilon.
+_ROUNDING = 16
+
+
+def cp_model(model: Any, name: str = "model") -> CPTensor:
+    """Return one CP model, given as such or as a `(weights, factors)` pair."""
+    if isinstance(model, list | tuple) and len(model) == 2:
+        model = CPTensor(*model)
+    if not isinstance(model, CPTensor):
+        raise TypeError(
+            f"{name} must be a CPTensor or a (weights, factors) pair, got {type(model).__name__}"
+        )
+    refuse_batch(model, name)
+    return model
+
+
+def refuse_batch(model: Model, name: str) -> None:
+    """Check that a model stands for one tensor."""
+    if model.batch_dims:
+        raise ValueError(
+            f"{name} must be one model, got a batch of shape {model.shape[: model.batch_dims]}; "
+            "build a model from the arrays of one item"
+        )
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    """Return the sizes of a tensor's modes."""
+    return tuple(
+        checks.integer(n, "each size in shape", 1) for n in checks.sequence(shape, "shape")
+    )
+
+
+def complete_array(
+    x: Any, name: str, scaled_axes: tuple[int, ...] | None = None
+) -> tuple[Backend, Array, float]:
+    """Return a finite array in the widest type, with 1 as its largest magnitude along some axes.
+
+    The last result is the relative size of the rounding errors that its entries may hold.
+    """
+    x = split_labels(x)[0]
+    if (sparse := as_sparse(x)) is not None:
+        x = sparse
+    backend, (x,) = common_backend([x.to_dense() if isinstance(x, Model) else x])
+    checks.tensor_shape(x.shape, 0, name)
+    xp, wide = backend.xp, backend.widest_float(x.device)
+    dtype = working_dtype(backend, x.dtype, x.device, name)
+    eps = xp.finfo(wide if xp.isdtype(x.dtype, ("bool", "integral")) else dtype).eps
+    wide = xp.result_type(wide, xp.complex64) if is_complex(xp, dtype) else wide
+    x = xp.astype(backend.detach(x), wide, copy=False)
+    peak = xp.max(xp.abs(x), axis=scaled_axes, keepdims=True)
+    if not bool(xp.all(xp.isfinite(peak))):
+        index = tuple(int(indices[0]) for indices in xp.nonzero(~xp.isfinite(x)))
+        raise ValueError(
+            f"{name} must be complete and finite, got NaN or inf at {index}; a rank is not "
+            "defined with missing entries, but select_rank can choose one"
+        )
+    return backend, x / nonzero_or_one(xp, peak), _ROUNDING * float(eps)
+
+
+def tolerance(rtol: Any, default: float) -> float:
+    """Return the relative size up to which a singular value counts as zero."""
+    return default if rtol is None else checks.non_negative(rtol, "rtol")

@@ -1,0 +1,114 @@
+"""The k-rank of a matrix. Its search is combinatorial and its matrices small: it uses the host."""
+
+import math
+from itertools import chain, combinations, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nmode.analysis.arguments import complete_array, tolerance
+
+# The most work that one k-rank may take, in entries of the submatrices tested: a few seconds.
+MAX_SEARCH = 10**8
+_CHUNK_ENTRIES = 2**17
+# Rounding in a Gram matrix of unit columns cannot lift its determinant from zero to this.
+_CLEAR_DETERMINANT = 1e-12
+
+
+class KRank(NamedTuple):
+    """The rank of a matrix, and bounds on its k-rank, which are equal if the search finished."""
+
+    rank: int
+    low: int
+    high: int
+
+
+def k_rank(matrix: Any, *, rtol: float | None = None) -> int:
+    """Return the largest k such that every k columns of `matrix` are linearly independent.
+
+    Independent columns cost one SVD. Otherwise subsets of columns are searched, which is NP-hard:
+    any matrix of up to 20 columns is within the limit, and a search beyond it is refused.
+
+    Args:
+        matrix: The matrix. The lengths of its columns have no effect, unless they are zero.
+        rtol: Unit columns are dependent if their smallest singular value is at most this share of
+            the largest. By default, what rounding in the type of `matrix` can explain.
+
+    Example:
+        >>> import nmode
+        >>> nmode.k_rank([[1, 0, 1], [0, 1, 1]])
+        2
+        >>> nmode.k_rank([[1, 0, 2], [0, 1, 0]])
+        1
+    """
+    columns, rounding = unit_columns(matrix, "matrix")
+    found = search_k_rank(columns, tolerance(rtol, rounding))
+    if found.low < found.high:
+        raise ValueError(
+            f"the k-rank of matrix is between {found.low} and {found.high}, and searching the "
+            f"subsets of its {columns.shape[1]} columns would pass the limit of {MAX_SEARCH:.0e} "
+            "entries; pass fewer columns"
+        )
+    return found.low
+
+
+def unit_columns(matrix: Any, name: str) -> tuple[np.ndarray, float]:
+    """Unit or zero columns at the same angles as those given, and the size of their rounding."""
+    backend, matrix, rounding = complete_array(matrix, name, scaled_axes=(0,))
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} must have 2 modes, got shape {tuple(matrix.shape)}")
+    columns = backend.to_numpy(matrix)
+    columns = columns.astype(np.result_type(columns, np.float64), copy=False)
+    summation = np.finfo(np.float64).eps * max(columns.shape)
+    columns = without_spare_rows(columns)
+    lengths = np.linalg.norm(columns, axis=0)
+    return columns / np.where(lengths, lengths, 1), max(rounding, float(summation))
+
+
+def without_spare_rows(columns: np.ndarray) -> np.ndarray:
+    """A matrix with the same Gram matrix, and no more rows than columns."""
+    return np.linalg.qr(columns, mode="r") if len(columns) > columns.shape[1] else columns
+
+
+def numerical_rank(columns: np.ndarray, rtol: float) -> int:
+    """The number of singular values above `rtol` times the largest."""
+    values = np.linalg.svd(columns, compute_uv=False)
+    return int(np.count_nonzero(values > rtol * values[0]))
+
+
+def search_k_rank(columns: np.ndarray, rtol: float, budget: int = MAX_SEARCH) -> KRank:
+    """Narrow down the k-rank of unit columns for as long as the budget lasts."""
+    count, rank = columns.shape[1], numerical_rank(columns, rtol)
+    if not columns.any(axis=0).all():
+        return KRank(rank, 0, 0)
+    low, high = rank if rank == count else 1, rank
+    while low < high:
+        # In general position the k-rank is the rank, so that is tried first if it is affordable.
+        size = next((k for k in (high, low + 1) if _cost(count, k) <= budget), None)
+        if size is None:
+            break
+        independent, tested = _all_independent(columns, size, rtol)
+        low, high = (size, high) if independent else (low, size - 1)
+        budget -= tested * size**2
+    return KRank(rank, low, high)
+
+
+def _cost(count: int, size: int) -> int:
+    return math.comb(count, size) * size**2
+
+
+def _all_independent(columns: np.ndarray, size: int, rtol: float) -> tuple[bool, int]:
+    """Whether every `size` columns are independent, and how many subsets it took to tell."""
+    gram, tested = columns.conj().T @ columns, 0
+    subsets = combinations(range(len(gram)), size)
+    step = max(1, _CHUNK_ENTRIES // (size * len(columns)))
+    while (flat := np.fromiter(chain.from_iterable(islice(subsets, step)), np.intp)).size:
+        chosen = flat.reshape(-1, size)
+        tested += len(chosen)
+        # The determinant is below e times the least eigenvalue, and far cheaper than an SVD.
+        determinants = np.linalg.det(gram[chosen[:, :, None], chosen[:, None, :]]).real
+        doubtful = chosen[determinants <= math.e * size * rtol**2 + _CLEAR_DETERMINANT]
+        values = np.linalg.svd(columns.T[doubtful], compute_uv=False)
+        if np.any(values[:, -1] <= rtol * values[:, 0]):
+            return False, tested
+    return True, tested

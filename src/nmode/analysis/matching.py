@@ -1,0 +1,119 @@
+"""How alike two CP models are, whatever the order and the scaling of their components."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from nmode.algebra.arrays import moved_to
+from nmode.analysis.arguments import cp_model
+from nmode.models.cp import CPTensor
+
+
+@dataclass(frozen=True)
+class FactorMatch:
+    """The best pairing of the components of two models.
+
+    Attributes:
+        score: The mean of `scores` over the pairs, from 0 to 1.
+        permutation: For each component of `a` its partner in `b`, so that
+            `b.factors[n][:, permutation]` lines up with `a.factors[n]`. None stands for the
+            components that are left over if `a` has more.
+        scores: For each component of `a`, how well its partner matches it, or 0.
+    """
+
+    score: float
+    permutation: list[int | None]
+    scores: list[float]
+
+
+def factor_match(a: Any, b: Any, *, weights: bool = True) -> FactorMatch:
+    """Pair the components of two CP models so that they match best: the factor match score.
+
+    A pair scores the product, over the modes, of the absolute cosines between its two columns,
+    times the ratio of the smaller to the larger component's norm.
+
+    Args:
+        a: A `CPTensor` or a `(weights, factors)` pair.
+        b: Another, of the same shape and any rank.
+        weights: False leaves the norms out, and compares directions alone.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> a = nmode.CPTensor(None, [np.eye(3)] * 3)
+        >>> b = nmode.CPTensor(None, [np.eye(3)[:, [2, 0, 1]]] * 3)
+        >>> match = nmode.factor_match(a, b)
+        >>> match.score, match.permutation
+        (1.0, [1, 2, 0])
+    """
+    a, b = cp_model(a, "a"), cp_model(b, "b")
+    if a.shape != b.shape:
+        raise ValueError(f"a and b must have one shape, got {a.shape} and {b.shape}")
+    scores = _pair_scores(a, b, weights)
+    if a.rank <= b.rank:
+        partners = dict(enumerate(best_assignment(scores)))
+    else:
+        partners = {row: column for column, row in enumerate(best_assignment(scores.T))}
+    matched = [float(scores[r, partners[r]]) if r in partners else 0.0 for r in range(a.rank)]
+    return FactorMatch(
+        sum(matched) / len(partners), list(map(partners.get, range(a.rank))), matched
+    )
+
+
+def _pair_scores(a: CPTensor, b: CPTensor, weights: bool) -> np.ndarray:
+    """The score of every pair. Norms are compared as logarithms, which cannot overflow."""
+    host, other = (b, a) if a.backend.name == "numpy" else (a, b)
+    moved_to(other.weights, host.backend, host.device)  # two libraries or devices are an error
+    with np.errstate(divide="ignore", invalid="ignore"):
+        (left, left_norms), (right, right_norms) = _normalized(a, "a"), _normalized(b, "b")
+        scores: np.ndarray = np.ones((a.rank, b.rank))
+        for u, v in zip(left, right, strict=True):
+            scores *= np.abs(u.conj() @ v.T)
+        if weights:
+            scores *= np.exp(-np.abs(left_norms[:, None] - right_norms))
+    scores[np.maximum.outer(left_norms, right_norms) == -np.inf] = 1  # both are zero
+    return np.minimum(scores, 1, out=scores)
+
+
+def _normalized(model: CPTensor, name: str) -> tuple[list[np.ndarray], np.ndarray]:
+    """On the host, the unit columns of each factor as rows, and the log-norms of the components."""
+    parts = [model.backend.to_numpy(part).T for part in (model.weights[None, :], *model.factors)]
+    sizes = [part.shape[1] for part in parts]
+    starts = np.cumsum([0, *sizes])
+    rows = np.concatenate(parts, axis=1, dtype=np.result_type(*parts, np.float64))
+    magnitudes = np.abs(rows)
+    peaks = np.maximum.reduceat(magnitudes, starts[:-1], axis=1)
+    if not np.isfinite(peaks).all():
+        raise ValueError(f"{name} must have finite weights and factors, got NaN or inf")
+    magnitudes /= np.repeat(np.where(peaks, peaks, 1), sizes, axis=1)
+    norms = peaks * np.sqrt(np.add.reduceat(magnitudes**2, starts[:-1], axis=1))
+    rows /= np.repeat(np.where(norms, norms, 1), sizes, axis=1)
+    return [rows[:, i:j] for i, j in pairwise(starts[1:])], np.log(norms).sum(1)
+
+
+def best_assignment(scores: np.ndarray) -> list[int]:
+    """A column of its own for each row, with the greatest total score: the Hungarian method.
+
+    Columns have prices, and every assigned row holds its best column at those prices. Each
+    further row is seated along the cheapest chain of moves that ends at a free column.
+    """
+    rows, columns = scores.shape
+    owner, choice, prices = np.full(columns, -1), scores.argmax(axis=1), np.zeros(columns)
+    owner[choice] = np.arange(rows)
+    for start in np.flatnonzero(owner[choice] != np.arange(rows)):
+        loss, mover = prices - scores[start], np.full(columns, start)
+        reached = np.zeros(columns, dtype=bool)
+        while owner[column := np.argmin(np.where(reached, np.inf, loss))] >= 0:
+            reached[column] = True
+            costs = prices - scores[owner[column]]
+            through = loss[column] + costs - costs[column]
+            better = (through < loss) & ~reached
+            loss[better], mover[better] = through[better], owner[column]
+        prices[reached] += loss[column] - loss[reached]
+        while mover[column] != start:
+            row = mover[column]
+            owner[column], choice[row], column = row, column, choice[row]
+        owner[column], choice[start] = start, column
+    assignment: list[int] = choice.tolist()
+    return assignment

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
+
+import nmode
+from nmode.analysis.matching import best_assignment
+from tests.reference import normal
+
+
+def random_pair(rng, rank, dtype=np.float64):
+    weights = rng.uniform(1, 2, rank).astype(dtype)
+    return weights, [normal(rng, (size, rank), dtype) for size in (6, 5, 4)]
+
+
+def model(on, pair):
+    return nmode.CPTensor(on(pair[0]), [on(factor) for factor in pair[1]])
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 12), st.integers(0, 4), st.sampled_from([3, 1000]), st.integers(0, 10**6))
+def test_assignments_are_optimal(rows, spare, levels, seed):
+    scores = np.random.default_rng(seed).integers(levels, size=(rows, rows + spare)) / levels
+    columns = best_assignment(scores)
+    assert len(set(columns)) == rows
+    best = scores[linear_sum_assignment(scores, maximize=True)].sum()
+    assert scores[range(rows), columns].sum() == pytest.approx(best)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(np.float32, 1e25), (np.complex128, 1e200j)])
+def test_order_and_scaling_have_no_effect(on, rng, dtype, scale):
+    weights, (a, b, c) = pair = random_pair(rng, 4, dtype)
+    order = [2, 0, 3, 1]
+    other = weights[order], [a[:, order] * -scale, b[:, order] / scale, -c[:, order]]
+    match = nmode.factor_match(model(on, other), model(on, pair))
+    assert match.permutation == order
+    assert match.score == pytest.approx(1, abs=1e-6)
+    assert nmode.factor_match(other, model(on, pair)).permutation == order
+
+
+@pytest.mark.parametrize("weights", [True, False])
+@pytest.mark.parametrize("ranks", [(5, 5), (3, 6), (6, 3)])
+def test_scores_are_those_of_tlviz(on, rng, ranks, weights):
+    tools = pytest.importorskip("tlviz.factor_tools")
+    a, b = (random_pair(rng, rank) for rank in ranks)
+    score, permutation = tools.factor_match_score(
+        a, b, consider_weights=weights, return_permutation=True, allow_smaller_rank=True
+    )
+    match = nmode.factor_match(model(on, a), model(on, b), weights=weights)
+    assert match.score == pytest.approx(score)
+    assert match.permutation == [
+        None if p == tools.NO_COLUMN else p for p in permutation[: ranks[0]]
+    ]
+
+
+def test_norms_count_by_their_ratio_and_zero_matches_zero(rng):
+    _, factors = random_pair(rng, 3)
+    a, b = (np.array([1.0, 0, 3]), factors), (np.array([4.0, 0, 3]), factors)
+    assert nmode.factor_match(a, b).scores == pytest.approx([0.25, 1, 1])
+    assert nmode.factor_match(a, b, weights=False).score == pytest.approx(1)
+
+
+def test_bad_models_are_named(rng):
+    weights, factors = a = random_pair(rng, 3)
+    with pytest.raises(ValueError, match=r"one shape.*\(6, 5, 4\) and \(4, 5, 6\)"):
+        nmode.factor_match(a, (weights, factors[::-1]))
+    with pytest.raises(ValueError, match="b must have finite"):
+        nmode.factor_match(a, (weights * np.nan, factors))
+    with pytest.raises(TypeError, match="a must be a CPTensor"):
+        nmode.factor_match(factors[0], a)
