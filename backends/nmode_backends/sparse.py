@@ -6,7 +6,7 @@ nothing is scattered and every sum is taken in the same order on every call.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class SparseRows:
     Attributes:
         columns: For each of the other modes, the entries' indices.
         values: The entries, or None if all are 1.
+        order: The position that each entry was given at, or None if they came sorted.
         levels: Offsets that cut the entries into short runs within a row, then those runs' sums
             into runs, and so on until each row is one run. Short runs balance the work, and keep
             the rounding error of a long row small.
@@ -30,7 +31,14 @@ class SparseRows:
     kernels: "SparseKernels"
     columns: Sequence[Array]
     values: Array | None
+    order: Array | None
     levels: Sequence[Array]
+
+    def with_values(self, values: Array | None) -> "SparseRows":
+        """The matrix with other values, in the order in which the entries were given."""
+        if values is not None and self.order is not None:
+            values = self.kernels.backend.xp.take(values, self.order)
+        return replace(self, values=values)
 
     def multiply(self, matrices: Sequence[Array]) -> Array:
         """The product with the Khatri-Rao product of `matrices`, each (size of its mode, R).
@@ -56,13 +64,12 @@ class SparseKernels:
         self, rows: Array, columns: Sequence[Array], values: Array | None, size: int
     ) -> SparseRows:
         """Sort entries into a matrix of `size` rows, once for many products. Repeats add up."""
-        xp = self.backend.xp
+        xp, order = self.backend.xp, None
         if rows.shape[0] > 1 and bool(xp.any(rows[1:] < rows[:-1])):
             rows, order = self.sort(rows, size)
             columns = [xp.take(column, order) for column in columns]
-            values = None if values is None else xp.take(values, order)
         offsets = xp.searchsorted(rows, xp.arange(size + 1, dtype=rows.dtype, device=rows.device))
-        return SparseRows(self, list(columns), values, list(self._levels(offsets)))
+        return SparseRows(self, columns, None, order, list(self._levels(offsets))).with_values(values)
 
     def _levels(self, offsets: Array) -> Iterator[Array]:
         xp, limit = self.backend.xp, self.longest_run(offsets)
