@@ -1,3 +1,8 @@
-"""To be filled."""
+"""Files and data frames."""
 
-__all__: list[str] = []
+from nmode.io.archive import load, save
+from nmode.io.read import read_tensor
+from nmode.io.tables import factor_table, from_table
+from nmode.io.write import write_tensor
+
+__all__ = ["factor_table", "from_table", "load", "read_tensor", "save", "write_tensor"]

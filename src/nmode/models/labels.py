@@ -1,6 +1,7 @@
 """Names of modes, labels of their indices, and matching one labelled input to another."""
 
 from collections.abc import Iterable, Sequence
+from datetime import date, datetime, time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -138,8 +139,7 @@ def _keys(labels: np.ndarray) -> list[Any]:
     if labels.dtype.kind in "mM":
         coarse = labels.astype(f"{labels.dtype.kind}8[us]")
         return list(labels) if np.any(coarse != labels) else coarse.tolist()
-    keys: list[Any] = labels.tolist()
-    return keys
+    return [datetime.combine(x, time()) if type(x) is date else x for x in labels.tolist()]
 
 
 def _same(given: np.ndarray, known: np.ndarray) -> bool:

@@ -1,0 +1,108 @@
+"""Saves a model as one .npz file, and loads it. docs/files.md specifies the format."""
+
+import json
+import tokenize
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nmode.io.atomic import PathLike, checked_path, replacing
+from nmode.io.encoding import decode, encode
+from nmode.models.base import Model
+from nmode_backends import Device
+
+# Files of every earlier format must go on loading: tests/io/format1 holds some.
+FORMAT = 1
+_HEADER = "nmode"
+# What zipfile, NumPy, json and the models' own checks raise on damaged contents.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError),
+    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
+    *(SyntaxError, tokenize.TokenError),
+)
+
+
+def save(path: PathLike, model: Model) -> None:
+    """Save a model or a `SparseTensor`, with its info and labels, to exactly `path`.
+
+    The file is a .npz archive with no pickle in it, and replaces any old one atomically.
+
+    Example:
+        >>> import pathlib, tempfile, nmode
+        >>> model = nmode.CPTensor([2.0], [[[1.0], [0.0]], [[3.0]]], mode_names=["day", "site"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     nmode.save(pathlib.Path(folder, "model.npz"), model)
+        ...     nmode.load(pathlib.Path(folder, "model.npz")).mode_names
+        ('day', 'site')
+    """
+    path = checked_path(path)
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"model must be an nmode model or a SparseTensor, got {type(model).__name__}; "
+            "save an array with numpy.save or nmode.write_tensor"
+        )
+    arrays: dict[str, Any] = {}
+    header = json.dumps({"format": FORMAT, "model": encode(model, "model", arrays)})
+    arrays[_HEADER] = np.array(header.encode())
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+
+
+def load(path: PathLike, backend: str = "numpy", *, device: Device = None) -> Any:
+    """Load what `save` wrote, on any backend and device. Nothing in the file is run as code.
+
+    Example:
+        >>> import pathlib, tempfile, nmode
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "x.npz")
+        ...     nmode.save(path, nmode.SparseTensor([[0], [1]], [5.0], (1, 2)))
+        ...     nmode.load(path).to_dense()
+        array([[0., 5.]])
+    """
+    path = checked_path(path)
+    with path.open("rb") as file:
+        if not b"PK".startswith(file.read(2)):
+            raise _foreign(path)
+        try:
+            version, model = _contents(zipfile.ZipFile(file))
+        except _DAMAGE as error:
+            raise ValueError(f"{path} is truncated or damaged ({error!r:.200})") from error
+    if version is None:
+        raise _foreign(path)
+    if version > FORMAT:
+        raise ValueError(
+            f"{path} has format {version}, from a newer nmode; this one reads up to format "
+            f"{FORMAT}, so upgrade nmode"
+        )
+    return model if backend == "numpy" and device is None else model.to(backend, device=device)
+
+
+def _foreign(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} is not a model that nmode.save wrote; read tensors in text with "
+        "nmode.read_tensor, and arrays with numpy.load"
+    )
+
+
+def _contents(archive: zipfile.ZipFile) -> tuple[int | None, Any]:
+    """The format of an archive, if it is ours, and its model, if we know that format."""
+
+    def array(name: str) -> np.ndarray:
+        with archive.open(f"{name}.npy") as member:
+            values: np.ndarray = np.lib.format.read_array(member, allow_pickle=False)
+            if member.read(1):  # the checksum is verified only at a member's end
+                raise ValueError(f"{name} is longer than its shape")
+        return values
+
+    if f"{_HEADER}.npy" not in archive.namelist():
+        return None, None
+    header = json.loads(array(_HEADER).item())
+    if header["format"] > FORMAT:
+        return header["format"], None
+    model = decode(header["model"], array)
+    if not isinstance(model, Model):
+        raise ValueError("it holds no model")
+    return header["format"], model

@@ -1,0 +1,243 @@
+"""Data frames in, as labelled sparse tensors, and out, as labelled factors."""
+
+import importlib.util
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+import numpy as np
+
+from nmode import checks
+from nmode.models.coordinates import cell_keys
+from nmode.models.labels import axis_labels, label_array, label_positions, mode_index
+from nmode.models.sparse import SparseTensor
+from nmode_backends import asarray, get_backend
+
+_LIBRARIES = ("pandas", "polars")
+
+
+def from_table(
+    table: Any,
+    modes: Sequence[Any],
+    value: Any = None,
+    *,
+    repeated: Literal["error", "sum", "mean"] | None = None,
+    fill_value: float | None = None,
+    labels: Mapping[Any, Sequence[Any]] | None = None,
+) -> SparseTensor:
+    """Turn a long-format data frame, with a row for each entry, into a labelled sparse tensor.
+
+    With `value`, rows are measurements: a cell with no row or a null value is unobserved, and two
+    rows for one cell are an error. Without it, rows are the facts of a relation: a cell is True if
+    it has any row, and else False.
+
+    Args:
+        table: A pandas or Polars frame, or any other that narwhals reads.
+        modes: The columns whose distinct values are the labels of each mode. Labels are sorted;
+            those of an ordered type, such as `pandas.Categorical`, keep its order.
+        value: The column of the entries.
+        repeated: What several rows for one cell give: an "error", their "sum" or their "mean".
+            Without `value`, "sum" counts the rows.
+        fill_value: What cells with no row are: NaN for unobserved, or 0, as suits counts.
+        labels: For some of `modes`, all their labels in order, in place of those in the table.
+
+    Example:
+        >>> import nmode, pandas as pd
+        >>> table = pd.DataFrame({"site": ["b", "a", "a"], "day": [1, 1, 2], "mm": [3, 5, 7]})
+        >>> x = nmode.from_table(table, ["site", "day"], "mm")
+        >>> x.mode_labels[0].tolist(), x.to_dense().tolist()
+        (['a', 'b'], [[5.0, 7.0], [3.0, nan]])
+    """
+    if repeated not in (None, "error", "sum", "mean"):
+        raise ValueError(f"repeated must be 'error', 'sum' or 'mean', got {repeated!r}")
+    modes, labels = checks.sequence(modes, "modes"), dict(labels or {})
+    frame = _checked_frame(table, modes, value, labels)
+    coded = [_coded(frame.get_column(name), labels.get(name)) for name in modes]
+    coords, mode_labels = np.stack([codes for codes, _ in coded]), [part for _, part in coded]
+    shape = [len(part) for part in mode_labels]
+    if value is None:
+        values = np.ones(len(frame), dtype=bool)
+        fill_value = 0 if fill_value is None else fill_value
+    else:
+        values, repeated = _numbers(frame.get_column(value)), repeated or "error"
+        fill_value = math.nan if fill_value is None else fill_value
+        coords, values = _without_nulls(coords, values, value, fill_value)
+    if repeated in ("sum", "mean") and values.dtype.kind in "biu":
+        values = values.astype(np.float64)  # sums of small integers would wrap around
+    options: dict[str, Any] = {
+        "fill_value": fill_value,
+        "mode_names": modes,
+        "mode_labels": mode_labels,
+    }
+    x = SparseTensor(coords, values, shape, **options)
+    if x.nnz < len(values) and repeated == "error":
+        raise _repeated_rows(coords, x)
+    if x.nnz < len(values) and repeated == "mean":
+        counts = SparseTensor(coords, np.ones(len(values)), shape).values
+        return SparseTensor(x.coords, (x.values / counts).astype(x.dtype), shape, **options)
+    return x
+
+
+def _checked_frame(table: Any, modes: list[Any], value: Any, labels: Mapping[Any, Any]) -> Any:
+    import narwhals as nw
+
+    frame = nw.from_native(table, pass_through=True)
+    if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
+        raise TypeError(
+            f"table must be a data frame, such as pandas.read_csv gives, got {type(table).__name__}"
+        )
+    columns, wanted = frame.collect_schema().names(), modes + [value] * (value is not None)
+    for name in wanted:
+        if name not in columns:
+            raise ValueError(
+                f"table has no column {name!r}, only {columns}; if it is in a pandas index, pass "
+                "table.reset_index()"
+            )
+    if len(set(wanted)) < len(wanted):
+        raise ValueError(f"modes and value must name distinct columns, got {wanted}")
+    if not set(labels) <= set(modes):
+        raise ValueError(f"the keys of labels must be among the modes {modes}, got {list(labels)}")
+    frame = frame.select(wanted).collect() if isinstance(frame, nw.LazyFrame) else frame
+    if not len(frame):
+        raise ValueError("table has no rows")
+    return frame
+
+
+def _coded(column: Any, given: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The index of each row in its mode, and the mode's labels."""
+    import narwhals as nw
+
+    distinct = column.unique(maintain_order=True)
+    if _nulls(distinct).any():
+        raise ValueError(
+            f"column {column.name!r} has no label in row {np.argmax(_nulls(column))}, counted "
+            "from 0; drop such rows, or fill in a label"
+        )
+    with suppress(TypeError):  # labels of mixed types keep the order of their first rows
+        distinct = distinct.sort()
+    # NumPy's dates would drop a time zone.
+    plain = distinct.dtype.is_numeric() or distinct.dtype.is_temporal()
+    plain = plain and not getattr(distinct.dtype, "time_zone", None)
+    keys = distinct.to_numpy() if plain else distinct.to_list()
+    labels = label_array(keys)
+    indices = np.arange(len(labels))
+    if given is not None:
+        indices = label_positions(labels, label_array(given), f"column {column.name!r}")
+        labels = label_array(given)
+    codes = column.replace_strict(keys, indices.tolist(), return_dtype=nw.Int64)
+    return codes.to_numpy(), labels
+
+
+def _nulls(column: Any) -> np.ndarray:
+    """Where a column is null, or NaN, which Polars tells apart."""
+    nulls = column.is_null()
+    return np.asarray(
+        (nulls | column.is_nan() if column.dtype.is_float() else nulls).to_numpy(), bool
+    )
+
+
+def _numbers(column: Any) -> np.ndarray:
+    """The values of a column, with NaN for its nulls."""
+    import narwhals as nw
+
+    if column.dtype.is_numeric() or column.dtype == nw.Boolean:
+        if column.null_count() or column.dtype.is_decimal():
+            column = column.cast(nw.Float32 if column.dtype == nw.Float32 else nw.Float64)
+        return np.asarray(column.to_numpy())
+    values, nulls = column.to_numpy(), _nulls(column)
+    if values.dtype.kind == "c":
+        return np.asarray(values)
+    for row in np.flatnonzero(~nulls):
+        try:
+            float(values[row])
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"column {column.name!r} must hold numbers, got {str(values[row])!r} in row {row}, "
+                "counted from 0; tell the CSV reader of decimal commas and marks for missing values"
+            ) from None
+    raise TypeError(f"column {column.name!r} must hold numbers, got {column.dtype}; convert it")
+
+
+def _without_nulls(
+    coords: np.ndarray, values: np.ndarray, name: Any, fill_value: float
+) -> tuple[np.ndarray, np.ndarray]:
+    nulls = np.isnan(values)
+    if not nulls.any():
+        return coords, values
+    if fill_value == 0:
+        raise ValueError(
+            f"column {name!r} is null in row {np.argmax(nulls)}, counted from 0, but with "
+            "fill_value=0 no cell is unobserved; drop such rows, or fill in their values"
+        )
+    return coords[:, ~nulls], values[~nulls]
+
+
+def _repeated_rows(coords: np.ndarray, x: SparseTensor) -> ValueError:
+    keys = cell_keys(get_backend("numpy"), list(coords), x.shape)[0]
+    _, first, counts = np.unique(keys, return_index=True, return_counts=True)
+    axes = (axis_labels(x, axis) for axis in range(x.ndim))
+    cell = coords[:, first[counts > 1].min()]
+    where = ", ".join(f"{name}={labels[i]}" for (name, labels), i in zip(axes, cell, strict=True))
+    return ValueError(
+        f"table has several rows for {where}, and {len(keys) - x.nnz} repeated in all; pass "
+        "repeated='mean' or 'sum', or add the column that tells them apart to modes"
+    )
+
+
+def factor_table(
+    model: Any, mode: int | str, *, library: Literal["pandas", "polars"] | None = None
+) -> Any:
+    """Return one factor as a data frame, with a row for each label and a column per component.
+
+    The labels are the index of a pandas frame, and the first column of a Polars frame. Batch axes
+    add theirs in front. The weights of a CP model are not multiplied in.
+
+    Args:
+        model: A CP, Tucker or Boolean model, of any backend.
+        mode: Its number or its name.
+        library: "pandas" or "polars". By default the first of them that is installed.
+
+    Example:
+        >>> import nmode
+        >>> labels = {"mode_names": ["site", "day"], "mode_labels": [["east", "west"], None]}
+        >>> model = nmode.CPTensor(None, [[0.6, 0.8], [1.0]], **labels)
+        >>> nmode.factor_table(model, "site").to_dict()
+        {'component 0': {'east': 0.6, 'west': 0.8}}
+    """
+    import narwhals as nw
+
+    if not hasattr(model, "factors"):
+        raise TypeError(f"model must be a CP, Tucker or Boolean model, got {type(model).__name__}")
+    library = _checked_library(library)
+    index = mode_index(model, mode)
+    if model.factors[index] is None:
+        raise ValueError(f"mode {mode!r} was left whole, so it has no factor")
+    factor = asarray(model.factors[index], "numpy")
+    if library == "polars" and factor.dtype.kind == "c":
+        raise TypeError("Polars has no complex numbers; pass library='pandas'")
+    axes = [axis_labels(model, a) for a in (*range(model.batch_dims), model.batch_dims + index)]
+    rows = np.indices(factor.shape[:-1]).reshape(len(axes), -1)
+    keys = {name: _column(part[row], library) for (name, part), row in zip(axes, rows, strict=True)}
+    components = factor.reshape(rows.shape[1], -1).T.copy()
+    columns = {f"component {r}": component for r, component in enumerate(components)}
+    return nw.maybe_set_index(nw.from_dict(keys | columns, backend=library), list(keys)).to_native()
+
+
+def _checked_library(library: Any) -> Any:
+    if library is None:
+        library = next(filter(importlib.util.find_spec, _LIBRARIES), "pandas")
+    if library not in _LIBRARIES:
+        raise ValueError(f"library must be 'pandas' or 'polars', got {library!r}")
+    return library
+
+
+def _column(labels: np.ndarray, library: str) -> Any:
+    """Labels in a form that `library` takes. A Polars column has one type, and dates few units."""
+    if library == "pandas" or labels.dtype.kind not in "OMm":
+        return labels
+    if labels.dtype.kind in "Mm":
+        fine = np.datetime_data(labels.dtype)[0] == "ns" or labels.dtype == "M8[D]"
+        return labels if fine else labels.astype(f"{labels.dtype.kind}8[us]")
+    items = labels.tolist()
+    return items if len(set(map(type, items))) == 1 else list(map(str, items))
