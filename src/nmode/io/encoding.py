@@ -66,6 +66,9 @@ _SCALARS = {
     "timestamp": _Scalar(
         "pandas", "Timestamp", _moment, lambda text, zone: _in_zone(_pandas().Timestamp(text), zone)
     ),
+    "pandas_timedelta": _Scalar(
+        "pandas", "Timedelta", lambda x: (x.to_timedelta64(),), lambda x: _pandas().Timedelta(x)
+    ),
     "period": _Scalar(
         "pandas",
         "Period",
@@ -96,29 +99,31 @@ _SCALARS = {
 
 
 def encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    """Return `value` as JSON data, and put its arrays in `arrays`, under names that begin `name`."""
-    if isinstance(value, np.generic) and value.dtype.kind not in "mM":
-        value = value.item()
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float) and math.isfinite(value):
-        return value
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        return {"numpy_time": [int(value.view(np.int64)), value.dtype.name]}
+    """Return `value` as JSON data, and put its arrays in `arrays` under names that begin `name`."""
     if isinstance(value, tuple | list):
         return _encode_tuple(value, name, arrays)
     for tag, (kind, fields) in _RECORDS.items():
         if isinstance(value, kind):
             return {tag: {f: encode(getattr(value, f), f"{name}.{f}", arrays) for f in fields}}
-    if backend := find_backend(value):
-        array = backend.to_numpy(value)
-        if array.dtype.hasobject:
-            return {"objects": [encode(x, f"{name}.{n}", arrays) for n, x in enumerate(array)]}
-        arrays[name] = array
-        return {"array": name}
+    backend = find_backend(value)
+    if backend is None or isinstance(value, np.generic):
+        return _encode_scalar(value, name)
+    array = backend.to_numpy(value)
+    if array.dtype.hasobject:
+        return {"objects": [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(array)]}
+    arrays[name] = array
+    return {"array": name}
+
+
+def _encode_scalar(value: Any, name: str) -> Any:
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return {"numpy_time": [int(value.view(np.int64)), value.dtype.name]}
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
     for tag, scalar in _SCALARS.items():
         if isinstance(value, getattr(sys.modules.get(scalar.module), scalar.name, ())):
-            return {tag: [encode(part, name, arrays) for part in scalar.parts(value)]}
+            return {tag: [_encode_scalar(part, name) for part in scalar.parts(value)]}
     raise TypeError(
         f"cannot save {name}, the {type(value).__name__} {value!r}; build the model with labels "
         "that are text, numbers, dates, times or tuples of them"

@@ -23,9 +23,9 @@ def parse(text: str, ndim: int) -> Rows | None:
     NumPy's parser defines what is right. Polars, if it is installed, only gets there sooner on
     the plain text that programs write.
     """
-    if len(text) >= _POLARS_FROM and importlib.util.find_spec("polars"):
-        if rows := _with_polars(text, ndim):
-            return rows
+    polars_pays = len(text) >= _POLARS_FROM and importlib.util.find_spec("polars")
+    if polars_pays and (rows := _with_polars(text, ndim)):
+        return rows
     lines = text.split("\n")
     with suppress(ValueError):
         return _with_numpy(lines, ndim, np.int64)

@@ -116,17 +116,20 @@ def _coded(column: Any, given: Any) -> tuple[np.ndarray, np.ndarray]:
         )
     with suppress(TypeError):  # labels of mixed types keep the order of their first rows
         distinct = distinct.sort()
-    # NumPy's dates would drop a time zone.
-    plain = distinct.dtype.is_numeric() or distinct.dtype.is_temporal()
-    plain = plain and not getattr(distinct.dtype, "time_zone", None)
-    keys = distinct.to_numpy() if plain else distinct.to_list()
-    labels = label_array(keys)
-    indices = np.arange(len(labels))
-    if given is not None:
-        indices = label_positions(labels, label_array(given), f"column {column.name!r}")
-        labels = label_array(given)
-    codes = column.replace_strict(keys, indices.tolist(), return_dtype=nw.Int64)
-    return codes.to_numpy(), labels
+    # NumPy's dates would drop a time zone, and Python's the nanoseconds.
+    if distinct.dtype.is_temporal() and not getattr(distinct.dtype, "time_zone", None):
+        labels = label_array(distinct.to_numpy())
+        codes = np.searchsorted(labels, column.to_numpy())
+    else:
+        keys = distinct.to_list()
+        labels = label_array(distinct.to_numpy() if distinct.dtype.is_numeric() else keys)
+        codes = column.replace_strict(
+            keys, list(range(len(keys))), return_dtype=nw.Int64
+        ).to_numpy()
+    if given is None:
+        return codes, labels
+    given = label_array(given)
+    return label_positions(labels, given, f"column {column.name!r}")[codes], given
 
 
 def _nulls(column: Any) -> np.ndarray:

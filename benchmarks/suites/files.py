@@ -1,0 +1,140 @@
+"""Text files beside pyttb, saved models beside NumPy, and tables beside pandas and xarray."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import nmode
+from benchmarks.harness import Bench, Row, Timing
+
+BACKENDS = ("numpy", "torch")
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        if bench.name == "numpy":  # reading and tabulating do not depend on the backend
+            yield from _reading(bench, Path(folder, "x.tns"))
+            yield from _tables(bench)
+        yield from _writing(bench, Path(folder, "x.tns"))
+        yield from _models(bench, Path(folder, "model.npz"))
+
+
+def _row(
+    bench: Bench, case: str, ours: Callable[[], Any], peers: dict[str, Any], **fields: Any
+) -> Iterator[Row]:
+    if bench.wants(case):
+        timed = {name: Timing(bench.time(work)[0]) for name, work in peers.items()}
+        yield Row(case, Timing(bench.time(ours)[0]), timed, **fields)
+
+
+def _entries(count: int, shuffled: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    cells = rng.choice(5000**3, count, replace=False)
+    cells[0] = 5000**3 - 1
+    coords = np.unravel_index(cells if shuffled else np.sort(cells), (5000,) * 3)
+    return np.array(coords), rng.standard_normal(count)
+
+
+def _reading(bench: Bench, path: Path) -> Iterator[Row]:
+    import pyttb
+
+    from nmode.io import parsers
+
+    def sparse(count: int, shuffled: bool = False, counts: bool = False) -> None:
+        coords, values = _entries(count, shuffled)
+        values = np.ceil(np.abs(3 * values)) if counts else values
+        x = pyttb.sptensor(coords.T, values[:, None], (5000,) * 3)
+        pyttb.export_data(x, str(path), "%d" if counts else None)
+
+    def dense() -> None:
+        pyttb.export_data(pyttb.tensor(np.random.default_rng(0).random((100,) * 3)), str(path))
+
+    peers = {"pyttb": lambda: pyttb.import_data(str(path))}
+    for name, write, target in [
+        ("10^6 lines, sorted", lambda: sparse(10**6), 3),
+        ("10^6 lines, shuffled", lambda: sparse(10**6, shuffled=True), 3),
+        ("10^6 lines, counts", lambda: sparse(10**6, counts=True), 3),
+        ("10^6 lines, dense", dense, 3),
+        ("10^4 lines", lambda: sparse(10**4), 1),
+    ]:
+        if bench.wants(case := f"read_tensor, {name}"):
+            write()
+            yield from _row(bench, case, lambda: nmode.read_tensor(path), peers, target=target)
+            if target > 1:
+                with mock.patch.object(parsers, "_POLARS_FROM", np.inf):
+                    case += ", without Polars"
+                    yield from _row(bench, case, lambda: nmode.read_tensor(path), peers)
+
+
+def _writing(bench: Bench, path: Path) -> Iterator[Row]:
+    import pyttb
+
+    (coords, values), dense = _entries(10**5), np.random.default_rng(0).random((50,) * 3)
+    sparse = nmode.SparseTensor(coords, bench.array(values), (5000,) * 3)
+    for name, ours, theirs in [
+        ("10^5 entries", sparse, pyttb.sptensor(coords.T, values[:, None], sparse.shape)),
+        ("50^3 dense", bench.array(dense), pyttb.tensor(dense)),
+    ]:
+        yield from _row(
+            bench,
+            f"write_tensor, {name}",
+            lambda x=ours: nmode.write_tensor(path, x),
+            {"pyttb": lambda x=theirs: pyttb.export_data(x, str(path))},
+        )
+
+
+def _models(bench: Bench, path: Path) -> Iterator[Row]:
+    plain = path.with_name("plain.npz")
+    for size in (100, 100_000):
+        arrays = [np.ones(16), *np.random.default_rng(0).random((3, size, 16))]
+        model = nmode.CPTensor(arrays[0], arrays[1:]).to(bench.library)
+
+        def savez(arrays: list[np.ndarray] = arrays) -> None:
+            with plain.open("wb") as file:
+                np.savez(file, *arrays)
+                file.flush()
+                os.fsync(file.fileno())
+
+        def load() -> list[Any]:
+            with np.load(plain) as archive:
+                return [bench.array(array) for array in archive.values()]
+
+        savez()
+        nmode.save(path, model)
+        for name, ours, peers in [
+            ("save", lambda m=model: nmode.save(path, m), {"numpy.savez, fsync": savez}),
+            ("load", lambda: nmode.load(path, bench.library), {"numpy.load": load}),
+        ]:
+            case, note = f"{name}, rank 16, 3 x {size} rows", "the baseline has the arrays alone"
+            yield from _row(bench, case, ours, peers, target=0.8 if size > 100 else 0.5, note=note)
+
+
+def _tables(bench: Bench) -> Iterator[Row]:
+    import pandas as pd
+
+    for size in (10, 100):
+        rng = np.random.default_rng(0)
+        i, j, k = np.unravel_index(rng.permutation(size**3), (size,) * 3)
+        names = np.array([f"site {n}" for n in range(size)])
+        table = pd.DataFrame({"site": names[i], "nm": 0.5 * j, "day": k, "v": rng.random(size**3)})
+        modes = ["site", "nm", "day"]
+        yield from _row(
+            bench,
+            f"from_table, {size**3} rows",
+            lambda t=table, m=modes: nmode.from_table(t, m, "v"),
+            {"pandas to_xarray": lambda t=table, m=modes: t.set_index(m)["v"].to_xarray()},
+        )
+    factor, names = rng.random((10**5, 16)), np.array([f"site {n}" for n in range(10**5)], object)
+    model = nmode.CPTensor(None, [factor, factor], mode_labels=[names, None])
+    yield from _row(
+        bench,
+        "factor_table, 10^5 x 16",
+        lambda: nmode.factor_table(model, 0),
+        {"pandas.DataFrame": lambda: pd.DataFrame(factor, names, copy=True)},
+        target=0.8,
+    )
