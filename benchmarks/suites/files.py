@@ -11,6 +11,7 @@ import numpy as np
 
 import nmode
 from benchmarks.harness import Bench, Row, Timing
+from nmode.io import parsers
 
 BACKENDS = ("numpy", "torch")
 
@@ -42,8 +43,6 @@ def _entries(count: int, shuffled: bool = False) -> tuple[np.ndarray, np.ndarray
 
 def _reading(bench: Bench, path: Path) -> Iterator[Row]:
     import pyttb
-
-    from nmode.io import parsers
 
     def sparse(count: int, shuffled: bool = False, counts: bool = False) -> None:
         coords, values = _entries(count, shuffled)
@@ -111,7 +110,7 @@ def _models(bench: Bench, path: Path) -> Iterator[Row]:
             ("load", lambda: nmode.load(path, bench.library), {"numpy.load": load}),
         ]:
             case, note = f"{name}, rank 16, 3 x {size} rows", "the baseline has the arrays alone"
-            yield from _row(bench, case, ours, peers, target=0.8 if size > 100 else 0.5, note=note)
+            yield from _row(bench, case, ours, peers, note=note)
 
 
 def _tables(bench: Bench) -> Iterator[Row]:
@@ -136,5 +135,4 @@ def _tables(bench: Bench) -> Iterator[Row]:
         "factor_table, 10^5 x 16",
         lambda: nmode.factor_table(model, 0),
         {"pandas.DataFrame": lambda: pd.DataFrame(factor, names, copy=True)},
-        target=0.8,
     )

@@ -48,7 +48,7 @@ SCALARS = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.floats(), st.complex_numbers()),
     *(st.text(), st.binary(), st.dates(), st.times(), st.datetimes(), st.timedeltas()),
     *(st.decimals(), st.uuids()),
-).filter(lambda x: not getattr(x, 'fold', 0))  # it means nothing without a time zone
+).filter(lambda x: not getattr(x, "fold", 0))  # it means nothing without a time zone
 
 
 @given(st.lists(SCALARS | st.tuples(SCALARS, SCALARS), min_size=1, max_size=4))

@@ -113,6 +113,7 @@ def test_a_bad_line_is_named_by_its_number(read, parser, bad, row):
         ("i,j,k,value\n" + ENTRIES, "line 1 .*column names"),
         ("Tensor of 2024\n" + ENTRIES, "line 1 .*title"),
         ("1 1 1,5\n2 2 2,5\n", "line 1 .*decimal point"),
+        ("1,1,1\n2,2,#DIV/0!\n", "line 2 .'2,2,#DIV/0!'."),
         ("1;1;1,5\n2;2;2,5\n", "line 1 .*decimal point"),
         ('1,1,"1,5"\n2,2,"2,5"\n', "line 1 .*decimal point"),
         ("tensor\n2\n1 2\n1,5\n2,5\n", "line 4 .*decimal point"),

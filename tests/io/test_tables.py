@@ -137,7 +137,9 @@ def test_categories_and_other_types_keep_their_order(column, labels):
 
 def test_mixed_labels_and_numbered_columns():
     x = nmode.from_table(pd.DataFrame([["1", 5], [1, 6], ["a", 7]]), [0], 1)
-    assert (x.mode_labels[0].tolist(), x.to_dense().tolist()) == (["1", 1, "a"], [5, 6, 7])
+    assert (x.mode_labels[0].tolist(), x.to_dense().tolist()) == ([1, "1", "a"], [6, 5, 7])
+    x = nmode.from_table(pd.DataFrame([["a"], [dt.date.min], [1]]), [0])
+    assert x.mode_labels[0].tolist() == ["a", dt.date.min, 1]
 
 
 def test_two_modes_can_share_their_labels(frame):

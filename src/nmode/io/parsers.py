@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# On less text than this, Polars saves less time than it takes to import.
-_POLARS_FROM = 2**21
+# A file with less text than this is not worth importing Polars for.
+_POLARS_FROM = 2**20
 
 
 class Rows(NamedTuple):
@@ -48,7 +48,7 @@ def _with_polars(text: str, ndim: int) -> Rows | None:
     columns = [pl.Int64] * ndim + [pl.Float64]
     try:
         table = pl.read_csv(
-            (text.rstrip() + "\n").encode(),
+            text.rstrip().encode(),
             has_header=False,
             separator=" ",
             quote_char=None,

@@ -3,7 +3,6 @@
 import importlib.util
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -106,30 +105,41 @@ def _checked_frame(table: Any, modes: list[Any], value: Any, labels: Mapping[Any
 
 def _coded(column: Any, given: Any) -> tuple[np.ndarray, np.ndarray]:
     """The index of each row in its mode, and the mode's labels."""
+    is_pandas = column.implementation.is_pandas()
+    codes, labels = _pandas_codes(column.to_native()) if is_pandas else _codes(column)
+    if codes.min() < 0:
+        raise ValueError(
+            f"column {column.name!r} has no label in row {np.argmin(codes)}, counted from 0; drop "
+            "such rows, or fill in a label"
+        )
+    if given is None:
+        return codes, label_array(labels)
+    given = label_array(given)
+    return label_positions(label_array(labels), given, f"column {column.name!r}")[codes], given
+
+
+def _pandas_codes(series: Any) -> tuple[np.ndarray, Any]:
+    """As `_codes`, in half the time, and for the Python objects that only pandas can hold."""
+    try:
+        codes, labels = series.factorize(sort=True)
+    except TypeError:  # labels that cannot be compared keep the order of their first rows
+        codes, labels = series.factorize()
+    return codes, labels.to_numpy()
+
+
+def _codes(column: Any) -> tuple[np.ndarray, Any]:
+    """The position of each row among the sorted distinct values, or -1 for a null, and those."""
     import narwhals as nw
 
-    distinct = column.unique(maintain_order=True)
+    distinct = column.unique().sort()
     if _nulls(distinct).any():
-        raise ValueError(
-            f"column {column.name!r} has no label in row {np.argmax(_nulls(column))}, counted "
-            "from 0; drop such rows, or fill in a label"
-        )
-    with suppress(TypeError):  # labels of mixed types keep the order of their first rows
-        distinct = distinct.sort()
+        return -_nulls(column).astype(np.int64), None
     # NumPy's dates would drop a time zone, and Python's the nanoseconds.
     if distinct.dtype.is_temporal() and not getattr(distinct.dtype, "time_zone", None):
-        labels = label_array(distinct.to_numpy())
-        codes = np.searchsorted(labels, column.to_numpy())
-    else:
-        keys = distinct.to_list()
-        labels = label_array(distinct.to_numpy() if distinct.dtype.is_numeric() else keys)
-        codes = column.replace_strict(
-            keys, list(range(len(keys))), return_dtype=nw.Int64
-        ).to_numpy()
-    if given is None:
-        return codes, labels
-    given = label_array(given)
-    return label_positions(labels, given, f"column {column.name!r}")[codes], given
+        return np.searchsorted(distinct.to_numpy(), column.to_numpy()), distinct.to_numpy()
+    keys = distinct.to_list()
+    codes = column.replace_strict(keys, list(range(len(keys))), return_dtype=nw.Int64)
+    return codes.to_numpy(), distinct.to_numpy() if distinct.dtype.is_numeric() else keys
 
 
 def _nulls(column: Any) -> np.ndarray:
@@ -222,7 +232,7 @@ def factor_table(
     axes = [axis_labels(model, a) for a in (*range(model.batch_dims), model.batch_dims + index)]
     rows = np.indices(factor.shape[:-1]).reshape(len(axes), -1)
     keys = {name: _column(part[row], library) for (name, part), row in zip(axes, rows, strict=True)}
-    components = factor.reshape(rows.shape[1], -1).T.copy()
+    components = factor.reshape(rows.shape[1], -1).T
     columns = {f"component {r}": component for r, component in enumerate(components)}
     return nw.maybe_set_index(nw.from_dict(keys | columns, backend=library), list(keys)).to_native()
 

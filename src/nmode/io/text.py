@@ -13,7 +13,7 @@ import numpy as np
 from nmode.io.parsers import Rows, parse
 
 # Text is parsed this many characters at a time, which bounds the parser's own memory.
-_BLOCK = 2**24
+_BLOCK = 2**22
 _LINE = re.compile(r"\S.*")
 # A Matrix Market banner is no comment: the sizes below it would pass for an entry.
 _COMMENTS = {"#": r"#.*", "/": r"//.*", "%": r"%(?<!\S%)(?!%MatrixMarket).*"}
@@ -36,17 +36,19 @@ class Text:
 
     def __init__(self, path: Path) -> None:
         self.path, self.position = path, 0
-        self._text = _cleaned(_decoded(path))
+        self._original = _decoded(path)
+        self._text = _cleaned(self._original)
 
     def error(self, problem: str, position: int | None = None) -> ValueError:
         """An error about the file, or about its line at `position`."""
         if position is None:
             return ValueError(f"{self.path}: {problem}")
         number = self._text.count("\n", 0, position) + 1
-        line = self._text[position : position + 80].partition("\n")[0].strip()
+        line = next(islice(re.finditer("(?m)^.{0,80}", self._original), number - 1, None)).group()
+        cleaned = self._text[position : position + 80].partition("\n")[0]
         if "\0" in line or "\ufffd" in line:
             problem = "this is not UTF-8 text; save it as UTF-8 or, if it is gzipped, name it .gz"
-        elif re.search(r'\d,\d|"', line):
+        elif re.search(r'\d,\d|"', cleaned):
             problem += "; write numbers with a decimal point and no thousands separator"
         return ValueError(f"{self.path}, line {number} ({line!r}): {problem}")
 
