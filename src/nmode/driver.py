@@ -29,7 +29,10 @@ class Solver(Protocol):
     patience: int  # sweeps over which the improvement is measured
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
-        """Run sweeps; return the relative errors, and the values to stop on, (sweeps, items)."""
+        """Run sweeps; return the relative errors, and the values to stop on, (sweeps, items).
+
+        A value of NaN says that the sweep tells nothing about convergence.
+        """
 
     def state(self) -> State:
         """The arrays of the current model."""
@@ -67,6 +70,17 @@ class Record:
         self.converged = np.zeros(items, dtype=bool)
         self.interrupted = False
         self._errors = np.empty((64, items))
+
+    @classmethod
+    def joined(cls, records: Sequence["Record"]) -> "Record":
+        """One record of the items of several."""
+        whole = cls(0)
+        whole.sweeps = np.concatenate([record.sweeps for record in records])
+        whole.converged = np.concatenate([record.converged for record in records])
+        whole.interrupted = records[-1].interrupted
+        rows = max(len(record._errors) for record in records)
+        whole._errors = np.hstack([np.resize(r._errors, (rows, len(r.sweeps))) for r in records])
+        return whole
 
     def add(self, items: np.ndarray, errors: np.ndarray) -> None:
         """Append rows of errors, whose columns belong to `items`."""

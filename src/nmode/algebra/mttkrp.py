@@ -15,7 +15,7 @@ from nmode_backends import Array
 
 
 @dataclass(frozen=True)
-class _Partial:
+class Partial:
     """The tensor contracted with `factors` along the adjacent `axes`."""
 
     axes: range
@@ -23,9 +23,24 @@ class _Partial:
     values: Array
 
     def serves(self, factors: Sequence[Array], axis: int) -> bool:
+        """Whether the MTTKRP of `axis` with these factors can start from here."""
         return axis not in self.axes and all(
             factors[n] is used for n, used in zip(self.axes, self.factors, strict=True)
         )
+
+    def finish(self, xp: Any, factors: list[Array], axis: int) -> Array:
+        """Contract the modes that remain, as matrix-vector products for each component."""
+        values = self.values
+        before = [factors[n] for n in range(axis) if n not in self.axes]
+        after = [factors[n] for n in range(axis + 1, len(factors)) if n not in self.axes]
+        lead = self.factors[0].shape[:-1]
+        if after:
+            rows = row_khatri_rao(xp, after)
+            values = xp.reshape(values, (*lead, -1, rows.shape[-1])) @ rows[..., None]
+        if before:
+            rows = row_khatri_rao(xp, before)
+            values = rows[..., None, :] @ xp.reshape(values, (*lead, rows.shape[-1], -1))
+        return xp.reshape(values, (*lead, -1))
 
 
 class DimensionTree:
@@ -41,7 +56,7 @@ class DimensionTree:
         self.xp, self.x, self.order = xp, x, tuple(order)
         self.batch, self.shape = tuple(x.shape[: -len(order)]), tuple(x.shape[-len(order) :])
         self.gain = None if gain is None else gain[..., None, None]
-        self.partial: _Partial | None = None
+        self.partial: Partial | None = None
 
     def mttkrp(self, factors: Sequence[Array], mode: int) -> Array:
         """Contract all modes but one, component by component. The result is (..., R, I_mode)."""
@@ -53,8 +68,8 @@ class DimensionTree:
             axes, step = plan_contraction(self.shape, self.order, mode, columns)
             if step < self.shape[0]:
                 return self._in_blocks(factors, axis, axes, step)
-            self.partial = self._contract(self.x, factors, axes)
-        return self._finish(self.partial, factors, axis)
+            self.partial = self.contract(self.x, factors, axes)
+        return self.partial.finish(self.xp, factors, axis)
 
     def _in_blocks(self, factors: list[Array], axis: int, axes: range, step: int) -> Array:
         """The MTTKRP of a shape whose partial contractions would rival the tensor in size."""
@@ -63,11 +78,11 @@ class DimensionTree:
             rows = slice(start, min(start + step, self.shape[0]))
             block = self.x[(..., rows, *[slice(None)] * (len(self.shape) - 1))]
             cut = [factors[0][..., rows] if axis else None, *factors[1:]]
-            part = self._finish(self._contract(block, cut, axes), cut, axis)
+            part = self.contract(block, cut, axes).finish(self.xp, cut, axis)
             parts.append(parts.pop() + part if axis and parts else part)
         return self.xp.concat(parts, axis=-1)
 
-    def _contract(self, x: Array, factors: list[Array], axes: range) -> _Partial:
+    def contract(self, x: Array, factors: list[Array], axes: range) -> Partial:
         """One pass over the data."""
         xp, batch, shape = self.xp, self.batch, x.shape[len(self.batch) :]
         used = factors[axes.start : axes.stop]
@@ -83,18 +98,4 @@ class DimensionTree:
         else:
             stacked = rows[..., None, :, :] @ xp.reshape(x, (*batch, left, size, right))
             values = xp.moveaxis(stacked, -3, -2)
-        return _Partial(axes, used, xp.reshape(values, (*lead, *before, *after)))
-
-    def _finish(self, partial: _Partial, factors: list[Array], axis: int) -> Array:
-        """Contract the modes that remain, as matrix-vector products for each component."""
-        xp, values = self.xp, partial.values
-        before = [factors[n] for n in range(axis) if n not in partial.axes]
-        after = [factors[n] for n in range(axis + 1, len(factors)) if n not in partial.axes]
-        lead = partial.factors[0].shape[:-1]
-        if after:
-            rows = row_khatri_rao(xp, after)
-            values = xp.reshape(values, (*lead, -1, rows.shape[-1])) @ rows[..., None]
-        if before:
-            rows = row_khatri_rao(xp, before)
-            values = rows[..., None, :] @ xp.reshape(values, (*lead, rows.shape[-1], -1))
-        return xp.reshape(values, (*lead, -1))
+        return Partial(axes, used, xp.reshape(values, (*lead, *before, *after)))

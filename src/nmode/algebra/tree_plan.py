@@ -7,21 +7,27 @@ from functools import lru_cache
 _TEMPORARY_COST = 3.0
 # Temporaries may take this share of the tensor's size, or this many entries if that is more.
 _TEMPORARY_SHARE = 0.25
-_SMALL = 2**20
+_SMALL = 3 * 10**6
+
+
+def temporary_budget(size: int) -> int:
+    """How many entries the temporaries of a pass over `size` entries may take."""
+    return max(int(_TEMPORARY_SHARE * size), _SMALL)
 
 
 @lru_cache(maxsize=1024)
 def plan_contraction(
-    shape: tuple[int, ...], order: tuple[int, ...], mode: int, columns: int
+    shape: tuple[int, ...], order: tuple[int, ...], mode: int, columns: int, room: float = math.inf
 ) -> tuple[range, int]:
     """Return the adjacent axes to contract first, and how many leading slices to take at once.
 
     A partial contraction serves `mode` and the modes after it, until one of its own is updated.
     The plan has the least cost for each mode served. That is a split in two halves, or two
     passes a sweep, at high orders. At order 3 it rotates, and needs 1.5 (Ma and Solomonik).
+    Its temporaries take at most `room` entries.
     """
     size, ndim = math.prod(shape), len(shape)
-    budget = max(_TEMPORARY_SHARE * size, _SMALL)
+    budget = min(temporary_budget(size), room)
 
     def temporaries(axes: range) -> int:
         contracted = math.prod(shape[axes.start : axes.stop])

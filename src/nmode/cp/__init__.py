@@ -1,3 +1,6 @@
-"""To be filled."""
+"""The CP decomposition, by alternating least squares."""
 
-__all__: list[str] = []
+from nmode.cp import transform as transform  # registers CPTensor.transform
+from nmode.cp.api import cp_als
+
+__all__ = ["cp_als"]

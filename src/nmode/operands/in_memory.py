@@ -21,11 +21,12 @@ from nmode_backends import Array, Backend
 
 
 def in_memory_operand(
-    backend: Backend, x: Array, masks: Sequence[Any] = (), batch_dims: int = 0
+    backend: Backend, x: Array, masks: Sequence[Any] = (), batch_dims: int = 0, origin: Sequence[int] | None = None
 ) -> DenseOperand:
     """The operand of `x`, of whose entries only those that are True in all `masks` count.
 
-    Complete data of ordinary size costs one pass and no copy.
+    Complete data of ordinary size costs one pass and no copy. If `x` is a block of a larger
+    tensor, `origin` is the index of its first entry there.
     """
     xp, order = backend.xp, memory_order(backend, x, batch_dims)
     batch = (math.prod(x.shape[:batch_dims]),) if batch_dims else ()
@@ -42,13 +43,13 @@ def in_memory_operand(
     for mask in masks:
         observed = observed & stored(_checked_mask(backend, mask, x))
     missing = math.prod(x.shape) - int(xp.count_nonzero(observed))
-    if missing == math.prod(x.shape):
+    if missing == math.prod(x.shape) and origin is None:
         raise ValueError("x has no observed entry: all are NaN or masked (True marks observed)")
     if missing:
         data = xp.where(observed, data, xp.zeros((), dtype=data.dtype, device=data.device))
     operand = _unscaled(backend, data, order)
     if operand is None:
-        _refuse_infinity(backend, permute_modes(xp, data, inverse_order(order)), x.shape)
+        _refuse_infinity(backend, permute_modes(xp, data, inverse_order(order)), x.shape, origin)
         operand = _rescaled(backend, data, order)
     return MaskedOperand(operand, xp.astype(observed, data.dtype), missing) if missing else operand
 
@@ -84,11 +85,11 @@ def _rescaled(backend: Backend, data: Array, order: Sequence[int]) -> DenseOpera
     return DenseOperand(backend, data, order, 1 / norm, scale, xp.sign(squares))
 
 
-def _refuse_infinity(backend: Backend, x: Array, shape: Sequence[int]) -> None:
+def _refuse_infinity(backend: Backend, x: Array, shape: Sequence[int], origin: Any) -> None:
     xp = backend.xp
     (positions,) = xp.nonzero(xp.reshape(xp.isinf(x), (-1,)))
     if positions.shape[0]:
-        index = tuple(int(i) for i in np.unravel_index(int(positions[0]), tuple(shape)))
+        index = tuple(np.add(np.unravel_index(int(positions[0]), tuple(shape)), origin or 0).tolist())
         raise ValueError(f"x is infinite (inf) at {index}; correct it, or mark it missing with NaN")
 
 

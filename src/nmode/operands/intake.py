@@ -6,7 +6,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.models.base import Model
-from nmode.models.labels import Labels, split_labels
+from nmode.models.labels import Labels, aligned, split_labels
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode.operands.chunked import chunked_operand, is_chunked
@@ -30,10 +30,11 @@ class Intake(NamedTuple):
     tracked: Array | None = None
 
 
-def take_in(x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0) -> Intake:
-    """Check `x`, and choose its operand."""
+def take_in(x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0, keep_graph: bool = False) -> Intake:
+    """Check `x`, and choose its operand, which is outside any graph unless `keep_graph`."""
     x, labels = split_labels(x)
-    masks = [] if mask is None else [split_labels(mask)[0]]
+    mask = split_labels(aligned(mask, labels, "mask"))[0]
+    masks = [] if mask is None else [mask]
     if (sparse := as_sparse(x)) is not None:
         return Intake(sparse_operand(sparse, mask, batch_dims), (), labels)
     if is_chunked(x):
@@ -46,18 +47,34 @@ def take_in(x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0) -
     backend, (x,) = common_backend([x])
     batch_dims = checks.tensor_shape(x.shape, batch_dims)
     tracked = x if backend.tracks_gradient(x) else None
-    with backend.fitting(x.device):
-        operand = in_memory_operand(backend, backend.detach(x), masks, batch_dims)
+    with backend.computing(x.device):
+        operand = in_memory_operand(backend, x if keep_graph else backend.detach(x), masks, batch_dims)
     return Intake(operand, tuple(x.shape[:batch_dims]), labels, tracked)
 
 
-def warn_of_unobserved(slices: Any) -> None:
+def warn_of_unobserved(slices: Any, modes: Any = None) -> None:
     """Name the slices, from `Operand.unobserved_slices`, about which the data says nothing."""
     for mode, unobserved in enumerate(slices):
         indices = np.unique(np.nonzero(unobserved)[-1]).tolist()
-        if indices:
+        if indices and (modes is None or mode in modes):
             more = f" and {len(indices) - 10} more" if len(indices) > 10 else ""
             warn(
                 f"nothing is observed in slice {', '.join(map(str, indices[:10]))}{more} of mode "
                 f"{mode}, so the factor's row for it is zero"
             )
+
+
+def take_new_slices(model: Model, x_new: Any, mode: int, mask: Any) -> Operand:
+    """The operand of data for `transform`, which keeps its graph."""
+    axis = model.batch_dims + mode
+    given = tuple(x_new.shape) if hasattr(x_new, "shape") else np.shape(x_new)
+    wanted = [*model.shape[:axis], "n", *model.shape[axis + 1 :]]
+    if len(given) != model.ndim or [*given[:axis], "n", *given[axis + 1 :]] != wanted:
+        raise ValueError(
+            f"x_new must have shape ({', '.join(map(str, wanted))}) for n slices along mode "
+            f"{mode}, got {given}"
+        )
+    progress = Progress("transform", None, show=False)
+    operand = take_in(x_new, progress, mask, model.batch_dims, keep_graph=True).operand
+    warn_of_unobserved(operand.unobserved_slices(), [mode])
+    return operand

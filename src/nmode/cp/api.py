@@ -1,0 +1,97 @@
+"""`cp_als`: checks its arguments, runs the fit and reports on it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nmode import checks
+from nmode.cp.degeneracy import warn_if_degenerate
+from nmode.cp.fit import Fit, Plan
+from nmode.cp.gradient import with_gradient
+from nmode.cp.problem import Constraints
+from nmode.cp.result import best_model
+from nmode.cp.starts import given_start
+from nmode.driver import Stopping, warn_if_unfinished
+from nmode.models.cp import CPTensor
+from nmode.operands.intake import take_in, warn_of_unobserved
+from nmode.progress import Progress
+
+
+def cp_als(
+    x: Any,
+    rank: int,
+    *,
+    init: Any = "auto",
+    starts: int = 1,
+    seed: checks.Seed = 0,
+    tol: float | None = None,
+    max_iter: int = 1000,
+    accelerate: bool = True,
+    mask: Any = None,
+    nonnegative: bool | Sequence[int] = False,
+    ridge: float = 0.0,
+    fixed_modes: Sequence[int] = (),
+    batch_dims: int = 0,
+    callback: Callable[[CPTensor], Any] | None = None,
+    progress: bool | None = None,
+) -> CPTensor:
+    """Fit a sum of `rank` rank-one tensors to `x` by alternating least squares.
+
+    Minimizes ‖x − Σ_r a_r ∘ b_r ∘ c_r ∘ …‖² + ridge · (‖A‖² + ‖B‖² + ‖C‖² + …) over the observed
+    entries. A sweep solves for each factor in turn: A ← X_(0) (C ⊙ B) (CᵀC ∗ BᵀB)⁺. See Kolda and
+    Bader, "Tensor Decompositions and Applications" (2009), section 3.4.
+
+    Args:
+        x: A dense, sparse, labelled or on-disk tensor of order 2 or more. NaN marks a hole.
+        rank: The number of components.
+        init: "svd" (leading singular vectors), "random", "auto" (the first with a little noise,
+            or the second for sparse data), a model, or a `(weights, factors)` pair.
+        starts: How many starts to run; the best is returned. All but the first are random.
+        seed: Fixes the random draws, which are the same on every backend.
+        tol: The relative improvement of the error at which to stop: by default 1e-8, or 1e-5 in
+            single precision. With 0, exactly `max_iter` sweeps are run.
+        max_iter: The most sweeps.
+        accelerate: Use momentum, Gauss-Newton steps and a compressed core where they help.
+            False gives the textbook iterates.
+        mask: True where `x` is observed.
+        nonnegative: True, or the modes whose factors must not be negative.
+        ridge: The weight of the penalty, which leaves out fixed factors.
+        fixed_modes: Modes whose factors are taken from `init` and returned unchanged.
+        batch_dims: How many leading axes of `x` count independent tensors.
+        callback: Gets the current model after each sweep, and stops the fit by returning True.
+        progress: Show a bar; by default after two seconds, in a terminal or notebook.
+
+    Returns:
+        A model with unit columns and non-negative weights in descending order, in the library,
+        device and precision of `x`. With `fixed_modes`, components keep the order of `init`.
+
+    Warns:
+        ConvergenceWarning: If `max_iter` ended the fit.
+        DegeneracyWarning: If components diverge and cancel.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> x = np.einsum("ir,jr,kr->ijk", *np.random.default_rng(0).random((3, 6, 2)))
+        >>> model = nmode.cp_als(x, 2)
+        >>> model.info.error < 1e-12, model.factors[0].shape
+        (True, (6, 2))
+    """
+    rank, starts = checks.integer(rank, "rank", 1), checks.integer(starts, "starts", 1)
+    max_iter, rng = checks.integer(max_iter, "max_iter", 0), checks.generator(seed)
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be a function of the model, got {callback!r}")
+    with Progress("cp_als", max_iter if starts == 1 else None, progress) as bar:
+        intake = take_in(x, bar, mask, batch_dims)
+        operand = intake.operand
+        checks.dense_size((*operand.batch, starts, max(*operand.shape, rank), rank), "the factors")
+        constraints = Constraints.checked(operand, nonnegative, ridge, fixed_modes)
+        init = given_start(init, intake, rank, constraints.fixed_modes) or init
+        stopping = Stopping.checked(tol, max_iter, 1e-8 if operand.eps < 1e-10 else 1e-5, operand.eps)
+        plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints)
+        with operand.backend.fitting(operand.device):
+            fit = Fit(operand, plan, bar)
+            runs = fit.run(callback and (lambda runs: callback(best_model(intake, fit, runs))))
+            model = best_model(intake, fit, runs)
+            warn_of_unobserved(fit.unobserved, fit.problem.free)
+            warn_if_unfinished("cp_als", model.info, stopping, runs.record)
+            warn_if_degenerate(model)
+    return model if intake.tracked is None else with_gradient(intake, model)

@@ -1,0 +1,46 @@
+"""Detects components that diverge and cancel each other."""
+
+import math
+
+import numpy as np
+
+from nmode.algebra.arrays import adjoint, nonzero_or_one, real
+from nmode.models.cp import CPTensor
+from nmode.notices import DegeneracyWarning, warn
+
+# A pair is degenerate if it is this close to opposite, and its lighter part this large
+# beside the whole model. Larger groups cancel less by pairs, and show in the weights alone.
+_OPPOSITE = -0.95
+_HEAVY = 0.5
+_HEAVY_ALONE = 5.0
+
+
+def warn_if_degenerate(model: CPTensor) -> None:
+    """Warn if a fitted model is on its way to a limit that has a higher rank."""
+    info, backend, xp = model.info, model.backend, model.backend.xp
+    free_signs = len(model.factors) - len(info.nonnegative)
+    if len(model.factors) < 3 or model.rank < 2 or info.ridge or not free_signs or not info.iterations:
+        return
+    weights = model.weights / nonzero_or_one(xp, xp.max(model.weights, axis=-1, keepdims=True))
+    parts = [model.factors[0] * weights[..., None, :], *model.factors[1:]]
+    with np.errstate(all="ignore"):
+        products = real(xp, math.prod(adjoint(xp, part) @ part for part in parts))
+        products = backend.to_numpy(products).astype(np.float64).reshape(-1, model.rank, model.rank)
+        norms = np.sqrt(np.diagonal(products, axis1=1, axis2=2))
+        cosines = products / (norms[:, :, None] * norms[:, None, :])
+        sizes = norms / np.sqrt(np.abs(products.sum(axis=(1, 2))))[:, None]
+    lighter = np.minimum(sizes[:, :, None], sizes[:, None, :])
+    cancels = ((cosines < _OPPOSITE) & (lighter > _HEAVY)) | ((cosines < 0) & (lighter > _HEAVY_ALONE))
+    # An exact fit has reached its minimum, so nothing diverges.
+    cancels &= np.reshape(info.error, (-1, 1, 1)) > 100 * float(xp.finfo(model.dtype).eps)
+    if not cancels.any():
+        return
+    item, r, s = np.unravel_index(np.where(cancels, cosines, 0).argmin(), cancels.shape)
+    batch = model.shape[: model.batch_dims]
+    where = f" of tensor {tuple(map(int, np.unravel_index(item, batch)))}" if batch else ""
+    warn(
+        f"components {min(r, s)} and {max(r, s)}{where} are large and cancel each other (cosine "
+        f"{cosines[item, r, s]:.3f}), so they mean nothing apart and a best fit of rank "
+        f"{model.rank} may not exist; try a lower rank, ridge > 0, nonnegative=True or more starts",
+        DegeneracyWarning,
+    )

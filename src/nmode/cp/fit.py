@@ -1,0 +1,187 @@
+"""Runs the starts of a CP fit, side by side as far as memory allows."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nmode.algebra.arrays import conj
+from nmode.algebra.tree_plan import temporary_budget
+from nmode.cp import starts
+from nmode.cp.accelerated import AcceleratedALS
+from nmode.cp.als import ALS, rounding_noise
+from nmode.cp.problem import Constraints, Problem
+from nmode.driver import Observers, Record, State, Stopping, iterate, read
+from nmode.models.cp import CPTensor
+from nmode.operands.base import Operand
+from nmode.operands.dense import DenseOperand
+from nmode.progress import Progress
+from nmode.tucker.subspaces import compress
+from nmode_backends import Array
+
+# The core is left once a sweep on it gains less than this.
+_CORE_TOL = 1e-4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The checked options of a fit. `init` is a method's name or a start beside the data."""
+
+    rank: int
+    stopping: Stopping
+    rng: np.random.Generator
+    init: str | CPTensor = "auto"
+    starts: int = 1
+    accelerate: bool = True
+    constraints: Constraints = field(default_factory=Constraints)
+
+
+class Runs(NamedTuple):
+    """The results of some starts.
+
+    Attributes:
+        factors: Rank-first, in the units of `scale`. Unless there is only one item, their leading
+            axis counts the starts and, within each, the tensors of a batch.
+        errors: The relative error of each item.
+        objectives: The root of what each item minimized.
+    """
+
+    factors: list[Array]
+    errors: np.ndarray
+    objectives: np.ndarray
+    record: Record
+
+
+class Fit:
+    """A CP fit of one operand, which gives no warning and returns every start."""
+
+    def __init__(self, operand: Operand, plan: Plan, progress: Progress) -> None:
+        self.operand, self.plan, self.progress, self.xp = operand, plan, progress, operand.xp
+        self.core, self.bases = _compressed(operand, plan)
+        self.unobserved = operand.unobserved_slices()
+        xp, constraints = self.xp, plan.constraints
+        free = constraints.free_modes(len(operand.shape))
+
+        self.gains = xp.ones_like(operand.scale)
+        if isinstance(plan.init, CPTensor):
+            for n in constraints.fixed_modes:
+                self.gains = self.gains * starts.largest_norm(operand, plan.init.factors[n].mT)
+        # What the free factors' product is multiplied by, to be in the user's units.
+        self.scale = operand.scale / self.gains
+        ridge = None
+        if constraints.ridge:
+            root = math.sqrt(constraints.ridge) * self.scale ** (1 / len(free)) / operand.scale
+            # Any ridge above 1 in these units makes zero the best model.
+            ridge = xp.astype(xp.clip(root, max=1e3) ** 2, xp.finfo(operand.dtype).dtype)
+        self.problem = Problem(operand, free, constraints.nonnegative, ridge)
+
+    def run(self, callback: Callable[[Runs], Any] | None = None) -> Runs:
+        """Fit from every start. `callback` sees those that are running."""
+        groups: list[Runs] = []
+        for factors in self._groups_of_starts():
+            groups.append(self._run_group(factors, callback))
+            if groups[-1].record.interrupted:
+                break
+        if len(groups) == 1:
+            return groups[0]
+        factors, errors, objectives, records = zip(*groups, strict=True)
+        stacks = [
+            self.xp.concat([self.xp.reshape(part, (-1, *part.shape[-2:])) for part in parts])
+            for parts in zip(*factors, strict=True)
+        ]
+        return Runs(stacks, np.concatenate(errors), np.concatenate(objectives), Record.joined(records))
+
+    def _groups_of_starts(self) -> Iterator[list[Array]]:
+        operand, plan = self.core or self.operand, self.plan
+        columns = plan.rank * (plan.rank if operand.missing else 1)
+        per_start = columns * max(operand.pass_cost // max(operand.shape), sum(operand.shape))
+        size = 1 if operand.batch else max(1, temporary_budget(operand.pass_cost) // per_start)
+        for first in range(0, plan.starts, size):
+            group = [self._start(index) for index in range(first, min(first + size, plan.starts))]
+            yield group[0] if len(group) == 1 else [self.xp.stack(parts) for parts in zip(*group, strict=True)]
+
+    def _start(self, index: int) -> list[Array]:
+        """The first start is the one asked for, and the others are random in the free modes."""
+        init, problem, operand = self.plan.init, self.problem, self.core or self.operand
+        given = None
+        if isinstance(init, CPTensor):
+            given = self._into_core(starts.unweighted(problem, init, self.gains))
+            if index == 0:
+                return starts.feasible(problem, given, self.unobserved)
+        factors = starts.random_factors(operand, self.plan.rank, self.plan.rng)
+        if given:
+            factors = [new if n in problem.free else given[n] for n, new in enumerate(factors)]
+        elif index == 0 and (init == "svd" or (init == "auto" and _is_dense(operand))):
+            factors = starts.singular_factors(operand, factors, perturbed=init == "auto")
+        if problem.ridge is not None:
+            factors = starts.turned_to_data(replace(problem, operand=operand), factors)
+        return starts.feasible(problem, factors, self.unobserved)
+
+    def _run_group(self, factors: list[Array], callback: Callable[[Runs], Any] | None) -> Runs:
+        stopping, problem = self.plan.stopping, self.problem
+        record = Record(math.prod(factors[0].shape[:-2]))
+
+        def observers(in_full: Callable[[State], list[Array]]) -> Observers:
+            if callback is None:
+                return Observers(self.progress)
+            return Observers(
+                self.progress,
+                lambda state: callback(Runs(in_full(state), record.errors, record.errors, record)),
+            )
+
+        with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
+            if self.core:
+                rough = Stopping(
+                    max(_CORE_TOL, stopping.tol), stopping.max_iter // 2, 10 * self.operand.eps**0.5
+                )
+                solver = AcceleratedALS(replace(problem, operand=self.core), factors, None)
+                factors = self._out_of_core(iterate(solver, rough, record, observers(self._out_of_core)))
+            algorithm = AcceleratedALS if self.plan.accelerate else ALS
+            factors = iterate(algorithm(problem, factors, stopping.tol), stopping, record, observers(list))
+        errors = self._true_errors(factors, record)
+        if problem.ridge is None:
+            return Runs(factors, errors, errors, record)
+        penalty = read([problem.objective(0.0, factors)])[0]
+        return Runs(factors, errors, np.sqrt(errors**2 + penalty), record)
+
+    def _true_errors(self, factors: list[Array], record: Record) -> np.ndarray:
+        """The last errors, taken from the residual if norms cannot give them four digits."""
+        if record.sweeps.all():
+            errors = record.errors
+            if np.all(errors**2 > self.operand.eps**-0.6 * rounding_noise(self.problem, factors)):
+                return errors
+        exact: np.ndarray = np.sqrt(read([self.problem.squared_residual(factors)])[0])
+        return exact
+
+    def _into_core(self, factors: Sequence[Array]) -> list[Array]:
+        pairs = zip(factors, self.bases, strict=True)
+        return [rows if basis is None else rows @ conj(self.xp, basis) for rows, basis in pairs]
+
+    def _out_of_core(self, factors: Sequence[Array]) -> list[Array]:
+        pairs = zip(factors, self.bases, strict=True)
+        return [rows if basis is None else rows @ basis.mT for rows, basis in pairs]
+
+
+def _is_dense(operand: Operand) -> bool:
+    return operand.pass_cost >= math.prod(operand.shape)
+
+
+def _compressed(operand: Operand, plan: Plan) -> tuple[Operand | None, Sequence[Array | None]]:
+    """A small Tucker core to fit first, with its bases, if that saves passes over the data.
+
+    Factors within orthonormal bases have the same error on the core as on the data.
+    """
+    width = plan.rank + max(plan.rank // 2, 5)
+    ranks = [width if size > 1.25 * width else None for size in operand.shape]
+    core_size = math.prod(rank or size for rank, size in zip(ranks, operand.shape, strict=True))
+    nonnegative, _, fixed_modes = plan.constraints
+    applies = plan.accelerate and plan.stopping.max_iter >= 20 and not (nonnegative or fixed_modes)
+    pays = operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank) and _is_dense(operand)
+    if applies and pays and not operand.missing:
+        core, bases = compress(operand, ranks)
+        data, gain = operand.backend.contiguous(core), operand.xp.ones_like(operand.scale)
+        order = range(len(ranks))
+        return DenseOperand(operand.backend, data, order, gain, operand.scale, operand.energy), bases
+    return None, [None] * len(ranks)

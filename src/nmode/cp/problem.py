@@ -1,0 +1,112 @@
+"""What a CP fit minimizes: the data, the constraints and the normal equations they give.
+
+Throughout this package factors are rank-first, (..., R, I_n), and carry the weights.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from nmode import checks
+from nmode.algebra.arrays import is_complex, real_dot
+from nmode.models.cp import CPTensor
+from nmode.operands.base import Operand
+from nmode_backends import Array
+
+
+class Constraints(NamedTuple):
+    """A user's restrictions on the factors, named as `FitInfo` records them."""
+
+    nonnegative: tuple[int, ...] = ()
+    ridge: float = 0.0
+    fixed_modes: tuple[int, ...] = ()
+
+    @classmethod
+    def checked(cls, operand: Operand, nonnegative: Any, ridge: Any, fixed: Any) -> "Constraints":
+        """The constraints that these arguments of `cp_als` ask for."""
+        ndim = len(operand.shape)
+        fixed = checks.modes(fixed, ndim, "fixed_modes")
+        if len(fixed) == ndim:
+            raise ValueError(f"fixed_modes must leave a mode to fit, got all {ndim}")
+        if str(nonnegative) in ("True", "False"):  # NumPy's too
+            nonnegative = range(ndim if nonnegative else 0)
+        nonnegative = checks.modes(nonnegative, ndim, "nonnegative")
+        if nonnegative and is_complex(operand.xp, operand.dtype):
+            raise ValueError(f"nonnegative needs real data, got x of type {operand.dtype}")
+        free_nonnegative = tuple(sorted(set(nonnegative) - set(fixed)))
+        return cls(free_nonnegative, checks.non_negative(ridge, "ridge"), tuple(sorted(fixed)))
+
+    def free_modes(self, ndim: int) -> list[int]:
+        """The modes that are fitted."""
+        return [mode for mode in range(ndim) if mode not in self.fixed_modes]
+
+
+class Equations(NamedTuple):
+    """The normal equations `gram @ factor = mttkrp` of one mode.
+
+    With missing entries each row of the mode has its own matrix, and `gram` is (..., I, R, R).
+    """
+
+    gram: Array
+    mttkrp: Array
+
+    @property
+    def by_row(self) -> bool:
+        """Whether each row has its own matrix."""
+        return bool(self.gram.ndim > self.mttkrp.ndim)
+
+    def residual(self, factor: Array) -> Array:
+        """`mttkrp - gram @ factor`, the direction of steepest descent."""
+        return self.mttkrp - times(self.gram, factor)
+
+
+def times(gram: Array, factor: Array) -> Array:
+    """`gram @ factor`, with one matrix or one for each row."""
+    if gram.ndim > factor.ndim:
+        return (gram @ factor.mT[..., None])[..., 0].mT
+    return gram @ factor
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Minimize |operand - [[factors]]|^2 + ridge * (the free factors' squared norms).
+
+    Attributes:
+        free: The modes that are fitted.
+        ridge: The penalty for each tensor, in the operand's units, or None.
+    """
+
+    operand: Operand
+    free: Sequence[int]
+    nonnegative: Sequence[int] = ()
+    ridge: Array | None = None
+
+    def equations(self, factors: list[Array], modes: Sequence[int]) -> Iterator[Equations]:
+        """Yield the equations of each mode, from `factors` as they are by then."""
+        grams, mttkrps = self.operand.normal_matrices, self.operand.mttkrps
+        return map(Equations, grams(factors, modes), mttkrps(factors, modes))
+
+    def squared_error(self, equations: Equations, factor: Array) -> Array:
+        """|x|^2 - 2 <x, model> + |model|^2, which the last mode's equations give for free."""
+        xp, energy = self.operand.xp, self.operand.energy
+        terms = real_dot(xp, factor, equations.mttkrp + equations.residual(factor))
+        return energy - xp.sum(terms, axis=-1, dtype=energy.dtype)
+
+    def squared_residual(self, factors: Sequence[Array]) -> Array:
+        """The same with all its digits, at the cost of a pass over the data."""
+        return self.operand.squared_residual(CPTensor(None, [factor.mT for factor in factors]))
+
+    def objective(self, squared_error: Array, factors: Sequence[Array]) -> Array:
+        """The squared error plus the penalty."""
+        if self.ridge is None:
+            return squared_error
+        xp = self.operand.xp
+        squares = sum(real_dot(xp, factors[n], factors[n], axes=2) for n in self.free)
+        return squared_error + self.ridge * squares
+
+    def take(self, items: Array) -> "Problem":
+        """The problem for some of the items."""
+        ridge = self.ridge
+        if ridge is not None and self.operand.batch:
+            ridge = self.operand.xp.take(ridge, items, axis=0)
+        return replace(self, operand=self.operand.take(items), ridge=ridge)

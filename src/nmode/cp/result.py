@@ -1,0 +1,78 @@
+"""Turns the runs of a fit into the model that a user gets."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nmode.cp.fit import Fit, Runs
+from nmode.models.cp import CPTensor, normal_form
+from nmode.operands.intake import Intake
+from nmode_backends import Array, Backend
+
+# Starts whose errors agree this closely have found the same minimum.
+_SAME_ERROR = 1e-4
+
+
+def best_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
+    """For each tensor its best start, in normal form and in the user's units and batch shape."""
+    operand, batch_shape, constraints = intake.operand, intake.batch_shape, fit.plan.constraints
+    xp, tensors = operand.xp, math.prod(batch_shape)
+    objectives = runs.objectives.reshape(-1, tensors)
+    items = objectives.argmin(axis=0) * tensors + np.arange(tensors)
+    reached = objectives <= objectives.min(axis=0) * (1 + _SAME_ERROR) + 1000 * operand.eps
+    at_best = reached.sum(axis=0).reshape(batch_shape)
+    info = runs.record.info(
+        runs.errors,
+        items.reshape(batch_shape),
+        missing=operand.missing,
+        starts=len(objectives),
+        starts_at_best=at_best if batch_shape else int(at_best),
+        **constraints._asdict(),
+    )
+
+    factors, init = runs.factors, fit.plan.init
+    if len(objectives) > 1:
+        chosen = operand.backend.from_numpy(items, operand.device)
+        factors = [xp.take(factor, chosen, axis=0) for factor in factors]
+        factors = factors if operand.batch else [factor[0, ...] for factor in factors]
+    if isinstance(init, CPTensor) and info.iterations == 0:
+        weights, factors = init.weights, list(init.factors)
+    else:
+        weights, factors = normalized(fit, factors)
+    if len(batch_shape) > 1:
+        weights, *factors = (xp.reshape(a, (*batch_shape, *a.shape[1:])) for a in (weights, *factors))
+    return CPTensor(weights, factors, info=info, **intake.labels._asdict())
+
+
+def normalized(fit: Fit, rows: Sequence[Array]) -> tuple[Array, list[Array]]:
+    """The weights and factors, in normal form, that rank-first factors of a fit stand for."""
+    backend, xp, init = fit.operand.backend, fit.xp, fit.plan.init
+    nonnegative, _, fixed_modes = fit.plan.constraints
+    factors = [matrix.mT for matrix in rows]
+    if isinstance(init, CPTensor):
+        factors = [init.factors[n] if n in fixed_modes else f for n, f in enumerate(factors)]
+    weights = xp.ones_like(factors[0][..., 0, :])
+    if len(factors) == 2 and not (nonnegative or fixed_modes):
+        factors = _orthogonal(backend, *factors)
+    # The first mode that is fitted takes the signs, so it must be one that may.
+    order = sorted(range(len(factors)), key=lambda n: (n in nonnegative, n))
+    fixed = [order.index(n) for n in fixed_modes]
+    weights, factors = normal_form(backend, weights, [factors[n] for n in order], fixed)
+    scale = xp.astype(fit.scale, weights.dtype)[..., None]
+    return weights * scale, [factors[order.index(n)] for n in range(len(order))]
+
+
+def _orthogonal(backend: Backend, left: Array, right: Array) -> list[Array]:
+    """Of a matrix's many CP models the one that does not depend on the start: its SVD."""
+    xp = backend.xp
+    (left_basis, left_mix), (right_basis, right_mix) = xp.linalg.qr(left), xp.linalg.qr(right)
+    u, values, vh = xp.linalg.svd(left_mix @ right_mix.mT, full_matrices=False)
+    factors = [(left_basis @ u) * values[..., None, :], right_basis @ vh.mT]
+    spare = left.shape[-1] - values.shape[-1]  # components that the shape has no room for
+    if spare:
+        return [
+            xp.concat([new, old[..., :spare] * keep], axis=-1)
+            for new, old, keep in zip(factors, (left, right), (0, 1), strict=True)
+        ]
+    return factors

@@ -1,0 +1,159 @@
+"""Where a CP fit begins."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
+from nmode.algebra.norms import safe_norm
+from nmode.cp.problem import Problem, times
+from nmode.cp.updates import Updates
+from nmode.models.cp import CPTensor
+from nmode.operands.base import Operand
+from nmode.operands.intake import Intake
+from nmode.tucker.subspaces import leading_vectors
+from nmode_backends import Array
+
+METHODS = ("auto", "svd", "random")
+# Singular vectors alone can sit on a saddle point of a symmetric tensor.
+_AUTO_NOISE = 0.1
+
+
+def given_start(init: Any, intake: Intake, rank: int, fixed_modes: Sequence[int]) -> CPTensor | None:
+    """The user's start, beside the data and with its batch axes as one; None for a method."""
+    if isinstance(init, str) and init in METHODS:
+        if fixed_modes:
+            raise ValueError(f"fixed_modes needs their factors: pass a model as init, not {init!r}")
+        return None
+    if isinstance(init, CPTensor):
+        init = init.weights, init.factors
+    elif hasattr(init, "weights") and hasattr(init, "factors"):  # TensorLy's
+        init = init.weights, init.factors
+    if not (isinstance(init, tuple | list) and len(init) == 2 and isinstance(init[1], tuple | list)):
+        got = repr(init) if isinstance(init, str) else f"a {type(init).__name__}"
+        raise ValueError(f"init must be one of {METHODS}, a CPTensor or (weights, factors), got {got}")
+
+    operand, (weights, factors) = intake.operand, init
+    if len(factors) != len(operand.shape):
+        raise ValueError(f"init must have {len(operand.shape)} factors, got {len(factors)}")
+    weights = np.ones(rank) if weights is None else weights
+    return CPTensor(
+        _checked(weights, intake, (rank,), "weights", False),
+        [
+            _checked(factor, intake, (size, rank), f"factor {n}", n in fixed_modes)
+            for n, (factor, size) in enumerate(zip(factors, operand.shape, strict=True))
+        ],
+    )
+
+
+def _checked(array: Any, intake: Intake, shape: tuple[int, ...], name: str, fixed: bool) -> Array:
+    operand = intake.operand
+    backend, xp = operand.backend, operand.xp
+    array = moved_to(array, backend, operand.device)
+    if fixed and backend.tracks_gradient(array):
+        raise ValueError(f"cp_als has no gradient for the fixed {name} of init; detach it")
+    if array.ndim == 1 and shape[1:] == (1,):
+        array = array[:, None]
+    if tuple(array.shape) not in (shape, (*intake.batch_shape, *shape)):
+        wanted = (*intake.batch_shape, *shape)
+        raise ValueError(f"the {name} of init must have shape {wanted}, got {tuple(array.shape)}")
+    if is_complex(xp, array.dtype) and not is_complex(xp, operand.dtype):
+        raise TypeError("init is complex but x is real; make x complex to fit a complex model")
+    array = xp.astype(backend.detach(array), operand.dtype)
+    if not backend.to_numpy(xp.all(xp.isfinite(array))):
+        raise ValueError(f"the {name} of init must be finite, but holds NaN or Inf")
+    return xp.reshape(xp.broadcast_to(array, (*intake.batch_shape, *shape)), (*operand.batch, *shape))
+
+
+def unit_rows(operand: Operand, rows: Array) -> Array:
+    """Rows of ordinary size, scaled to norm 1."""
+    xp = operand.xp
+    return rows / xp.sqrt(nonzero_or_one(xp, real_dot(xp, rows, rows)))[..., None]
+
+
+def random_factors(operand: Operand, rank: int, rng: np.random.Generator) -> list[Array]:
+    """Gaussian directions. All tensors of a batch get the ones that each would get alone."""
+    xp, factors = operand.xp, []
+    for size in operand.shape:
+        draw = rng.standard_normal((rank, size))
+        if is_complex(xp, operand.dtype):
+            draw = draw + 1j * rng.standard_normal((rank, size))
+        draw /= np.linalg.norm(draw, axis=-1, keepdims=True)
+        rows = operand.backend.from_numpy(draw, operand.device, operand.dtype)
+        factors.append(xp.broadcast_to(rows, (*operand.batch, rank, size)))
+    return factors
+
+
+def singular_factors(operand: Operand, random: list[Array], perturbed: bool) -> list[Array]:
+    """The leading singular vectors of each unfolding, and random ones where those run out.
+
+    The first mode stays random, since the first update replaces it.
+    """
+    xp, factors = operand.xp, list(random)
+    for mode, rows in list(enumerate(random))[1:]:
+        vectors = leading_vectors(operand, mode, min(rows.shape[-2:])).mT
+        count = vectors.shape[-2]
+        if perturbed:
+            vectors = vectors + _AUTO_NOISE * rows[..., :count, :]
+        factors[mode] = xp.concat([vectors, rows[..., count:, :]], axis=-2) if count < rows.shape[-2] else vectors
+    return factors
+
+
+def unweighted(problem: Problem, start: CPTensor, gains: Array) -> list[Array]:
+    """A given start as factors, whose first free one carries the weights in the operand's units.
+
+    `gains` is what the fixed factors were divided by. A start whose size is far from the data's
+    only gives directions, and is brought to that size.
+    """
+    operand, first = problem.operand, problem.free[0]
+    backend, xp = operand.backend, operand.xp
+    factors, weights = [factor.mT for factor in start.factors], start.weights
+    for n, rows in enumerate(factors):
+        norms = safe_norm(backend, rows, rows.ndim - 1)
+        if n in problem.free:
+            weights, factors[n] = weights * norms, rows / nonzero_or_one(xp, norms)[..., None]
+        else:
+            factors[n] = rows / largest_norm(operand, rows)[..., None, None]
+    peak = nonzero_or_one(xp, xp.max(xp.abs(weights), axis=-1))
+    factors[first] = factors[first] * (weights / peak[..., None])[..., None]
+    (gram,) = operand.normal_matrices(factors, [first])
+    size = xp.sqrt(nonzero_or_one(xp, xp.abs(real_dot(xp, factors[first], times(gram, factors[first]), axes=2))))
+    with np.errstate(all="ignore"):
+        gain = xp.astype(peak * gains / operand.scale, size.dtype)
+        gain = xp.where((0.25 < gain * size) & (gain * size < 4), gain, 1 / size)
+    factors[first] = factors[first] * gain[..., None, None]
+    return factors
+
+
+def largest_norm(operand: Operand, rows: Array) -> Array:
+    """What a fixed factor is divided by, so that its size is ordinary."""
+    norms = safe_norm(operand.backend, rows, rows.ndim - 1)
+    return nonzero_or_one(operand.xp, operand.xp.max(norms, axis=-1))
+
+
+def feasible(problem: Problem, factors: list[Array], unobserved: Sequence[np.ndarray]) -> list[Array]:
+    """Make factors non-negative where they must be, and zero where the data says nothing."""
+    operand, factors = problem.operand, list(factors)
+    xp, first = operand.xp, problem.free[0]
+    for n in problem.nonnegative:
+        factors[n] = xp.abs(factors[n])
+    for n in problem.free:
+        if unobserved and unobserved[n].any():
+            seen = operand.backend.from_numpy(~unobserved[n], operand.device, operand.dtype)
+            factors[n] = factors[n] * seen[..., None, :]
+    factors[first] = factors[first] * xp.astype(operand.energy, operand.dtype)[..., None, None]
+    return factors
+
+
+def turned_to_data(problem: Problem, factors: list[Array]) -> list[Array]:
+    """One sweep that changes only directions.
+
+    A raw start explains so little that a ridge would shrink it to zero, which is a local minimum.
+    """
+    factors = list(factors)
+    update = Updates(replace(problem, nonnegative=()), factors[0].shape[-2])
+    for mode, equations in zip(problem.free, problem.equations(factors, problem.free), strict=True):
+        factors[mode] = unit_rows(problem.operand, update(mode, equations, factors[mode]))
+    return factors

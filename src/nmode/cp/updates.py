@@ -1,0 +1,72 @@
+"""The best factor of one mode while the others are held, with and without a sign constraint."""
+
+from nmode.algebra.arrays import nonzero_or_one, real_dot
+from nmode.cp.problem import Equations, Problem
+from nmode_backends import Array
+
+
+class Updates:
+    """Solves the normal equations of a problem's modes."""
+
+    def __init__(self, problem: Problem, rank: int) -> None:
+        operand = problem.operand
+        self.problem, self.backend, self.xp = problem, operand.backend, operand.xp
+        self.eye = self.xp.eye(rank, dtype=operand.dtype, device=operand.device)
+        # Just enough on the diagonal to make any Gram matrix invertible, whatever its scale.
+        self._boost = 1 + self.eye * (4 * max(rank, 4) * operand.eps)
+        self._floor = self.eye * operand.eps**3
+
+    def __call__(self, mode: int, equations: Equations, factor: Array) -> Array:
+        """The new factor of `mode`."""
+        equations = self.penalized(equations)
+        if mode not in self.problem.nonnegative:
+            return self.least_squares(equations, factor)
+        # Passes over the components are worth repeating if the data costs far more than they do.
+        rank, size = factor.shape[-2:]
+        for _ in range(min(1 + self.problem.operand.pass_cost // (4 * rank * size + 10**5), 4)):
+            factor = self.hals(equations, factor)
+        return factor
+
+    def penalized(self, equations: Equations) -> Equations:
+        """The equations with the ridge on their diagonal."""
+        ridge = self.problem.ridge
+        if ridge is None:
+            return equations
+        ridge = ridge[(..., *[None] * (2 + equations.by_row))]
+        return Equations(equations.gram + ridge * self.eye, equations.mttkrp)
+
+    def least_squares(self, equations: Equations, factor: Array) -> Array:
+        """Solve the equations, as a correction to `factor`.
+
+        So the regularization leaves no bias at the solution, and where the equations are
+        singular the factor stays as it is. That needs no pseudo-inverse, check or sync.
+        """
+        gram, residual = equations.gram * self._boost + self._floor, equations.residual(factor)
+        if equations.by_row:
+            return factor + self.backend.solve(gram, residual.mT[..., None])[..., 0].mT
+        return factor + self.backend.inverse(gram) @ residual
+
+    def hals(self, equations: Equations, factor: Array) -> Array:
+        """Give each component in turn its best non-negative values (Cichocki and Phan)."""
+        xp, gram = self.xp, equations.gram + self._floor
+        gram = gram if equations.by_row else gram[..., None, :, :]
+        diagonal = xp.linalg.diagonal(gram)
+        coupling = xp.moveaxis(gram / diagonal[..., None], -3, -1)
+        # The best value of each component still to come, if it alone could move.
+        targets = factor + equations.residual(factor) / diagonal.mT
+        zero, rows = self.eye[0, 0] * 0, []
+        for r in range(factor.shape[-2]):
+            rows.append(xp.maximum(targets[..., :1, :], zero))
+            if r + 1 < factor.shape[-2]:
+                change = rows[r] - factor[..., r : r + 1, :]
+                targets = targets[..., 1:, :] - coupling[..., r + 1 :, r, :] * change
+        return xp.concat(rows, axis=-2)
+
+    def balanced(self, factors: list[Array]) -> list[Array]:
+        """The same model with the least penalty: each weight spread evenly over the free modes."""
+        xp, free, factors = self.xp, self.problem.free, list(factors)
+        norms = xp.sqrt(xp.stack([real_dot(xp, factors[n], factors[n]) for n in free]))
+        gains = xp.prod(norms ** (1 / len(free)), axis=0) / nonzero_or_one(xp, norms)
+        for index, n in enumerate(free):
+            factors[n] = factors[n] * gains[index, ..., None]
+        return factors
