@@ -74,7 +74,7 @@ class Fit:
         if constraints.ridge:
             root = math.sqrt(constraints.ridge) * self.scale ** (1 / len(free)) / operand.scale
             # Any ridge above 1 in these units makes zero the best model.
-            ridge = xp.astype(xp.clip(root, max=1e3) ** 2, xp.finfo(operand.dtype).dtype)
+            ridge = xp.astype(xp.clip(root, max=1e3) ** 2, xp.abs(xp.zeros((), dtype=operand.dtype)).dtype)
         self.problem = Problem(operand, free, constraints.nonnegative, ridge)
 
     def run(self, callback: Callable[[Runs], Any] | None = None) -> Runs:

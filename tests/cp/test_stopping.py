@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+import nmode
+from tests.cp.helpers import collinear, dense, true_error
+from tests.reference import low_rank
+
+
+@pytest.fixture
+def x(rng):
+    return low_rank(rng, (8, 7, 6), 3, 0.1)
+
+
+def test_max_iter_warns_at_the_callers_line(on, x):
+    with pytest.warns(nmode.ConvergenceWarning, match="max_iter=2") as caught:
+        model = nmode.cp_als(on(x), 3, max_iter=2)
+    assert caught[0].filename == __file__
+    assert (model.info.converged, model.info.iterations) == (False, 2)
+
+
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_tol_zero_runs_every_sweep(on, rng, accelerate):
+    x = low_rank(rng, (5, 4, 3), 1)
+    model = nmode.cp_als(on(x), 1, tol=0, max_iter=13, accelerate=accelerate)
+    assert len(model.info.history) == model.info.iterations == 13
+
+
+def test_a_callback_stops_the_fit(on, x):
+    model = nmode.cp_als(on(x), 3, callback=lambda model: model.info.iterations == 3)
+    assert (model.info.converged, model.info.iterations) == (False, 3)
+
+
+def test_no_sweep_gives_the_start_back(on, rng, x):
+    start = nmode.CPTensor(on(rng.random(3)), [on(rng.random((n, 3))) for n in x.shape])
+    model = nmode.cp_als(on(x), 3, init=start, max_iter=0)
+    np.testing.assert_array_equal(on.numpy(model.factors[1]), on.numpy(start.factors[1]))
+    np.testing.assert_array_equal(dense(model), dense(start))
+    assert model.info.error == pytest.approx(true_error(x, start))
+
+
+@pytest.mark.parametrize("options", [{}, {"nonnegative": True}, {"ridge": 0.5}])
+def test_a_warm_start_costs_a_sweep_or_two(x, options):
+    x = np.abs(x)
+    first = nmode.cp_als(x, 2, **options)
+    assert nmode.cp_als(x, 2, init=first, **options).info.iterations <= 2
+
+
+def test_progress(x, capsys):
+    nmode.cp_als(x, 3)
+    assert capsys.readouterr() == ("", "")
+    nmode.cp_als(x, 3, progress=True)
+    assert "cp_als" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("shape", "rank"), [((20, 22, 18), 5), ((20, 22, 18), 9), ((9, 8, 7, 6), 4)])
+def test_a_swamp_is_crossed_and_the_error_never_rises(on, rng, shape, rank, dtype):
+    x = collinear(rng, shape, rank, 0.9, 0.005).astype(dtype)
+    model = nmode.cp_als(on(x), rank, init="random")
+    assert model.info.error < 0.005
+    assert model.info.iterations < 100
+    assert model.info.error == pytest.approx(true_error(x, model), rel=1e-4)
+    assert np.diff(model.info.history).max() <= 0
+
+
+@pytest.mark.parametrize("noise", [0, 0.02])
+def test_a_fit_through_a_core_reports_errors_on_the_data(on_native, rng, noise):
+    x = collinear(rng, (110, 100, 120), 5, 0.7, noise)
+    errors = []
+    model = nmode.cp_als(
+        on_native(x), 5, callback=lambda now: errors.append((now.info.error, true_error(x, now)))
+    )
+    np.testing.assert_allclose(*np.transpose(errors), rtol=1e-3, atol=1e-7)
+    assert np.diff(model.info.history).max() <= 0
+    assert model.info.error < max(noise, 1e-13)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_amino_acids(on_native, data_dir, seed):
+    data = np.load(data_dir / "dense/amino.npz")
+    model = nmode.cp_als(on_native(data["X"]), 3, seed=seed)
+    assert 100 * (1 - model.info.error**2) == pytest.approx(99.937, abs=5e-4)
+    correlations = np.corrcoef(on_native.numpy(model.factors[0]).T, data["concentrations"].T)
+    assert correlations[:3, 3:].max(axis=0).min() > 0.998
