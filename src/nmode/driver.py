@@ -96,12 +96,17 @@ class Record:
         """The last error of each item, which must have had a sweep."""
         return self._errors[self.sweeps - 1, np.arange(len(self.sweeps))]
 
-    def info(self, errors: np.ndarray, items: np.ndarray, **fields: Any) -> FitInfo:
-        """Report on `items`, an array of the batch's shape, with `errors` as the final errors."""
+    def info(self, errors: np.ndarray, items: np.ndarray, rounding: float = 0.0, **fields: Any) -> FitInfo:
+        """Report on `items`, an array of the batch's shape, with `errors` as the final errors.
+
+        A squared error that is below a later one by less than `rounding` was an underestimate.
+        """
         sweeps, errors = self.sweeps[items], errors[items]
         longest = int(sweeps.max())
         steps = np.arange(1, longest + 1).reshape(-1, *[1] * items.ndim)
         history = np.where(steps < sweeps, self._errors[:longest, items], errors)
+        later = np.maximum.accumulate(history[::-1])[::-1]
+        history = np.where(later**2 - history**2 < rounding, later, history)
         converged = self.converged[items]
         if items.ndim:
             return FitInfo(errors, converged, longest, tuple(history), **fields)
@@ -124,7 +129,7 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
     running = record.sweeps < (0 if record.interrupted else stopping.max_iter)
     record.converged[:] = False
     result = solver.state()
-    recent = np.full((solver.patience, len(held)), np.inf)
+    recent = np.empty((0, len(held)))
     while running.any():
         items = held[running]
         left = stopping.max_iter - record.sweeps[items]
@@ -132,7 +137,7 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
         errors, values = solver.advance(sweeps)
         record.add(items, errors[:, running])
         recent = np.concatenate([recent, values])[-solver.patience - 1 :]
-        converged = _has_converged(recent[0], recent[-1], stopping)[running]
+        converged = _has_converged(recent, stopping)[running]
         record.converged[items] = converged
         finished = converged | (left == sweeps)
         observers.progress.update(sweeps, f"error {errors[-1].min():.3e}")
@@ -148,7 +153,8 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
     return result
 
 
-def _has_converged(before: np.ndarray, now: np.ndarray, stopping: Stopping) -> np.ndarray:
+def _has_converged(recent: np.ndarray, stopping: Stopping) -> np.ndarray:
+    before, now = recent[0] if len(recent) > 1 else np.inf, recent[-1]
     if stopping.tol == 0:
         return np.zeros(len(now), dtype=bool)
     converged: np.ndarray = (before - now <= stopping.tol * now) | (now <= stopping.floor)

@@ -32,7 +32,7 @@ def x(rng):
 def test_exact_fits(on, rng, make, rank, dtype, accelerate):
     x = make(rng).astype(dtype)
     model = nmode.cp_als(on(x), rank, accelerate=accelerate)
-    eps = np.finfo(dtype).eps
+    eps = float(np.finfo(dtype).eps)
     assert model.info.converged
     assert on.numpy(model.weights).dtype == dtype
     assert true_error(x, model) < 100 * eps

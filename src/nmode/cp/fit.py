@@ -59,7 +59,6 @@ class Fit:
 
     def __init__(self, operand: Operand, plan: Plan, progress: Progress) -> None:
         self.operand, self.plan, self.progress, self.xp = operand, plan, progress, operand.xp
-        self.core, self.bases = _compressed(operand, plan)
         self.unobserved = operand.unobserved_slices()
         xp, constraints = self.xp, plan.constraints
         free = constraints.free_modes(len(operand.shape))
@@ -76,6 +75,10 @@ class Fit:
             # Any ridge above 1 in these units makes zero the best model.
             ridge = xp.astype(xp.clip(root, max=1e3) ** 2, xp.abs(xp.zeros((), dtype=operand.dtype)).dtype)
         self.problem = Problem(operand, free, constraints.nonnegative, ridge)
+        self.given = None
+        if isinstance(plan.init, CPTensor):
+            self.given = starts.unweighted(self.problem, plan.init, self.gains)
+        self.core, self.bases = self._compressed()
 
     def run(self, callback: Callable[[Runs], Any] | None = None) -> Runs:
         """Fit from every start. `callback` sees those that are running."""
@@ -105,11 +108,9 @@ class Fit:
     def _start(self, index: int) -> list[Array]:
         """The first start is the one asked for, and the others are random in the free modes."""
         init, problem, operand = self.plan.init, self.problem, self.core or self.operand
-        given = None
-        if isinstance(init, CPTensor):
-            given = self._into_core(starts.unweighted(problem, init, self.gains))
-            if index == 0:
-                return starts.feasible(problem, given, self.unobserved)
+        given = self.given and self._into_core(self.given)
+        if given and index == 0:
+            return starts.feasible(problem, given, self.unobserved)
         factors = starts.random_factors(operand, self.plan.rank, self.plan.rng)
         if given:
             factors = [new if n in problem.free else given[n] for n, new in enumerate(factors)]
@@ -148,12 +149,35 @@ class Fit:
 
     def _true_errors(self, factors: list[Array], record: Record) -> np.ndarray:
         """The last errors, taken from the residual if norms cannot give them four digits."""
+        operand, init = self.operand, self.plan.init
+        if isinstance(init, CPTensor) and self.plan.stopping.max_iter == 0:
+            scale = self.xp.astype(operand.scale, operand.dtype)[..., None]
+            return np.sqrt(read([operand.squared_residual(CPTensor(init.weights / scale, init.factors))])[0])
         if record.sweeps.all():
             errors = record.errors
             if np.all(errors**2 > self.operand.eps**-0.6 * rounding_noise(self.problem, factors)):
                 return errors
         exact: np.ndarray = np.sqrt(read([self.problem.squared_residual(factors)])[0])
         return exact
+
+    def _compressed(self) -> tuple[Operand | None, Sequence[Array | None]]:
+        """A small Tucker core to fit first, with its bases, if that saves passes over the data.
+
+        Factors within orthonormal bases have the same error on the core as on the data.
+        """
+        operand, plan = self.operand, self.plan
+        width = plan.rank + max(plan.rank // 2, 5)
+        ranks = [width if size > 1.25 * width else None for size in operand.shape]
+        core_size = math.prod(rank or size for rank, size in zip(ranks, operand.shape, strict=True))
+        nonnegative, _, fixed_modes = plan.constraints
+        applies = plan.accelerate and plan.stopping.max_iter >= 20 and not (nonnegative or fixed_modes)
+        pays = operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank) and _is_dense(operand)
+        if applies and pays and not operand.missing and not starts.is_warm(self.problem, self.given):
+            core, bases = compress(operand, ranks)
+            data, gain = operand.backend.contiguous(core), operand.xp.ones_like(operand.scale)
+            order = range(len(ranks))
+            return DenseOperand(operand.backend, data, order, gain, operand.scale, operand.energy), bases
+        return None, [None] * len(ranks)
 
     def _into_core(self, factors: Sequence[Array]) -> list[Array]:
         pairs = zip(factors, self.bases, strict=True)
@@ -166,22 +190,3 @@ class Fit:
 
 def _is_dense(operand: Operand) -> bool:
     return operand.pass_cost >= math.prod(operand.shape)
-
-
-def _compressed(operand: Operand, plan: Plan) -> tuple[Operand | None, Sequence[Array | None]]:
-    """A small Tucker core to fit first, with its bases, if that saves passes over the data.
-
-    Factors within orthonormal bases have the same error on the core as on the data.
-    """
-    width = plan.rank + max(plan.rank // 2, 5)
-    ranks = [width if size > 1.25 * width else None for size in operand.shape]
-    core_size = math.prod(rank or size for rank, size in zip(ranks, operand.shape, strict=True))
-    nonnegative, _, fixed_modes = plan.constraints
-    applies = plan.accelerate and plan.stopping.max_iter >= 20 and not (nonnegative or fixed_modes)
-    pays = operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank) and _is_dense(operand)
-    if applies and pays and not operand.missing:
-        core, bases = compress(operand, ranks)
-        data, gain = operand.backend.contiguous(core), operand.xp.ones_like(operand.scale)
-        order = range(len(ranks))
-        return DenseOperand(operand.backend, data, order, gain, operand.scale, operand.energy), bases
-    return None, [None] * len(ranks)

@@ -25,6 +25,7 @@ def best_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
     info = runs.record.info(
         runs.errors,
         items.reshape(batch_shape),
+        rounding=100 * operand.eps,
         missing=operand.missing,
         starts=len(objectives),
         starts_at_best=at_best if batch_shape else int(at_best),

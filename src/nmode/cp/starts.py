@@ -10,6 +10,7 @@ from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import safe_norm
 from nmode.cp.problem import Problem, times
 from nmode.cp.updates import Updates
+from nmode.driver import read
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
@@ -19,6 +20,8 @@ from nmode_backends import Array
 METHODS = ("auto", "svd", "random")
 # Singular vectors alone can sit on a saddle point of a symmetric tensor.
 _AUTO_NOISE = 0.1
+# A warm start explains this share of what it does after one update.
+_WARM = 0.995
 
 
 def given_start(init: Any, intake: Intake, rank: int, fixed_modes: Sequence[int]) -> CPTensor | None:
@@ -145,6 +148,17 @@ def feasible(problem: Problem, factors: list[Array], unobserved: Sequence[np.nda
             factors[n] = factors[n] * seen[..., None, :]
     factors[first] = factors[first] * xp.astype(operand.energy, operand.dtype)[..., None, None]
     return factors
+
+
+def is_warm(problem: Problem, factors: list[Array] | None) -> bool:
+    """Whether there is a start, and it is so near a solution that an update hardly improves it."""
+    if factors is None:
+        return False
+    first, update = problem.free[0], Updates(problem, factors[0].shape[-2])
+    (equations,) = problem.equations(factors, [first])
+    candidates = factors[first], update(first, equations, factors[first])
+    before, after = 1 - read([problem.squared_error(equations, factor) for factor in candidates])
+    return bool(np.all(before >= _WARM * after))
 
 
 def turned_to_data(problem: Problem, factors: list[Array]) -> list[Array]:
