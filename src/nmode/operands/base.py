@@ -11,6 +11,7 @@ import numpy as np
 from nmode.algebra.arrays import conj
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
+from nmode.operands.unfolding import Unfolding
 from nmode_backends import Array, Backend, Device, DType
 
 
@@ -26,6 +27,7 @@ class Operand(ABC):
         scale: For each tensor its norm, or 1 if that is 0, in the widest float.
         energy: For each tensor the squared norm of `x / scale`, 1 or 0, in the widest float.
         missing: The number of entries that were not observed.
+        streamed: Whether each pass reads storage, so that passes cost more than arithmetic.
     """
 
     backend: Backend
@@ -36,6 +38,7 @@ class Operand(ABC):
     scale: Array
     energy: Array
     missing: int = 0
+    streamed: bool = False
 
     @property
     def xp(self) -> Any:
@@ -51,6 +54,11 @@ class Operand(ABC):
     @abstractmethod
     def pass_cost(self) -> int:
         """About the multiplications that one pass over one tensor needs for each component."""
+
+    @property
+    def room(self) -> int:
+        """The most entries, for each tensor, of a dense array that is only an intermediate."""
+        return 2**24
 
     @abstractmethod
     def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
@@ -76,7 +84,41 @@ class Operand(ABC):
 
     @abstractmethod
     def project(self, bases: Sequence[Array | None]) -> Array:
-        """The dense tensor x ×_n bases[n]^H, for bases (..., I_n, R_n); None skips a mode."""
+        """The dense tensor x ×_n bases[n]^H, for bases (..., I_n, R_n); None skips a mode.
+
+        A sweep skips modes 0, 1, ... in turn and replaces that basis after each call, so a partial
+        product may be kept for as long as its bases are the same objects.
+        """
+
+    def project_each(self, choices: Sequence[Sequence[Array | None]]) -> list[Array]:
+        """`project` for several choices of bases, which may share one pass."""
+        return [self.project(bases) for bases in choices]
+
+    def forget(self) -> None:  # noqa: B027
+        """Free any partial product that `project` has kept."""
+
+    @abstractmethod
+    def gram(self, mode: int, basis: Array | None = None) -> Array:
+        """Z @ Z^H, where Z is the unfolding X_(mode), or basis^H @ X_(mode).
+
+        Z is formed first: that keeps the small singular values that X @ X^H rounds away.
+        The result may have a wider type than the data.
+        """
+
+    @abstractmethod
+    def gram_product(self, mode: int, vectors: Array) -> Array:
+        """X_(mode) @ (X_(mode)^H @ vectors), for a mode too long for its Gram matrix."""
+
+    def unfolding(self, mode: int) -> Unfolding | None:
+        """X_(mode) itself, if the tensor is in memory."""
+        return None
+
+    @abstractmethod
+    def residual(self, model: TuckerTensor) -> "Operand":
+        """The tensor minus `model`, with zeros in its holes.
+
+        It is not divided by its own norm: its `energy` is its squared norm.
+        """
 
     @abstractmethod
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:

@@ -3,13 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from nmode.algebra.arrays import adjoint, block_entries, blocks, conj, inverse_order, permute_modes
+from nmode.algebra.arrays import (
+    block_entries,
+    blocks,
+    conj,
+    inverse_order,
+    memory_order,
+    permute_modes,
+)
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import squared_norm
-from nmode.algebra.products import multiply_modes
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
+from nmode.operands.projector import Projector
+from nmode.operands.unfolding import Unfolding
 from nmode_backends import Array, Backend
 
 
@@ -19,7 +27,7 @@ class DenseOperand(Operand):
     Args:
         data: The entries in C order. An axis before the modes is the batch.
         order: The mode that each axis of `data` stands for.
-        gain: For each tensor, what `data` is multiplied by to give `x / scale`.
+        gain: For each tensor, what `data` is multiplied by to give `x / scale`, or None for 1.
     """
 
     def __init__(
@@ -27,7 +35,7 @@ class DenseOperand(Operand):
         backend: Backend,
         data: Array,
         order: Sequence[int],
-        gain: Array,
+        gain: Array | None,
         scale: Array,
         energy: Array,
     ) -> None:
@@ -35,12 +43,26 @@ class DenseOperand(Operand):
         self.dtype, self.device = data.dtype, data.device
         self.batch = tuple(data.shape[: -len(order)])
         self.shape = tuple(data.shape[len(self.batch) + axis] for axis in inverse_order(order))
-        self.gain, self.scale, self.energy = backend.xp.astype(gain, data.dtype), scale, energy
+        self.gain = None if gain is None else backend.xp.astype(gain, data.dtype)
+        self.scale, self.energy = scale, energy
         self._tree = DimensionTree(backend.xp, data, order, self.gain)
+        self._projector = Projector(backend, data, self.order, self.gain, self.room)
+
+    @staticmethod
+    def part_of(whole: Operand, values: Array) -> "DenseOperand":
+        """The operand of a projection of `whole`, whose scale and energy it keeps."""
+        backend = whole.backend
+        order = memory_order(backend, values, len(whole.batch))
+        data = backend.contiguous(permute_modes(backend.xp, values, order))
+        return DenseOperand(backend, data, order, None, whole.scale, whole.energy)
 
     @property
     def pass_cost(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def room(self) -> int:
+        return max(math.prod(self.shape) // 5, 2**21)
 
     def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
         conjugates = [conj(self.xp, factor) for factor in factors]
@@ -49,22 +71,46 @@ class DenseOperand(Operand):
             conjugates[mode] = conj(self.xp, factors[mode])
 
     def project(self, bases: Sequence[Array | None]) -> Array:
-        adjoints = [None if basis is None else adjoint(self.xp, basis) for basis in bases]
-        x = permute_modes(self.xp, self.data, inverse_order(self.order))
-        return self._gained(multiply_modes(self.backend, x, adjoints))
+        whole = all(basis is None for basis in bases)
+        product = self._gained(self.data) if whole else self._projector(bases)
+        return permute_modes(self.xp, product, inverse_order(self.order))
+
+    def forget(self) -> None:
+        self._projector.forget()
+
+    def gram(self, mode: int, basis: Array | None = None) -> Array:
+        return self.unfolding(mode).gram(basis)
+
+    def gram_product(self, mode: int, vectors: Array) -> Array:
+        return self.unfolding(mode).gram_product(vectors)
+
+    def unfolding(self, mode: int) -> Unfolding:
+        axis = self.order.index(mode)
+        return Unfolding(self.backend, self.data, axis, len(self.batch), self.gain)
 
     def _gained(self, values: Array) -> Array:
-        return values * self.gain[(..., *[None] * len(self.shape))]
+        return values if self.gain is None else values * self.gain[(..., *[None] * len(self.shape))]
 
-    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+    def residual(self, model: TuckerTensor) -> "DenseOperand":
+        everything = (slice(None),) * len(self.shape)
+        data = self._residual(everything, model.transpose(self.order).to_dense())
+        data = self.backend.contiguous(data)
+        energy = squared_norm(self.backend, data, len(self.batch))
+        return DenseOperand(self.backend, data, self.order, None, self.scale, energy)
+
+    def residual_blocks(
+        self, model: CPTensor | TuckerTensor
+    ) -> Iterator[tuple[tuple[slice, ...], Array]]:
+        """Yield blocks of `data`, in its own order of axes, each with the residual there."""
         model = model.transpose(self.order)
         lead = model.shape[: model.batch_dims]
         entries = block_entries(self.backend, self.data) // math.prod(lead)
-        total = self.xp.zeros_like(self.energy)
         for block in blocks(model.shape[len(lead) :], max(entries, 2**12)):
-            residual = self._residual(block, model[(..., *block)])
-            total = total + squared_norm(self.backend, residual, len(lead))
-        return total
+            yield block, self._residual(block, model[(..., *block)])
+
+    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+        parts = self.residual_blocks(model)
+        return sum(squared_norm(self.backend, part, model.batch_dims) for _, part in parts)
 
     def _residual(self, block: tuple[slice, ...], fitted: Array) -> Array:
         return self._gained(self.data[(..., *block)]) - fitted
@@ -73,5 +119,5 @@ class DenseOperand(Operand):
         if not self.batch:
             return self
         parts = (self.data, self.gain, self.scale, self.energy)
-        data, *numbers = (self.xp.take(part, items, axis=0) for part in parts)
+        data, *numbers = (p if p is None else self.xp.take(p, items, axis=0) for p in parts)
         return DenseOperand(self.backend, data, self.order, *numbers)

@@ -1,23 +1,93 @@
-"""Leading subspaces of an operand."""
+"""The classic and the sequentially truncated HOSVD of an operand, at given ranks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 
-from nmode.algebra.arrays import adjoint
+from nmode.algebra.arrays import conj
 from nmode.operands.base import Operand
+from nmode.operands.dense import DenseOperand
+from nmode.tucker.bases import Bases, column_phases
+from nmode.tucker.fit import Fit, projected, with_fixed_signs
+from nmode.tucker.ranks import Ranks, core_shape, lowered
+from nmode.tucker.singular import singular_vectors
+from nmode.tucker.sketch import sketch_widths, sketched
 from nmode_backends import Array
+
+# The share by which an approximate step may add to the squared error.
+ACCURACY = 2e-4
+
+# Finds the basis of a mode of what is left of the operand.
+Truncation = Callable[[Operand, int], Array]
+
+
+def at_ranks(ranks: Ranks, accuracy: float = 0.0) -> Truncation:
+    """The truncation to given ranks."""
+    return lambda operand, mode: singular_vectors(operand, mode, ranks[mode] or 0, accuracy)
+
+
+def classic_hosvd(operand: Operand, modes: list[int], truncate: Truncation) -> Fit:
+    """Take the basis of each of `modes` from the whole tensor."""
+    bases: Bases = [None] * len(operand.shape)
+    for mode in modes:
+        bases[mode] = truncate(operand, mode)
+    return Fit(operand.project(bases), bases)
+
+
+def sequential_hosvd(
+    operand: Operand, modes: list[int], truncate: Truncation, room: float | None = None
+) -> Fit:
+    """Take each basis from the tensor projected on those before it.
+
+    A projection that would not fit `room`, by default the operand's, waits for the next basis.
+    """
+    bases: Bases = [None] * len(operand.shape)
+    waiting, room = list(bases), room or operand.room
+    for mode in modes:
+        bases[mode] = waiting[mode] = truncate(operand, mode)
+        sizes = core_shape([None if u is None else u.shape[-1] for u in waiting], operand.shape)
+        if mode != modes[-1] and math.prod(sizes) <= room:
+            operand, waiting = projected(operand, waiting), [None] * len(bases)
+    return Fit(operand.project(waiting), bases)
+
+
+def truncation_order(ranks: Ranks, shape: tuple[int, ...]) -> list[int]:
+    """The modes to truncate: first those that shrink the tensor most for their work."""
+    entries = math.prod(core_shape(ranks, shape))
+
+    def priority(mode: int) -> tuple[bool, float]:
+        rank, size = ranks[mode] or 0, shape[mode]
+        work = min(size, 12 * (rank + 8)) + 2 * rank + 16
+        # A mode whose rank is the product of the others loses nothing if it comes last.
+        return rank * rank >= entries, work / (1.001 - rank / size)
+
+    return sorted((n for n in reversed(range(len(shape))) if ranks[n] is not None), key=priority)
+
+
+def truncated(operand: Operand, ranks: Ranks, accuracy: float = ACCURACY) -> Fit:
+    """The sequentially truncated HOSVD at lowered ranks; of streamed data, that of a sketch."""
+    if widths := sketch_widths(operand, ranks):
+        return recompressed(operand, sketched(operand, widths), ranks)
+    order = truncation_order(ranks, operand.shape)
+    return sequential_hosvd(operand, order, at_ranks(ranks, accuracy))
+
+
+def recompressed(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
+    """The HOSVD of a fit's model, from its core alone. At equal ranks it is all-orthogonal."""
+    core, inner = truncated(DenseOperand.part_of(operand, fit.core), ranks, 0.0)
+    pairs = zip(fit.bases, inner, strict=True)
+    return Fit(core, [small if large is None else large @ small for large, small in pairs])
 
 
 def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
-    """The `rank` leading left singular vectors of an unfolding, as (*batch, I_mode, rank)."""
-    xp, x = operand.xp, operand.project([None] * len(operand.shape))
-    axis = len(operand.batch)
-    matrix = xp.reshape(
-        xp.moveaxis(x, axis + mode, axis), (*operand.batch, operand.shape[mode], -1)
-    )
-    return xp.flip(xp.linalg.eigh(matrix @ adjoint(xp, matrix))[1], axis=-1)[..., :rank]
+    """The leading left singular vectors of an unfolding, as (*batch, I_mode, rank) or narrower."""
+    size = operand.shape[mode]
+    rank = min(rank, size, math.prod(operand.shape) // size)
+    vectors = singular_vectors(operand, mode, rank, ACCURACY / 10)
+    return vectors * conj(operand.xp, column_phases(operand.xp, vectors))
 
 
-def compress(operand: Operand, ranks: Sequence[int | None]) -> tuple[Array, list[Array | None]]:
+def compress(operand: Operand, ranks: Ranks) -> tuple[Array, Bases]:
     """A core and orthonormal bases that hold nearly the most of the operand, in few passes."""
-    bases = [None if r is None else leading_vectors(operand, n, r) for n, r in enumerate(ranks)]
-    return operand.project(bases), bases
+    fit = truncated(operand, lowered(ranks, operand.shape), 10 * ACCURACY)
+    operand.forget()
+    return with_fixed_signs(operand, fit)

@@ -1,0 +1,76 @@
+"""The unfolding of a dense tensor, as a matrix that is only ever seen in blocks of columns."""
+
+import math
+from collections.abc import Iterator
+
+from nmode.algebra.arrays import adjoint, block_entries, blocks
+from nmode_backends import Array, Backend
+
+# Columns in a block, below which adding up the blocks' Gram matrices costs as much as making them.
+_COLUMNS = 4096
+
+
+class Unfolding:
+    """The matrix A = gain * X_(axis), or its transpose. Its columns are in no set order.
+
+    Args:
+        x: The tensor in C order, after `batch_dims` axes of a batch.
+        gain: A number for each item of the batch, or None for 1.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        x: Array,
+        axis: int,
+        batch_dims: int = 0,
+        gain: Array | None = None,
+        transposed: bool = False,
+    ) -> None:
+        self.backend, self.gain, self.transposed = backend, gain, transposed
+        self.batch, shape = tuple(x.shape[:batch_dims]), x.shape[batch_dims:]
+        left, size, right = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+        self.x = backend.xp.reshape(x, (*self.batch, left, size, right))
+        self.rows, self.columns = (left * right, size) if transposed else (size, left * right)
+
+    def transpose(self) -> "Unfolding":
+        """A^T, whose columns are the slices of the tensor in their order."""
+        return Unfolding(self.backend, self.x, 1, len(self.batch), self.gain, not self.transposed)
+
+    def gram(self, basis: Array | None = None) -> Array:
+        """Z @ Z^H for Z = A or basis^H @ A, added up in the widest type."""
+        xp = self.backend.xp
+        wide = xp.result_type(self.x.dtype, self.backend.widest_float(self.x.device))
+        parts = self._blocks(_COLUMNS) if basis is None else self._projected(basis)
+        grams = (xp.astype(z @ adjoint(xp, z), wide, copy=False) for z in parts)
+        total = sum(grams, next(grams))
+        return self._gained(self._gained(total)) if basis is None else total
+
+    def gram_product(self, vectors: Array) -> Array:
+        """A @ (A^H @ vectors), with both products taken while a block is in cache."""
+        xp = self.backend.xp
+        rows = self._gained(adjoint(xp, vectors))
+        terms = ((rows @ block) @ adjoint(xp, block) for block in self._blocks(_COLUMNS // 16))
+        return adjoint(xp, self._gained(sum(terms, next(terms))))
+
+    def project(self, basis: Array) -> Array:
+        """basis^H @ A."""
+        return self.backend.xp.concat(list(self._projected(basis)), axis=-1)
+
+    def _projected(self, basis: Array) -> Iterator[Array]:
+        rows = self._gained(adjoint(self.backend.xp, basis))
+        return (rows @ block for block in self._blocks(_COLUMNS))
+
+    def _gained(self, matrices: Array) -> Array:
+        return matrices if self.gain is None else matrices * self.gain[..., None, None]
+
+    def _blocks(self, columns: int) -> Iterator[Array]:
+        """Blocks that are views, or for an axis in the middle, small copies."""
+        xp, (left, size, right) = self.backend.xp, self.x.shape[-3:]
+        fewest = block_entries(self.backend, self.x) // self.rows
+        step = max(fewest, min(columns, self.columns // 12), 1)
+        for cut in blocks((size,) if self.transposed else (left, right), step):
+            block = self.x[..., cut[0], :] if self.transposed else self.x[..., cut[0], :, cut[1]]
+            fibers = xp.moveaxis(block, -2, -3)
+            matrix = xp.reshape(fibers, (*self.batch, fibers.shape[-3], -1))
+            yield matrix.mT if self.transposed else matrix

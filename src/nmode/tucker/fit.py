@@ -1,0 +1,99 @@
+"""A Tucker fit in progress: its error, and the model that a user gets for it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nmode.algebra.arrays import conj, memory_order, permute_modes
+from nmode.algebra.norms import squared_norm
+from nmode.models.info import FitInfo
+from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
+from nmode.operands.dense import DenseOperand
+from nmode.operands.intake import Intake
+from nmode.tucker.bases import Bases, column_phases
+from nmode_backends import Array
+
+
+class Fit(NamedTuple):
+    """A core and orthonormal bases for an operand, so at unit scale and with one batch axis."""
+
+    core: Array
+    bases: Bases
+
+    def model(self) -> TuckerTensor:
+        """The fit as a tensor."""
+        return TuckerTensor(self.core, self.bases)
+
+    @property
+    def ranks(self) -> list[int | None]:
+        """The widths of the bases."""
+        return [None if basis is None else basis.shape[-1] for basis in self.bases]
+
+    def cut(self, xp: Any, ranks: Sequence[int | None]) -> "Fit":
+        """The fit with only the first `ranks` columns of each basis, as copies."""
+        pairs = zip(self.bases, ranks, strict=True)
+        return Fit(
+            xp.astype(self.core[(..., *map(slice, ranks))], self.core.dtype),
+            [None if u is None else xp.astype(u[..., :rank], u.dtype) for u, rank in pairs],
+        )
+
+
+def projected(operand: Operand, bases: Sequence[Array | None]) -> Operand:
+    """The operand of x ×_n bases[n]^H."""
+    if all(basis is None for basis in bases):
+        return operand
+    return DenseOperand.part_of(operand, operand.project(bases))
+
+
+def noise_level(operand: Operand, rough: bool = False) -> float:
+    """The squared error below which |x|^2 - |core|^2 has too few digits to report, or to stop on."""
+    return min(300 * operand.eps, 1e-4) if rough and operand.eps > 1e-10 else 2 * operand.eps**0.5
+
+
+def lost_energy(operand: Operand, core: Array) -> np.ndarray:
+    """|x|^2 - |core|^2 on the host: the squared error, but for rounding."""
+    backend, batch_dims = operand.backend, len(operand.batch)
+    stored = permute_modes(operand.xp, core, memory_order(backend, core, batch_dims))
+    return backend.to_numpy(operand.energy - squared_norm(backend, stored, batch_dims))
+
+
+def relative_errors(operand: Operand, fit: Fit, rough: bool = False) -> np.ndarray:
+    """The error of each item on the host. Near an exact fit it takes a pass over the data."""
+    squares = np.zeros(operand.batch) if operand.missing else lost_energy(operand, fit.core)
+    unclear = squares < noise_level(operand, rough)
+    if unclear.any():
+        exact = operand.backend.to_numpy(operand.squared_residual(fit.model()))
+        squares = np.where(unclear, exact, squares)
+    return np.sqrt(squares, dtype=np.float64)
+
+
+def with_fixed_signs(operand: Operand, fit: Fit, scale: Any = 1.0) -> Fit:
+    """The fit times `scale`, with the largest entry of each column real and positive."""
+    xp, ndim, bases = operand.xp, len(fit.bases), list(fit.bases)
+    for mode, basis in enumerate(fit.bases):
+        if basis is not None:
+            phases = column_phases(xp, basis)
+            bases[mode] = basis * conj(xp, phases)
+            along_mode = [-1 if n == mode else 1 for n in range(ndim)]
+            scale = scale * xp.reshape(phases, (*operand.batch, *along_mode))
+    return Fit(operand.backend.contiguous(fit.core * scale), bases)
+
+
+def core_scale(operand: Operand) -> Array:
+    """The operand's scale, in a type and shape that multiply a core."""
+    return operand.xp.astype(operand.scale, operand.dtype)[(..., *[None] * len(operand.shape))]
+
+
+def user_model(intake: Intake, fit: Fit, info: FitInfo) -> TuckerTensor:
+    """The fit with the data's scale, batch axes and labels, and with its signs fixed."""
+    core, bases = with_fixed_signs(intake.operand, fit, core_scale(intake.operand))
+
+    def unstacked(array: Any) -> Any:
+        if array is None or len(intake.batch_shape) < 2:
+            return array
+        return intake.operand.xp.reshape(array, (*intake.batch_shape, *array.shape[1:]))
+
+    factors = [unstacked(basis) for basis in bases]
+    return TuckerTensor(unstacked(core), factors, info=info, **intake.labels._asdict())

@@ -1,0 +1,129 @@
+"""Leading left singular vectors of an unfolding, by the cheapest route that keeps their digits.
+
+They are eigenvectors of the Gram matrix of the unfolding's shorter side. If that matrix is large
+beside the rank, a Krylov method finds them without it. If the singular values that matter are so
+small that their squares drown in rounding, a second Gram matrix recovers them.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from nmode.algebra.arrays import nonzero_or_one
+from nmode.operands.base import Operand
+from nmode.tucker.bases import eigenpairs, orthonormal, random_columns
+from nmode.tucker.krylov import krylov_vectors
+from nmode_backends import Array
+
+_EXTRA_COLUMNS = 8
+_SMALL = 96  # no iteration beats factorizing a matrix of this size
+
+
+class Spectrum(NamedTuple):
+    """Squared singular values on the host, descending, and a function from rank to vectors."""
+
+    squares: np.ndarray
+    vectors: Callable[[int], Array]
+
+
+def singular_vectors(
+    operand: Operand, mode: int, rank: int, accuracy: float = 0.0, guess: Array | None = None
+) -> Array:
+    """The `rank` leading left singular vectors of X_(mode), as (*batch, I_mode, rank).
+
+    Args:
+        accuracy: The share by which the squared error may exceed that of the exact vectors.
+        guess: Vectors to improve on. The result then captures no less than they do.
+    """
+    steps = 300 if not accuracy else 30 if guess is None else 2
+    expected_products = 60 if not accuracy else 3
+    if _iteration_pays(operand, mode, rank + _EXTRA_COLUMNS, expected_products):
+        return _iterated(operand, mode, rank, accuracy, guess, steps)
+    return spectrum(operand, mode, lambda squares: _blurred(squares, rank, operand.eps)).vectors(rank)
+
+
+def spectrum(operand: Operand, mode: int, is_blurred: Callable[[np.ndarray], bool]) -> Spectrum:
+    """All singular values of X_(mode), refined if `is_blurred` says so of their squares."""
+    backend, xp, matrix = operand.backend, operand.xp, operand.unfolding(mode)
+    turned = matrix.transpose() if matrix and matrix.rows > matrix.columns else None
+    side = turned or matrix
+    gram = side.gram if side else partial(operand.gram, mode)
+    values, vectors = eigenpairs(backend, gram(None))
+    squares = backend.to_numpy(values)
+    if is_blurred(squares):
+        squares, vectors = _refined(operand, gram, xp.astype(vectors, operand.dtype))
+
+    def leading(rank: int) -> Array:
+        kept = xp.astype(vectors[..., :rank], operand.dtype)
+        return orthonormal(backend, turned.project(kept).mT) if turned else kept
+
+    return Spectrum(squares, leading)
+
+
+def has_spectrum(operand: Operand, mode: int) -> bool:
+    """Whether a Gram matrix of X_(mode) takes no more memory than the data or an intermediate."""
+    return operand.shape[mode] ** 2 <= operand.room or operand.unfolding(mode) is not None
+
+
+def _iteration_pays(operand: Operand, mode: int, width: int, products: int) -> bool:
+    """Compare operation counts, in which factorizations are weighted for their low speed."""
+    rows = operand.shape[mode]
+    if rows <= max(_SMALL, 3 * width):
+        return False
+    if not has_spectrum(operand, mode):
+        return True
+    matrix = operand.unfolding(mode)
+    side = min(rows, matrix.columns) if matrix else rows
+    direct = side * operand.pass_cost + 25 * side**3
+    step = 4 * width * operand.pass_cost + 60 * rows * width**2 + 10**7
+    return not operand.streamed and products * step < direct
+
+
+def _blurred(squares: np.ndarray, rank: int, eps: float) -> bool:
+    """Whether rounding in a Gram matrix could add noticeably to the error of `rank` vectors."""
+    kept = squares[..., :rank]
+    noise = eps * kept[..., 0]
+    squared_error = 1 - kept.sum(axis=-1) - 16 * eps
+    if (squared_error > 1e3 * rank * eps).all():
+        return False
+    # Noise turns a vector with singular value s by noise / s^2, which loses (noise / s)^2.
+    loss = np.sum(noise[..., None] ** 2 / np.maximum(kept, noise[..., None] + 1e-300), axis=-1)
+    return bool((loss > 1e-3 * np.maximum(squared_error, 0) + (20 * eps) ** 2).any())
+
+
+def _refined(
+    operand: Operand, gram: Callable[[Array], Array], vectors: Array
+) -> tuple[np.ndarray, Array]:
+    """Rotate nearly singular vectors to full accuracy, at the cost of one more Gram matrix.
+
+    The rows of Z = vectors^H X are nearly orthogonal, so scaled to unit length they have a
+    well-conditioned Gram matrix. It gives the small factor R of Z = R Q, and the SVD of R has
+    the accuracy of one of X itself.
+    """
+    backend, xp, graded = operand.backend, operand.xp, gram(vectors)
+    lengths = xp.sqrt(xp.abs(xp.linalg.diagonal(graded)))[..., :, None]
+    divisors = nonzero_or_one(xp, lengths)
+    values, rotation = eigenpairs(backend, graded / divisors / divisors.mT)
+    factor = lengths * rotation * xp.sqrt(xp.abs(values))[..., None, :]
+    rotation, singular_values, _ = xp.linalg.svd(factor, full_matrices=False)
+    rotated = vectors @ xp.astype(rotation, vectors.dtype)
+    return backend.to_numpy(singular_values) ** 2, orthonormal(backend, rotated)
+
+
+def _iterated(
+    operand: Operand, mode: int, rank: int, accuracy: float, guess: Array | None, steps: int
+) -> Array:
+    backend, product = operand.backend, partial(operand.gram_product, mode)
+    count = _EXTRA_COLUMNS + (rank if guess is None else 0)
+    start = random_columns(operand, np.random.default_rng(mode), operand.shape[mode], count)
+    if guess is not None:
+        start = operand.xp.concat([guess, start], axis=-1)
+    squares, vectors = krylov_vectors(backend, product, start, rank, accuracy, steps)
+    if not _blurred(squares, rank, operand.eps):
+        return orthonormal(backend, vectors[..., :rank])
+    for _ in range(3):  # plain subspace iteration keeps each vector's digits, however weak it is
+        vectors = orthonormal(backend, product(vectors))
+        vectors = _refined(operand, partial(operand.gram, mode), vectors)[1]
+    return vectors[..., :rank]

@@ -1,0 +1,107 @@
+"""Where HOOI starts."""
+
+from typing import Any
+
+import numpy as np
+
+from nmode.algebra.arrays import is_complex, moved_to
+from nmode.algebra.products import multiply_modes
+from nmode.models.cp import CPTensor
+from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
+from nmode.operands.intake import Intake
+from nmode.tucker.bases import orthonormal, overlaps, random_columns
+from nmode.tucker.fit import Fit, core_scale
+from nmode.tucker.ranks import Ranks, lowered
+from nmode.tucker.subspaces import ACCURACY, recompressed, truncated
+from nmode.tucker.sweeps import observed_share, per_item
+from nmode_backends import Array
+
+_FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
+
+
+def checked_model(init: Any, intake: Intake) -> TuckerTensor | None:
+    """The model that `init` gives, beside the data and in its type, or None if `init` is a name."""
+    if isinstance(init, str):
+        if init not in ("auto", "hosvd", "random"):
+            raise ValueError(f"init must be {_FORMS}, got {init!r}")
+        return None
+    if isinstance(init, CPTensor):
+        init = init.to_tucker()
+    pair = (init.core, init.factors) if hasattr(init, "core") else init
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise TypeError(f"init must be {_FORMS}, got a {type(init).__name__}")
+    if not isinstance(pair[1], list | tuple):
+        raise TypeError(f"the factors of init must be a list, got a {type(pair[1]).__name__}")
+    operand = intake.operand
+    core, *factors = (None if a is None else _beside(operand, a) for a in (pair[0], *pair[1]))
+    try:
+        model = TuckerTensor(core, factors)
+    except ValueError as error:
+        raise ValueError(f"init is not a Tucker model: {error}") from None
+    shape = (*intake.batch_shape, *operand.shape)
+    if model.shape != shape or len(factors) != len(operand.shape):
+        raise ValueError(
+            f"init must have the shape of x, {shape}, and {len(operand.shape)} factors, got "
+            f"{model.shape} and {len(factors)}"
+        )
+    return model
+
+
+def _beside(operand: Operand, array: Any) -> Array:
+    backend, xp = operand.backend, operand.xp
+    array = backend.detach(moved_to(array, backend, operand.device))
+    if is_complex(xp, array.dtype) and not is_complex(xp, operand.dtype):
+        raise ValueError("init is complex and x is real; make x complex, or give a real start")
+    array = xp.astype(array, operand.dtype, copy=False)
+    if not xp.all(xp.isfinite(array)):
+        raise ValueError("init must be finite, but it holds NaN or inf")
+    return array
+
+
+def unit_model(operand: Operand, model: TuckerTensor) -> Fit:
+    """A user's model at the operand's scale and with its batch axis. Its factors are as given."""
+
+    def stacked(array: Any) -> Any:
+        return operand.xp.reshape(array, (*operand.batch, *array.shape[model.batch_dims :]))
+
+    factors = [None if factor is None else stacked(factor) for factor in model.factors]
+    return Fit(stacked(model.core) / core_scale(operand), factors)
+
+
+def start_from(operand: Operand, given: Fit) -> Fit:
+    """A given model, with orthonormal bases and ranks that the shape allows."""
+    backend = operand.backend
+    bases = [None if factor is None else orthonormal(backend, factor) for factor in given.bases]
+    if operand.missing:
+        core = multiply_modes(backend, given.core, overlaps(operand.xp, bases, given.bases))
+    else:
+        core = operand.project(bases)
+    return with_lowered_ranks(operand, Fit(core, bases))
+
+
+def with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
+    """The same model, with no rank above the product of the others."""
+    ranks = lowered(fit.ranks, operand.shape)
+    return fit if ranks == fit.ranks else recompressed(operand, fit, ranks)
+
+
+def hosvd_start(operand: Operand, ranks: Ranks) -> Fit:
+    """The sequentially truncated HOSVD, no more accurate than sweeps need it."""
+    return _rescaled(operand, truncated(operand, ranks, 10 * ACCURACY))
+
+
+def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fit:
+    """Random bases and their best core."""
+    bases = [
+        rank and orthonormal(operand.backend, random_columns(operand, rng, size, rank))
+        for rank, size in zip(ranks, operand.shape, strict=True)
+    ]
+    return _rescaled(operand, Fit(operand.project(bases), bases))
+
+
+def _rescaled(operand: Operand, fit: Fit) -> Fit:
+    """Make up for the zeros that stood in for missing entries."""
+    if not operand.missing:
+        return fit
+    return Fit(fit.core / per_item(operand, observed_share(operand, fit)), fit.bases)
