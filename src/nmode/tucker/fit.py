@@ -89,11 +89,20 @@ def core_scale(operand: Operand) -> Array:
 def user_model(intake: Intake, fit: Fit, info: FitInfo) -> TuckerTensor:
     """The fit with the data's scale, batch axes and labels, and with its signs fixed."""
     core, bases = with_fixed_signs(intake.operand, fit, core_scale(intake.operand))
+    factors = [unstacked(intake, basis) for basis in bases]
+    return TuckerTensor(unstacked(intake, core), factors, info=info, **intake.labels._asdict())
 
-    def unstacked(array: Any) -> Any:
-        if array is None or len(intake.batch_shape) < 2:
-            return array
-        return intake.operand.xp.reshape(array, (*intake.batch_shape, *array.shape[1:]))
 
-    factors = [unstacked(basis) for basis in bases]
-    return TuckerTensor(unstacked(core), factors, info=info, **intake.labels._asdict())
+def stacked(operand: Operand, array: Array | None, batch_dims: int) -> Array:
+    """A user's array in the operand's type, with its batch axes as one. None stays None."""
+    if array is None:
+        return None
+    array = operand.xp.astype(array, operand.dtype, copy=False)
+    return operand.xp.reshape(array, (*operand.batch, *array.shape[batch_dims:]))
+
+
+def unstacked(intake: Intake, array: Array | None) -> Array:
+    """A result with the user's batch axes. None stays None."""
+    if array is None or len(intake.batch_shape) < 2:
+        return array
+    return intake.operand.xp.reshape(array, (*intake.batch_shape, *array.shape[1:]))

@@ -11,7 +11,7 @@ from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode.tucker.bases import orthonormal, overlaps, random_columns
-from nmode.tucker.fit import Fit, core_scale
+from nmode.tucker.fit import Fit, core_scale, stacked
 from nmode.tucker.ranks import Ranks, lowered
 from nmode.tucker.subspaces import ACCURACY, recompressed, truncated
 from nmode.tucker.sweeps import observed_share, per_item
@@ -61,12 +61,8 @@ def _beside(operand: Operand, array: Any) -> Array:
 
 def unit_model(operand: Operand, model: TuckerTensor) -> Fit:
     """A user's model at the operand's scale and with its batch axis. Its factors are as given."""
-
-    def stacked(array: Any) -> Any:
-        return operand.xp.reshape(array, (*operand.batch, *array.shape[model.batch_dims :]))
-
-    factors = [None if factor is None else stacked(factor) for factor in model.factors]
-    return Fit(stacked(model.core) / core_scale(operand), factors)
+    core, *factors = (stacked(operand, a, model.batch_dims) for a in (model.core, *model.factors))
+    return Fit(core / core_scale(operand), factors)
 
 
 def start_from(operand: Operand, given: Fit) -> Fit:

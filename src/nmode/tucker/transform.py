@@ -1,17 +1,114 @@
-"""The factor rows of new slices, for `TuckerTensor.transform`."""
+"""The factor rows of new slices, for `TuckerTensor.transform`.
 
+With the rest of the model fixed, each new slice is a linear least squares problem. It is solved
+in coordinates in which the model's slices are orthonormal, so that its normal matrix is the
+identity but for the slice's holes.
+"""
+
+from contextlib import nullcontext
 from typing import Any
 
-from nmode.algebra.arrays import adjoint, conj, moved_to
+import numpy as np
+
+from nmode.algebra.arrays import adjoint, is_complex, moved_to
 from nmode.algebra.products import multiply_modes
 from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode.operands.intake import take_in
+from nmode.operands.in_memory import in_memory_operand
+from nmode.operands.intake import Intake, take_in, warn_of_unobserved
 from nmode.progress import Progress
+from nmode.tucker.bases import only, overlaps, without
+from nmode.tucker.fit import Fit, core_scale, stacked, unstacked
+from nmode.tucker.singular import spectrum
 from nmode_backends import Array
 
 
 @fit_rows.register
 def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Array:
-    raise NotImplementedError
+    """The least squares rows (*batch, new slices, rank) of the slices of `x_new` along `mode`."""
+    if model.factors[mode] is None:
+        raise ValueError(f"mode {mode} was left whole and has no factor; choose another mode")
+    with Progress("transform", None, None) as bar:
+        intake = take_in(x_new, bar, mask, model.batch_dims)
+        operand, backend = intake.operand, intake.operand.backend
+        _check_new_data(model, intake, mode)
+        parts = [model.core, *without(model.factors, mode)]
+        parts = [a if a is None else moved_to(a, backend, operand.device) for a in parts]
+        tracked = any(a is not None and backend.tracks_gradient(a) for a in [intake.tracked, *parts])
+        with nullcontext() if tracked else backend.fitting(operand.device):
+            core, *factors = (stacked(operand, a, model.batch_dims) for a in parts)
+            rows = _least_squares(intake, Fit(core, factors), mode)
+    unobserved = operand.unobserved_slices()
+    warn_of_unobserved([slices & (n == mode) for n, slices in enumerate(unobserved)])
+    return unstacked(intake, rows)
+
+
+def _check_new_data(model: TuckerTensor, intake: Intake, mode: int) -> None:
+    operand, axis = intake.operand, model.batch_dims + mode
+    shape = (*intake.batch_shape, *operand.shape)
+    given, wanted = (
+        ", ".join("any" if n == axis else str(size) for n, size in enumerate(sizes))
+        for sizes in (shape, model.shape)
+    )
+    if given != wanted:
+        raise ValueError(f"x_new must have the shape ({wanted}), got {shape}")
+    if is_complex(model.backend.xp, model.dtype) and not is_complex(operand.xp, operand.dtype):
+        raise TypeError("the model is complex and x_new is real; convert x_new to complex")
+    if intake.tracked is not None and operand.missing:
+        raise NotImplementedError("transform has no gradient for x_new with holes; detach it")
+
+
+def _least_squares(intake: Intake, rest: Fit, mode: int) -> Array:
+    """`rest` is the model without the factor of `mode`."""
+    operand, backend, xp = intake.operand, intake.operand.backend, intake.operand.xp
+    bases = [None if factor is None else xp.linalg.qr(factor)[0] for factor in rest.bases]
+    core = multiply_modes(backend, rest.core, overlaps(xp, bases, rest.bases))
+    whitener = _whitener(operand, backend.detach(core), mode)
+    white = Fit(multiply_modes(backend, core, only(whitener, mode, len(bases))), bases)
+
+    if intake.tracked is None:
+        inner = _with_slices(operand, operand.project(bases), white, mode)
+    else:
+        x = stacked(operand, intake.tracked, len(intake.batch_shape)) / core_scale(operand)
+        y = multiply_modes(backend, x, [u if u is None else adjoint(xp, u) for u in bases])
+        inner = _with_slices(operand, y, white, mode)
+    inverses = xp.linalg.pinv(_normal_matrices(operand, white, inner, mode), rtol=256 * operand.eps)
+    rows = (inner[..., None, :] @ inverses)[..., 0, :] if operand.missing else inner @ inverses
+    return rows @ (whitener * xp.astype(operand.scale, operand.dtype)[..., None, None])
+
+
+def _whitener(operand: Operand, core: Array, mode: int) -> Array:
+    """The matrix that makes the core's slices along `mode` orthonormal, or zero."""
+    backend, xp = operand.backend, operand.xp
+    slices = in_memory_operand(backend, core, (), len(operand.batch))
+    squares, vectors = spectrum(slices, mode, is_blurred=lambda squares: True)
+    inverse = np.where(squares > (8 * operand.eps) ** 2, np.maximum(squares, 1e-60) ** -0.5, 0)
+    inverse = inverse / backend.to_numpy(slices.scale)[..., None]
+    weights = backend.from_numpy(inverse[..., None], operand.device, operand.dtype)
+    return weights * adjoint(xp, vectors(squares.shape[-1]))
+
+
+def _with_slices(operand: Operand, y: Array, model: Fit, mode: int) -> Array:
+    """The inner products of the slices of a projection `y` with those of the core."""
+    xp, axis = operand.xp, len(operand.batch) + mode
+    rows, others = (
+        xp.reshape(xp.moveaxis(a, axis, len(operand.batch)), (*operand.batch, a.shape[axis], -1))
+        for a in (y, model.core)
+    )
+    return rows @ adjoint(xp, others)
+
+
+def _normal_matrices(operand: Operand, white: Fit, inner: Array, mode: int) -> Array:
+    """The inner products of the model's slices; with holes, on each new slice's own entries."""
+    if not operand.missing:
+        return _with_slices(operand, white.core, white, mode)
+    xp, rows = operand.xp, []
+    identity = xp.eye(inner.shape[-1], dtype=operand.dtype, device=operand.device)
+    for component in range(inner.shape[-1]):
+        # What subtracting one component from every slice takes away is that component's row.
+        factors = list(white.bases)
+        factors[mode] = xp.broadcast_to(identity[component, :], inner.shape)
+        y = operand.residual(TuckerTensor(white.core, factors)).project(white.bases)
+        rows.append(inner - _with_slices(operand, y, white, mode))
+    return xp.stack(rows, axis=-2)
