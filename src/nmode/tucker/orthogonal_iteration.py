@@ -133,7 +133,11 @@ class _Run:
         return self.operand.unobserved_slices()
 
     def starts(
-        self, bounds: Ranks, target: float | None, given: Fit | None, rng: np.random.Generator | None
+        self,
+        bounds: Ranks,
+        target: float | None,
+        given: Fit | None,
+        rng: np.random.Generator | None,
     ) -> Iterator[Fit]:
         """The start that was asked for; then, should it miss the target, one that cannot."""
         operand = self.operand
@@ -141,7 +145,11 @@ class _Run:
             start = starts.start_from(operand, given)
             yield self._trimmed(start, relative_errors(operand, start), target) if target else start
         if target is None:
-            yield starts.random_start(operand, bounds, rng) if rng else starts.hosvd_start(operand, bounds)
+            yield (
+                starts.random_start(operand, bounds, rng)
+                if rng
+                else starts.hosvd_start(operand, bounds)
+            )
             return
         if operand.missing:  # zeros in the holes would inflate the singular values
             found = searched(operand, bounds, target, self._fit_at, rank=1, growth=1.3)
@@ -161,7 +169,9 @@ class _Run:
         ranks, _ = trimmed_ranks(operand, fit.core, fit.ranks, errors, target)
         return starts.with_lowered_ranks(operand, fit.cut(operand.xp, ranks))
 
-    def model_from(self, start: Fit, callback: Callable[[TuckerTensor], Any] | None) -> TuckerTensor:
+    def model_from(
+        self, start: Fit, callback: Callable[[TuckerTensor], Any] | None
+    ) -> TuckerTensor:
         """Sweep from `start` until the fit stops."""
 
         def report(state: State) -> Any:
@@ -192,7 +202,10 @@ class _Run:
     def _without_unobserved(self, fit: Fit) -> Fit:
         """The fit with zero rows for the slices that have no data, and ranks that allow those."""
         operand, backend, rng = self.operand, self.operand.backend, np.random.default_rng(0)
-        seen = [backend.from_numpy(~u[..., None], operand.device, operand.dtype) for u in self.unobserved]
+        seen = [
+            backend.from_numpy(~u[..., None], operand.device, operand.dtype)
+            for u in self.unobserved
+        ]
 
         def zeroed(bases: Sequence[Any]) -> list[Any]:
             return [u if u is None else u * rows for u, rows in zip(bases, seen, strict=True)]

@@ -41,7 +41,9 @@ def singular_vectors(
     expected_products = 60 if not accuracy else 3
     if _iteration_pays(operand, mode, rank + _EXTRA_COLUMNS, expected_products):
         return _iterated(operand, mode, rank, accuracy, guess, steps)
-    return spectrum(operand, mode, lambda squares: _blurred(squares, rank, operand.eps)).vectors(rank)
+    return spectrum(operand, mode, lambda squares: _blurred(squares, rank, operand.eps)).vectors(
+        rank
+    )
 
 
 def spectrum(operand: Operand, mode: int, is_blurred: Callable[[np.ndarray], bool]) -> Spectrum:

@@ -35,7 +35,9 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
         _check_new_data(model, intake, mode)
         parts = [model.core, *without(model.factors, mode)]
         parts = [a if a is None else moved_to(a, backend, operand.device) for a in parts]
-        tracked = any(a is not None and backend.tracks_gradient(a) for a in [intake.tracked, *parts])
+        tracked = any(
+            a is not None and backend.tracks_gradient(a) for a in [intake.tracked, *parts]
+        )
         with nullcontext() if tracked else backend.fitting(operand.device):
             core, *factors = (stacked(operand, a, model.batch_dims) for a in parts)
             rows = _least_squares(intake, Fit(core, factors), mode)
