@@ -33,6 +33,7 @@ class Backend:
         self.name = name
         self.xp = xp
         self.array_type = array_type
+        self.working_types = frozenset([xp.float32, xp.float64, xp.complex64, xp.complex128])
         self.sparse = SparseKernels(self)
 
     def __repr__(self) -> str:
@@ -60,6 +61,10 @@ class Backend:
         """Whether reading `x` is free: it is not on an accelerator, lazy or being traced."""
         return False
 
+    def is_traced(self, x: Array) -> bool:
+        """Whether `x` stands for values that Python cannot read, as it does under a compiler."""
+        return False
+
     def synchronize(self) -> None:
         """Wait for queued work, so that a clock can be read."""
 
@@ -82,6 +87,11 @@ class Backend:
     def contiguous(self, x: Array) -> Array:
         """Return `x` in C order, copied only if it is not."""
         return x
+
+    def sum_of_squares(self, x: Array) -> Array:
+        """The sum of squared magnitudes along the last axis, without a temporary if possible."""
+        total = self.xp.vecdot(x, x)
+        return self.xp.real(total) if self.xp.isdtype(x.dtype, "complex floating") else total
 
     # Linear algebra. Callers regularize, so that no factorization needs a check or a sync.
 

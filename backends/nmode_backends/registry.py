@@ -1,7 +1,7 @@
 """Finds the backend of an array, importing a library only when it is in use."""
 
-import importlib
 import importlib.util
+import reprlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,22 @@ import numpy as np
 from nmode_backends.base import Array, Backend, Device, DType
 from nmode_backends.numpy_backend import BACKEND as NUMPY
 
-# Library -> the name of its array class. Its adapter is nmode_backends.<library>_backend.
-_BUILT_IN = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
+
+# Import statements, unlike importlib, also work in a first call under torch.compile.
+def _load_torch() -> Backend:
+    from nmode_backends.torch_backend import BACKEND
+
+    return BACKEND
+
+
+def _load_cupy() -> Backend:
+    from nmode_backends.cupy_backend import BACKEND
+
+    return BACKEND
+
+
+# Library -> the name of its array class, and what imports its adapter.
+_BUILT_IN = {"torch": ("Tensor", _load_torch), "cupy": ("ndarray", _load_cupy)}
 
 _by_name: dict[str, Backend] = {"numpy": NUMPY}
 _by_type: dict[type, Backend] = {np.ndarray: NUMPY}
@@ -47,7 +61,7 @@ def available_backends() -> list[str]:
         True
     """
     installed = [name for name in _BUILT_IN if importlib.util.find_spec(name)]
-    return list(dict.fromkeys([*installed, *_by_name]))
+    return list(dict.fromkeys(["numpy", *installed, *_by_name]))
 
 
 def get_backend(name: str) -> Backend:
@@ -56,7 +70,7 @@ def get_backend(name: str) -> Backend:
         if name not in available_backends():
             problem = "is not installed" if name in _BUILT_IN else "is unknown"
             raise ValueError(f"backend {name!r} {problem}; use one of {available_backends()}")
-        _by_name[name] = importlib.import_module(f"nmode_backends.{name}_backend").BACKEND
+        _by_name[name] = _BUILT_IN[name][1]()
     return _by_name[name]
 
 
@@ -71,11 +85,13 @@ def find_backend(x: object) -> Backend | None:
 
 
 def _discover(x: object) -> Backend | None:
-    for name, class_name in _BUILT_IN.items():
-        library = sys.modules.get(name)
-        if library is not None and isinstance(x, getattr(library, class_name)):
-            get_backend(name)
-    for backend in reversed(_by_name.values()):
+    if isinstance(x, list | tuple):
+        return None
+    for name, (class_name, load) in _BUILT_IN.items():
+        # Another thread may be halfway through importing the library.
+        if name not in _by_name and isinstance(x, getattr(sys.modules.get(name), class_name, ())):
+            _by_name[name] = load()
+    for backend in reversed(list(_by_name.values())):
         if isinstance(x, backend.array_type):
             return backend
     if isinstance(x, np.generic):
@@ -96,27 +112,35 @@ def common_backend(arrays: Sequence[Any]) -> tuple[Backend, list[Array]]:
 
     Nested lists join the arrays beside them. Two libraries or devices are an error.
     """
-    backend, device = None, None
+    backend, device, plain = None, None, True
     for x in arrays:
-        found = find_backend(x)
+        found = _by_type.get(type(x)) or find_backend(x)
         if found is None:
-            continue
-        if backend is None:
-            backend, device = found, array_api_compat.device(x)
-        elif found.name != backend.name:
+            plain = False
+        elif backend is None:
+            backend, device = found, getattr(x, "device", None)
+        elif found is not backend and found.name != backend.name:
             raise TypeError(
                 f"got both {backend.name} and {found.name} arrays; convert one with nmode.asarray"
             )
-        elif array_api_compat.device(x) != device:
+        elif getattr(x, "device", None) != device:
             raise ValueError(
-                f"got arrays on both {device} and {array_api_compat.device(x)}; "
-                "move one with nmode.asarray"
+                f"got arrays on both {device} and {x.device}; move one with nmode.asarray"
             )
     backend = backend or NUMPY
-    return backend, [
-        backend.adopt(x) if find_backend(x) else backend.from_numpy(np.asarray(x), device)
-        for x in arrays
-    ]
+    if not plain:
+        arrays = [x if find_backend(x) else backend.from_numpy(_read(x), device) for x in arrays]
+    return backend, [backend.adopt(x) for x in arrays]
+
+
+def _read(x: Any) -> np.ndarray:
+    """The values of nested lists, a number, or anything else that NumPy can read."""
+    if hasattr(x, "to_dense") or hasattr(x, "toarray"):
+        raise TypeError(f"got a {type(x).__name__} where a dense array is needed; make it dense")
+    values = np.asarray(x)
+    if values.dtype == object:
+        raise TypeError(f"expected an array or nested lists of numbers, got {reprlib.repr(x)}")
+    return values
 
 
 def asarray(
@@ -136,17 +160,21 @@ def asarray(
         array([[1., 2.]], dtype=float32)
     """
     source, (x,) = common_backend([x])
+    if not isinstance(backend, str | Backend | None):
+        raise TypeError(f"backend must be one of {available_backends()}, got {backend!r}")
     target = get_backend(backend) if isinstance(backend, str) else backend or source
     if target.name != source.name:
         x = target.from_numpy(source.to_numpy(x), device)
     elif device is not None:
         x = target.to_device(x, device)
-    if dtype is None:
-        return x
+    return x if dtype is None else target.xp.astype(x, native_dtype(target, dtype), copy=False)
+
+
+def native_dtype(backend: Backend, dtype: Any) -> DType:
+    """Return the backend's type for one of its own, one of NumPy's, or a name."""
     if isinstance(dtype, np.dtype | type):
         dtype = np.dtype(dtype).name
-    if isinstance(dtype, str):
-        if not hasattr(target.xp, dtype):
-            raise ValueError(f"dtype {dtype!r} is not a type of {target.name}; try 'float32'")
-        dtype = getattr(target.xp, dtype)
-    return target.xp.astype(x, dtype, copy=False)
+    native = getattr(backend.xp, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(native, type(backend.xp.float32)):
+        raise TypeError(f"dtype {dtype!r} is not a type of {backend.name}; try 'float32'")
+    return native

@@ -8,15 +8,38 @@ import numpy as np
 import torch
 
 from nmode_backends.base import Array, Backend, Device, DType, Pullback
+from nmode_backends.namespace import with_functions
 from nmode_backends.torch_autograd import attach_gradient, full_precision
 from nmode_backends.torch_sparse import TorchSparseKernels
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    """The product in the precision of its operands, which autocast would lower."""
+    if a.dtype is not b.dtype:
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        a, b = a.to(dtype), b.to(dtype)
+    if torch._C._is_any_autocast_enabled():
+        with full_precision(a.device):
+            return torch.matmul(a, b)
+    return torch.matmul(a, b)
+
+
+def _vecdot(a: Array, b: Array, axis: int = -1) -> Array:
+    if a.ndim == b.ndim == 1 and a.dtype is b.dtype:
+        return torch.vdot(a, b)
+    if axis != -1:
+        a, b = a.movedim(axis, -1), b.movedim(axis, -1)
+    return _matmul(a.conj().unsqueeze(-2), b.unsqueeze(-1))[..., 0, 0]
+
+
+_XP = with_functions(array_api_compat.torch, matmul=_matmul, vecdot=_vecdot)
 
 
 class TorchBackend(Backend):
     """PyTorch tensors and parameters, on any device."""
 
     def __init__(self) -> None:
-        super().__init__("torch", array_api_compat.torch, torch.Tensor)
+        super().__init__("torch", _XP, torch.Tensor)
         self.sparse = TorchSparseKernels(self)
 
     def adopt(self, x: Array) -> Array:
@@ -35,8 +58,14 @@ class TorchBackend(Backend):
         return torch.as_tensor(x, device=device, dtype=dtype)
 
     def on_host(self, x: Array) -> bool:
-        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-        return x.is_cpu and not traced
+        return x.is_cpu and not self.is_traced(x)
+
+    def is_traced(self, x: Array) -> bool:
+        return (
+            torch.compiler.is_compiling()
+            or torch._C._are_functorch_transforms_active()
+            or x.is_meta
+        )
 
     def synchronize(self) -> None:
         if torch.cuda.is_initialized():
@@ -48,11 +77,17 @@ class TorchBackend(Backend):
     def widest_float(self, device: Device) -> DType:
         return torch.float32 if device.type == "mps" else torch.float64
 
-    def strides(self, x: Array) -> Sequence[int]:
-        return tuple(x.stride())
+    def strides(self, x: Array) -> Sequence[int] | None:
+        return None if torch.compiler.is_compiling() else x.stride()  # a compiler picks layouts
 
     def contiguous(self, x: Array) -> Array:
         return x.resolve_conj().contiguous()
+
+    def sum_of_squares(self, x: Array) -> Array:
+        if x.is_complex():
+            parts = torch.view_as_real(x.conj() if x.is_conj() else x)
+            x = parts.reshape(*x.shape[:-1], 2 * x.shape[-1])
+        return torch.linalg.vector_norm(x, dim=-1).square()
 
     # The _ex forms skip the error check, which would wait for the device.
 

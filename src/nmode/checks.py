@@ -9,8 +9,13 @@ import numpy as np
 
 # Above any array that fits a machine's memory today: 0.8 TB in float64.
 MAX_DENSE_ENTRIES = 10**11
+MAX_ORDER = 64
 
 Seed = int | np.random.Generator
+
+
+class OutOfRangeError(ValueError, IndexError):
+    """An index lies outside its mode."""
 
 
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
@@ -35,25 +40,41 @@ def non_negative(value: Any, name: str) -> float:
 
 def mode(value: Any, ndim: int, name: str = "mode") -> int:
     """Return a mode counted from 0."""
-    index = integer(value, name)
-    if not -ndim <= index < ndim:
+    number = value if type(value) is int else integer(value, name)
+    if not -ndim <= number < ndim:
         valid = f"; use {-ndim} to {ndim - 1}" if ndim else ""
-        raise ValueError(f"{name} {index} is out of range for a tensor of order {ndim}{valid}")
-    return index % ndim
+        raise ValueError(f"{name} {number} is out of range for a tensor of order {ndim}{valid}")
+    return number % ndim
+
+
+def one_or_more(values: Any) -> list[Any]:
+    """Return the items of a sequence or array, or a single value, as a list."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return list(values) if isinstance(values, Iterable) else [values]
 
 
 def modes(values: Any, ndim: int, name: str = "modes") -> tuple[int, ...]:
     """Return one mode or several distinct ones, counted from 0."""
-    given = list(values) if isinstance(values, Iterable) else [values]
+    given = one_or_more(values)
     indices = tuple(mode(value, ndim, name) for value in given)
     if len(set(indices)) < len(indices):
         raise ValueError(f"{name} must not repeat a mode, got {given}")
     return indices
 
 
+def index(value: Any, size: int, axis: int, name: str = "index") -> int:
+    """Return a position in a mode, counted from 0."""
+    position = integer(value, name)
+    if not -size <= position < size:
+        raise OutOfRangeError(
+            f"{name} has {position} for mode {axis}, of size {size}; use {-size} to {size - 1}"
+        )
+    return position % size
+
+
 def sequence(values: Any, name: str) -> list[Any]:
     """Return a list or tuple that is not empty as a list."""
-    if not isinstance(values, list | tuple):
+    if not isinstance(values, (list, tuple)):
         raise TypeError(f"{name} must be a list or tuple, got {type(values).__name__}")
     if not values:
         raise ValueError(f"{name} must not be empty")
@@ -78,6 +99,12 @@ def tensor_shape(shape: Sequence[int], batch_dims: Any = 0, name: str = "x") -> 
     if 0 in shape:
         raise ValueError(f"{name} must not have a mode of size 0, got shape {tuple(shape)}")
     return count
+
+
+def order(ndim: int, what: str) -> None:
+    """Refuse to build an array with more axes than array libraries allow."""
+    if ndim > MAX_ORDER:
+        raise ValueError(f"{what} would have ndim={ndim}, above the limit of {MAX_ORDER} axes")
 
 
 def dense_size(shape: Sequence[int], what: str) -> None:

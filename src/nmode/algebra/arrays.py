@@ -36,13 +36,13 @@ def real_dot(xp: Any, x: Array, y: Array, axes: int = 1) -> Array:
 
 def nonzero_or_one(xp: Any, x: Array) -> Array:
     """`x` with ones in place of its zeros: a safe divisor, whose gradient is safe too."""
-    return xp.where(x == 0, xp.ones_like(x), x)
+    return xp.where(x == 0, 1, x)
 
 
 def working_dtype(backend: Backend, dtype: DType, device: Device, name: str = "x") -> DType:
     """The type that data of `dtype` is decomposed in."""
     xp = backend.xp
-    if dtype in (xp.float64, xp.float32, xp.complex128, xp.complex64):
+    if dtype in backend.working_types:
         return dtype
     if xp.isdtype(dtype, ("bool", "integral")):
         return backend.default_float(device)
@@ -70,7 +70,8 @@ def memory_order(backend: Backend, x: Array, batch_dims: int = 0) -> tuple[int, 
     strides = backend.strides(x)
     if strides is None:
         return tuple(modes)
-    return tuple(sorted(modes, key=lambda mode: -abs(strides[batch_dims + mode])))
+    steps = [-abs(step) for step in strides[batch_dims:]]
+    return tuple(sorted(modes, key=steps.__getitem__))
 
 
 def permute_modes(xp: Any, x: Array, order: Sequence[int]) -> Array:

@@ -1,13 +1,13 @@
-"""n-mode products and the special matrix products."""
+"""n-mode products, and the kernels that contract a tensor without unfolding it."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from nmode import checks
-from nmode.algebra.arrays import adjoint as conjugate_transpose
-from nmode.algebra.arrays import inverse_order, memory_order, permute_modes
-from nmode_backends import Array, Backend, common_backend
+from nmode.algebra.arguments import as_floats
+from nmode.algebra.arrays import conj, inverse_order, memory_order, permute_modes
+from nmode_backends import Array, Backend
 
 
 def row_khatri_rao(xp: Any, rows: Sequence[Array]) -> Array:
@@ -24,11 +24,12 @@ def multiply_mode(xp: Any, x: Array, matrix: Array, mode: int, batch_dims: int =
     batch, shape = x.shape[:batch_dims], x.shape[batch_dims:]
     left, size, right = math.prod(shape[:mode]), shape[mode], math.prod(shape[mode + 1 :])
     if right == 1:
-        product = xp.reshape(x, (*batch, left, size)) @ matrix.mT
+        product = xp.matmul(xp.reshape(x, (*batch, left, size)), matrix.mT)
     elif left == 1:
-        product = matrix @ xp.reshape(x, (*batch, size, right))
+        product = xp.matmul(matrix, xp.reshape(x, (*batch, size, right)))
     else:
-        product = matrix[..., None, :, :] @ xp.reshape(x, (*batch, left, size, right))
+        stack = xp.reshape(x, (*batch, left, size, right))
+        product = xp.matmul(matrix[..., None, :, :], stack)
     return xp.reshape(product, (*batch, *shape[:mode], matrix.shape[-2], *shape[mode + 1 :]))
 
 
@@ -49,8 +50,23 @@ def multiply_modes(backend: Backend, x: Array, matrices: Sequence[Array | None])
 
 
 def mode_product(x: Array, u: Array, mode: int) -> Array:
-    """The n-mode product."""
-    return multi_mode_product(x, [u], [mode])
+    """Return x ×_mode u: each fiber of `x` along `mode`, multiplied by `u`.
+
+    Args:
+        x: A tensor.
+        u: A (J, I_mode) matrix, which gives the mode the size J, or a vector, which drops it.
+        mode: The mode to multiply.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> x = np.ones((3, 4, 2))
+        >>> nmode.mode_product(x, np.ones((5, 4)), 1).shape
+        (3, 5, 2)
+        >>> nmode.mode_product(x, [1, 2, 3], 0)[0]
+        array([6., 6.])
+    """
+    backend, (x, u) = as_floats((x, u), "x and u")
+    return _multiply(backend, x, {checks.mode(mode, x.ndim): u}, "u")
 
 
 def multi_mode_product(
@@ -60,15 +76,51 @@ def multi_mode_product(
     *,
     adjoint: bool = False,
 ) -> Array:
-    """Several n-mode products."""
-    backend, (x,) = common_backend([x])
-    matrices: list[Array | None] = [None] * x.ndim
-    for mode, u in zip(checks.modes(modes or range(x.ndim), x.ndim), us, strict=True):
-        matrices[mode] = conjugate_transpose(backend.xp, u) if adjoint and u is not None else u
-    return multiply_modes(backend, x, matrices)
+    """Return `x` multiplied along several modes, in the order that costs least.
+
+    Args:
+        x: A tensor.
+        us: Matrices and vectors, as in `mode_product`. None skips a mode.
+        modes: The mode of `x` that each of `us` multiplies; by default all, in order.
+        adjoint: Use the conjugate transposes of `us`, as a projection on Tucker factors does.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> x = np.ones((3, 4, 2))
+        >>> nmode.multi_mode_product(x, [np.ones(3), np.ones((5, 2))], [0, 2]).shape
+        (4, 5)
+    """
+    if not isinstance(us, (list, tuple)):
+        raise TypeError(f"us must be a list or tuple, got {type(us).__name__}")
+    backend, (x, *given) = as_floats([x, *[u for u in us if u is not None]], "x and us")
+    chosen = range(x.ndim) if modes is None else checks.modes(modes, x.ndim)
+    if len(us) != len(chosen):
+        raise ValueError(
+            f"us must have one item for each of the modes {tuple(chosen)}, got {len(us)}; "
+            "name the modes in `modes`, or skip one with None"
+        )
+    if adjoint:
+        given = [conj(backend.xp, u.mT if u.ndim == 2 else u) for u in given]
+    used = [mode for mode, u in zip(chosen, us, strict=True) if u is not None]
+    name = "the adjoint of the item of us" if adjoint else "the item of us"
+    return _multiply(backend, x, dict(zip(used, given, strict=True)), name)
 
 
-def khatri_rao(matrices: Sequence[Array]) -> Array:
-    """The columnwise Kronecker product."""
-    backend, arrays = common_backend(matrices)
-    return row_khatri_rao(backend.xp, [matrix.mT for matrix in arrays]).mT
+def _multiply(backend: Backend, x: Array, by_mode: dict[int, Array], name: str) -> Array:
+    """Check the matrix or vector of each mode, and multiply."""
+    shape = list(x.shape)
+    matrices: list[Array | None] = [None] * len(shape)
+    dropped = []
+    for mode, u in by_mode.items():
+        if u.ndim not in (1, 2) or u.shape[-1] != shape[mode]:
+            raise ValueError(
+                f"{name} for mode {mode} must have shape (J, {shape[mode]}) or ({shape[mode]},), "
+                f"as x has shape {tuple(x.shape)}; got {tuple(u.shape)}"
+            )
+        if u.ndim == 1:
+            dropped.append(mode)
+            u = u[None, :]
+        matrices[mode], shape[mode] = u, u.shape[0]
+    checks.dense_size(shape, "the product")
+    product = multiply_modes(backend, x, matrices)
+    return backend.xp.squeeze(product, axis=tuple(dropped)) if dropped else product

@@ -1,17 +1,25 @@
 """What all models share: immutability, indexing, conversion and labels."""
 
-import operator
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
 from typing import Any, Self
 
+import numpy as np
+
 from nmode import checks
+from nmode.algebra.arguments import as_floats
+from nmode.algebra.arrays import block_entries, blocks
+from nmode.algebra.contraction import dense_mttkrp
+from nmode.algebra.norms import dot, norm
+from nmode.models.indexing import basic_index, checked_coords
 from nmode.models.labels import checked_labels
+from nmode.models.measurable import Measurable
 from nmode_backends import Array, Backend, Device, DType, asarray, backend_of
 
 
-class Model(ABC):
+class Model(Measurable):
     """A tensor held as a few small arrays.
 
     Attributes:
@@ -22,11 +30,12 @@ class Model(ABC):
         mode_labels: For each axis an array of labels or None, or None.
     """
 
-    shape: tuple[int, ...]
     batch_dims: int
     info: Any
     mode_names: tuple[str, ...] | None
     mode_labels: tuple[Any, ...] | None
+
+    _precedence = 3
 
     # Indexing would otherwise make `weights, factors = model` read slices.
     __iter__ = None
@@ -34,14 +43,30 @@ class Model(ABC):
     def _freeze(
         self, shape: Sequence[int], mode_names: Any, mode_labels: Any, **fields: Any
     ) -> None:
-        labels = checked_labels(mode_names, mode_labels, shape)
-        vars(self).update(fields, shape=tuple(shape), **labels._asdict())
+        if mode_names is not None or mode_labels is not None:
+            mode_names, mode_labels = checked_labels(mode_names, mode_labels, shape)
+        fields.update(shape=tuple(shape), mode_names=mode_names, mode_labels=mode_labels)
+        self.__dict__.update(fields)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; build a new one")
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
+
+    def __repr__(self) -> str:
+        parts = [f"shape={self.shape}", self._summary()]
+        parts.append(f"batch_dims={self.batch_dims}" if self.batch_dims else "")
+        parts.append(f"dtype={str(self.dtype).rpartition('.')[2]}, backend={self.backend.name}")
+        parts.append("" if str(self.device) == "cpu" else f"device={self.device}")
+        error = getattr(self.info, "error", None)
+        if error is not None:
+            parts.append(f"error{'<=' if np.ndim(error) else '='}{np.max(error):.4g}")
+        return f"{type(self).__name__}({', '.join(filter(None, parts))})"
+
+    def _summary(self) -> str:
+        """What `repr` says after the shape."""
+        return ""
 
     @property
     @abstractmethod
@@ -59,9 +84,14 @@ class Model(ABC):
     @abstractmethod
     def _dense(self) -> Array: ...
 
-    @abstractmethod
-    def entries(self, coords: Any) -> Array:
-        """The entries at `coords`, of shape (ndim, n), without building the tensor."""
+    def _entries(self, coords: Sequence[Array]) -> Array:
+        """The entries at one vector of checked, non-negative positions for each axis."""
+        raise NotImplementedError
+
+    @property
+    def _entry_cost(self) -> int:
+        """The size of the temporaries that `_entries` needs for one entry."""
+        return int(self._first_array.shape[-1])
 
     @property
     def backend(self) -> Backend:
@@ -88,47 +118,66 @@ class Model(ABC):
         checks.dense_size(self.shape, "the dense tensor")
         return self._dense()
 
-    def to(self, backend: str | None = None, *, device: Device = None, dtype: DType = None) -> Self:
-        """Return the model on another backend or device, or in another type."""
+    def to(self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None) -> Self:
+        """Return the model on another backend or device, or in another type.
+
+        The arguments are those of `nmode.asarray`.
+        """
         return self._map(lambda array: asarray(array, backend, device=device, dtype=dtype))
 
     def __getitem__(self, key: Any) -> Array:
         """Build only the entries that integers, slices, None and ... select."""
-        ranges, shape = _basic_index(key, self.shape)
+        ranges, shape = basic_index(key, self.shape)
         return self.backend.xp.reshape(self.section(ranges).to_dense(), shape)
 
+    def entries(self, coords: Any) -> Array:
+        """Return the entries at scattered positions, without building the tensor.
 
-def _basic_index(key: Any, shape: Sequence[int]) -> tuple[list[range], tuple[int, ...]]:
-    """The range that `key` selects on each axis, and the shape of the result."""
-    parts = list(key) if isinstance(key, tuple) else [key]
-    spare = len(shape) - sum(part is not None and part is not ... for part in parts)
-    if spare < 0:
-        raise IndexError(f"too many indices for a tensor of shape {tuple(shape)}")
-    gap = next((n for n, part in enumerate(parts) if part is ...), len(parts))
-    parts[gap : gap + 1] = [slice(None)] * spare
-    ranges: list[range] = []
-    sizes = []
-    for part in parts:
-        if part is None:
-            sizes.append(1)
-        elif isinstance(part, slice):
-            ranges.append(range(shape[len(ranges)])[part])
-            sizes.append(len(ranges[-1]))
-        else:
-            index = range(shape[len(ranges)])[operator.index(part)]
-            ranges.append(range(index, index + 1))
-    return ranges, tuple(sizes)
+        Args:
+            coords: Integers of shape (ndim, n), one row for each axis, as `nonzero` gives them.
+                Negative ones count from the end.
 
+        Example:
+            >>> import nmode
+            >>> nmode.CPTensor(None, [[1, 2], [3, 4]]).entries([[0, -1], [1, 0]])
+            array([4., 6.])
+        """
+        backend = self.backend
+        xp, coords = backend.xp, checked_coords(coords, self.shape, backend, self.device)
+        count = math.prod(coords.shape[1:])
+        flat = xp.reshape(coords, (self.ndim, count))
+        step = max(1, block_entries(backend, flat) // max(1, self._entry_cost))
+        if count <= step:
+            return xp.reshape(self._entries(xp.unstack(flat)), coords.shape[1:])
+        model = self._map(backend.contiguous)
+        parts = [model._entries(xp.unstack(flat[:, cut])) for (cut,) in blocks((count,), step)]
+        return xp.reshape(xp.concat(parts), coords.shape[1:])
 
-def take_ranges(xp: Any, x: Array, ranges: Sequence[range]) -> Array:
-    """Select one range on each leading axis of `x`."""
-    for axis, span in enumerate(ranges):
-        ascending = span if span.step > 0 else span[::-1]
-        cut = slice(ascending[0], ascending[-1] + 1, ascending.step) if span else slice(0, 0)
-        x = x[(*[slice(None)] * axis, cut, ...)]
-        if span.step < 0:
-            x = xp.flip(x, axis=axis)
-    return x
+    # Any model can be measured a block at a time. Most know a shorter way.
+
+    def _blocks(self) -> Iterator[tuple[tuple[slice, ...], Array]]:
+        checks.dense_size(self.shape, f"the entries of this {type(self).__name__}")
+        for block in blocks(self.shape, block_entries(self.backend, self._first_array)):
+            yield block, self[block]
+
+    def _norm(self) -> Array:
+        backend = self.backend
+        norms = [norm(backend, as_floats((part,), "x")[1][0]) for _, part in self._blocks()]
+        return norm(backend, backend.xp.stack(norms))
+
+    def _inner(self, other: Any) -> Array:
+        pairs = (as_floats((part, other[block]), "x and y")[1] for block, part in self._blocks())
+        xp = self.backend.xp
+        return xp.sum(xp.stack([dot(self.backend, *pair) for pair in pairs]))
+
+    def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
+        sums: dict[int, Array] = {}
+        for block, part in self._blocks():
+            cut = [f[rows, :] for f, rows in zip(factors, block, strict=True) if f is not None]
+            _, (part, *cut) = as_floats([part, *cut], "x and factors")
+            result = dense_mttkrp(self.backend, part, [*cut[:mode], None, *cut[mode:]], mode)
+            sums[block[mode].start] = sums.get(block[mode].start, 0) + result
+        return self.backend.xp.concat(list(sums.values()))
 
 
 @singledispatch

@@ -1,23 +1,49 @@
 """The CP model: a weighted sum of rank-one tensors."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import reduce
+from operator import mul
+from typing import Any, Self
 
 from nmode import checks
-from nmode.algebra.arrays import nonzero_or_one
-from nmode.algebra.norms import safe_norm
+from nmode.algebra.arrays import adjoint, conj, nonzero_or_one
+from nmode.algebra.contraction import dense_mttkrp
+from nmode.algebra.norms import dot, peak, squared_norm
 from nmode.algebra.products import row_khatri_rao
-from nmode.models.base import Model, fit_rows, take_ranges
+from nmode.algebra.structure import superdiagonal
+from nmode.models.indexing import take_ranges, take_rows
 from nmode.models.info import FitInfo
-from nmode_backends import Array, Backend, common_backend
+from nmode.models.multilinear import MultilinearModel, model_arrays
+from nmode.models.tucker import TuckerTensor
+from nmode_backends import Array, Backend, backend_of
 
 
-class CPTensor(Model):
-    """The tensor sum_r weights[r] * factors[0][:, r] o ... o factors[-1][:, r]."""
+class CPTensor(MultilinearModel):
+    """The tensor Σ_r weights[r] factors[0][:, r] ∘ ... ∘ factors[-1][:, r].
+
+    Args:
+        weights: One for each of the R components, or None for ones.
+        factors: An (I_n, R) matrix for each mode; a vector counts as one column. Leading axes,
+            shared with `weights`, make a batch of models.
+        info: What a fit reports.
+        mode_names: A name for each axis.
+        mode_labels: For each axis, the labels of its indices or None.
+
+    Example:
+        >>> import nmode
+        >>> model = nmode.CPTensor([10], [[1, 2], [3, 4], [5, 6]])
+        >>> model
+        CPTensor(shape=(2, 2, 2), rank=1, dtype=float64, backend=numpy)
+        >>> model[:, :, 0]
+        array([[150., 200.],
+               [300., 400.]])
+    """
 
     weights: Array
     factors: tuple[Array, ...]
+
+    _precedence = 1
 
     def __init__(
         self,
@@ -28,67 +54,135 @@ class CPTensor(Model):
         mode_names: Sequence[str] | None = None,
         mode_labels: Sequence[Any] | None = None,
     ) -> None:
-        factors = checks.sequence(factors, "factors")
-        backend, arrays = common_backend(factors if weights is None else [*factors, weights])
-        factors = [f[:, None] if f.ndim == 1 else f for f in arrays[: len(factors)]]
-        first = factors[0]
-        weights = backend.xp.ones_like(first[..., 0, :]) if weights is None else arrays[-1]
-        batch = tuple(first.shape[:-2])
-        self._freeze(
-            (*batch, *(factor.shape[-2] for factor in factors)),
-            mode_names,
-            mode_labels,
-            weights=weights,
-            factors=tuple(factors),
-            batch_dims=len(batch),
-            info=info,
-        )
+        given = checks.sequence(factors, "factors")
+        arrays = model_arrays(given if weights is None else [*given, weights], "factors")
+        factors = [f[:, None] if f.ndim == 1 else f for f in arrays[: len(given)]]
+        expected = _weights_shape(factors)
+        if weights is None:
+            weights = backend_of(factors[0]).xp.ones_like(factors[0][..., 0, :])
+        else:
+            weights = arrays[-1][None] if arrays[-1].ndim == 0 else arrays[-1]
+        if weights.shape != expected:
+            raise ValueError(
+                f"weights must have shape {expected}, one for each column of the factors, "
+                f"got {tuple(weights.shape)}"
+            )
+        self._hold(weights, factors, info, mode_names, mode_labels)
+
+    def _hold(self, coefficients: Array, factors: Sequence[Any], *notes: Any) -> None:
+        info, *labels = notes
+        batch = tuple(coefficients.shape)[:-1]
+        fields = {"weights": coefficients, "factors": tuple(factors), "info": info}
+        shape = (*batch, *[factor.shape[-2] for factor in factors])
+        self._freeze(shape, *labels, batch_dims=len(batch), **fields)
 
     @property
     def rank(self) -> int:
         """The number of components."""
         return int(self.weights.shape[-1])
 
-    @property
-    def _first_array(self) -> Array:
-        return self.factors[0]
+    def normalize(self) -> Self:
+        """Return the same tensor with unit columns, and weights non-negative and descending.
 
-    def _map(self, function: Callable[[Array], Array]) -> "CPTensor":
-        return CPTensor(
-            function(self.weights),
-            [function(factor) for factor in self.factors],
-            info=self.info,
-            mode_names=self.mode_names,
-            mode_labels=self.mode_labels,
-        )
+        In every mode but the first, the largest entry of each column becomes real and positive.
+        A zero column stays zero, and gets the weight 0.
 
-    def section(self, ranges: Sequence[range]) -> "CPTensor":
+        Example:
+            >>> import nmode
+            >>> model = nmode.CPTensor([2], [[3, 4], [0, -1]]).normalize()
+            >>> model.weights, model.factors[0][:, 0]
+            (array([10.]), array([-0.6, -0.8]))
+        """
+        weights, factors = normal_form(self.backend, self.weights, self.factors)
+        return self._of(self.backend.xp.astype(weights, self.dtype), factors, *self._notes)
+
+    def to_tucker(self) -> TuckerTensor:
+        """Return the same tensor as a Tucker model, whose core has the weights on its diagonal.
+
+        Example:
+            >>> import numpy as np, nmode
+            >>> nmode.CPTensor(None, [np.ones((5, 2))] * 3).to_tucker().ranks
+            (2, 2, 2)
+        """
+        core = superdiagonal(self.backend, self.weights, len(self.factors))
+        return TuckerTensor._of(core, self.factors, *self._notes)
+
+    def transpose(self, order: Sequence[int]) -> Self:
+        """Return the model with its modes in another order."""
+        return self._transposed(self.weights, self._checked_order(order))
+
+    def section(self, ranges: Sequence[range]) -> Self:
         xp, batch, spans = self.backend.xp, ranges[: self.batch_dims], ranges[self.batch_dims :]
-        return CPTensor(
+        return self._of(
             take_ranges(xp, self.weights, batch),
             [take_ranges(xp, f, [*batch, s]) for f, s in zip(self.factors, spans, strict=True)],
         )
 
-    def transpose(self, order: Sequence[int]) -> "CPTensor":
-        """The model with its modes in another order."""
-        return CPTensor(self.weights, [self.factors[mode] for mode in order])
+    def _summary(self) -> str:
+        return f"rank={self.rank}"
+
+    @property
+    def _first_array(self) -> Array:
+        return self.weights
 
     def _dense(self) -> Array:
+        """One matmul of two Khatri-Rao products, split so that they are as small as can be."""
         xp, sizes = self.backend.xp, self.shape[self.batch_dims :]
         rows = [factor.mT for factor in self.factors]
         half = min(range(len(sizes)), key=lambda n: math.prod(sizes[:n]) + math.prod(sizes[n:]))
         left = row_khatri_rao(xp, [self.weights[..., None], *rows[:half]])
         return xp.reshape(xp.matmul(left.mT, row_khatri_rao(xp, rows[half:])), self.shape)
 
-    def entries(self, coords: Any) -> Array:
-        xp, terms = self.backend.xp, self.weights[..., None, :]
-        for mode, factor in enumerate(self.factors):
-            terms = terms * xp.take(factor, coords[mode, :], axis=-2)
+    def _entries(self, coords: Sequence[Array]) -> Array:
+        xp, items = self.backend.xp, coords[: self.batch_dims]
+        terms = take_rows(xp, self.weights, items) if items else self.weights
+        for factor, positions in zip(self.factors, coords[self.batch_dims :], strict=True):
+            terms = terms * take_rows(xp, factor, [*items, positions])
         return xp.sum(terms, axis=-1)
 
-    def transform(self, x_new: Any, mode: int = 0, *, mask: Any = None) -> Array:
-        """Return the rows that new slices along `mode` get in that mode's factor."""
-        return fit_rows(self, x_new, mode, mask)
+    def _balanced(self) -> tuple[Array, Self]:
+        backend, weights, factors = self.backend, self.weights, []
+        for factor in self.factors:
+            largest = peak(backend, factor, (-2,))
+            factors.append(factor / largest)
+            weights = weights * largest[..., 0, :]
+        scale = backend.xp.reshape(peak(backend, weights, tuple(range(weights.ndim))), ())
+        return scale, self._of(weights / scale, factors)
+
+    def _inner_with(self, other: Any) -> Array:
+        backend, xp, (first, *rest) = self.backend, self.backend.xp, self.factors
+        if isinstance(other, CPTensor):
+            pairs = zip(self.factors, other.factors, strict=True)
+            cross = reduce(mul, [xp.matmul(adjoint(xp, ours), theirs) for ours, theirs in pairs])
+            return dot(backend, self.weights, xp.matmul(cross, other.weights[..., None])[..., 0])
+        scaled = first * self.weights[..., None, :]
+        if not rest:
+            return dot(backend, xp.sum(scaled, axis=-1), other)
+        return dot(backend, scaled, dense_mttkrp(backend, other, [None, *_conj(xp, rest)], 0))
+
+    def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
+        xp, terms = self.backend.xp, self.weights[:, None]
+        for ours, theirs in zip(self.factors, factors, strict=True):
+            if theirs is not None:
+                terms = terms * xp.matmul(ours.mT, theirs)
+        return xp.matmul(self.factors[mode], terms)
+
+
+def _conj(xp: Any, factors: Sequence[Array]) -> list[Array]:
+    return [conj(xp, factor) for factor in factors]
+
+
+def _weights_shape(factors: Sequence[Array]) -> tuple[int, ...]:
+    """The batch axes and the rank, on which all factors must agree."""
+    shapes = [tuple(factor.shape) for factor in factors]
+    expected = shapes[0][:-2] + shapes[0][-1:]
+    for shape in shapes:
+        if len(shape) < 2 or 0 in shape or shape[:-2] + shape[-1:] != expected:
+            raise ValueError(
+                "factors must be matrices that are not empty, with the same number of columns "
+                f"and the same batch axes, got shapes {shapes}"
+            )
+    return expected
 
 
 def normal_form(
@@ -100,24 +194,28 @@ def normal_form(
     The factors of `fixed_modes` are returned as they are, so then components keep their order.
     """
     xp, factors = backend.xp, list(factors)
-    first, *others = [mode for mode in range(len(factors)) if mode not in fixed_modes]
-    weights = xp.astype(weights, factors[0].dtype)
-    for mode in (first, *others):
-        rows = factors[mode].mT
-        divisor = safe_norm(backend, rows, rows.ndim - 1)
-        if mode != first:
-            largest = xp.argmax(xp.abs(rows), axis=-1, keepdims=True)
-            peak = nonzero_or_one(xp, xp.take_along_axis(rows, largest, axis=-1)[..., 0])
-            divisor = divisor * (peak / xp.abs(peak))
-        weights = weights * divisor
-        factors[mode] = factors[mode] / nonzero_or_one(xp, divisor)[..., None, :]
+    free = [mode for mode in range(len(factors)) if mode not in fixed_modes]
+    for mode in free:
+        # Dividing by the largest entry fixes the sign, and keeps the squares in range.
+        factor = factors[mode]
+        position = xp.argmax(xp.abs(factor), axis=-2, keepdims=True)
+        largest = xp.take_along_axis(factor, position, axis=-2)
+        factor = factor / nonzero_or_one(xp, largest)
+        squares = nonzero_or_one(xp, squared_norm(backend, factor.mT, factor.ndim - 1))
+        length = xp.astype(xp.sqrt(squares), factor.dtype, copy=False)
+        factors[mode] = factor / length[..., None, :]
+        weights = weights * (largest[..., 0, :] * length)
     phase = nonzero_or_one(xp, weights)
-    factors[first] = factors[first] * (phase / xp.abs(phase))[..., None, :]
+    factors[free[0]] = factors[free[0]] * (phase / xp.abs(phase))[..., None, :]
     weights = xp.abs(weights)
     if fixed_modes:
         return weights, factors
     order = xp.argsort(-weights, axis=-1)
-    return xp.take_along_axis(weights, order, axis=-1), [
-        xp.take_along_axis(factor, xp.broadcast_to(order[..., None, :], factor.shape), axis=-1)
-        for factor in factors
-    ]
+    return _take_columns(xp, weights, order), [_take_columns(xp, f, order) for f in factors]
+
+
+def _take_columns(xp: Any, x: Array, order: Array) -> Array:
+    if order.ndim == 1:
+        return xp.take(x, order, axis=-1)
+    order = order if x.ndim == order.ndim else xp.broadcast_to(order[..., None, :], x.shape)
+    return xp.take_along_axis(x, order, axis=-1)

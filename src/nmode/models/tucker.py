@@ -1,21 +1,42 @@
 """The Tucker model: a core multiplied by a matrix in each mode."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Self
 
 from nmode import checks
-from nmode.algebra.arrays import permute_modes
+from nmode.algebra.arguments import as_floats
+from nmode.algebra.arrays import adjoint, permute_modes
+from nmode.algebra.contraction import dense_mttkrp
+from nmode.algebra.norms import dot, peak
 from nmode.algebra.products import multiply_modes
-from nmode.models.base import Model, fit_rows, take_ranges
+from nmode.models.indexing import take_ranges, take_rows
 from nmode.models.info import FitInfo
-from nmode_backends import Array
+from nmode.models.multilinear import MultilinearModel, model_arrays
+from nmode_backends import Array, Backend
 
 
-class TuckerTensor(Model):
-    """The tensor core x_0 factors[0] x_1 factors[1] ...; a factor of None is the identity."""
+class TuckerTensor(MultilinearModel):
+    """The tensor core ×_0 factors[0] ×_1 factors[1] ....
+
+    Args:
+        core: An (R_0, R_1, ...) tensor.
+        factors: An (I_n, R_n) matrix for each mode; a vector counts as one column, and None as
+            the identity. Leading axes, shared with `core`, make a batch of models.
+        info: What a fit reports.
+        mode_names: A name for each axis.
+        mode_labels: For each axis, the labels of its indices or None.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> nmode.TuckerTensor(np.ones((2, 3, 4)), [np.ones((9, 2)), np.ones((8, 3)), None])
+        TuckerTensor(shape=(9, 8, 4), ranks=(2, 3, 4), dtype=float64, backend=numpy)
+    """
 
     core: Array
     factors: tuple[Array | None, ...]
+
+    _precedence = 2
 
     def __init__(
         self,
@@ -27,56 +48,189 @@ class TuckerTensor(Model):
         mode_labels: Sequence[Any] | None = None,
     ) -> None:
         factors = checks.sequence(factors, "factors")
-        batch_dims = core.ndim - len(factors)
-        pairs = zip(core.shape[batch_dims:], factors, strict=True)
-        self._freeze(
-            (*core.shape[:batch_dims], *(size if f is None else f.shape[-2] for size, f in pairs)),
-            mode_names,
-            mode_labels,
-            core=core,
-            factors=tuple(factors),
-            batch_dims=batch_dims,
-            info=info,
-        )
+        core, *given = model_arrays([core, *_present(factors)], "core and factors")
+        factors = _placed([f[:, None] if f.ndim == 1 else f for f in given], factors)
+        _check_shapes(tuple(core.shape), factors)
+        self._hold(core, factors, info, mode_names, mode_labels)
+
+    def _hold(self, coefficients: Array, factors: Sequence[Any], *notes: Any) -> None:
+        info, *labels = notes
+        shape, batch_dims = list(coefficients.shape), coefficients.ndim - len(factors)
+        for axis, factor in enumerate(factors, start=batch_dims):
+            if factor is not None:
+                shape[axis] = factor.shape[-2]
+        fields = {"core": coefficients, "factors": tuple(factors), "info": info}
+        self._freeze(shape, *labels, batch_dims=batch_dims, **fields)
 
     @property
     def ranks(self) -> tuple[int, ...]:
         """The sizes of the core's modes."""
-        return tuple(self.core.shape[self.batch_dims :])
+        return tuple(self.core.shape)[self.batch_dims :]
+
+    @property
+    def compression_ratio(self) -> float:
+        """The number of entries of the tensor over the number that the model stores."""
+        stored = sum(math.prod(array.shape) for array in (self.core, *_present(self.factors)))
+        return float(math.prod(self.shape) / stored)
+
+    def change_basis(self, matrices: Sequence[Array | None]) -> Self:
+        """Return the same tensor, with the core ×_n matrices[n] and the factors U_n matrices[n]⁻¹.
+
+        Args:
+            matrices: An invertible (R_n, R_n) matrix for each mode, or None to leave it.
+
+        Example:
+            >>> import nmode
+            >>> model = nmode.TuckerTensor([[6]], [[1, 2], [3, 4]]).change_basis([[[2]], None])
+            >>> model.core, model.factors[0][:, 0]
+            (array([[12.]]), array([0.5, 1. ]))
+        """
+        backend, matrices = self.backend, checks.sequence(matrices, "matrices")
+        if len(matrices) != len(self.factors):
+            raise ValueError(
+                f"matrices must have an item for each of the {len(self.factors)} modes, "
+                f"got {len(matrices)}; skip a mode with None"
+            )
+        core, *given = as_floats([self.core, *_present(matrices)], "matrices")[1]
+        matrices, factors = _placed(given, matrices), list(self._cast(core.dtype).factors)
+        for mode, matrix in enumerate(matrices):
+            if matrix is not None:
+                square = (*self.shape[: self.batch_dims], self.ranks[mode], self.ranks[mode])
+                matrices[mode] = _checked_basis(backend, matrix, square, mode)
+                inverse = backend.xp.linalg.inv(matrices[mode])
+                factors[mode] = _product(backend.xp, factors[mode], inverse)
+        return self._of(multiply_modes(backend, core, matrices), factors, *self._notes)
+
+    def transpose(self, order: Sequence[int]) -> Self:
+        """Return the model with its modes in another order."""
+        order = self._checked_order(order)
+        return self._transposed(permute_modes(self.backend.xp, self.core, order), order)
+
+    def section(self, ranges: Sequence[range]) -> Self:
+        xp, batch, spans = self.backend.xp, ranges[: self.batch_dims], ranges[self.batch_dims :]
+        triples = list(zip(self.factors, spans, self.ranks, strict=True))
+        kept = [span if f is None else range(rank) for f, span, rank in triples]
+        return self._of(
+            take_ranges(xp, self.core, [*batch, *kept]),
+            [None if f is None else take_ranges(xp, f, [*batch, span]) for f, span, _ in triples],
+        )
+
+    def _summary(self) -> str:
+        return f"ranks={self.ranks}"
 
     @property
     def _first_array(self) -> Array:
         return self.core
 
-    def _map(self, function: Callable[[Array], Array]) -> "TuckerTensor":
-        return TuckerTensor(
-            function(self.core),
-            [None if factor is None else function(factor) for factor in self.factors],
-            info=self.info,
-            mode_names=self.mode_names,
-            mode_labels=self.mode_labels,
-        )
-
-    def section(self, ranges: Sequence[range]) -> "TuckerTensor":
-        xp, batch, spans = self.backend.xp, ranges[: self.batch_dims], ranges[self.batch_dims :]
-        triples = list(zip(self.factors, spans, self.ranks, strict=True))
-        kept = [span if f is None else range(rank) for f, span, rank in triples]
-        return TuckerTensor(
-            take_ranges(xp, self.core, [*batch, *kept]),
-            [None if f is None else take_ranges(xp, f, [*batch, span]) for f, span, _ in triples],
-        )
-
-    def transpose(self, order: Sequence[int]) -> "TuckerTensor":
-        """The model with its modes in another order."""
-        core = permute_modes(self.backend.xp, self.core, order)
-        return TuckerTensor(core, [self.factors[mode] for mode in order])
-
     def _dense(self) -> Array:
+        if not _present(self.factors):
+            return self.core * 1  # a copy, so that writing to it leaves the model alone
         return multiply_modes(self.backend, self.core, self.factors)
 
-    def entries(self, coords: Any) -> Array:
-        raise NotImplementedError
+    @property
+    def _entry_cost(self) -> int:
+        ranks = [factor.shape[-1] for factor in _present(self.factors)]
+        shared = len(ranks) == self.ndim
+        return math.prod(ranks[1:]) + ranks[0] if shared else math.prod(ranks)
 
-    def transform(self, x_new: Any, mode: int = 0, *, mask: Any = None) -> Array:
-        """Return the rows that new slices along `mode` get in that mode's factor."""
-        return fit_rows(self, x_new, mode, mask)
+    def _entries(self, coords: Sequence[Array]) -> Array:
+        """Select each entry's part of the core, and contract it with one row of each factor."""
+        xp, count, items = self.backend.xp, coords[0].shape[0], coords[: self.batch_dims]
+        factors = dict(enumerate(self.factors, start=self.batch_dims))
+        whole = [axis for axis in range(self.ndim) if factors.get(axis) is None]
+        reduced = [axis for axis in range(self.ndim) if axis not in whole]
+        values = permute_modes(xp, self.core, [*whole, *reduced])
+        if whole:
+            values = take_rows(xp, values, [coords[axis] for axis in whole])
+        sizes = [self.core.shape[axis] for axis in reduced]
+        for step, axis in enumerate(reduced):
+            rows = take_rows(xp, factors[axis], [*items, coords[axis]])
+            matrix = (sizes[step], math.prod(sizes[step + 1 :]))
+            if whole or step:
+                values = xp.matmul(rows[:, None, :], xp.reshape(values, (count, *matrix)))
+            else:
+                values = xp.matmul(rows, xp.reshape(values, matrix))
+        return xp.reshape(values, (count,))
+
+    def _balanced(self) -> tuple[Array, Self]:
+        backend, xp, factors = self.backend, self.backend.xp, list(self.factors)
+        core = self.core
+        for mode, factor in enumerate(self.factors):
+            if factor is not None:
+                largest = peak(backend, factor, (-2,))
+                factors[mode] = factor / largest
+                along = [rank if n == mode else 1 for n, rank in enumerate(self.ranks)]
+                core = core * xp.reshape(largest, (*self.shape[: self.batch_dims], *along))
+        scale = xp.reshape(peak(backend, core, tuple(range(core.ndim))), ())
+        return scale, self._of(core / scale, factors)
+
+    def _inner_with(self, other: Any) -> Array:
+        """The inner product of the core with `other`, projected on the factors."""
+        backend, xp = self.backend, self.backend.xp
+        adjoints = [None if factor is None else adjoint(xp, factor) for factor in self.factors]
+        if isinstance(other, MultilinearModel):
+            factors = [_product(xp, a, f) for a, f in zip(adjoints, other.factors, strict=True)]
+            return dot(backend, self.core, other._of(other._first_array, factors)._dense())
+        return dot(backend, self.core, multiply_modes(backend, other, adjoints))
+
+    def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
+        xp = self.backend.xp
+        small = [
+            theirs if ours is None or theirs is None else xp.matmul(ours.mT, theirs)
+            for ours, theirs in zip(self.factors, factors, strict=True)
+        ]
+        return _product(xp, self.factors[mode], dense_mttkrp(self.backend, self.core, small, mode))
+
+
+def _present(matrices: Sequence[Any]) -> list[Any]:
+    return [matrix for matrix in matrices if matrix is not None]
+
+
+def _placed(arrays: Sequence[Array], pattern: Sequence[Any]) -> list[Array | None]:
+    """`arrays`, with None wherever `pattern` has it."""
+    remaining = iter(arrays)
+    return [None if item is None else next(remaining) for item in pattern]
+
+
+def _product(xp: Any, a: Array | None, b: Array | None) -> Array:
+    """The product of two matrices, where None is the identity."""
+    if a is None or b is None:
+        return b if a is None else a
+    return xp.matmul(a, b)
+
+
+def _check_shapes(core: tuple[int, ...], factors: Sequence[Array | None]) -> None:
+    batch_dims = len(core) - len(factors)
+    if batch_dims < 0 or 0 in core:
+        raise ValueError(
+            f"core must have a mode that is not empty for each of the {len(factors)} factors, "
+            f"got shape {core}"
+        )
+    for mode, factor in enumerate(factors):
+        if factor is None:
+            continue
+        shape, batch, rank = tuple(factor.shape), core[:batch_dims], core[batch_dims + mode]
+        if len(shape) != batch_dims + 2 or shape[:-2] != batch:
+            raise ValueError(
+                f"factors must hold a matrix or None for each mode of the core, of shape {core}; "
+                f"got {len(factors)}, and factors[{mode}] has shape {shape}"
+            )
+        if shape[-1] != rank or shape[-2] == 0:
+            raise ValueError(
+                f"factors[{mode}] must have {rank} columns to match the core's shape {core}, "
+                f"and at least one row; got shape {shape}"
+            )
+
+
+def _checked_basis(backend: Backend, matrix: Array, shape: tuple[int, ...], mode: int) -> Array:
+    """An invertible matrix for each model of a batch."""
+    xp = backend.xp
+    if tuple(matrix.shape) not in (shape, shape[-2:]):
+        raise ValueError(f"matrices[{mode}] must have shape {shape}, got {tuple(matrix.shape)}")
+    if not backend.is_traced(matrix):
+        # The scale of a row does not matter: it only moves between the core and the factor.
+        rows = backend.detach(matrix) / peak(backend, matrix, (-1,))
+        finite = bool(xp.all(xp.isfinite(rows)))
+        if not finite or bool(xp.any(xp.linalg.matrix_rank(rows) < shape[-1])):
+            raise ValueError(f"matrices[{mode}] must be finite and invertible, but is singular")
+    return xp.broadcast_to(matrix, shape)

@@ -1,0 +1,125 @@
+"""Diagonal and symmetric tensors."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from nmode import checks
+from nmode.algebra.arguments import as_floats
+from nmode.algebra.arrays import working_dtype
+from nmode_backends import Array, Backend, common_backend
+
+# Entries that are equal but for the order of their sums differ by less than this many eps.
+_ROUNDING = 32
+
+
+def diagonal_tensor(values: Array, ndim: int) -> Array:
+    """Return the cubical tensor of order `ndim` with `values` at (i, ..., i), and zero elsewhere.
+
+    Example:
+        >>> import nmode
+        >>> nmode.diagonal_tensor([1, 2], 3)[1]
+        array([[0, 0],
+               [0, 2]])
+    """
+    backend, (values,) = common_backend((values,))
+    if values.ndim != 1:
+        raise ValueError(f"values must be a vector, got shape {tuple(values.shape)}")
+    return superdiagonal(backend, values, checks.integer(ndim, "ndim", 1))
+
+
+def superdiagonal(backend: Backend, values: Array, ndim: int) -> Array:
+    """A diagonal tensor for each vector in a stack."""
+    xp, (*batch, size) = backend.xp, values.shape
+    checks.order(ndim, "the diagonal tensor")
+    shape = (*batch, *[size] * ndim)
+    checks.dense_size(shape, "the diagonal tensor")
+    step = sum(size**power for power in range(ndim))
+    gaps = xp.zeros((*batch, size, step - 1), dtype=values.dtype, device=values.device)
+    flat = xp.reshape(xp.concat([values[..., None], gaps], axis=-1), (*batch, size * step))
+    return xp.reshape(flat[..., : size**ndim], shape)
+
+
+def is_diagonal(x: Array) -> bool:
+    """Return whether all entries of `x` off the positions (i, ..., i) are exactly zero.
+
+    Example:
+        >>> import nmode
+        >>> nmode.is_diagonal([[1, 0, 0], [0, 2, 0]])
+        True
+    """
+    backend, (x,) = common_backend((x,))
+    xp = backend.xp
+    positions = xp.arange(min(x.shape, default=0), device=x.device)
+    diagonal = x[(positions,) * x.ndim]
+    return _truth(backend, xp.count_nonzero(x != 0) == xp.count_nonzero(diagonal))
+
+
+def symmetrize(x: Array, modes: Sequence[int] | None = None) -> Array:
+    """Return the mean of `x` over all permutations of `modes`: the nearest symmetric tensor.
+
+    Args:
+        x: A tensor. Complex entries are not conjugated.
+        modes: Modes of equal size; by default all.
+
+    Example:
+        >>> import nmode
+        >>> nmode.symmetrize([[1, 2], [4, 5]])
+        array([[1., 3.],
+               [3., 5.]])
+    """
+    backend, (x,) = as_floats((x,), "x")
+    chosen = _chosen(x, modes)
+    if not _same_size(x, chosen):
+        raise ValueError(
+            f"modes {chosen} of x must have the same size, got shape {tuple(x.shape)}"
+        )
+    # A tensor symmetric in k modes needs only k swaps to become symmetric in one more.
+    for count, mode in enumerate(chosen[1:], start=1):
+        share = x / (count + 1)
+        x = sum([_swapped(backend.xp, share, mode, other) for other in chosen[:count]], share)
+    return x
+
+
+def is_symmetric(x: Array, modes: Sequence[int] | None = None) -> bool:
+    """Return whether no permutation of `modes`, by default all, changes `x`.
+
+    Floating entries may differ by rounding: 32 eps of the largest one.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> x = nmode.outer([[1, 2], [1, 2], [3, 4]])
+        >>> nmode.is_symmetric(x), nmode.is_symmetric(x, (0, 1))
+        (False, True)
+    """
+    backend, (x,) = common_backend((x,))
+    xp, chosen = backend.xp, _chosen(x, modes)
+    if not _same_size(x, chosen):
+        return False
+    if len(chosen) < 2 or 0 in x.shape:
+        return True
+    swaps = [_swapped(xp, x, a, b) for a, b in pairwise(chosen)]
+    if xp.isdtype(x.dtype, ("bool", "integral")):
+        return _truth(backend, xp.all(xp.stack([xp.all(x == y) for y in swaps])))
+    eps = float(xp.finfo(working_dtype(backend, x.dtype, x.device)).eps)
+    gap = xp.max(xp.stack([xp.max(xp.abs(x - y)) for y in swaps]))
+    return _truth(backend, gap <= _ROUNDING * eps * xp.max(xp.abs(x)))
+
+
+def _chosen(x: Array, modes: Any) -> tuple[int, ...]:
+    return tuple(range(x.ndim)) if modes is None else checks.modes(modes, x.ndim)
+
+
+def _same_size(x: Array, modes: Sequence[int]) -> bool:
+    return all(x.shape[a] == x.shape[b] for a, b in pairwise(modes))
+
+
+def _swapped(xp: Any, x: Array, a: int, b: int) -> Array:
+    axes = list(range(x.ndim))
+    axes[a], axes[b] = b, a
+    return xp.permute_dims(x, tuple(axes))
+
+
+def _truth(backend: Backend, flag: Array) -> Any:
+    """A Python bool, unless a compiler or vmap hides the value."""
+    return flag if backend.is_traced(flag) else bool(flag)

@@ -1,0 +1,114 @@
+"""Turns what a user puts in brackets, or passes as coordinates, into checked positions."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nmode import checks
+from nmode.algebra.arrays import moved_to
+from nmode_backends import Array, Backend, Device, common_backend
+
+
+def basic_index(key: Any, shape: Sequence[int]) -> tuple[list[range], tuple[int, ...]]:
+    """The range that `key` selects on each axis, and the shape of the result."""
+    ranges: list[range] = []
+    sizes = []
+    for part in _without_ellipsis(key, shape):
+        axis = len(ranges)
+        if part is None:
+            sizes.append(1)
+        elif isinstance(part, slice):
+            ranges.append(range(*part.indices(shape[axis])))
+            sizes.append(len(ranges[-1]))
+        else:
+            index = checks.index(_position(part), shape[axis], axis)
+            ranges.append(range(index, index + 1))
+    return ranges, tuple(sizes)
+
+
+def _without_ellipsis(key: Any, shape: Sequence[int]) -> list[Any]:
+    parts = list(key) if isinstance(key, tuple) else [key]
+    gaps = [n for n, part in enumerate(parts) if part is ...]
+    spare = len(shape) - len([part for part in parts if part is not None]) + len(gaps)
+    if len(gaps) > 1:
+        raise IndexError("an index can have only one ellipsis (...)")
+    if spare < 0:
+        raise IndexError(f"too many indices for a tensor of shape {tuple(shape)}")
+    gap = gaps[0] if gaps else len(parts)
+    return [*parts[:gap], *[slice(None)] * spare, *parts[gap + 1 :]]
+
+
+def _position(part: Any) -> int:
+    kind = str(getattr(part, "dtype", type(part).__name__))
+    if type(part) is int or ("int" in kind and getattr(part, "ndim", 0) == 0):
+        return operator.index(part)
+    raise TypeError(
+        f"an index must be an integer, a slice, None or ..., got {type(part).__name__}; "
+        "for scattered positions use entries(coords)"
+    )
+
+
+def take_ranges(xp: Any, x: Array, ranges: Sequence[range]) -> Array:
+    """Select one range on each leading axis of `x`."""
+    for axis, span in enumerate(ranges):
+        if span.step == 1 and len(span) == x.shape[axis]:
+            continue
+        first, last = (span[0], span[-1]) if len(span) else (0, -1)
+        cut = slice(min(first, last), max(first, last) + 1, abs(span.step)) if span else slice(0, 0)
+        x = x[(*[slice(None)] * axis, cut, ...)]
+        if span.step < 0:
+            x = xp.flip(x, axis=axis)
+    return x
+
+
+def checked_coords(coords: Any, shape: Sequence[int], backend: Backend, device: Device) -> Array:
+    """Return `coords` (ndim, ...) as non-negative int64 positions on the device."""
+    if isinstance(coords, (list, tuple)) and coords:
+        source, rows = common_backend(coords)
+        if any(row.shape != rows[0].shape for row in rows):
+            raise ValueError(f"coords must have rows of one length, got {[r.shape for r in rows]}")
+        coords = source.xp.stack(rows)
+    source, (coords,) = common_backend((coords,))
+    xp = source.xp
+    if coords.ndim == 0 or coords.shape[0] != len(shape):
+        raise ValueError(
+            f"coords must have shape ({len(shape)}, n), one row for each axis, "
+            f"got {tuple(coords.shape)}"
+        )
+    if 0 not in coords.shape and not xp.isdtype(coords.dtype, "integral"):
+        raise TypeError(f"coords must hold integers, got {coords.dtype}")
+    unsigned = xp.isdtype(coords.dtype, "unsigned integer")
+    coords = xp.astype(coords, xp.int64, copy=False)
+    if source.is_traced(coords) or _has_negatives(source, coords, shape, unsigned):
+        sizes = xp.asarray(shape, dtype=xp.int64, device=coords.device)
+        coords = xp.where(coords < 0, coords + sizes[(..., *[None] * (coords.ndim - 1))], coords)
+    return moved_to(coords, backend, device)
+
+
+def _has_negatives(backend: Backend, coords: Array, shape: Sequence[int], unsigned: bool) -> bool:
+    """Check the extremes of each row, which costs one read from the device."""
+    if 0 in coords.shape:
+        return False
+    xp, rows = backend.xp, backend.xp.reshape(coords, (len(shape), -1))
+    extremes = backend.to_numpy(xp.concat([xp.min(rows, axis=1), xp.max(rows, axis=1)]))
+    values = (extremes.astype(np.uint64) if unsigned else extremes).tolist()
+    for n, value in enumerate(values):
+        checks.index(value, shape[n % len(shape)], n % len(shape), "coords")
+    return bool(min(values) < 0)
+
+
+def flat_positions(coords: Sequence[Array], shape: Sequence[int]) -> Array:
+    """The positions of `coords` in a flattened C-ordered array of `shape`."""
+    positions = coords[0]
+    for row, size in zip(coords[1:], shape[1:], strict=True):
+        positions = positions * size + row
+    return positions
+
+
+def take_rows(xp: Any, x: Array, coords: Sequence[Array]) -> Array:
+    """The (n, ...) array x[coords[0], coords[1], ..., :]."""
+    lead = len(coords)
+    merged = x if lead == 1 else xp.reshape(x, (-1, *x.shape[lead:]))
+    return xp.take(merged, flat_positions(coords, x.shape[:lead]), axis=0)

@@ -1,0 +1,141 @@
+"""What CP and Tucker models share: both are a small array with a factor matrix for each mode."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from nmode import checks
+from nmode.algebra.arguments import as_floats
+from nmode.algebra.arrays import is_complex, real
+from nmode.algebra.norms import in_range, is_double, safe_root, wide_dtype
+from nmode.models.base import Model, fit_rows
+from nmode.models.info import FitInfo
+from nmode_backends import Array, Backend, Device, DType, asarray, common_backend
+
+
+class MultilinearModel(Model):
+    """A tensor that is linear in its coefficients, the weights or the core, and in each factor."""
+
+    factors: tuple[Any, ...]
+    info: FitInfo | None
+
+    @abstractmethod
+    def _hold(self, coefficients: Array, factors: Sequence[Any], *notes: Any) -> None:
+        """Set the fields from arrays that fit together, and the info, names and labels."""
+
+    @abstractmethod
+    def _balanced(self) -> tuple[Array, Self]:
+        """A number, and the model divided by it, whose arrays have no huge or tiny scale."""
+
+    @abstractmethod
+    def _inner_with(self, other: Any) -> Array:
+        """`_inner`, given the same working type and, for a model, the same batch axes."""
+
+    @abstractmethod
+    def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
+        """`_mttkrp` of one tensor, given the same working type."""
+
+    @property
+    def _notes(self) -> tuple[Any, ...]:
+        return self.info, self.mode_names, self.mode_labels
+
+    @classmethod
+    def _of(cls, coefficients: Array, factors: Sequence[Any], *notes: Any) -> Self:
+        """A model of arrays that need no check."""
+        model = object.__new__(cls)
+        model._hold(coefficients, factors, *(notes or (None, None, None)))
+        return model
+
+    def _map(self, function: Callable[[Array], Array]) -> Self:
+        factors = [None if factor is None else function(factor) for factor in self.factors]
+        return self._of(function(self._first_array), factors, *self._notes)
+
+    def _cast(self, dtype: DType) -> Self:
+        xp = self.backend.xp
+        return self if self.dtype == dtype else self._map(lambda array: xp.astype(array, dtype))
+
+    def to(self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None) -> Self:
+        """Return the model on another backend or device, or in another floating type.
+
+        Example:
+            >>> import nmode
+            >>> nmode.CPTensor(None, [[1, 2], [3, 4]]).to(dtype="float32")
+            CPTensor(shape=(2, 2), rank=1, dtype=float32, backend=numpy)
+        """
+        moved = super().to(backend, device=device)
+        if dtype is None:
+            return moved
+        xp, native = moved.backend.xp, asarray([], moved.backend, dtype=dtype).dtype
+        kinds = ["complex floating", *([] if is_complex(xp, moved.dtype) else ["real floating"])]
+        if not xp.isdtype(native, tuple(kinds)):
+            raise TypeError(f"dtype must be {' or '.join(kinds)} to hold this model, got {dtype}")
+        return moved._cast(native)
+
+    def _transposed(self, coefficients: Array, order: Sequence[int]) -> Self:
+        axes = [*range(self.batch_dims), *[self.batch_dims + mode for mode in order]]
+        names, labels = (
+            None if part is None else [part[axis] for axis in axes]
+            for part in (self.mode_names, self.mode_labels)
+        )
+        return self._of(coefficients, [self.factors[n] for n in order], None, names, labels)
+
+    def _checked_order(self, order: Any) -> tuple[int, ...]:
+        modes = checks.modes(order, len(self.factors), "order")
+        if len(modes) != len(self.factors):
+            raise ValueError(f"order must list all {len(self.factors)} modes, got {order}")
+        return modes
+
+    def transform(self, x_new: Any, mode: int = 0, *, mask: Any = None) -> Array:
+        """Return the rows that new slices along `mode` get in that mode's factor.
+
+        They are fitted by least squares with the rest of the model fixed, so the training data
+        gives back `factors[mode]`.
+
+        Args:
+            x_new: A tensor of the model's shape, but for any size in `mode`.
+            mode: The mode along which the slices are new.
+            mask: True where `x_new` is observed.
+        """
+        return fit_rows(self, x_new, mode, mask)
+
+    def _norm(self) -> Array:
+        # Gram matrices lose half the digits where components cancel, so they get the widest type.
+        backend, first = self.backend, self._first_array
+        xp, model = backend.xp, self._cast(wide_dtype(backend, first))
+        dtype = xp.float64 if is_double(xp, self.dtype) else xp.float32
+        if backend.on_host(first):
+            with np.errstate(all="ignore"):
+                squares = real(xp, model._inner_with(model))
+            if in_range(backend, squares, is_double(xp, model.dtype)):
+                return xp.astype(xp.sqrt(squares), dtype, copy=False)
+        scale, model = model._balanced()
+        return xp.astype(scale * safe_root(xp, real(xp, model._inner_with(model))), dtype)
+
+    def _inner(self, other: Any) -> Array:
+        if not isinstance(other, MultilinearModel):
+            _, (_, other) = as_floats((self._first_array, other), "x and y")
+            return self._cast(other.dtype)._inner_with(other)
+        if other.batch_dims != self.batch_dims:
+            return super()._inner(other)
+        dtype = as_floats((self._first_array, other._first_array), "x and y")[1][0].dtype
+        return self._cast(dtype)._inner_with(other._cast(dtype))
+
+    def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
+        if self.batch_dims:
+            return super()._mttkrp(factors, mode)
+        others = [factor for factor in factors if factor is not None]
+        _, (first, *others) = as_floats([self._first_array, *others], "x and factors")
+        return self._cast(first.dtype)._mttkrp_with([*others[:mode], None, *others[mode:]], mode)
+
+
+def model_arrays(values: Sequence[Any], name: str) -> list[Array]:
+    """The arrays of a model in one floating type. Half precision is kept if all have it."""
+    backend, arrays = as_floats(values, name)
+    if arrays[0] is not values[0]:
+        given = common_backend(values)[1]
+        dtype = given[0].dtype
+        if backend.xp.isdtype(dtype, "real floating") and all(x.dtype == dtype for x in given):
+            return given if backend.xp.finfo(dtype).bits < 32 else arrays
+    return arrays
