@@ -103,7 +103,9 @@ class TorchBackend(Backend):
             yield
 
     def tracks_gradient(self, x: Array) -> bool:
-        return x.requires_grad and torch.is_grad_enabled()
+        if x.requires_grad and torch.is_grad_enabled():
+            return True
+        return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
     def detach(self, x: Array) -> Array:
         return x.detach()

@@ -9,9 +9,9 @@ from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import conj
 from nmode.algebra.contraction import dense_mttkrp
 from nmode.models.base import Model
-from nmode.models.labels import split_labels
+from nmode.models.labels import aligned, split_labels
 from nmode.models.measurable import Measurable
-from nmode.operands.sparse import as_sparse
+from nmode.models.sparse import as_sparse
 from nmode_backends import Array, backend_of, common_backend, find_backend
 
 __all__ = ["inner", "mttkrp", "norm"]
@@ -49,7 +49,7 @@ def inner(x: Any, y: Any) -> Array:
         >>> float(nmode.inner([[1, 0], [0, 1]], nmode.CPTensor(None, [[1, 2], [3, 4]])))
         11.0
     """
-    x, y = _tensor(x), _tensor(y)
+    x, y = _tensor(x), _tensor(aligned(y, x, "y"))
     if not isinstance(x, Measurable) and not isinstance(y, Measurable):
         backend, (x, y) = as_floats((x, y), "x and y")
         _check_same_shape(x, y)

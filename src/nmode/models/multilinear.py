@@ -12,6 +12,7 @@ from nmode.algebra.arrays import is_complex, real
 from nmode.algebra.norms import in_range, is_double, safe_root, wide_dtype
 from nmode.models.base import Model, fit_rows
 from nmode.models.info import FitInfo
+from nmode.models.labels import aligned, mode_index
 from nmode_backends import Array, Backend, Device, DType, asarray, common_backend
 
 
@@ -87,7 +88,7 @@ class MultilinearModel(Model):
             raise ValueError(f"order must list all {len(self.factors)} modes, got {order}")
         return modes
 
-    def transform(self, x_new: Any, mode: int = 0, *, mask: Any = None) -> Array:
+    def transform(self, x_new: Any, mode: int | str = 0, *, mask: Any = None) -> Array:
         """Return the rows that new slices along `mode` get in that mode's factor.
 
         They are fitted by least squares with the rest of the model fixed, so the training data
@@ -95,10 +96,11 @@ class MultilinearModel(Model):
 
         Args:
             x_new: A tensor of the model's shape, but for any size in `mode`.
-            mode: The mode along which the slices are new.
+            mode: The mode along which the slices are new, by number or name.
             mask: True where `x_new` is observed.
         """
-        return fit_rows(self, x_new, mode, mask)
+        index = mode_index(self, mode)
+        return fit_rows(self, aligned(x_new, self, "x_new", self.batch_dims + index), index, mask)
 
     def _norm(self) -> Array:
         # Gram matrices lose half the digits where components cancel, so they get the widest type.
