@@ -105,9 +105,13 @@ class Backend:
 
     # Differentiation and mixed precision
 
-    def fitting(self, device: Device) -> AbstractContextManager[Any]:
-        """A context in which no graph is recorded and no product runs in lower precision."""
+    def computing(self, device: Device) -> AbstractContextManager[Any]:
+        """A context for work on `device`, in which no product runs in lower precision."""
         return nullcontext()
+
+    def fitting(self, device: Device) -> AbstractContextManager[Any]:
+        """A `computing` context in which no graph is recorded."""
+        return self.computing(device)
 
     def tracks_gradient(self, x: Array) -> bool:
         """Whether results computed from `x` are expected to carry a gradient."""

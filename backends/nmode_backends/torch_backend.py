@@ -1,7 +1,8 @@
 """The PyTorch adapter."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import array_api_compat.torch
 import numpy as np
@@ -97,9 +98,12 @@ class TorchBackend(Backend):
     def solve(self, matrices: Array, right_sides: Array) -> Array:
         return torch.linalg.solve_ex(matrices, right_sides).result
 
+    def computing(self, device: Device) -> AbstractContextManager[Any]:
+        return full_precision(device)
+
     @contextmanager
     def fitting(self, device: Device) -> Iterator[None]:
-        with torch.no_grad(), full_precision(device):
+        with torch.no_grad(), self.computing(device):
             yield
 
     def tracks_gradient(self, x: Array) -> bool:

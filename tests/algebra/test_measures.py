@@ -56,7 +56,7 @@ def test_norm_at_extreme_scales(on, kind, dtype, scale):
     _, unscaled = sample(on, np.random.default_rng(1), kind, dtype)
     result = on.numpy(nmode.norm(x))
     assert result.dtype == np.finfo(dtype).dtype
-    assert result / scale == pytest.approx(np.linalg.norm(unscaled), rel=20 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(result / scale, np.linalg.norm(unscaled), 20 * np.finfo(dtype).eps)
 
 
 def test_norm_of_models_whose_factors_have_opposite_scales(on):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.products import khatri_rao
+from nmode.algebra.matrix_products import khatri_rao
 from nmode.analysis.arguments import cp_model, tolerance
 from nmode.analysis.kruskal import (
     MAX_SEARCH,
