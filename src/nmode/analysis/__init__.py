@@ -1,5 +1,6 @@
 """Ranks, uniqueness, and the diagnostics by which a model is chosen and trusted."""
 
+from nmode.analysis.diagnostics import SliceDiagnostics, core_consistency, slice_diagnostics
 from nmode.analysis.identifiability import Uniqueness, uniqueness
 from nmode.analysis.kruskal import k_rank
 from nmode.analysis.matching import FactorMatch, factor_match
@@ -7,10 +8,13 @@ from nmode.analysis.multilinear import max_rank_bound, multilinear_rank
 
 __all__ = [
     "FactorMatch",
+    "SliceDiagnostics",
     "Uniqueness",
+    "core_consistency",
     "factor_match",
     "k_rank",
     "max_rank_bound",
     "multilinear_rank",
+    "slice_diagnostics",
     "uniqueness",
 ]

@@ -1,0 +1,174 @@
+"""The observed entries of a tensor, for analyses that need them one by one."""
+
+import math
+from abc import ABC, abstractmethod
+from functools import reduce
+from operator import mul
+from typing import Any
+
+import numpy as np
+
+from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real, real_dot
+from nmode.algebra.products import multiply_modes
+from nmode.models.cp import CPTensor
+from nmode.models.labels import Labels, aligned, split_labels
+from nmode.models.sparse import SparseTensor, as_sparse
+from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
+from nmode.operands.chunked import is_chunked
+from nmode.operands.dense import DenseOperand
+from nmode.operands.intake import take_in
+from nmode.operands.masked import MaskedOperand
+from nmode.progress import Progress
+from nmode_backends import Array
+
+# A sparse tensor of up to this many cells is analysed as a dense one.
+SMALL_CELLS = 2**22
+
+
+def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
+    """The operand of any data, taken in without a progress bar."""
+    return take_in(x, Progress("", None, False), mask, batch_dims).operand
+
+
+def observe(x: Any, mask: Any, dense_cells: int = SMALL_CELLS) -> "Observations":
+    """Check `x`, and find its observed entries. Sparse zeros are made dense up to `dense_cells`."""
+    x, labels = split_labels(x)
+    x = np.asarray(x) if isinstance(x, np.memmap) else x
+    mask = split_labels(aligned(mask, labels, "mask"))[0]
+    if (sparse := as_sparse(x)) is not None:
+        if math.prod(sparse.shape) > (SMALL_CELLS if sparse.fill_value else dense_cells):
+            return SparseObservations(sparse, operand_of(sparse, mask), labels)
+        x = sparse.to_dense()
+    if is_chunked(x):
+        raise TypeError("x must be in memory for this analysis; pass x.compute(), or a part of it")
+    return DenseObservations(operand_of(x, mask), labels)
+
+
+class Observations(ABC):
+    """Like the operand's, all methods answer for `x / scale`, and take models of that.
+
+    Attributes:
+        count: The number of observed entries.
+    """
+
+    def __init__(self, operand: Operand, labels: Labels) -> None:
+        self.operand, self.labels = operand, labels
+        self.backend, self.xp = operand.backend, operand.xp
+        self.count = math.prod(operand.shape) - operand.missing
+
+    @abstractmethod
+    def residual(self, model: CPTensor) -> Any:
+        """The data minus the model where something was observed, and zero elsewhere."""
+
+    @abstractmethod
+    def slice_squares(self, model: CPTensor | TuckerTensor, mode: int) -> tuple[Array, Array]:
+        """For each slice of a mode, its squared residual and its number of observed entries."""
+
+    @abstractmethod
+    def split(self, numbers: np.ndarray) -> tuple[Any, Array, Array]:
+        """Hold out the observed entries with these numbers.
+
+        Returns the tensor with holes in their place, their coordinates and their values.
+        """
+
+
+class DenseObservations(Observations):
+    """The entries of an array."""
+
+    operand: DenseOperand
+
+    def _in_mode_order(self, stored: Array) -> Array:
+        return permute_modes(self.xp, stored, inverse_order(self.operand.order))
+
+    def _observed(self) -> Array:
+        if isinstance(self.operand, MaskedOperand):
+            return self._in_mode_order(self.operand.observed != 0)
+        return self.xp.ones(self.operand.shape, dtype=self.xp.bool, device=self.operand.device)
+
+    def _values(self) -> Array:
+        return self._in_mode_order(self.operand.data * self.operand.gain)
+
+    def residual(self, model: CPTensor) -> Array:
+        difference = self._values() - model.to_dense()
+        return self.xp.where(self._observed(), difference, self.xp.zeros_like(self.operand.gain))
+
+    def slice_squares(self, model: CPTensor | TuckerTensor, mode: int) -> tuple[Array, Array]:
+        xp, operand, axis = self.xp, self.operand, self.operand.order.index(mode)
+        size, wide = operand.shape[mode], operand.scale.dtype
+        squares = xp.zeros(size, dtype=wide, device=operand.device)
+        for block, residual in operand.residual_blocks(model):
+            runs = xp.reshape(residual, (math.prod(residual.shape[:axis]), residual.shape[axis], -1))
+            sums = real_dot(xp, runs, runs) if runs.shape[-1] > 1 else xp.abs(runs[..., 0]) ** 2
+            squares[block[axis]] += xp.sum(sums, axis=0, dtype=wide)
+        if not operand.missing:
+            return squares, xp.full_like(squares, self.count // size, dtype=xp.int64)
+        others = tuple(n for n in range(len(operand.shape)) if n != mode)
+        return squares, xp.astype(xp.count_nonzero(self._observed(), axis=others), xp.int64)
+
+    def split(self, numbers: np.ndarray) -> tuple[Array, Array, Array]:
+        xp, backend, shape, device = self.xp, self.backend, self.operand.shape, self.operand.device
+        kept = backend.to_numpy(self._observed()).flatten()
+        cells = np.flatnonzero(kept)[numbers] if self.operand.missing else numbers
+        kept[cells] = False
+        values = xp.reshape(self._values(), (-1,))
+        rest = xp.where(backend.from_numpy(kept, device), values, xp.full_like(values[:1], math.nan))
+        coords = backend.from_numpy(np.stack(np.unravel_index(cells, shape)), device)
+        return xp.reshape(rest, shape), coords, xp.take(values, backend.from_numpy(cells, device))
+
+
+class SparseObservations(Observations):
+    """The entries of a sparse tensor that is too large to be made dense."""
+
+    def __init__(self, x: SparseTensor, operand: Operand, labels: Labels) -> None:
+        super().__init__(operand, labels)
+        xp = self.xp
+        values = xp.astype(self.backend.detach(x.values), operand.dtype)
+        (stored,) = xp.nonzero(~xp.isnan(values))
+        if not x.fill_value and operand.missing:
+            raise ValueError("x is sparse with both zeros and NaN; give it fill_value=nan instead")
+        self.coords = xp.take(x.coords, stored, axis=1)
+        self.values = xp.take(values, stored) / xp.astype(operand.scale, operand.dtype)
+
+    def residual(self, model: CPTensor) -> SparseTensor:
+        difference = self.values - model.entries(self.coords)
+        return SparseTensor(self.coords, difference, self.operand.shape)
+
+    def slice_squares(self, model: CPTensor | TuckerTensor, mode: int) -> tuple[Array, Array]:
+        xp, index, size = self.xp, self.coords[mode, :], self.operand.shape[mode]
+        model = model.to(dtype=xp.result_type(model.dtype, self.operand.scale.dtype))
+        fitted, by_slice = model.entries(self.coords), self.backend.sparse.segment_sum
+        squares = by_slice(index, xp.abs(self.values - fitted) ** 2, size)
+        if self.operand.missing:
+            return squares, by_slice(index, xp.ones_like(index), size)
+        at_zeros = _slice_energies(model, mode) - by_slice(index, xp.abs(fitted) ** 2, size)
+        counts = xp.full_like(squares, float(self.count // size))  # int64 may be too short
+        return squares + xp.clip(at_zeros, 0.0), counts
+
+    def split(self, numbers: np.ndarray) -> tuple[SparseTensor, Array, Array]:
+        xp, device = self.xp, self.operand.device
+        kept = self.backend.from_numpy(np.delete(np.arange(self.count), numbers), device)
+        held = self.backend.from_numpy(numbers, device)
+        rest = xp.take(self.coords, kept, axis=1), xp.take(self.values, kept), self.operand.shape
+        return (
+            SparseTensor(*rest, fill_value=math.nan),
+            xp.take(self.coords, held, axis=1),
+            xp.take(self.values, held),
+        )
+
+
+def _slice_energies(model: CPTensor | TuckerTensor, mode: int) -> Array:
+    """The squared norm of each of a model's slices, from the Gram matrices of its factors."""
+    xp, rows = model.backend.xp, model.factors[mode]
+    grams = [
+        None if n == mode or factor is None else adjoint(xp, factor) @ factor
+        for n, factor in enumerate(model.factors)
+    ]
+    if isinstance(model, CPTensor):
+        rows = rows * model.weights
+        middle = reduce(mul, [gram for gram in grams if gram is not None])
+    else:
+        others = [n for n in range(model.ndim) if n != mode]
+        weighted = multiply_modes(model.backend, model.core, grams)
+        middle = xp.tensordot(conj(xp, model.core), weighted, axes=(others, others))
+    return real(xp, xp.linalg.diagonal(middle) if rows is None else xp.vecdot(rows, rows @ middle.mT))

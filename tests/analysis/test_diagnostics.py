@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nmode
+from nmode.analysis.observations import SMALL_CELLS
+from tests.reference import cp_dense, normal
+
+
+def noisy(rng, shape=(8, 7, 6), rank=3, dtype=np.float64):
+    weights = rng.uniform(1, 2, rank).astype(dtype)
+    factors = [normal(rng, (size, rank), dtype) for size in shape]
+    return cp_dense(factors, weights) + normal(rng, shape, dtype), (weights, factors)
+
+
+def defined_consistency(x, pair):
+    weights, (first, *others) = pair
+    core = x
+    for factor in (first * weights, *others):
+        core = np.tensordot(core, np.linalg.pinv(factor), (0, 1))
+    core[np.diag_indices(len(weights), x.ndim)] -= 1
+    return 100 * (1 - np.sum(np.abs(core) ** 2) / len(weights))
+
+
+def defined_residuals(x, fitted, mode):
+    squares = np.moveaxis(np.abs(x - fitted) ** 2, mode, 0).reshape(x.shape[mode], -1)
+    return np.sqrt(np.nanmean(squares, axis=1))
+
+
+@pytest.mark.parametrize(("shape", "rank"), [((8, 7, 6), 3), ((3, 7, 6), 5), ((5, 4, 3, 4), 2)])
+def test_diagnostics_are_those_of_tlviz(on, rng, shape, rank):
+    tlviz = pytest.importorskip("tlviz")
+    x, pair = noisy(rng, shape, rank)
+    expected = tlviz.model_evaluation.core_consistency(pair, x)
+    assert nmode.core_consistency(on(x), pair) == pytest.approx(expected)
+    found = nmode.slice_diagnostics(on(x), pair, 1)
+    table = tlviz.outliers.compute_outlier_info(pair, x, normalise_sse=False, mode=1)
+    on.assert_close(found.leverage, table["Leverage score"])
+    squares = on.numpy(found.residual) ** 2 * on.numpy(found.observed)
+    np.testing.assert_allclose(squares, table["Slabwise SSE"])
+
+
+@given(
+    st.lists(st.integers(1, 5), min_size=2, max_size=5),
+    st.integers(1, 4),
+    st.sampled_from([np.float64, np.complex128]),
+    st.sampled_from("CF"),
+    st.booleans(),
+)
+def test_diagnostics_follow_their_definitions(on, shape, rank, dtype, order, holes):
+    rng = np.random.default_rng(0)
+    x, pair = noisy(rng, shape, rank, dtype)
+    x, fitted = np.asarray(x, order=order), cp_dense(pair[1], pair[0])
+    if holes and min(shape) > 1:
+        x[(0,) * len(shape)] = np.nan
+    model = nmode.CPTensor(on(pair[0]), [on(factor) for factor in pair[1]])
+    expected = defined_consistency(np.where(np.isnan(x), fitted, x), pair)
+    assert nmode.core_consistency(on(x), model) == pytest.approx(expected, abs=1e-6)
+    for mode, factor in enumerate(pair[1]):
+        found = nmode.slice_diagnostics(on(x), model, mode - len(shape))
+        on.assert_close(found.residual, defined_residuals(x, fitted, mode))
+        on.assert_close(found.leverage, np.diag(factor @ np.linalg.pinv(factor)).real)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(np.float32, 1e-25), (np.float32, 1e20), (np.float64, 1e200)]
+)
+def test_any_scale(on, rng, dtype, scale):
+    x, (weights, factors) = noisy(rng, dtype=dtype)
+    scaled = on(x * scale), (weights * scale, factors)
+    expected = defined_consistency(x, (weights, factors))
+    assert nmode.core_consistency(*scaled) == pytest.approx(expected, abs=1e-3)
+    residual = nmode.slice_diagnostics(*scaled).residual
+    assert on.numpy(residual).dtype == dtype
+    on.assert_close(residual, defined_residuals(x, cp_dense(factors, weights), 0) * scale, 1e-5)
+
+
+def test_hidden_values_have_no_effect_and_an_empty_slice_has_no_residual(on, rng):
+    x, pair = noisy(rng)
+    observed = rng.random(x.shape) < 0.8
+    observed[2] = False
+    holes, masked = on(np.where(observed, x, np.nan)), on(np.where(observed, x, -999))
+    assert nmode.core_consistency(masked, pair, mask=observed) == nmode.core_consistency(holes, pair)
+    found = nmode.slice_diagnostics(masked, pair, mask=observed)
+    assert on.numpy(found.observed).tolist() == observed.sum(axis=(1, 2)).tolist()
+    assert np.flatnonzero(np.isnan(on.numpy(found.residual))).tolist() == [2]
+
+
+def test_residuals_of_a_tensor_of_many_blocks(rng):
+    x, (weights, factors) = noisy(rng, (2, 700, 400), 2)
+    for mode in range(3):
+        found = nmode.slice_diagnostics(x, (weights, factors), mode)
+        expected = defined_residuals(x, cp_dense(factors, weights), mode)
+        np.testing.assert_allclose(found.residual, expected)
+
+
+@pytest.mark.parametrize("fill", [0, np.nan])
+@pytest.mark.parametrize("shape", [(8, 7, 6), (8, 7, SMALL_CELLS // 56 + 1)])
+def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, shape, fill):
+    coords = rng.integers(6, size=(3, 200))
+    values = on_native(normal(rng, 200, np.complex128))
+    x = nmode.SparseTensor(coords, values, shape, fill_value=fill)
+    factors = [normal(rng, (size, 2), np.complex128) for size in shape]
+    cp, dense = nmode.CPTensor(None, factors), x.to_dense()
+    assert nmode.core_consistency(x, cp) == pytest.approx(nmode.core_consistency(dense, cp))
+    tucker = nmode.TuckerTensor(normal(rng, (2, 7, 2), np.complex128), [factors[0], None, factors[2]])
+    for model, mode in [(cp, 0), (tucker, 0), (tucker, 1)]:
+        found, expected = (nmode.slice_diagnostics(y, model, mode).residual for y in (x, dense))
+        np.testing.assert_allclose(on_native.numpy(found), on_native.numpy(expected))
+
+
+def test_tucker_models(on, rng):
+    x, core, factor = normal(rng, (6, 5, 4)), normal(rng, (2, 5, 4)), normal(rng, (6, 2))
+    model = nmode.TuckerTensor(core, [factor, None, None])
+    found = nmode.slice_diagnostics(on(x), model)
+    on.assert_close(found.residual, defined_residuals(x, np.tensordot(factor, core, 1), 0))
+    on.assert_close(nmode.slice_diagnostics(on(x), model, 1).leverage, np.ones(5))
+
+
+def test_labelled_data_is_matched_by_name_and_label(rng):
+    xarray = pytest.importorskip("xarray")
+    x, pair = noisy(rng)
+    data = xarray.DataArray(x, dims=list("ijk"), coords={"k": list("abcdef")})
+    model = nmode.CPTensor(*pair, mode_names=list("ijk"), mode_labels=[None, None, list("abcdef")])
+    shuffled = data.transpose("k", "i", "j")[::-1]
+    assert nmode.core_consistency(shuffled, model) == pytest.approx(defined_consistency(x, pair))
+    for found in (nmode.slice_diagnostics(*both, "k") for both in [(shuffled, model), (data, pair)]):
+        assert (found.mode, found.mode_name, list(found.labels)) == (2, "k", list("abcdef"))
+        np.testing.assert_allclose(found.residual, defined_residuals(x, model.to_dense(), 2))
+
+
+@pytest.mark.parametrize("diagnostic", [nmode.core_consistency, nmode.slice_diagnostics])
+def test_a_model_that_does_not_suit_the_data_is_refused(rng, diagnostic):
+    x, (weights, factors) = noisy(rng)
+    with pytest.raises(ValueError, match="model must have the shape of x"):
+        diagnostic(x[1:], (weights, factors))
+    with pytest.raises(ValueError, match="model must hold finite"):
+        diagnostic(x, (weights * np.nan, factors))
+    with pytest.raises(TypeError, match="model is complex"):
+        diagnostic(x, (weights, [1j * factor for factor in factors]))
