@@ -49,15 +49,14 @@ def test_permuting_and_rescaling_components_keeps_the_tensor(on, rng):
     on.assert_close(model.to_dense(), cp_dense([a, b, c]))
 
 
-def test_starts_agree_on_a_tensor_but_not_on_a_matrix(on_native):
-    def agreement(shape):
-        x = on_native(cp_dense(random_factors(shape, 3)))
-        fits = [nmode.cp_als(x, 3, init="random", seed=seed) for seed in (1, 2)]
-        assert max(fit.info.error for fit in fits) < 1e-8
-        return nmode.factor_match(*fits).score
-
-    assert agreement((6, 5, 4)) > 0.9999
-    assert agreement((6, 5)) < 0.9
+def test_factors_can_be_mixed_in_a_matrix_but_not_in_a_tensor(on_native, rng):
+    a, b, c = random_factors((6, 5, 4), 3)
+    mixing = normal(rng, (3, 3))
+    mixed = [a @ mixing, b @ np.linalg.inv(mixing).T]
+    np.testing.assert_allclose(cp_dense(mixed), cp_dense([a, b]))
+    assert nmode.factor_match((None, mixed), (None, [a, b])).score < 0.9
+    fitted = nmode.cp_als(on_native(cp_dense([a, b, c])), 3, init=(None, [*mixed, c]))
+    assert nmode.factor_match(fitted, (None, [a, b, c])).score > 0.9999
 
 
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=2), st.integers(1, 8))

@@ -140,8 +140,7 @@ def slice_diagnostics(x: Any, model: Any, mode: int | str = 0, *, mask: Any = No
 def _leverage(xp: Any, model: CPTensor | TuckerTensor, mode: int) -> Array:
     factor = model.factors[mode]
     if factor is None:
-        real_type = xp.finfo(model.dtype).dtype
-        return xp.ones(model.shape[mode], dtype=real_type, device=model.device)
+        return xp.abs(xp.ones(model.shape[mode], dtype=model.dtype, device=model.device))
     peaks = xp.max(xp.abs(factor), axis=0)
     u, _, _, kept = _truncated_svd(xp, factor / nonzero_or_one(xp, peaks))
     return real_dot(xp, u, u * kept)
