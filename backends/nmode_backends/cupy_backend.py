@@ -38,7 +38,7 @@ class CupyBackend(Backend):
     def contiguous(self, x: Array) -> Array:
         return cupy.asarray(x, order="C")
 
-    def fitting(self, device: Device) -> AbstractContextManager[Any]:
+    def computing(self, device: Device) -> AbstractContextManager[Any]:
         # CuPy launches kernels on the current card, whichever one holds the data.
         context: AbstractContextManager[Any] = cupy.cuda.Device(device.id)
         return context

@@ -36,11 +36,31 @@ class Partial:
         lead = self.factors[0].shape[:-1]
         if after:
             rows = row_khatri_rao(xp, after)
-            values = xp.reshape(values, (*lead, -1, rows.shape[-1])) @ rows[..., None]
+            values = xp.matmul(xp.reshape(values, (*lead, -1, rows.shape[-1])), rows[..., None])
         if before:
             rows = row_khatri_rao(xp, before)
-            values = rows[..., None, :] @ xp.reshape(values, (*lead, rows.shape[-1], -1))
+            values = xp.matmul(rows[..., None, :], xp.reshape(values, (*lead, rows.shape[-1], -1)))
         return xp.reshape(values, (*lead, -1))
+
+
+def contract(xp: Any, x: Array, factors: Sequence[Array], axes: range, gain: Array = None) -> Partial:
+    """One pass over `x`, whose last axes are those of `factors`. `gain` is (*batch, 1, 1)."""
+    batch, shape = x.shape[: -len(factors)], x.shape[-len(factors) :]
+    used = list(factors[axes.start : axes.stop])
+    rows = row_khatri_rao(xp, used if gain is None else [used[0] * gain, *used[1:]])
+    lead, size = rows.shape[:-1], rows.shape[-1]
+    if len(lead) > len(batch) + 1:  # several starts share one matmul
+        rows = xp.reshape(rows, (*batch, -1, size))
+    before, after = shape[: axes.start], shape[axes.stop :]
+    left, right = math.prod(before), math.prod(after)
+    if left == 1:
+        values = xp.matmul(rows, xp.reshape(x, (*batch, size, right)))
+    elif right == 1:
+        values = xp.matmul(rows, xp.reshape(x, (*batch, left, size)).mT)
+    else:
+        stacked = xp.matmul(rows[..., None, :, :], xp.reshape(x, (*batch, left, size, right)))
+        values = xp.moveaxis(stacked, -3, -2)
+    return Partial(axes, used, xp.reshape(values, (*lead, *before, *after)))
 
 
 class DimensionTree:
@@ -68,7 +88,7 @@ class DimensionTree:
             axes, step = plan_contraction(self.shape, self.order, mode, columns)
             if step < self.shape[0]:
                 return self._in_blocks(factors, axis, axes, step)
-            self.partial = self.contract(self.x, factors, axes)
+            self.partial = contract(self.xp, self.x, factors, axes, self.gain)
         return self.partial.finish(self.xp, factors, axis)
 
     def _in_blocks(self, factors: list[Array], axis: int, axes: range, step: int) -> Array:
@@ -78,24 +98,6 @@ class DimensionTree:
             rows = slice(start, min(start + step, self.shape[0]))
             block = self.x[(..., rows, *[slice(None)] * (len(self.shape) - 1))]
             cut = [factors[0][..., rows] if axis else None, *factors[1:]]
-            part = self.contract(block, cut, axes).finish(self.xp, cut, axis)
+            part = contract(self.xp, block, cut, axes, self.gain).finish(self.xp, cut, axis)
             parts.append(parts.pop() + part if axis and parts else part)
         return self.xp.concat(parts, axis=-1)
-
-    def contract(self, x: Array, factors: list[Array], axes: range) -> Partial:
-        """One pass over the data."""
-        xp, batch, shape = self.xp, self.batch, x.shape[len(self.batch) :]
-        used = factors[axes.start : axes.stop]
-        rows = row_khatri_rao(xp, used if self.gain is None else [used[0] * self.gain, *used[1:]])
-        lead, size = rows.shape[:-1], rows.shape[-1]
-        rows = xp.reshape(rows, (*batch, -1, size))  # several starts share one matmul
-        before, after = shape[: axes.start], shape[axes.stop :]
-        left, right = math.prod(before), math.prod(after)
-        if left == 1:
-            values = rows @ xp.reshape(x, (*batch, size, right))
-        elif right == 1:
-            values = rows @ xp.reshape(x, (*batch, left, size)).mT
-        else:
-            stacked = rows[..., None, :, :] @ xp.reshape(x, (*batch, left, size, right))
-            values = xp.moveaxis(stacked, -3, -2)
-        return Partial(axes, used, xp.reshape(values, (*lead, *before, *after)))

@@ -29,7 +29,7 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         array = xp.astype(moved_to(array, backend, operand.device), operand.dtype, copy=False)
         return xp.reshape(array, (*operand.batch, *array.shape[model.batch_dims :]))
 
-    with backend.fitting(operand.device):
+    with backend.computing(operand.device):
         # The unknowns are the rows times `sizes`, beside factors with unit columns.
         factors = [beside_data(factor).mT for factor in model.factors]
         weights = sizes = beside_data(model.weights)

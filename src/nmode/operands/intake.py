@@ -47,7 +47,7 @@ def take_in(x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0, k
     backend, (x,) = common_backend([x])
     batch_dims = checks.tensor_shape(x.shape, batch_dims)
     tracked = x if backend.tracks_gradient(x) else None
-    with backend.fitting(x.device):
+    with backend.computing(x.device):
         operand = in_memory_operand(backend, x if keep_graph else backend.detach(x), masks, batch_dims)
     return Intake(operand, tuple(x.shape[:batch_dims]), labels, tracked)
 
