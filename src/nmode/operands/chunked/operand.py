@@ -1,0 +1,151 @@
+"""A tensor on disk or on Dask, whose contractions are sums of those of its blocks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+
+from nmode import checks
+from nmode.models.cp import CPTensor
+from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
+from nmode.operands.chunked import storage
+from nmode.operands.chunked.blocks import Job, Region, ranges
+from nmode.operands.chunked.partials import Contractions, Projections, layout, projecting
+from nmode.operands.chunked.passes import Passes
+from nmode.operands.chunked.tiles import assembled
+from nmode.operands.dense import DenseOperand
+from nmode.operands.in_memory import in_memory_operand
+from nmode.progress import Progress
+from nmode_backends import Array, backend_of
+
+
+class ChunkedOperand(Operand):
+    """A tensor that is never in one place. Its norm and holes are found by the first pass."""
+
+    streamed = True
+
+    def __init__(self, passes: Passes, shape: tuple[int, ...]) -> None:
+        self.backend, self.shape = backend_of(passes.like), shape
+        self.dtype, self.device = passes.like.dtype, passes.like.device
+        self._passes = passes
+        self._contractions, self._projections = Contractions(passes), Projections(passes)
+
+    @cached_property
+    def scale(self) -> Array:  # type: ignore[override]
+        return self._wide(self._passes.survey().norm or 1.0)
+
+    @cached_property
+    def energy(self) -> Array:  # type: ignore[override]
+        return self._wide(float(self._passes.survey().norm > 0))
+
+    @cached_property
+    def missing(self) -> int:  # type: ignore[override]
+        return self._passes.survey().missing
+
+    def _wide(self, value: float) -> Array:
+        wide = self.backend.widest_float(self.device)
+        return self.xp.asarray(value, dtype=wide, device=self.device)
+
+    @property
+    def pass_cost(self) -> int:
+        return math.prod(self.shape)
+
+    def unobserved_slices(self) -> Sequence[np.ndarray]:
+        seen = self._passes.survey().seen
+        return [~slices for slices in assembled(np, seen)] if self.missing else []
+
+    def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
+        return (self._contractions(factors, mode)[0] for mode in modes)
+
+    def normal_matrices(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
+        if not self.missing:
+            return super().normal_matrices(factors, modes)
+        pairs = self._contractions.pairs
+        return (pairs.matrices(self._contractions(factors, mode)[1]) for mode in modes)
+
+    def project(self, bases: Sequence[Array | None]) -> Array:
+        return self._projections(bases)
+
+    def project_each(self, choices: Sequence[Sequence[Array | None]]) -> list[Array]:
+        layouts = [layout(bases) for bases in choices]
+        return self._passes.linear(self._job(partial(projecting, choices)), layouts)
+
+    def forget(self) -> None:
+        self._projections = Projections(self._passes)
+
+    def gram(self, mode: int, basis: Array | None = None) -> Array:
+        return self._total(lambda region: methodcaller("gram", mode, basis), whole=mode)
+
+    def gram_product(self, mode: int, vectors: Array) -> Array:
+        return self._total(lambda region: methodcaller("gram_product", mode, vectors), whole=mode)
+
+    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+        return self._total(lambda region: methodcaller("squared_residual", _part(model, region)))
+
+    def residual(self, model: TuckerTensor) -> Operand:
+        return _Residual(self, model)
+
+    def _total(self, job: Job, whole: int | None = None) -> Array:
+        """The sum of one array from each block."""
+        job = self._job(job)
+        return self._passes.add_up(lambda region: partial(_listed, job(region)), [()], whole)[0]
+
+    def _job(self, job: Job) -> Job:
+        return job
+
+
+class _Residual(ChunkedOperand):
+    """The tensor minus a model, which each pass forms anew, a block at a time."""
+
+    def __init__(self, data: ChunkedOperand, model: TuckerTensor) -> None:
+        super().__init__(data._passes, data.shape)
+        self._data, self._model = data, model
+        self._passes.survey()
+
+    @cached_property
+    def energy(self) -> Array:  # type: ignore[override]
+        return self._data.squared_residual(self._model)
+
+    def project(self, bases: Sequence[Array | None]) -> Array:
+        return self.project_each([bases])[0]
+
+    def _job(self, job: Job) -> Job:
+        return lambda region: partial(_on_residual, _part(self._model, region), job(region))
+
+
+def _part(model: Any, region: Region) -> Any:
+    items = [range(size) for size in model.shape[: model.batch_dims]]
+    return model.section([*items, *ranges(region)])
+
+
+def _listed(function: Callable[[DenseOperand], Array], block: DenseOperand) -> list[Array]:
+    return [function(block)]
+
+
+def _on_residual(model: TuckerTensor, function: Callable[..., Any], block: DenseOperand) -> Any:
+    return function(block.residual(model))
+
+
+def chunked_operand(x: Any, masks: Sequence[Any], batch_dims: Any, progress: Progress) -> Operand:
+    """The operand of `x` and its masks. What is on disk and fits one block is simply read."""
+    shape = storage.known_shape(x)
+    batch_dims = checks.tensor_shape(shape, batch_dims)
+    masks = [mask if hasattr(mask, "shape") else np.asarray(mask) for mask in masks]
+    for mask in masks:
+        if storage.known_shape(mask, "mask") != shape:
+            raise ValueError(f"mask must have the shape of x, {shape}, got {tuple(mask.shape)}")
+    if not batch_dims and (storage.is_dask_array(x) or math.prod(shape) > storage.BLOCK_ENTRIES):
+        return ChunkedOperand(Passes([x, *masks], progress), shape)
+    if math.prod(shape) > storage.HELD_ENTRIES:
+        raise ValueError(
+            f"batch_dims reads x into memory, so it may have {storage.HELD_ENTRIES:,} entries at "
+            f"most, got shape {shape}; fit it in groups, as numpy.asarray(x[start:stop])"
+        )
+    everything = tuple(slice(0, size) for size in shape)
+    x, masks = storage.unmasked([storage.read(array, everything) for array in (x, *masks)])
+    backend = backend_of(x)
+    return in_memory_operand(backend, backend.adopt(x), masks, batch_dims)

@@ -1,0 +1,163 @@
+"""Contractions of a sweep, which share passes as those in memory do.
+
+A pass contracts some modes of every block, and the results stay beside their blocks. They serve
+each update until a matrix of those modes is replaced.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+from nmode.algebra.arrays import adjoint, conj
+from nmode.algebra.mttkrp import DimensionTree, Partial
+from nmode.algebra.products import multiply_modes
+from nmode.algebra.tree_plan import plan_contraction
+from nmode.operands.chunked.blocks import Blocks, Region, cut
+from nmode.operands.chunked.passes import Passes
+from nmode.operands.chunked.tiles import Layout
+from nmode.operands.dense import DenseOperand
+from nmode.operands.masked import MaskedOperand
+from nmode.operands.pairs import ComponentPairs
+from nmode_backends import Array, backend_of
+
+Matrices = Sequence[Array | None]
+
+
+class _Kept(NamedTuple):
+    """Blocks whose modes in `used` are contracted with those matrices."""
+
+    used: dict[int, Array]
+    blocks: Blocks
+
+    def serves(self, matrices: Matrices) -> bool:
+        return all(matrices[mode] is matrix for mode, matrix in self.used.items())
+
+    def rest(self, matrices: Matrices) -> Matrices:
+        return [None if mode in self.used else matrix for mode, matrix in enumerate(matrices)]
+
+
+class Contractions:
+    """MTTKRPs of the tensor, and in the same pass those of its pattern of holes, if it has any."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes, self.pairs = passes, ComponentPairs(backend_of(passes.like))
+        self._kept: _Kept | None = None
+        self._last: tuple[Matrices, list[Array]] | None = None
+
+    def __call__(self, factors: Sequence[Array], mode: int) -> list[Array]:
+        """The MTTKRP with the factors' conjugates, and that of the pattern with their pairs."""
+        others = [None if n == mode else factor for n, factor in enumerate(factors)]
+        if not self._last or any(a is not b for a, b in zip(others, self._last[0], strict=True)):
+            sets = [[rows if rows is None else conj(self._passes.xp, rows) for rows in others]]
+            if self._passes.survey().missing:
+                sets.append(self.pairs.products(factors, mode))
+            self._last = others, self._contract(others, sets, mode)
+        return self._last[1]
+
+    def _contract(self, factors: Matrices, sets: list[Any], mode: int) -> list[Array]:
+        passes, survey = self._passes, self._passes.survey()
+
+        def job(function: Callable[..., Any], needed: Sequence[int], *arguments: Any) -> Any:
+            sent = [[f if n in needed else None for n, f in enumerate(rows)] for rows in sets]
+            return lambda region: partial(function, [cut(s, region, -1) for s in sent], *arguments)
+
+        modes, layouts = range(len(factors)), [[mode]] * len(sets)
+        if not (self._kept and self._kept.serves(factors)):
+            self._kept = None
+            shape, room = passes.largest_block()
+            stored = tuple(shape[n] for n in survey.order)
+            columns = sum(math.prod(rows[mode - 1].shape[:-1]) for rows in sets)
+            axes, step = plan_contraction(stored, survey.order, mode, columns, room)
+            used = {n: factors[n] for n in survey.order[axes.start : axes.stop]}
+            if step < stored[0] or (mode + 1) % len(modes) in used:
+                return passes.add_up(job(_mttkrps, modes, mode), layouts)
+            self._kept = _Kept(used, passes.keep(job(_partials, list(used), axes)))
+        rest = [n for n in modes if n not in self._kept.used]
+        return passes.finish(self._kept.blocks, job(_finished, rest, survey.order, mode), layouts)
+
+
+def _trees(block: DenseOperand, count: int) -> list[DimensionTree]:
+    trees = [DimensionTree(block.xp, block.data, block.order, block.gain)]
+    if count > 1:
+        has_holes = isinstance(block, MaskedOperand)
+        pattern = block.observed if has_holes else block.xp.ones_like(block.data)
+        trees.append(DimensionTree(block.xp, pattern, block.order))
+    return trees
+
+
+def _mttkrps(sets: list[Matrices], mode: int, block: DenseOperand) -> list[Array]:
+    pairs = zip(_trees(block, len(sets)), sets, strict=True)
+    return [tree.mttkrp(rows, mode) for tree, rows in pairs]
+
+
+def _partials(sets: list[Matrices], axes: range, block: DenseOperand) -> list[Partial]:
+    pairs = zip(_trees(block, len(sets)), sets, strict=True)
+    return [tree.contract(tree.x, [rows[n] for n in tree.order], axes) for tree, rows in pairs]
+
+
+def _finished(
+    sets: list[Matrices], order: Sequence[int], mode: int, partials: list[Partial]
+) -> list[Array]:
+    xp, axis = backend_of(partials[0].values).xp, order.index(mode)
+    pairs = zip(partials, sets, strict=True)
+    return [kept.finish(xp, [rows[n] for n in order], axis) for kept, rows in pairs]
+
+
+class Projections:
+    """Projections of the tensor on bases, as a sweep of HOOI asks for them."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+        self._kept: _Kept | None = None
+
+    def __call__(self, bases: Matrices) -> Array:
+        """x ×_n bases[n]^H, where None skips a mode."""
+        passes, layouts = self._passes, [layout(bases)]
+        if not (self._kept and self._kept.serves(bases)):
+            self._kept = None
+            mode = self._mode_to_keep(bases)
+            if mode is None:
+                return passes.add_up(partial(projecting, [bases]), layouts)[0]
+            first = [basis if n == mode else None for n, basis in enumerate(bases)]
+            self._kept = _Kept({mode: bases[mode]}, passes.keep(partial(projecting, [first])))
+        rest = self._kept.rest(bases)
+        return passes.finish(
+            self._kept.blocks, lambda region: partial(_projected, cut(rest, region, -2)), layouts
+        )[0]
+
+    def _mode_to_keep(self, bases: Matrices) -> int | None:
+        """Of the modes whose projection has room, the one that serves most updates, if several."""
+        shape, room = self._passes.largest_block()
+        skipped = [mode for mode, basis in enumerate(bases) if basis is None]
+        uses = {
+            mode: min(((mode - n) % len(bases) for n in skipped), default=1)
+            for mode, basis in enumerate(bases)
+            if basis is not None
+            and basis.shape[-1] / shape[mode] <= min(room / math.prod(shape), 0.25)
+        }
+        return max((mode for mode in uses if uses[mode] > 1), key=uses.__getitem__, default=None)
+
+
+def layout(bases: Matrices) -> Layout:
+    """That of a projection."""
+    return [mode if basis is None else None for mode, basis in enumerate(bases)]
+
+
+def projecting(choices: Sequence[Matrices], region: Region) -> Callable[..., list[Array]]:
+    """The job that projects a block on each choice of bases."""
+    # A basis that several choices share stays one object, so that they share its product too.
+    rows = {
+        (mode, id(bases[mode])): part
+        for bases in choices
+        for mode, part in enumerate(cut(bases, region, -2))
+    }
+    shared = [[rows[mode, id(basis)] for mode, basis in enumerate(bases)] for bases in choices]
+    return methodcaller("project_each", shared)
+
+
+def _projected(bases: Matrices, kept: list[Array]) -> list[Array]:
+    backend = backend_of(kept[0])
+    adjoints = [None if basis is None else adjoint(backend.xp, basis) for basis in bases]
+    return [multiply_modes(backend, kept[0], adjoints)]

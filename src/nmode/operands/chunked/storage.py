@@ -1,0 +1,103 @@
+"""Recognizes arrays that are stored in pieces, and cuts them into blocks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from array_api_compat import is_dask_array
+
+from nmode.algebra.arrays import memory_order
+from nmode.operands.chunked.blocks import Blocks, LocalBlocks, Region, extent, grid
+from nmode_backends import Array, DType, backend_of
+
+# A block that is copied as it is read holds about this many entries: 32 MB in float64.
+BLOCK_ENTRIES = 2**22
+# The most entries that a process holds beyond that, or views at once in a memory map.
+HELD_ENTRIES = 2**25
+
+
+def is_chunked(x: Any) -> bool:
+    """Whether `x` is a memory map, or has `chunks`, as the arrays of Zarr, h5py and Dask do."""
+    return isinstance(x, np.memmap) or (hasattr(x, "chunks") and hasattr(x, "dtype"))
+
+
+def known_shape(x: Any, name: str = "x") -> tuple[int, ...]:
+    """The shape of `x`, which Dask does not know after indexing by a condition."""
+    if any(math.isnan(size) for size in x.shape):
+        raise ValueError(
+            f"{name} must have a known shape, got {x.shape}; call {name}.compute_chunk_sizes()"
+        )
+    return tuple(int(size) for size in x.shape)
+
+
+def empty_block(x: Any) -> Array:
+    """An array without entries that has the library, device and type of the blocks of `x`."""
+    empty = x._meta if is_dask_array(x) else np.empty(0, x.dtype)
+    return backend_of(empty).adopt(empty)
+
+
+def is_viewable(x: Any, dtype: DType) -> bool:
+    """Whether blocks of `x` can be used in `dtype` without a copy, however large they are."""
+    return isinstance(x, np.memmap) and x.dtype == dtype and x.flags.forc and x.flags.aligned
+
+
+def blocks_of(
+    arrays: Sequence[Any], entries: int | None = None, whole: int | None = None
+) -> Blocks:
+    """Cut arrays of one shape alike, along the chunks of the first. A block is a list of pieces.
+
+    Args:
+        entries: How far chunks are merged. Those of a Dask array never are.
+        whole: An axis that every block must span.
+    """
+    x = arrays[0]
+    if is_dask_array(x):
+        from nmode.operands.chunked.dask_blocks import dask_blocks
+
+        return dask_blocks(arrays, whole)
+    sizes = [[size] for size in x.shape]
+    if math.prod(x.shape):
+        steps = zip(x.shape, _block_shape(x, entries or BLOCK_ENTRIES, whole), strict=True)
+        sizes = [[min(step, size - at) for at in range(0, size, step)] for size, step in steps]
+    return LocalBlocks(grid(sizes), lambda region: [read(array, region) for array in arrays])
+
+
+def read(x: Any, region: Region) -> Array:
+    """The entries of a region, in memory."""
+    piece = x[region or ...]
+    return piece.compute() if is_dask_array(piece) else piece
+
+
+def unmasked(pieces: Sequence[Array]) -> tuple[Array, list[Array]]:
+    """A block's entries and its masks, which include its own if it is a masked array."""
+    x, *masks = pieces
+    if isinstance(x, np.ma.MaskedArray):
+        return x.data, [*masks, ~np.ma.getmaskarray(x)]
+    return x, masks
+
+
+def _block_shape(x: Any, entries: int, whole: int | None) -> list[int]:
+    """Whole chunks, merged along the fastest axes first, so that reads are long and in order."""
+    order = memory_order(backend_of(x), x) if isinstance(x, np.memmap) else range(len(x.shape))
+    chunks = getattr(x, "chunks", None) or [1] * len(x.shape)
+    steps = [min(chunk, size) for chunk, size in zip(chunks, x.shape, strict=True)]
+    if whole is not None:
+        steps[whole] = x.shape[whole]
+        for axis in (axis for axis in order if axis != whole):  # such a block may split chunks
+            steps[axis] = max(1, min(steps[axis], entries * steps[axis] // math.prod(steps)))
+    for axis in reversed(order):
+        units = math.ceil(x.shape[axis] / steps[axis])
+        count = math.ceil(units / max(1, entries // math.prod(steps)))
+        steps[axis] = min(steps[axis] * math.ceil(units / count), x.shape[axis])
+    return steps
+
+
+def check_piece(piece: Array, region: Region) -> None:
+    """Refuse a read that returned anything but its region."""
+    if tuple(piece.shape) != extent(region):
+        spans = ", ".join(f"{span.start}:{span.stop}" for span in region)
+        raise ValueError(
+            f"reading [{spans}] gave shape {tuple(piece.shape)}, not {extent(region)}; "
+            "the array changed, or its chunks are not as declared"
+        )
