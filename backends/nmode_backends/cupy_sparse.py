@@ -13,7 +13,7 @@ from nmode_backends.sparse import Array, WritableSparseKernels
 def _kernel(modes: int, weighted: bool) -> Any:
     """One thread for each column of each run, so that neighbours read adjacent numbers."""
     inputs = ["raw int64 offsets", "int64 width"]
-    inputs += [f"raw int64 column{n}" for n in range(modes)]
+    inputs += [f"raw I column{n}" for n in range(modes)]
     inputs += [f"raw T matrix{n}" for n in range(modes)] + ["raw T values"] * weighted
     factors = [f"matrix{n}[column{n}[e] * width + r]" for n in range(modes)]
     factors += ["values[e]"] * weighted

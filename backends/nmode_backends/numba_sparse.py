@@ -32,7 +32,7 @@ def sum_runs(
     sums = np.empty((len(offsets) - 1, width), dtype)
     operands = (
         _readable(np.empty(0) if values is None else values, dtype),
-        tuple(_readable(column, np.int64) for column in columns),
+        tuple(_readable(column, np.result_type(*columns)) for column in columns),
         tuple(_readable(matrix, dtype) for matrix in matrices),
     )
     count = 1 + int(offsets[-1]) * len(matrices) * max(width, _LANES) // _PIECE

@@ -37,7 +37,7 @@ class SparseRows:
     def with_values(self, values: Array | None) -> "SparseRows":
         """The matrix with other values, in the order in which the entries were given."""
         if values is not None and self.order is not None:
-            values = self.kernels.backend.xp.take(values, self.order)
+            values = self.kernels.take(values, self.order)
         return replace(self, values=values)
 
     def multiply(self, matrices: Sequence[Array]) -> Array:
@@ -55,7 +55,10 @@ class SparseRows:
 
 
 class SparseKernels:
-    """What a backend does with index and value arrays. Indices are int64 and within range."""
+    """What a backend does with index and value arrays.
+
+    Indices are within range and int64, though the columns of a matrix may all be int32.
+    """
 
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
@@ -67,9 +70,11 @@ class SparseKernels:
         xp, order = self.backend.xp, None
         if rows.shape[0] > 1 and bool(xp.any(rows[1:] < rows[:-1])):
             rows, order = self.sort(rows, size)
-            columns = [xp.take(column, order) for column in columns]
+            columns = [self.take(column, order) for column in columns]
         offsets = xp.searchsorted(rows, xp.arange(size + 1, dtype=rows.dtype, device=rows.device))
-        return SparseRows(self, columns, None, order, list(self._levels(offsets))).with_values(values)
+        return SparseRows(self, columns, None, order, list(self._levels(offsets))).with_values(
+            values
+        )
 
     def _levels(self, offsets: Array) -> Iterator[Array]:
         xp, limit = self.backend.xp, self.longest_run(offsets)
@@ -86,6 +91,10 @@ class SparseKernels:
     def longest_run(self, like: Array) -> int:
         """The most entries that `sum_runs` is given in one run, on the device of `like`."""
         return 32
+
+    def take(self, vector: Array, order: Array) -> Array:
+        """vector[order], where no index is negative."""
+        return self.backend.xp.take(vector, order)
 
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         """Keys from 0 to `bound` - 1 in ascending order, and the stable order that sorts them."""

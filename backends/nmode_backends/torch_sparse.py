@@ -25,6 +25,9 @@ class TorchSparseKernels(WritableSparseKernels):
     def longest_run(self, like: Array) -> int:
         return NUMPY.sparse.longest_run(like) if like.is_cpu else 64
 
+    def take(self, vector: Array, order: Array) -> Array:
+        return vector.index_select(0, order)
+
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         if self._shareable(keys):
             ordered, order = NUMPY.sparse.sort(keys.numpy(), bound)

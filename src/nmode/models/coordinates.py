@@ -7,8 +7,8 @@ from nmode_backends import Array, Backend
 MAX_INDEX = 2**63 - 1
 
 
-def checked_coords(backend: Backend, coords: Array, shape: Sequence[int]) -> Array:
-    """Return a copy of `coords`, (ndim, n), as int64 in C order."""
+def stored_coords(backend: Backend, coords: Array, shape: Sequence[int]) -> Array:
+    """Return a copy of `coords`, (ndim, n), as int64 in C order. None may count from the end."""
     xp = backend.xp
     if coords.ndim != 2 or coords.shape[0] != len(shape):
         raise ValueError(

@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import moved_to, working_dtype
+from nmode.algebra import norms
+from nmode.algebra.arguments import as_floats
+from nmode.algebra.arrays import conj, memory_order, moved_to, permute_modes, working_dtype
 from nmode.models.base import Model
-from nmode.models.coordinates import MAX_INDEX, canonical, cell_keys, checked_coords, rows_of
+from nmode.models.coordinates import MAX_INDEX, canonical, cell_keys, rows_of, stored_coords
+from nmode.models.cp import CPTensor
+from nmode.models.indexing import checked_coords, flat_positions
+from nmode.models.sparse_products import Pattern
 from nmode_backends import Array, asarray, backend_of, common_backend
 
 __all__ = ["SparseTensor"]
@@ -43,6 +49,8 @@ class SparseTensor(Model):
     values: Array
     fill_value: float
 
+    _precedence = 4
+
     def __init__(
         self,
         coords: Any,
@@ -56,7 +64,7 @@ class SparseTensor(Model):
         shape, fill_value = _checked_shape(shape), _checked_fill(fill_value)
         coords, values = _beside_each_other(coords, values)
         backend = backend_of(values)
-        coords = checked_coords(backend, coords, shape)
+        coords = stored_coords(backend, coords, shape)
         if tuple(values.shape) != (coords.shape[1],):
             raise ValueError(
                 f"values must have shape ({coords.shape[1]},), one for each column of coords, "
@@ -85,10 +93,16 @@ class SparseTensor(Model):
     def _first_array(self) -> Array:
         return self.values
 
-    def __repr__(self) -> str:
-        fill = ", fill_value=nan" if self.fill_value else ""
-        names = f", mode_names={self.mode_names}" if self.mode_names else ""
-        return f"SparseTensor(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype}{fill}{names})"
+    def _summary(self) -> str:
+        return f"nnz={self.nnz}" + (", fill_value=nan" if self.fill_value else "")
+
+    @cached_property
+    def _patterns(self) -> list[Pattern]:
+        """Kept for repeated MTTKRPs. A graph has its own: it cannot hold inference tensors."""
+        return [Pattern(self.backend, self.coords, self.shape) for _ in ("plain", "graph")]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_patterns"}
 
     def _map(self, function: Callable[[Array], Array]) -> "SparseTensor":
         values = function(self.values)
@@ -103,11 +117,19 @@ class SparseTensor(Model):
 
     def section(self, ranges: Sequence[range]) -> "SparseTensor":
         xp, coords, values = self.backend.xp, self.coords, self.values
+        if ranges[0].step > 0:  # the first mode is sorted, so its part needs no pass over the rest
+            ends = self.backend.from_numpy(np.array([ranges[0].start, ranges[0].stop]), self.device)
+            start, stop = self.backend.to_numpy(xp.searchsorted(coords[0, :], ends)).tolist()
+            if start < stop:
+                coords, values = coords[:, start:stop], values[start:stop]
+            else:
+                coords, values = coords[:, :0], values[:0]
         for mode, span in enumerate(ranges):
             if span != range(self.shape[mode]):
                 distance = coords[mode, :] - span.start
-                inside = (distance // span.step >= 0) & (distance // span.step < len(span))
-                (kept,) = xp.nonzero(inside & (distance % span.step == 0))
+                steps = distance // span.step
+                on_step = steps * span.step == distance
+                (kept,) = xp.nonzero(on_step & (steps >= 0) & (steps < len(span)))
                 coords, values = xp.take(coords, kept, axis=1), xp.take(values, kept)
         rows = [(row - s.start) // s.step for row, s in zip(rows_of(coords), ranges, strict=True)]
         return SparseTensor(rows, values, [len(s) for s in ranges], fill_value=self.fill_value)
@@ -123,16 +145,61 @@ class SparseTensor(Model):
         return self.backend.xp.reshape(flat, self.shape)
 
     def entries(self, coords: Any) -> Array:
-        """The entries at `coords`, of shape (ndim, n); `fill_value` where none is stored."""
+        """Return the entries at `coords`, of shape (ndim, n): `fill_value` where none is stored.
+
+        Example:
+            >>> import nmode
+            >>> nmode.SparseTensor([[1], [2]], [5.0], (2, 3)).entries([[1, 0], [2, 2]])
+            array([5., 0.])
+        """
         backend, xp = self.backend, self.backend.xp
-        coords = checked_coords(backend, moved_to(coords, backend, self.device), self.shape)
-        absent = self._filled(coords.shape[1])
-        if not self.nnz or not coords.shape[1]:
-            return absent
-        keys, _ = cell_keys(backend, rows_of(xp.concat([self.coords, coords], axis=1)), self.shape)
-        stored, wanted = keys[: self.nnz], keys[self.nnz :]
-        nearest = xp.searchsorted(stored[:-1], wanted)
-        return xp.where(xp.take(stored, nearest) == wanted, xp.take(self.values, nearest), absent)
+        coords = checked_coords(coords, self.shape, backend, self.device)
+        found = self._filled(math.prod(coords.shape[1:]))
+        if self.nnz and found.shape[0]:
+            both = xp.concat([self.coords, xp.reshape(coords, (self.ndim, -1))], axis=1)
+            keys, _ = cell_keys(backend, rows_of(both), self.shape)
+            stored, wanted = keys[: self.nnz], keys[self.nnz :]
+            nearest = xp.searchsorted(stored[:-1], wanted)
+            is_stored = xp.take(stored, nearest) == wanted
+            found = xp.where(is_stored, xp.take(self.values, nearest), found)
+        return xp.reshape(found, coords.shape[1:])
+
+    def _floats(self, name: str, *others: Array) -> list[Array]:
+        """The values and `others` in one floating type, for a sum over all entries."""
+        if self.fill_value and self.nnz < math.prod(self.shape):
+            raise ValueError(
+                f"{name} needs every entry, but the sparse tensor has fill_value=nan; for its "
+                "observed entries alone, use SparseTensor(x.coords, x.values, x.shape)"
+            )
+        return as_floats([self.values, *others], f"the arguments of {name}")[1]
+
+    def _norm(self) -> Array:
+        return norms.norm(self.backend, *self._floats("norm"))
+
+    def _inner(self, other: Any) -> Array:
+        backend, xp = self.backend, self.backend.xp
+        if isinstance(other, CPTensor) and not other.batch_dims and self.ndim > 1:
+            _, weights, *factors = self._floats("inner", other.weights, *other.factors)
+            sums = self._mttkrp([None, *[conj(xp, factor) for factor in factors[1:]]], 0)
+            return norms.dot(backend, sums, factors[0] * weights)
+        if isinstance(other, SparseTensor):
+            other._floats("inner", self.values)
+        if isinstance(other, Model):
+            theirs = other.entries(self.coords)
+        else:
+            order = memory_order(backend, common_backend([self.values, other])[1][1])
+            cells = flat_positions(
+                [self.coords[n, :] for n in order], [self.shape[n] for n in order]
+            )
+            theirs = xp.take(xp.reshape(permute_modes(xp, other, order), (-1,)), cells)
+        return norms.dot(backend, *self._floats("inner", theirs))
+
+    def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
+        values, *others = self._floats("mttkrp", *[f for f in factors if f is not None])
+        checks.dense_size((self.shape[mode], others[0].shape[1]), "the result")
+        tracked = any(self.backend.tracks_gradient(array) for array in (values, *others))
+        rows = self._patterns[tracked].unfolding(mode).with_values(values)
+        return rows.multiply([self.backend.sparse.for_gathering(factor) for factor in others])
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:

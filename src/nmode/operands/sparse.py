@@ -1,9 +1,220 @@
-"""Sparse operands."""
+"""A sparse tensor, whose absent entries are either zeros or unobserved."""
 
-from nmode.models.sparse import as_sparse
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from nmode import checks
+from nmode.algebra.arrays import adjoint, conj, real, working_dtype
+from nmode.algebra.norms import dot, squared_norm, wide_dtype
+from nmode.models.cp import CPTensor
+from nmode.models.sparse import SparseTensor, as_sparse
+from nmode.models.sparse_products import Pattern, SparseProducts
+from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
+from nmode.operands.fibers import Fibers
+from nmode.operands.in_memory import in_memory_operand
+from nmode.operands.pairs import ComponentPairs
+from nmode_backends import Array
 
 __all__ = ["as_sparse", "sparse_operand"]
 
+# A factor with more rows would take hundreds of gigabytes.
+MAX_MODE_SIZE = 2**31 - 1
+# Below this squared error, |x|^2 - 2<x, m> + |m|^2 has fewer than three digits in float64.
+_NOISE = 1e-12
+# The residual of a tensor with at most this many cells may be formed.
+_SMALL = 2**22
+# The random vectors that measure a residual which is lost in that noise.
+_PROBES = 128
 
-def sparse_operand(x, mask, batch_dims):
-    raise NotImplementedError
+
+class SparseOperand(Operand):
+    """The stored entries of a tensor, and zeros elsewhere.
+
+    Args:
+        values: The entries of `x / scale` at the pattern's coordinates.
+    """
+
+    def __init__(self, pattern: Pattern, values: Array, scale: Array, energy: Array) -> None:
+        self.backend, self.pattern, self.shape = pattern.backend, pattern, pattern.shape
+        self.values, self.dtype, self.device = values, values.dtype, values.device
+        self.scale, self.energy = scale, energy
+        self._products = SparseProducts(pattern, values)
+        self._fibers: dict[int, Fibers] = {}
+
+    @property
+    def pass_cost(self) -> int:
+        # A gathered number costs several of a matmul's multiplications.
+        return 4 * len(self.shape) * int(self.values.shape[0])
+
+    def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
+        conjugates = [conj(self.xp, factor) for factor in factors]
+        for mode in modes:
+            yield self._products.mttkrp(conjugates, mode)
+            conjugates[mode] = conj(self.xp, factors[mode])
+
+    def project(self, bases: Sequence[Array | None]) -> Array:
+        return self._products.multiply_modes(_adjoints(self.xp, bases))
+
+    def forget(self) -> None:
+        self._fibers = {}
+
+    def _fibers_of(self, mode: int) -> Fibers:
+        if mode not in self._fibers:
+            self._fibers = {mode: Fibers(self.pattern, self.values, mode)}
+        return self._fibers[mode]
+
+    def gram(self, mode: int, basis: Array | None = None) -> Array:
+        if basis is not None:
+            return self._fibers_of(mode).gram(basis)
+        identity = self.xp.eye(self.shape[mode], dtype=self.dtype, device=self.device)
+        return self.gram_product(mode, identity)
+
+    def gram_product(self, mode: int, vectors: Array) -> Array:
+        return self._fibers_of(mode).gram_product(vectors)
+
+    def residual(self, model: TuckerTensor) -> "SparseOperand":
+        values = self.values - model.entries(self.pattern.coords)
+        return SparseOperand(self.pattern, values, self.scale, squared_norm(self.backend, values))
+
+    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+        if not model.batch_dims:
+            return self._squared_distance(model)
+        starts = [model._map(itemgetter((n, ...))) for n in range(model.shape[0])]
+        return self.xp.stack([self._squared_distance(start) for start in starts])
+
+    @cached_property
+    def _wide(self) -> SparseProducts:
+        dtype = wide_dtype(self.backend, self.values)
+        if dtype == self.dtype:
+            return self._products
+        return SparseProducts(self.pattern, self.xp.astype(self.values, dtype))
+
+    def _squared_distance(self, model: CPTensor | TuckerTensor) -> Array:
+        """From norms and an inner product, unless they cancel to the last digits."""
+        backend, xp, data = self.backend, self.xp, self._wide
+        model = model._cast(data.values.dtype)
+        if isinstance(model, CPTensor):
+            sums = data.mttkrp([conj(xp, factor).mT for factor in model.factors], 0)
+            inner = dot(backend, model.factors[0] * model.weights, sums.mT)
+        else:
+            inner = dot(backend, model.core, data.multiply_modes(_adjoints(xp, model.factors)))
+        squares = squared_norm(backend, data.values) - 2 * real(xp, inner) + model._norm() ** 2
+        noise = _NOISE * xp.finfo(squares.dtype).eps / np.finfo(float).eps
+        if math.prod(self.shape) <= _SMALL and float(squares) < 1e4 * noise:
+            residual = data.multiply_modes([None] * len(self.shape)) - model.to_dense()
+            return squared_norm(backend, residual)
+        return squares if float(squares) > noise else self._probed_distance(model)
+
+    def _probed_distance(self, model: CPTensor | TuckerTensor) -> Array:
+        """An unbiased estimate, in which entries are subtracted before anything is squared.
+
+        Contracted with vectors of random signs, the residual keeps its expected squared norm.
+        """
+        backend, data, rng = self.backend, self._wide, np.random.default_rng(0)
+        mode, total = self.shape.index(max(self.shape)), 0
+        for _ in range(_PROBES // 16):
+            signs = [
+                None if n == mode else rng.choice([-1.0, 1.0], (size, 16))
+                for n, size in enumerate(self.shape)
+            ]
+            probes = [
+                s if s is None else backend.from_numpy(s, self.device, model.dtype) for s in signs
+            ]
+            sums = data.mttkrp([p if p is None else p.mT for p in probes], mode).mT
+            total = total + squared_norm(backend, sums - model._mttkrp(probes, mode))
+        return total / _PROBES
+
+
+class ObservedOperand(SparseOperand):
+    """The stored entries of a tensor, and no others: each row has its own normal equations."""
+
+    def __init__(self, pattern: Pattern, values: Array, scale: Array, energy: Array) -> None:
+        super().__init__(pattern, values, scale, energy)
+        self.missing = math.prod(self.shape) - values.shape[0]
+        self._ones, self._pairs = SparseProducts(pattern, None), ComponentPairs(self.backend)
+
+    def normal_matrices(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
+        for mode in modes:
+            yield self._pairs.matrices(self._ones.mttkrp(self._pairs.products(factors, mode), mode))
+
+    def _squared_distance(self, model: CPTensor | TuckerTensor) -> Array:
+        return squared_norm(self.backend, self.values - model.entries(self.pattern.coords))
+
+    def unobserved_slices(self) -> Sequence[np.ndarray]:
+        lasts = [self.pattern.unfolding(n).levels[-1] for n in range(len(self.shape))]
+        return [self.backend.to_numpy(offsets[1:] == offsets[:-1]) for offsets in lasts]
+
+
+def _adjoints(xp: Any, bases: Sequence[Array | None]) -> list[Array | None]:
+    return [None if basis is None else adjoint(xp, basis) for basis in bases]
+
+
+def sparse_operand(x: SparseTensor, mask: Any, batch_dims: Any) -> SparseOperand:
+    """Check a sparse tensor and the arguments beside it, and return its operand."""
+    backend, xp = x.backend, x.backend.xp
+    _check_arguments(x, mask, batch_dims)
+    with backend.fitting(x.device):
+        values = xp.astype(
+            backend.detach(x.values), working_dtype(backend, x.dtype, x.device), copy=False
+        )
+        coords, values = _observed(x, values)
+        vector = in_memory_operand(backend, values)
+        complete = not x.fill_value or values.shape[0] == math.prod(x.shape)
+        kind = SparseOperand if complete else ObservedOperand
+        pattern = Pattern(backend, coords, x.shape)
+        return kind(pattern, vector.project([None]), vector.scale, vector.energy)
+
+
+def _check_arguments(x: SparseTensor, mask: Any, batch_dims: Any) -> None:
+    if checks.tensor_shape(x.shape, batch_dims):
+        raise ValueError(
+            f"batch_dims must be 0 for a sparse x, got {batch_dims}; fit one tensor at a time"
+        )
+    if mask is not None:
+        raise ValueError(
+            "mask cannot be used with a sparse x; store only the observed entries, zeros "
+            "included, in a SparseTensor with fill_value=nan"
+        )
+    if x.backend.tracks_gradient(x.values):
+        raise TypeError(
+            "x is sparse and requires a gradient, which only fits of dense data give; "
+            "pass x.to_dense(), detach its values, or fit under torch.no_grad()"
+        )
+    if max(x.shape) > MAX_MODE_SIZE:
+        raise ValueError(
+            f"x has a mode of size {max(x.shape)}, above the limit of {MAX_MODE_SIZE} rows for a "
+            "factor; number the indices that occur from 0, as from_table does"
+        )
+
+
+def _observed(x: SparseTensor, values: Array) -> tuple[Array, Array]:
+    """The coordinates and values that a fit uses, of which there is at least one."""
+    xp, coords = x.backend.xp, x.coords
+    if not bool(xp.all(xp.isfinite(values))):
+        (refused,) = xp.nonzero(xp.isinf(values) if x.fill_value else ~xp.isfinite(values))
+        if refused.shape[0]:
+            _refuse_entry(x, int(refused[0]))
+        (kept,) = xp.nonzero(~xp.isnan(values))
+        coords, values = xp.take(coords, kept, axis=1), xp.take(values, kept)
+    if values.shape[0]:
+        return coords, values
+    if x.fill_value:
+        raise ValueError("x has no observed entry: it has fill_value=nan and stores no number")
+    corner = xp.zeros((x.ndim, 1), dtype=coords.dtype, device=x.device)
+    return corner, xp.zeros(1, dtype=values.dtype, device=x.device)
+
+
+def _refuse_entry(x: SparseTensor, position: int) -> None:
+    index = tuple(x.backend.to_numpy(x.coords[:, position]).tolist())
+    if bool(x.backend.xp.isinf(x.values[position])):
+        raise ValueError(f"x is infinite (inf) at {index}; correct that entry, or remove it")
+    raise ValueError(
+        f"x stores NaN at {index}, but a sparse tensor of zeros cannot have missing entries; "
+        "remove it, or store all that was observed in a SparseTensor with fill_value=nan"
+    )

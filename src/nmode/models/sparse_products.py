@@ -2,19 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import cached_property
 
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real
+from nmode.algebra.arrays import inverse_order, permute_modes
 from nmode.algebra.products import multiply_modes
-from nmode.models.coordinates import cell_keys, group_numbers, rows_of
+from nmode.models.coordinates import cell_keys, rows_of
 from nmode_backends import Array, Backend
 from nmode_backends.sparse import SparseRows
-
-# The most entries of a temporary with one row for each fiber.
-_ROOM = 2**24
 
 
 def column_blocks(backend: Backend, like: Array, width: int, rows: int) -> list[slice]:
@@ -30,6 +27,12 @@ class Pattern:
         self.backend, self.coords, self.shape = backend, coords, tuple(shape)
         self._unfoldings: dict[tuple[int, ...], SparseRows] = {}
 
+    @cached_property
+    def indices(self) -> list[Array]:
+        """The index vector of each mode, in the narrowest type that all backends gather with."""
+        xp = self.backend.xp
+        return rows_of(xp.astype(self.coords, xp.int32) if max(self.shape) < 2**31 else self.coords)
+
     def others(self, *modes: int) -> list[int]:
         """All modes but these."""
         return [n for n in range(len(self.shape)) if n not in modes]
@@ -43,7 +46,7 @@ class Pattern:
         """The unfolding with `modes` as its rows, and ones as its values."""
         if modes not in self._unfoldings:
             rows, size = self.keys(modes)
-            columns = [self.coords[n, :] for n in self.others(*modes)]
+            columns = [self.indices[n] for n in self.others(*modes)]
             self._unfoldings[modes] = self.backend.sparse.by_row(rows, columns, None, size)
         return self._unfoldings[modes]
 
@@ -106,55 +109,3 @@ class SparseProducts:
             picked = [xp.take(u, picks[n, block], axis=0).mT for n, u in enumerate(matrices)]
             parts.append(rows.multiply([self.backend.sparse.for_gathering(u) for u in picked]))
         return xp.concat(parts, axis=1) if len(parts) > 1 else parts[0]
-
-
-class Fibers:
-    """A sparse matrix F with F @ F^H = X_(n) @ X_(n)^H, and as few columns as is easy.
-
-    Its columns are the fibers that hold entries. In very sparse data most hold just one, and all
-    such fibers of a row are merged into one, which holds their norm.
-    """
-
-    def __init__(self, pattern: Pattern, values: Array, mode: int) -> None:
-        backend, xp, size = pattern.backend, pattern.backend.xp, pattern.shape[mode]
-        keys, order = backend.sparse.sort(*pattern.keys(pattern.others(mode)))
-        rows, values = xp.take(pattern.coords[mode, :], order), xp.take(values, order)
-        same, edge = keys[1:] == keys[:-1], keys[:1] != keys[:1]
-        shared = xp.concat([edge, same]) | xp.concat([same, edge])
-        squares = real(xp, values * conj(xp, values))
-        lone = backend.sparse.segment_sum(rows[~shared], squares[~shared], size)
-        (lone_rows,) = xp.nonzero(lone)
-        fibers, starts = group_numbers(backend, keys[shared])
-        merged = starts.shape[0] + xp.arange(lone_rows.shape[0], device=keys.device)
-
-        self.backend, self.count = backend, starts.shape[0] + lone_rows.shape[0]
-        self.rows, self.fibers = xp.concat([rows[shared], lone_rows]), xp.concat([fibers, merged])
-        norms = xp.astype(xp.sqrt(xp.take(lone, lone_rows)), values.dtype)
-        self.values = xp.concat([values[shared], norms])
-        self._matrix = backend.sparse.by_row(self.rows, [self.fibers], self.values, size)
-        self._adjoint = self._adjoint_rows(0, self.count, slice(None))
-
-    def _adjoint_rows(self, start: int, stop: int, entries: slice) -> SparseRows:
-        values = conj(self.backend.xp, self.values[entries])
-        fibers = self.fibers[entries] - start
-        return self.backend.sparse.by_row(fibers, [self.rows[entries]], values, stop - start)
-
-    def gram_product(self, vectors: Array) -> Array:
-        """F @ (F^H @ vectors)."""
-        backend, parts = self.backend, []
-        for block in column_blocks(backend, vectors, vectors.shape[1], self.count):
-            weights = self._adjoint.multiply([backend.sparse.for_gathering(vectors[:, block])])
-            parts.append(self._matrix.multiply([weights]))
-        return backend.xp.concat(parts, axis=1)
-
-    def gram(self, basis: Array) -> Array:
-        """Z @ Z^H for Z = basis^H @ F, which is formed for some fibers at a time."""
-        backend, xp, width = self.backend, self.backend.xp, basis.shape[1]
-        cuts = np.append(np.arange(0, self.count, max(_ROOM // width, 1)), self.count)
-        entries = xp.searchsorted(self.fibers, backend.from_numpy(cuts, basis.device))
-        spans = zip(pairwise(cuts.tolist()), pairwise(backend.to_numpy(entries).tolist()), strict=True)
-        total = xp.zeros((width, width), dtype=basis.dtype, device=basis.device)
-        for (start, stop), span in spans:
-            part = self._adjoint_rows(start, stop, slice(*span)).multiply([basis])
-            total = total + adjoint(xp, part) @ part
-        return total
