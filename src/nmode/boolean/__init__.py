@@ -1,3 +1,6 @@
-"""To be filled."""
+"""Boolean decompositions: clustering, rank-one fits and overlapping components."""
 
-__all__: list[str] = []
+from nmode.boolean.saboteur import saboteur
+from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
+
+__all__ = ["BooleanCP", "BooleanClustering", "BooleanInfo", "saboteur"]

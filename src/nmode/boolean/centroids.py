@@ -1,0 +1,139 @@
+"""Rank-one centroids, and what each saves on each slice.
+
+A missed one costs `weight` and a false one costs 1. Against leaving a slice X empty, the centroid
+a o b then gains (1 + weight) a^T X b - |a| |b|, so no centroid is ever built.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+
+from nmode.boolean.slices import Slices, gain
+from nmode.progress import Progress
+from nmode_backends import Array, backend_of
+
+# The most numbers that the centroids which a search chooses from may take.
+_POOL_ENTRIES = 2**25
+
+
+class Centroids(NamedTuple):
+    """Some rank-one blocks. Those of a clustering give each slice the one that gains most.
+
+    Attributes:
+        factors: For each mode of a slice, (centroids, I_n), beside the data.
+        cells: The size of each block, on the host.
+        gains: (centroids, slices), on the host.
+    """
+
+    factors: Sequence[Array]
+    cells: np.ndarray
+    gains: np.ndarray
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The nearest centroid of each slice."""
+        labels: np.ndarray = self.gains.argmax(axis=0)
+        return labels
+
+    @property
+    def total(self) -> float:
+        """What the clustering gains."""
+        return float(self.gains.max(axis=0).sum())
+
+    def take(self, chosen: np.ndarray) -> "Centroids":
+        """The centroids at these positions."""
+        backend = backend_of(self.factors[0])
+        index = backend.from_numpy(chosen, self.factors[0].device)
+        factors = [backend.xp.take(factor, index, axis=0) for factor in self.factors]
+        return Centroids(factors, self.cells[chosen], self.gains[chosen])
+
+
+def joined(*parts: Centroids) -> Centroids:
+    """All centroids of `parts`, in order."""
+    xp = backend_of(parts[0].factors[0]).xp
+    factors, cells, gains = zip(*parts, strict=True)
+    stacked = [xp.concat(same_mode) for same_mode in zip(*factors, strict=True)]
+    return Centroids(stacked, np.concatenate(cells), np.concatenate(gains))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The data, and the cost of missing one of its ones."""
+
+    slices: Slices
+    weight: float
+
+    def scored(self, factors: Sequence[Array]) -> Centroids:
+        """The centroids with these factors."""
+        slices = self.slices
+        counts = slices.xp.concat([self._cells(factors), slices.counts(factors, 0)], axis=1)
+        counts = slices.backend.to_numpy(counts).astype(np.float64, copy=False)
+        return Centroids(factors, counts[:, 0], gain(counts[:, 1:], counts[:, :1], self.weight))
+
+    def empty(self) -> Centroids:
+        """The centroid without ones, which is the best for a slice that has no block."""
+        slices, xp = self.slices, self.slices.xp
+        factors = [xp.zeros((1, n), dtype=xp.bool, device=slices.device) for n in slices.shape[1:]]
+        return Centroids(factors, np.zeros(1), np.zeros((1, slices.shape[0])))
+
+    def best_response(self, others: Sequence[Array], mode: int) -> Array:
+        """The best factor of `mode` given all others: True for each index that gains from it."""
+        return self.slices.counts(others, mode) * (1 + self.weight) > self._cells(others)
+
+    def rank_one_fits(self, chosen: np.ndarray) -> list[Array]:
+        """For each chosen slice, b is its best row and a the best response to b.
+
+        At weight 1 this has 2 (sqrt(2) - 1) = 0.828 of the best similarity or more. In a tensor
+        of higher order the best row is itself a tensor, and b is its rank-one fit.
+        """
+        slices, rest = self.slices, []
+        if len(slices.shape) > 2:
+            rows = Objective(slices.best_rows(chosen, self.weight), self.weight)
+            rest = rows.rank_one_fits(np.arange(len(chosen)))
+        own = slices.beside(chosen[:, None] == np.arange(slices.shape[0]))
+        return [self.best_response([own, *rest], 1), *rest]
+
+    def hits_and_cells(self, clustering: Centroids) -> tuple[int, int]:
+        """The ones that a clustering covers, and all cells that it covers."""
+        cells = clustering.cells[clustering.labels]
+        hits = np.rint((clustering.gains.max(axis=0) + cells) / (1 + self.weight))
+        return int(hits.sum()), int(cells.sum())
+
+    def _cells(self, factors: Sequence[Array]) -> Array:
+        xp, wide = self.slices.xp, self.slices.wide
+        sizes = (xp.count_nonzero(factor, axis=1, keepdims=True) for factor in factors)
+        return reduce(mul, (xp.astype(size, wide) for size in sizes))
+
+
+class SliceFits:
+    """The rank-one fits of slices. Each is computed when first asked for, and kept if it fits.
+
+    Attributes:
+        capacity: How many centroids may be held at once.
+    """
+
+    def __init__(self, objective: Objective, progress: Progress) -> None:
+        self.objective, self.progress = objective, progress
+        self.capacity = _POOL_ENTRIES // sum(objective.slices.shape) + 1
+        self._places: dict[int, int] = {}
+        self._kept: list[Centroids] = []
+
+    def prepare(self, chosen: np.ndarray) -> None:
+        """Fit these slices together, which is faster than a few at a time."""
+        if len(self._places.keys() | set(chosen.tolist())) > self.capacity:
+            self._places, self._kept = {}, []
+        new = [n for n in dict.fromkeys(chosen.tolist()) if n not in self._places]
+        if new:
+            fits = self.objective.scored(self.objective.rank_one_fits(np.array(new)))
+            self._kept = [joined(*self._kept, fits)]
+            self._places |= {n: place for place, n in enumerate(new, len(self._places))}
+            self.progress.update()
+
+    def of(self, chosen: np.ndarray) -> Centroids:
+        """The fits of these slices."""
+        self.prepare(chosen)
+        return self._kept[0].take(np.array([self._places[n] for n in chosen.tolist()]))

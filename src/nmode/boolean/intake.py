@@ -1,0 +1,152 @@
+"""Checks binary data, chooses how to hold it, and turns a fit's factors into the user's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from nmode import checks
+from nmode.algebra.arrays import block_entries, inverse_order
+from nmode.boolean.dense import DenseSlices
+from nmode.boolean.slices import Slices
+from nmode.boolean.sparse import GATHER_COST, SparseSlices
+from nmode.boolean.sparse_rows import numbered
+from nmode.models.base import Model
+from nmode.models.boolean import BooleanInfo, as_boolean
+from nmode.models.coordinates import cell_keys, rows_of
+from nmode.models.labels import Labels, split_labels
+from nmode.models.sparse import SparseTensor, as_sparse
+from nmode_backends import Array, Backend, backend_of, common_backend
+
+# Up to this many cells, dense products are the fastest however few the ones are.
+_ALWAYS_DENSE = 2**20
+# Comparing all pairs of more rows than this is slow, so a slice's columns may take their place.
+_MANY_ROWS = 1024
+_WEIGHTS = (1e-6, 1e6)
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The data of a Boolean fit.
+
+    Attributes:
+        shape: The user's shape.
+        order: The user's mode for each mode of `slices`.
+        kept: For each mode of `slices`, the user's indices that it holds, or None for all.
+    """
+
+    slices: Slices
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    kept: Sequence[Array | None]
+    labels: Labels
+
+    def model_factors(self, factors: Sequence[Array]) -> list[Array]:
+        """The rank-first factors of `slices` as a model's."""
+        backend, xp, matrices = self.slices.backend, self.slices.xp, []
+        for factor, kept, mode in zip(factors, self.kept, self.order, strict=True):
+            matrix = factor.mT
+            if kept is not None:
+                counts = xp.astype(matrix, xp.float32)
+                matrix = backend.sparse.segment_sum(kept, counts, self.shape[mode]) > 0
+            matrices.append(backend.contiguous(matrix))
+        return [matrices[position] for position in inverse_order(self.order)]
+
+    def info(self, hits: int, covered: int, weight: float) -> BooleanInfo:
+        """Report on a model that is True in `covered` cells, of which `hits` are ones."""
+        ones = int(self.slices.ones.sum())
+        mismatches = ones + covered - 2 * hits
+        similarity = 1 - mismatches / math.prod(self.shape)
+        return BooleanInfo(mismatches, ones, similarity, ones - hits, weight)
+
+
+def checked_weight(weight: Any) -> float:
+    """Return the cost of a missed one."""
+    value = checks.non_negative(weight, "weight")
+    if not _WEIGHTS[0] <= value <= _WEIGHTS[1]:
+        raise ValueError(f"weight must be from {_WEIGHTS[0]:g} to {_WEIGHTS[1]:g}, got {weight}")
+    return value
+
+
+def checked_data(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
+    """Return `x` as a plain array or a `SparseTensor`, and its labels."""
+    x, labels = split_labels(x)
+    if (sparse := as_sparse(x)) is not None:
+        if sparse.fill_value:
+            raise ValueError(f"{name} must have fill_value=0: a Boolean fit has no missing entries")
+        x = sparse
+    elif isinstance(x, Model):
+        raise TypeError(f"{name} must be an array, got a {type(x).__name__}; pass its to_dense()")
+    else:
+        _, (x,) = common_backend([x])
+    checks.tensor_shape(x.shape, name=name)
+    return x, labels
+
+
+@contextmanager
+def take_in(
+    x: Array | SparseTensor, labels: Labels, mode: int, name: str, *, compact: bool = True
+) -> Iterator[Intake]:
+    """Hold checked data as its slices along `mode`, for the time of a fit.
+
+    Density alone chooses the storage. With `compact`, sparse data loses its empty indices.
+    """
+    shape = tuple(x.shape)
+    order = _mode_order(shape, mode)
+    kept: list[Array | None] = [None] * len(shape)
+    backend = x.backend if isinstance(x, SparseTensor) else backend_of(x)
+    xp = backend.xp
+    with backend.fitting(x.device):
+        if isinstance(x, SparseTensor):
+            (ones,) = xp.nonzero(as_boolean(backend, x.values, name))
+            coords = rows_of(xp.take(x.coords, ones, axis=1))
+        else:
+            x = as_boolean(backend, x, name)
+            if _is_dense(shape, int(xp.count_nonzero(x))):
+                slices = DenseSlices(backend, _permuted_bytes(backend, x, order))
+                yield Intake(slices, shape, order, kept, labels)
+                return
+            coords = list(xp.nonzero(x))
+        coords, sizes = [coords[n] for n in order], [shape[n] for n in order]
+        for n in range(1, len(shape)) if compact and coords[0].shape[0] else ():
+            coords[n], kept[n] = _, used = numbered(backend, coords[n], sizes[n])
+            sizes[n] = used.shape[0]
+        yield Intake(from_coordinates(backend, coords, sizes), shape, order, kept, labels)
+
+
+def from_coordinates(backend: Backend, coords: Sequence[Array], shape: Sequence[int]) -> Slices:
+    """The tensor with ones at `coords`, in the storage that is faster for it."""
+    xp = backend.xp
+    if not _is_dense(shape, coords[0].shape[0]):
+        return SparseSlices(backend, coords, shape)
+    cells, size = cell_keys(backend, coords, shape)
+    cells = xp.sort(cells, stable=False)
+    zeros = xp.zeros(size, dtype=xp.uint8, device=cells.device)
+    flat = backend.sparse.scatter(cells, xp.ones_like(cells, dtype=xp.uint8), zeros)
+    return DenseSlices(backend, xp.reshape(flat, tuple(shape)))
+
+
+def _is_dense(shape: Sequence[int], ones: int) -> bool:
+    return math.prod(shape) <= max(_ALWAYS_DENSE, GATHER_COST * ones)
+
+
+def _mode_order(shape: Sequence[int], mode: int) -> tuple[int, ...]:
+    """The clustered mode, then the others, of which the first gives the rows of a slice."""
+    rows, *columns = (n for n in range(len(shape)) if n != mode)
+    if shape[rows] > max(_MANY_ROWS, 4 * math.prod(shape[n] for n in columns)):
+        return (mode, *columns, rows)
+    return (mode, rows, *columns)
+
+
+def _permuted_bytes(backend: Backend, x: Array, order: Sequence[int]) -> Array:
+    """`x` as uint8 in C order of these modes, transposed in pieces that stay in cache."""
+    xp = backend.xp
+    x = xp.permute_dims(x, tuple(order))
+    strides = backend.strides(x) or [0]
+    axis = max(range(len(strides)), key=lambda n: abs(strides[n]) * (x.shape[n] > 1))
+    size = x.shape[axis]
+    step = 2 * block_entries(backend, x) * size // math.prod(x.shape) + 1
+    cuts = [slice(start, min(start + step, size)) for start in range(0, size, step)]
+    parts = (xp.astype(x[(*[slice(None)] * axis, cut, ...)], xp.uint8) for cut in cuts)
+    return xp.concat([backend.contiguous(part) for part in parts], axis=axis)

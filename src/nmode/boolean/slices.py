@@ -1,0 +1,77 @@
+"""What a Boolean algorithm may ask of its data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nmode_backends import Array, Backend, Device, DType
+
+# float32 holds every integer up to this, so products of zeros and ones count exactly in it.
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class Slices(ABC):
+    """A binary tensor, whose slices lie along its first mode.
+
+    Factors are Boolean and rank-first, (R, I_n). Counts are exact, in the widest float.
+
+    Attributes:
+        ones: For each slice its number of ones, on the host.
+    """
+
+    backend: Backend
+    device: Device
+    shape: tuple[int, ...]
+    ones: np.ndarray
+
+    @property
+    def xp(self) -> Any:
+        """The namespace of the data."""
+        return self.backend.xp
+
+    @property
+    def wide(self) -> DType:
+        """The type of counts."""
+        return self.backend.widest_float(self.device)
+
+    @property
+    @abstractmethod
+    def pass_cost(self) -> int:
+        """About the multiplications, at the speed of matmul, that counting one component takes."""
+
+    @abstractmethod
+    def counts(self, others: Sequence[Array], mode: int) -> Array:
+        """For each component and each index of `mode`, the ones within the other modes' factors."""
+
+    @abstractmethod
+    def best_rows(self, chosen: np.ndarray, weight: float) -> "Slices":
+        """The best row of each chosen slice, as a tensor without this one's second mode.
+
+        Row j, with s ones, gains the sum over all rows i of max(0, (1 + weight) <x_i, x_j> - s).
+        The first of the rows that gain most is the best.
+        """
+
+    @abstractmethod
+    def coordinates(self) -> list[Array]:
+        """For each mode, the indices of the ones."""
+
+    def beside(self, values: np.ndarray, dtype: DType = None) -> Array:
+        """A host array on the device of the data."""
+        return self.backend.from_numpy(values, self.device, dtype)
+
+    def counting_type(self, most: int) -> DType:
+        """The fastest type that counts up to `most` exactly."""
+        return self.xp.float32 if most <= _EXACT_IN_FLOAT32 else self.wide
+
+
+def gain(hits: Any, cells: Any, weight: float) -> Any:
+    """What covering `cells`, of which `hits` are ones, saves over leaving them empty."""
+    return (1 + weight) * hits - cells
+
+
+def least_overlap(sizes: np.ndarray, weight: float) -> np.ndarray:
+    """The fewest ones that a row must share with a candidate of each size to gain from it."""
+    overlap: np.ndarray = np.floor(sizes / (1 + weight)).astype(np.int64) + 1
+    return overlap

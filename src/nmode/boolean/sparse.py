@@ -1,0 +1,62 @@
+"""A binary tensor held as the coordinates of its ones, at a cost that follows their number."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from nmode.boolean.slices import Slices
+from nmode.boolean.sparse_rows import RowSearch, numbered
+from nmode.models.coordinates import cell_keys
+from nmode_backends import Array, Backend
+from nmode_backends.sparse import SparseRows
+
+# A gathered multiplication takes about as long as this many within a dense matrix product.
+GATHER_COST = 64
+
+
+class SparseSlices(Slices):
+    """Distinct coordinates in any order, sorted once for each mode that is counted."""
+
+    def __init__(self, backend: Backend, coords: Sequence[Array], shape: Sequence[int]) -> None:
+        self.backend, self.device, self.shape = backend, coords[0].device, tuple(shape)
+        self._coords = list(coords)
+        self._unfoldings: dict[int, SparseRows] = {}
+
+    @cached_property
+    def ones(self) -> np.ndarray:  # type: ignore[override]
+        slices = self._coords[0]
+        sums = self.backend.sparse.segment_sum(slices, self.xp.ones_like(slices), self.shape[0])
+        return self.backend.to_numpy(sums)
+
+    @property
+    def pass_cost(self) -> int:
+        return GATHER_COST * (int(self._coords[0].shape[0]) + sum(self.shape))
+
+    def coordinates(self) -> list[Array]:
+        return self._coords
+
+    def counts(self, others: Sequence[Array], mode: int) -> Array:
+        xp, coords = self.xp, self._coords
+        if mode not in self._unfoldings:
+            columns = [*coords[:mode], *coords[mode + 1 :]]
+            unfolding = self.backend.sparse.by_row(coords[mode], columns, None, self.shape[mode])
+            self._unfoldings[mode] = unfolding
+        dtype = self.counting_type(coords[0].shape[0])
+        matrices = [xp.astype(self.backend.contiguous(factor.mT), dtype) for factor in others]
+        return xp.astype(self._unfoldings[mode].multiply(matrices).mT, self.wide)
+
+    def best_rows(self, chosen: np.ndarray, weight: float) -> "SparseSlices":
+        xp, backend = self.xp, self.backend
+        places = np.full(self.shape[0], -1)
+        places[chosen] = np.arange(len(chosen))
+        slices = xp.take(self.beside(places), self._coords[0])
+        (kept,) = xp.nonzero(slices >= 0)
+        slices, index, *rest = (xp.take(part, kept) for part in (slices, *self._coords[1:]))
+        shape = (len(chosen), *self.shape[2:])
+        if kept.shape[0]:
+            rows, _ = numbered(backend, *cell_keys(backend, [slices, index], self.shape[:2]))
+            columns, _ = numbered(backend, *cell_keys(backend, [slices, *rest], shape))
+            winners = self.beside(RowSearch(self, slices, rows, columns, weight).winners())
+            (kept,) = xp.nonzero(xp.take(winners, rows))
+        return SparseSlices(backend, [xp.take(part, kept) for part in (slices, *rest)], shape)
