@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import reduce
+from operator import add
 from typing import Any
 
 import array_api_compat.cupy
@@ -10,13 +12,28 @@ import numpy as np
 
 from nmode_backends.base import Array, Backend, Device, DType
 from nmode_backends.cupy_sparse import CupySparseKernels
+from nmode_backends.namespace import with_functions
+
+# The portable forms are batched matmuls of a conjugated copy, which is as large as the input.
+_DOT = cupy.ReductionKernel("T x, T y", "T z", "x * y", "a + b", "z = a", "0", "nmode_dot")
+_SQUARES = cupy.ReductionKernel("T x", "T z", "x * x", "a + b", "z = a", "0", "nmode_squares")
+
+
+def _vecdot(x: Array, y: Array, axis: int = -1) -> Array:
+    dtype = cupy.result_type(x, y)
+    x = x.conj() if x.dtype.kind == "c" else x
+    return _DOT(x.astype(dtype, copy=False), y.astype(dtype, copy=False), axis=axis)
+
+
+_XP = with_functions(array_api_compat.cupy, vecdot=_vecdot)
 
 
 class CupyBackend(Backend):
     """CuPy arrays."""
 
     def __init__(self) -> None:
-        super().__init__("cupy", array_api_compat.cupy, cupy.ndarray)
+        super().__init__("cupy", _XP, cupy.ndarray)
+        self.working_types = frozenset(map(np.dtype, self.working_types))
         self.sparse = CupySparseKernels(self)
 
     def to_numpy(self, x: Array) -> np.ndarray:
@@ -37,6 +54,10 @@ class CupyBackend(Backend):
 
     def contiguous(self, x: Array) -> Array:
         return cupy.asarray(x, order="C")
+
+    def sum_of_squares(self, x: Array) -> Array:
+        parts = (x.real, x.imag) if x.dtype.kind == "c" else (x,)
+        return reduce(add, [_SQUARES(part, axis=-1) for part in parts])
 
     def computing(self, device: Device) -> AbstractContextManager[Any]:
         # CuPy launches kernels on the current card, whichever one holds the data.

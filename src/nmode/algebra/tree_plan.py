@@ -6,8 +6,8 @@ from functools import lru_cache
 # The cost of one entry of a temporary, in units of one entry of the tensor in a pass.
 _TEMPORARY_COST = 3.0
 # Temporaries may take this share of the tensor's size, or this many entries if that is more.
-_TEMPORARY_SHARE = 0.25
-_SMALL = 3 * 10**6
+_TEMPORARY_SHARE = 0.22
+_SMALL = 25 * 10**5
 
 
 def temporary_budget(size: int) -> int:
@@ -55,4 +55,4 @@ def plan_contraction(
         key=temporaries,
         default=candidates[0],
     )
-    return axes, max(1, int(shape[0] * budget / temporaries(axes)))
+    return axes, max(1, int(shape[0] * budget / (3 * temporaries(axes))))

@@ -44,6 +44,9 @@ class ALS:
         factors = list(factors) if problem.ridge is None else self.update.balanced(list(factors))
         for mode, equations in zip(problem.free, problem.equations(factors, problem.free), strict=True):
             factors[mode] = self.update(mode, equations, factors[mode])
+            if self.squared_error is None and mode == problem.free[0]:
+                # A raw start is so far off that correcting it loses digits; this wins them back.
+                factors[mode] = self.update(mode, equations, factors[mode])
         if self._uses_residual:
             return factors, problem.squared_residual(factors)
         return factors, problem.squared_error(equations, factors[mode])
