@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nmode.algebra.arrays import adjoint
-from nmode.algebra.products import multiply_modes
+from nmode.algebra.products import multiply_mode, multiply_modes
 from nmode_backends import Array, Backend
 
 
@@ -44,10 +44,10 @@ class Projector:
         matrices = {axis: adjoint(self.backend.xp, basis) for axis, basis in given.items()}
         if self.partial is None or given.get(self.partial.axis) is not self.partial.basis:
             self.forget()
-            axis = min(given, key=lambda axis: self._cost(axis, given))
+            axis = min(given, key=lambda n: self._cost(n, given)) if len(given) > 1 else min(given)
             if self.gain is not None:
                 matrices[axis] = matrices[axis] * self.gain[..., None, None]
-            if (entries := self._entries(axis, given)) > self.room and len(given) > 1:
+            if len(given) > 1 and (entries := self._entries(axis, given)) > self.room:
                 return self._in_slabs(matrices, math.ceil(4 * entries / self.room))
             values = self._multiply(self.x, {axis: matrices[axis]})
             self.partial = _Partial(axis, given[axis], values)
@@ -68,9 +68,12 @@ class Projector:
         return self._entries(axis, bases) > self.room, work
 
     def _multiply(self, x: Array, matrices: dict[int, Array]) -> Array:
-        if not matrices:
-            return x
-        return multiply_modes(self.backend, x, [matrices.get(n) for n in range(len(self.shape))])
+        batch_dims = x.ndim - len(self.shape)
+        if len(matrices) > 1:
+            return multiply_modes(self.backend, x, [*map(matrices.get, range(len(self.shape)))])
+        for axis, matrix in matrices.items():
+            x = multiply_mode(self.backend.xp, x, matrix, axis, batch_dims)
+        return x
 
     def _in_slabs(self, matrices: dict[int, Array], count: int) -> Array:
         """The projection, from about `count` slabs along the slowest axis."""

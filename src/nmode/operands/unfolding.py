@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from nmode.algebra.arrays import adjoint, block_entries, blocks
+from nmode.algebra.arrays import adjoint, block_entries, blocks, permute_modes
+from nmode.algebra.norms import wide_dtype
 from nmode_backends import Array, Backend
 
 # Columns in a block, below which adding up the blocks' Gram matrices costs as much as making them.
@@ -40,11 +41,11 @@ class Unfolding:
     def gram(self, basis: Array | None = None) -> Array:
         """Z @ Z^H for Z = A or basis^H @ A, added up in the widest type."""
         xp = self.backend.xp
-        wide = xp.result_type(self.x.dtype, self.backend.widest_float(self.x.device))
+        wide = wide_dtype(self.backend, self.x)
         parts = self._blocks(_COLUMNS) if basis is None else self._projected(basis)
         grams = (xp.astype(z @ adjoint(xp, z), wide, copy=False) for z in parts)
         total = sum(grams, next(grams))
-        return self._gained(self._gained(total)) if basis is None else total
+        return total if basis is not None or self.gain is None else self._gained(self._gained(total))
 
     def gram_product(self, vectors: Array) -> Array:
         """A @ (A^H @ vectors), with both products taken while a block is in cache."""
@@ -66,11 +67,20 @@ class Unfolding:
 
     def _blocks(self, columns: int) -> Iterator[Array]:
         """Blocks that are views, or for an axis in the middle, small copies."""
-        xp, (left, size, right) = self.backend.xp, self.x.shape[-3:]
+        left, size, right = self.x.shape[-3:]
         fewest = block_entries(self.backend, self.x) // self.rows
+        if fewest >= self.columns:
+            yield self._matrix(self.x)
+            return
         step = max(fewest, min(columns, self.columns // 12), 1)
         for cut in blocks((size,) if self.transposed else (left, right), step):
-            block = self.x[..., cut[0], :] if self.transposed else self.x[..., cut[0], :, cut[1]]
-            fibers = xp.moveaxis(block, -2, -3)
-            matrix = xp.reshape(fibers, (*self.batch, fibers.shape[-3], -1))
-            yield matrix.mT if self.transposed else matrix
+            key = (..., cut[0], slice(None)) if self.transposed else (..., cut[0], slice(None), cut[1])
+            yield self._matrix(self.x[key])
+
+    def _matrix(self, block: Array) -> Array:
+        xp, (left, size, right) = self.backend.xp, block.shape[-3:]
+        if left == 1 or right == 1:
+            matrix = block[..., 0, :, :] if left == 1 else block[..., 0].mT
+        else:
+            matrix = xp.reshape(permute_modes(xp, block, (1, 0, 2)), (*self.batch, size, -1))
+        return matrix.mT if self.transposed else matrix

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, nonzero_or_one
+from nmode.algebra.norms import is_double, wide_dtype
 from nmode.operands.base import Operand
 from nmode_backends import Array, Backend
 
@@ -18,8 +19,7 @@ _TALL = 1024
 
 def widened(backend: Backend, x: Array) -> Array:
     """`x` in the widest real or complex type of its device."""
-    xp = backend.xp
-    return xp.astype(x, xp.result_type(x.dtype, backend.widest_float(x.device)), copy=False)
+    return x if is_double(backend.xp, x.dtype) else backend.xp.astype(x, wide_dtype(backend, x))
 
 
 def eigenpairs(backend: Backend, hermitian: Array) -> tuple[Array, Array]:

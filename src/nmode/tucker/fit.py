@@ -1,11 +1,12 @@
 """A Tucker fit in progress: its error, and the model that a user gets for it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, memory_order, permute_modes
+from nmode.algebra.arrays import conj
 from nmode.algebra.norms import squared_norm
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
@@ -24,7 +25,7 @@ class Fit(NamedTuple):
 
     def model(self) -> TuckerTensor:
         """The fit as a tensor."""
-        return TuckerTensor(self.core, self.bases)
+        return TuckerTensor._of(self.core, self.bases)
 
     @property
     def ranks(self) -> list[int | None]:
@@ -48,15 +49,14 @@ def projected(operand: Operand, bases: Sequence[Array | None]) -> Operand:
 
 
 def noise_level(operand: Operand, rough: bool = False) -> float:
-    """The squared error below which |x|^2 - |core|^2 has too few digits to report, or to stop on."""
-    return min(300 * operand.eps, 1e-4) if rough and operand.eps > 1e-10 else 2 * operand.eps**0.5
+    """The squared error below which |x|^2 - |core|^2 is too noisy to report, or to stop on."""
+    return 300 * operand.eps if rough and operand.eps > 1e-10 else 2 * math.sqrt(operand.eps)
 
 
 def lost_energy(operand: Operand, core: Array) -> np.ndarray:
     """|x|^2 - |core|^2 on the host: the squared error, but for rounding."""
-    backend, batch_dims = operand.backend, len(operand.batch)
-    stored = permute_modes(operand.xp, core, memory_order(backend, core, batch_dims))
-    return backend.to_numpy(operand.energy - squared_norm(backend, stored, batch_dims))
+    backend = operand.backend
+    return backend.to_numpy(operand.energy - squared_norm(backend, core, len(operand.batch)))
 
 
 def relative_errors(operand: Operand, fit: Fit, rough: bool = False) -> np.ndarray:

@@ -16,7 +16,7 @@ def krylov_vectors(
     rank: int,
     accuracy: float,
     steps: int,
-) -> tuple[np.ndarray, Array]:
+) -> tuple[np.ndarray, Array, bool]:
     """Block Lanczos with thick restarts, for a matrix whose trace is at most about 1.
 
     Args:
@@ -26,7 +26,8 @@ def krylov_vectors(
         steps: The most products after the first.
 
     Returns:
-        Eigenvalues on the host and their vectors, as many as `start` has columns.
+        Eigenvalues on the host and their vectors, as many as `start` has columns, and whether
+        they reached the accuracy.
     """
     xp, width, eps = backend.xp, start.shape[-1], float(backend.xp.finfo(start.dtype).eps)
     basis = orthonormal(backend, start)
@@ -34,8 +35,7 @@ def krylov_vectors(
     residuals = images - basis @ (adjoint(xp, basis) @ images)
     done, vectors = np.zeros(start.shape[:-2], dtype=bool), basis
     for _ in range(steps):
-        # Completing the basis gives new directions even where the residuals vanish.
-        fresh = orthonormal(backend, xp.concat([basis, residuals], axis=-1))[..., -width:]
+        fresh = _new_directions(backend, basis, residuals)
         basis = xp.concat([basis, fresh], axis=-1)
         images = xp.concat([images, product(fresh)], axis=-1)
         values, rotation = eigenpairs(backend, adjoint(xp, basis) @ images)
@@ -52,7 +52,17 @@ def krylov_vectors(
         done = done | _is_accurate(squares, lengths - 8 * eps * squares[..., :1], rank, accuracy)
         if done.all():
             break
-    return squares, vectors
+    return squares, vectors, bool(done.all())
+
+
+def _new_directions(backend: Backend, basis: Array, residuals: Array) -> Array:
+    """Orthonormal columns that are orthogonal to `basis`, and with it span `residuals`."""
+    xp = backend.xp
+    fresh = orthonormal(backend, residuals - basis @ (adjoint(xp, basis) @ residuals))
+    if xp.max(xp.abs(adjoint(xp, basis) @ fresh)) < 16 * xp.finfo(basis.dtype).eps:
+        return fresh
+    # The residuals were dependent or nearly zero, so that QR made up directions of its own.
+    return orthonormal(backend, xp.concat([basis, fresh], axis=-1))[..., basis.shape[-1] :]
 
 
 def _is_accurate(

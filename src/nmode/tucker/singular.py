@@ -5,6 +5,7 @@ beside the rank, a Krylov method finds them without it. If the singular values t
 small that their squares drown in rounding, a second Gram matrix recovers them.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from nmode.tucker.krylov import krylov_vectors
 from nmode_backends import Array
 
 _EXTRA_COLUMNS = 8
+_MOST_STEPS = 300
 _SMALL = 96  # no iteration beats factorizing a matrix of this size
 
 
@@ -37,13 +39,15 @@ def singular_vectors(
         accuracy: The share by which the squared error may exceed that of the exact vectors.
         guess: Vectors to improve on. The result then captures no less than they do.
     """
-    steps = 300 if not accuracy else 30 if guess is None else 2
-    expected_products = 60 if not accuracy else 3
-    if _iteration_pays(operand, mode, rank + _EXTRA_COLUMNS, expected_products):
-        return _iterated(operand, mode, rank, accuracy, guess, steps)
-    return spectrum(operand, mode, lambda squares: _blurred(squares, rank, operand.eps)).vectors(
-        rank
-    )
+    products = _affordable_products(operand, mode, rank + _EXTRA_COLUMNS)
+    if guess is not None and accuracy and products >= 2.5:  # later sweeps finish the work
+        return _iterated(operand, mode, rank, accuracy, guess, 1 + (products >= 8))[0]
+    if products >= (4 if accuracy else 100):
+        steps = int(min(products / 2, _MOST_STEPS))
+        vectors, converged = _iterated(operand, mode, rank, accuracy, guess, steps)
+        if converged or steps == _MOST_STEPS:
+            return vectors
+    return spectrum(operand, mode, partial(_blurred, rank=rank, eps=operand.eps)).vectors(rank)
 
 
 def spectrum(operand: Operand, mode: int, is_blurred: Callable[[np.ndarray], bool]) -> Spectrum:
@@ -69,27 +73,27 @@ def has_spectrum(operand: Operand, mode: int) -> bool:
     return operand.shape[mode] ** 2 <= operand.room or operand.unfolding(mode) is not None
 
 
-def _iteration_pays(operand: Operand, mode: int, width: int, products: int) -> bool:
-    """Compare operation counts, in which factorizations are weighted for their low speed."""
+def _affordable_products(operand: Operand, mode: int, width: int) -> float:
+    """How many Krylov steps cost as much as the spectrum, counting slow factorizations dearly."""
     rows = operand.shape[mode]
     if rows <= max(_SMALL, 3 * width):
-        return False
+        return 0
     if not has_spectrum(operand, mode):
-        return True
+        return math.inf
     matrix = operand.unfolding(mode)
     side = min(rows, matrix.columns) if matrix else rows
     direct = side * operand.pass_cost + 25 * side**3
-    step = 4 * width * operand.pass_cost + 60 * rows * width**2 + 10**7
-    return not operand.streamed and products * step < direct
+    step = 4 * width * operand.pass_cost + 40 * rows * width**2 + 100 * width**3 + 10**7
+    return 0 if operand.streamed else direct / step
 
 
 def _blurred(squares: np.ndarray, rank: int, eps: float) -> bool:
     """Whether rounding in a Gram matrix could add noticeably to the error of `rank` vectors."""
     kept = squares[..., :rank]
-    noise = eps * kept[..., 0]
-    squared_error = 1 - kept.sum(axis=-1) - 16 * eps
-    if (squared_error > 1e3 * rank * eps).all():
+    squared_error = (1 - 16 * eps) - kept.sum(axis=-1)
+    if squared_error.min() > 1e3 * rank * eps:
         return False
+    noise = eps * kept[..., 0]
     # Noise turns a vector with singular value s by noise / s^2, which loses (noise / s)^2.
     loss = np.sum(noise[..., None] ** 2 / np.maximum(kept, noise[..., None] + 1e-300), axis=-1)
     return bool((loss > 1e-3 * np.maximum(squared_error, 0) + (20 * eps) ** 2).any())
@@ -116,16 +120,17 @@ def _refined(
 
 def _iterated(
     operand: Operand, mode: int, rank: int, accuracy: float, guess: Array | None, steps: int
-) -> Array:
+) -> tuple[Array, bool]:
+    """The vectors by a Krylov method, and whether they reached the accuracy."""
     backend, product = operand.backend, partial(operand.gram_product, mode)
     count = _EXTRA_COLUMNS + (rank if guess is None else 0)
     start = random_columns(operand, np.random.default_rng(mode), operand.shape[mode], count)
     if guess is not None:
         start = operand.xp.concat([guess, start], axis=-1)
-    squares, vectors = krylov_vectors(backend, product, start, rank, accuracy, steps)
+    squares, vectors, converged = krylov_vectors(backend, product, start, rank, accuracy, steps)
     if not _blurred(squares, rank, operand.eps):
-        return orthonormal(backend, vectors[..., :rank])
+        return vectors[..., :rank], converged
     for _ in range(3):  # plain subspace iteration keeps each vector's digits, however weak it is
         vectors = orthonormal(backend, product(vectors))
         vectors = _refined(operand, partial(operand.gram, mode), vectors)[1]
-    return vectors[..., :rank]
+    return vectors[..., :rank], converged

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from nmode.algebra.arrays import conj
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.tucker.bases import Bases, column_phases
 from nmode.tucker.fit import Fit, projected, with_fixed_signs
+from nmode.tucker.probe import plan_probe, probed
 from nmode.tucker.ranks import Ranks, core_shape, lowered
 from nmode.tucker.singular import singular_vectors
 from nmode.tucker.sketch import sketch_widths, sketched
+from nmode.tucker.sweeps import sweep
 from nmode_backends import Array
 
 # The share by which an approximate step may add to the squared error.
@@ -56,19 +59,27 @@ def truncation_order(ranks: Ranks, shape: tuple[int, ...]) -> list[int]:
 
     def priority(mode: int) -> tuple[bool, float]:
         rank, size = ranks[mode] or 0, shape[mode]
-        work = min(size, 12 * (rank + 8)) + 2 * rank + 16
+        probe = plan_probe(shape, mode, rank)
+        work = (48 + 2 * probe.width if probe else min(size, 12 * (rank + 8))) + 2 * rank + 16
+        shrink = (1.001 - rank / size) / (1 if 5 * rank <= size else 4)
         # A mode whose rank is the product of the others loses nothing if it comes last.
-        return rank * rank >= entries, work / (1.001 - rank / size)
+        return rank * rank >= entries, work / shrink
 
     return sorted((n for n in reversed(range(len(shape))) if ranks[n] is not None), key=priority)
 
 
 def truncated(operand: Operand, ranks: Ranks, accuracy: float = ACCURACY) -> Fit:
-    """The sequentially truncated HOSVD at lowered ranks; of streamed data, that of a sketch."""
+    """The sequentially truncated HOSVD at lowered ranks, sketched where that is much cheaper."""
     if widths := sketch_widths(operand, ranks):
         return recompressed(operand, sketched(operand, widths), ranks)
-    order = truncation_order(ranks, operand.shape)
-    return sequential_hosvd(operand, order, at_ranks(ranks, accuracy))
+    order, truncate = truncation_order(ranks, operand.shape), at_ranks(ranks, accuracy)
+    first = probed(operand, order[0], ranks[order[0]] or 0) if accuracy and order[1:] else None
+    if first is None:
+        return sequential_hosvd(operand, order, truncate)
+    _, bases = sequential_hosvd(DenseOperand.part_of(operand, first.core), order[1:], truncate)
+    # Fitting the first basis again, to the others, removes what its sketch got wrong.
+    bases[order[0]] = first.bases[order[0]]
+    return sweep(partial(projected, operand), bases, order[:1], accuracy)
 
 
 def recompressed(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:

@@ -1,6 +1,6 @@
 """The sweeps of higher-order orthogonal iteration, on complete data and on data with holes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,15 +17,16 @@ from nmode.tucker.singular import singular_vectors
 from nmode_backends import Array
 
 
-def sweep(project: Callable[[Bases], Operand], fit: Fit, accuracy: float) -> Fit:
-    """Update each basis in turn to the best one for the others, and then the core."""
-    bases, core = list(fit.bases), None
-    for mode, basis in enumerate(fit.bases):
-        if basis is not None:
-            y = project(without(bases, mode))
-            bases[mode] = singular_vectors(y, mode, basis.shape[-1], accuracy, guess=basis)
-            core = partial(y.project, only(bases[mode], mode, len(bases)))
-    return Fit(core(), bases) if core else fit
+def sweep(
+    project: Callable[[Bases], Operand], bases: Bases, modes: Sequence[int], accuracy: float
+) -> Fit:
+    """Replace the basis of each of `modes` by the best one for the others, and find the core."""
+    bases = list(bases)
+    for mode in modes:
+        old: Array = bases[mode]
+        y = project(without(bases, mode))
+        bases[mode] = singular_vectors(y, mode, old.shape[-1], accuracy, guess=old)
+    return Fit(y.project(only(bases[mode], mode, len(bases))), bases)
 
 
 class Sweeps:
@@ -40,17 +41,19 @@ class Sweeps:
 
     def __init__(self, operand: Operand, start: Fit, accuracy: float) -> None:
         self.operand, self.fit, self.accuracy = operand, start, accuracy
+        self.modes = [mode for mode, basis in enumerate(start.bases) if basis is not None]
         self.errors = self._start()
 
     def _start(self) -> np.ndarray:
         return relative_errors(self.operand, self.fit, rough=True)
 
     def _sweep(self) -> np.ndarray:
-        self.fit = sweep(partial(projected, self.operand), self.fit, self.accuracy)
+        project = partial(projected, self.operand)
+        self.fit = sweep(project, self.fit.bases, self.modes, self.accuracy)
         return relative_errors(self.operand, self.fit, rough=True)
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
-        before, self.errors = self.errors, self._sweep()
+        before, self.errors = self.errors, self._sweep() if self.modes else self.errors
         # With the error before the sweep, a good start can stop after its first one.
         values = np.reshape([before, self.errors], (2, -1))
         return values[1:], values
@@ -84,7 +87,8 @@ class ImputingSweeps(Sweeps):
     def _sweep(self) -> np.ndarray:
         while True:
             momentum = self.streak / (self.streak + 3)
-            trial = sweep(partial(self._project, momentum), self.fit, self.accuracy)
+            project = partial(self._project, momentum)
+            trial = sweep(project, self.fit.bases, self.modes, self.accuracy)
             residual = self.operand.residual(trial.model())
             errors = self._norms(residual)
             worse = (errors > self.errors) & ((self.step > 1) | (self.streak > 0))

@@ -1,0 +1,200 @@
+"""HOSVD and HOOI: the whole default call against each peer's quickest way to the same error."""
+
+import contextlib
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import nmode
+from benchmarks.harness import Bench, Row, Timing, peak_bytes, relative_error
+
+BACKENDS = ("numpy", "torch")
+
+# A peer has the same error if it comes within this share of ours.
+SAME_ERROR = 0.003
+SWEEPS = (1, 2, 3, 5, 8, 13, 21, 34, 55, 89)
+
+# Runs a peer, and returns its core and factors.
+Setting = Callable[[], tuple[Any, Any]]
+
+
+class Case(NamedTuple):
+    """A tensor, either of these ranks plus 1% of noise, or all noise."""
+
+    shape: tuple[int, ...]
+    ranks: tuple[int | None, ...]
+    dtype: type = np.float64
+    target: float = 1.0
+    flat: bool = False
+    order: str = "C"
+
+    def __str__(self) -> str:
+        ranks = ",".join(str(rank or "-") for rank in self.ranks)
+        kind = " flat" * self.flat + " Fortran" * (self.order == "F")
+        return f"{'x'.join(map(str, self.shape))} ranks {ranks} {self.dtype.__name__}{kind}"
+
+
+CPU_CASES = [
+    Case((300, 250, 200), (20, 16, 12), target=3),
+    Case((300, 250, 200), (20, 16, 12), np.float32, target=3),
+    Case((800, 600, 30), (24, 20, 8), target=3, order="F"),
+    Case((80, 60, 50, 45), (10, 8, 8, 6), target=3),
+    Case((80, 60, 50, 45), (10, 8, 8, 6), np.float32, target=3),
+    Case((15, 15, 15), (4, 4, 4)),
+    Case((60, 50, 40), (8, 8, 8), np.complex128),
+    Case((40, 1, 30, 20), (5, 1, 5, 4)),
+    Case((10, 9, 8, 8, 7, 6), (3, 3, 3, 3, 3, 3)),
+    Case((30000, 20, 20), (10, 5, 5)),
+    Case((512, 512, 3, 3), (128, 128, None, None), np.float32, flat=True),
+]
+GPU_CASES = [
+    Case((800, 700, 600), (32, 32, 32), np.float32, target=3),
+    Case((600, 500, 400), (32, 24, 16), target=3),
+    Case((160, 140, 120, 100), (16, 16, 12, 12), np.float32, target=3),
+    Case((512, 512, 3, 3), (128, 128, None, None), np.float32, flat=True),
+]
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    """Yield the rows that `bench` wants."""
+    for case in GPU_CASES if bench.on_gpu else CPU_CASES:
+        names = [name for name in ("hooi", "hosvd") if bench.wants(f"{name} {case}")]
+        if names:
+            x = tensor(bench, case)
+            peers = Peers(bench, x, case.ranks)
+            for name in names:
+                call = partial(getattr(nmode, name), x, case.ranks)
+                yield compared(bench, f"{name} {case}", call, peers, case.target)
+    for name, rows in EXTRAS.items():
+        if bench.wants(name):
+            yield from rows(bench, name)
+
+
+def tensor(bench: Bench, case: Case) -> Any:
+    """The data of a case, on the backend under test."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> Any:
+        values = rng.standard_normal(shape)
+        if np.issubdtype(case.dtype, np.complexfloating):
+            values = values + 1j * rng.standard_normal(shape)
+        return bench.array(values.astype(case.dtype))
+
+    flip = slice(None, None, -1 if case.order == "F" else 1)
+    shape, ranks = case.shape[flip], case.ranks[flip]
+    if case.flat:
+        return normal(*shape)
+    x = nmode.TuckerTensor(normal(*ranks), list(map(normal, shape, ranks))).to_dense()
+    noise = bench.array(rng.random(shape, dtype=np.float32) - 0.5)
+    x = x + noise * (0.01 * float(nmode.norm(x)) * math.sqrt(12 / math.prod(shape)))
+    return bench.backend.xp.permute_dims(x, tuple(range(x.ndim))[flip])
+
+
+def compared(bench: Bench, name: str, call: Callable[[], Any], peers: "Peers", target: float) -> Row:
+    """Time our call, and the peers to its error."""
+    seconds, model = bench.time(call)
+    error = peers.error(model.core, model.factors)
+    row = Row(name, Timing(seconds, error), peers.reaching(error), target)
+    if bench.name == "numpy" and peers.x.nbytes >= 10**8:
+        row.note = f"peak extra memory {peak_bytes(call) / peers.x.nbytes:.2f}x"
+    return row
+
+
+class Peers:
+    """Each peer's settings, as ladders of rising effort, with every rung timed at most once."""
+
+    def __init__(self, bench: Bench, x: Any, ranks: Any, observed: Any = None) -> None:
+        self.bench, self.x, self.ranks, self.observed = bench, x, ranks, observed
+        self.timings: dict[tuple[str, int], Timing] = {}
+        self.ladders = self._tensorly(bench.library, x)
+        if bench.name == "numpy":
+            self.ladders |= self._tensorly("torch", nmode.asarray(x, "torch"))
+            if observed is None and None not in ranks and np.isrealobj(x):
+                self.ladders |= self._pyttb()
+
+    def _tensorly(self, library: str, x: Any) -> dict[str, list[Setting]]:
+        import tensorly
+        from tensorly.decomposition import partial_tucker
+
+        modes = [mode for mode, rank in enumerate(self.ranks) if rank]
+        mask = None
+        if self.observed is not None:
+            mask = nmode.asarray(self.observed, library, device=x.device, dtype=x.dtype)
+
+        def fit(sweeps: int, **options: Any) -> tuple[Any, Any]:
+            tensorly.set_backend("pytorch" if library == "torch" else library)
+            ranks = [self.ranks[mode] for mode in modes]
+            (core, factors), _ = partial_tucker(
+                x, ranks, modes, sweeps, tol=0, random_state=0, mask=mask, **options
+            )
+            return core, [factors.pop(0) if rank else None for rank in self.ranks]
+
+        starts = {"random start": {"init": "random"}, "randomized SVD": {"svd": "randomized_svd"}}
+        if math.prod(x.shape) < 10**6:  # on larger tensors this start alone takes far longer
+            starts |= {"SVD": {}}
+        return {
+            f"TensorLy on {library}, {name}": [
+                partial(fit, sweeps, **options) for sweeps in (0,) * ("init" not in options) + SWEEPS
+            ]
+            for name, options in starts.items()
+        }
+
+    def _pyttb(self) -> dict[str, list[Setting]]:
+        import pyttb
+
+        data, ranks = pyttb.tensor(self.x), list(self.ranks)
+
+        def fit(sweeps: int) -> tuple[Any, Any]:
+            np.random.seed(0)  # noqa: NPY002
+            if sweeps:
+                model = pyttb.tucker_als(data, ranks, 0.0, sweeps, printitn=0)[0]
+            else:
+                model = pyttb.hosvd(data, 0.0, 0, ranks=ranks)
+            return model.core.data, model.factor_matrices
+
+        if max(data.shape) > 5000:  # it forms the Gram matrix of every mode
+            return {}
+        return {"pyttb, tucker_als": [partial(fit, n) for n in SWEEPS], "pyttb, hosvd": [partial(fit, 0)]}
+
+    def error(self, core: Any, factors: Any) -> float:
+        """The error of any library's model, from its dense reconstruction."""
+        model = nmode.TuckerTensor(core, list(factors))
+        fitted = model.to(self.bench.library, device=self.x.device, dtype=self.x.dtype).to_dense()
+        if self.observed is not None:
+            return relative_error(self.x, fitted, self.observed)
+        return float(nmode.norm(self.x - fitted) / nmode.norm(self.x))
+
+    def reaching(self, error: float) -> dict[str, Timing]:
+        """For each library, the quickest setting that reaches `error`, or its last try."""
+        best: dict[str, tuple[bool, float, str, Timing]] = {}
+        for name in self.ladders:
+            library = name.partition(",")[0]
+            missed, fastest = best.get(library, (True, math.inf))[:2]
+            for timing in self._climb(name):
+                short = timing.error > error * (1 + SAME_ERROR)
+                if not short or (not missed and timing.seconds > fastest):
+                    break
+            entry = (short, timing.error if short else timing.seconds, name, timing)
+            best[library] = min(best.get(library, entry), entry)
+        return {name: timing for _, _, name, timing in best.values()}
+
+    def _climb(self, name: str) -> Iterable[Any]:
+        for rung, setting in enumerate(self.ladders[name]):
+            if (name, rung) not in self.timings:
+                with warnings.catch_warnings(action="ignore"):
+                    seconds, model = self.bench.once(setting)
+                    if seconds < 0.4 or self.bench.on_gpu:
+                        seconds = min(seconds, self.bench.once(setting)[0])
+                    if seconds < 0.02:
+                        seconds = self.bench.time(setting, budget=0.04)[0]
+                self.timings[name, rung] = Timing(seconds, self.error(*model))
+            yield self.timings[name, rung]
+
+
+EXTRAS: dict[str, Callable[[Bench, str], Iterator[Row]]] = {}
