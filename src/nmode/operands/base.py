@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import mul
 from typing import Any
 
@@ -45,7 +45,7 @@ class Operand(ABC):
         """The namespace of the results."""
         return self.backend.xp
 
-    @property
+    @cached_property
     def eps(self) -> float:
         """The machine epsilon of the working type."""
         return float(self.xp.finfo(self.dtype).eps)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from nmode.algebra.arrays import (
     block_entries,
@@ -45,8 +46,14 @@ class DenseOperand(Operand):
         self.shape = tuple(data.shape[len(self.batch) + axis] for axis in inverse_order(order))
         self.gain = None if gain is None else backend.xp.astype(gain, data.dtype)
         self.scale, self.energy = scale, energy
-        self._tree = DimensionTree(backend.xp, data, order, self.gain)
-        self._projector = Projector(backend, data, self.order, self.gain, self.room)
+
+    @cached_property
+    def _tree(self) -> DimensionTree:
+        return DimensionTree(self.xp, self.data, self.order, self.gain)
+
+    @cached_property
+    def _projector(self) -> Projector:
+        return Projector(self.backend, self.data, self.order, self.gain, self.room)
 
     @staticmethod
     def part_of(whole: Operand, values: Array) -> "DenseOperand":
