@@ -1,0 +1,273 @@
+"""Convolutions whose weight is a Tucker or a CP model."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from nmode import checks
+from nmode.algebra.products import row_khatri_rao
+from nmode.cp import cp_als
+from nmode.models.tucker import TuckerTensor
+from nmode.nn.base import FactorizedLayer, Shapes
+from nmode.nn.channels import checked_ranks, fit_channels, requested_fit
+from nmode_backends import Device, DType
+
+Sizes = int | Sequence[int]
+
+_DENSE = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CONVOLVE = (functional.conv1d, functional.conv2d, functional.conv3d)
+_OPTIONS = ("stride", "padding", "dilation", "groups", "padding_mode")
+
+
+class _FactorizedConv(FactorizedLayer):
+    """A pointwise convolution to few channels, a spatial one, and a pointwise one back.
+
+    Padding commutes with the first step, so only the few channels are padded.
+    """
+
+    replaces = _DENSE
+    in_channels: int
+    out_channels: int
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: str | tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    padding_mode: str
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        ranks: Any,
+        *,
+        stride: Sizes = 1,
+        padding: str | Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__()
+        sizes = kernel_size if isinstance(kernel_size, Sequence) else [kernel_size] * 2
+        if not 1 <= len(sizes) <= 3:
+            raise ValueError(f"kernel_size must be an int or 1 to 3 sizes, got {kernel_size}")
+        # The dense layer checks the settings and spells them out. It holds no memory.
+        kind: Any = _DENSE[len(sizes) - 1]
+        dense = kind(
+            checks.integer(in_channels, "in_channels", 1),
+            checks.integer(out_channels, "out_channels", 1),
+            [checks.integer(size, "kernel_size", 1) for size in sizes],
+            *(stride, padding, dilation, groups, bias, padding_mode),
+            device="meta",
+        )
+        for name in ("in_channels", "out_channels", "kernel_size", *_OPTIONS):
+            setattr(self, name, getattr(dense, name))
+        self._create(self._shapes(ranks), out_channels if bias else None, device, dtype)
+
+    @abstractmethod
+    def _shapes(self, ranks: Any) -> Shapes:
+        """Check and record the ranks, and return the shapes of the factors."""
+
+    @classmethod
+    def _build(cls, dense: Any, ranks: Any, **placement: Any) -> Self:
+        sizes = (dense.in_channels, dense.out_channels, dense.kernel_size)
+        options = {name: getattr(dense, name) for name in _OPTIONS}
+        return cls(*sizes, ranks, bias=dense.bias is not None, **options, **placement)
+
+    @property
+    def _fan_in(self) -> int:
+        return self.in_channels // self.groups * math.prod(self.kernel_size)
+
+    def _pointwise(self, x: torch.Tensor, matrix: torch.Tensor, bias: Any = None) -> torch.Tensor:
+        order = len(self.kernel_size)
+        kernel = matrix.view(*matrix.shape, *[1] * order)
+        return _CONVOLVE[order - 1](x, kernel, bias, groups=self.groups)
+
+    def _spatial(
+        self, x: torch.Tensor, kernel: torch.Tensor, groups: int, bias: Any = None
+    ) -> torch.Tensor:
+        padding: Any = self.padding
+        if self.padding_mode != "zeros":
+            x, padding = functional.pad(x, self._margins(), self.padding_mode), 0
+        convolve = _CONVOLVE[len(self.kernel_size) - 1]
+        return convolve(x, kernel, bias, self.stride, padding, self.dilation, groups)
+
+    def _margins(self) -> list[int]:
+        """The padding before and after each axis, from the last axis to the first."""
+        if isinstance(self.padding, str):
+            spans = [d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True)]
+            totals = [span if self.padding == "same" else 0 for span in spans]
+        else:
+            totals = [2 * size for size in self.padding]
+        return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+
+    def _describe(self, ranks: str) -> str:
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in _OPTIONS)
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, {ranks}, "
+            f"{options}, bias={self.bias is not None}"
+        )
+
+
+class TuckerConv(_FactorizedConv):
+    """A convolution whose weight is `core` ×_0 `out_factor` ×_1 `in_factor`^T in each group.
+
+    This is the Tucker-2 layer of Kim et al. (2016). The arguments are those of `torch.nn.Conv2d`.
+
+    Args:
+        kernel_size: One size for each of 1 to 3 spatial axes. An int is a square in 2-D.
+        ranks: (output rank, input rank) within a group, or one int for both. None leaves that
+            side whole, without a factor. A rank above what the shape allows is lowered.
+
+    Attributes:
+        in_factor: (groups * input rank, in_channels / groups), or None.
+        core: (groups * output rank, input rank, *kernel_size).
+        out_factor: (out_channels, output rank), or None.
+
+    Example:
+        >>> import torch, nmode.nn
+        >>> layer = nmode.nn.TuckerConv(16, 32, 3, ranks=(8, 4), padding="same")
+        >>> layer(torch.ones(1, 16, 10, 10)).shape
+        torch.Size([1, 32, 10, 10])
+    """
+
+    in_factor: nn.Parameter | None
+    core: nn.Parameter
+    out_factor: nn.Parameter | None
+
+    def _shapes(self, ranks: Any) -> Shapes:
+        outputs, inputs = self.out_channels // self.groups, self.in_channels // self.groups
+        self.ranks = out_rank, in_rank = checked_ranks(ranks, (outputs, inputs, *self.kernel_size))
+        return {
+            "in_factor": (self.groups * in_rank, inputs) if in_rank else None,
+            "core": (self.groups * (out_rank or outputs), in_rank or inputs, *self.kernel_size),
+            "out_factor": (self.out_channels, out_rank) if out_rank else None,
+        }
+
+    @classmethod
+    def from_module(
+        cls, conv: nn.Module, ranks: Any = None, *, max_error: float | None = None
+    ) -> Self:
+        """Approximate a trained `Conv1d`, `Conv2d` or `Conv3d` by `hooi`.
+
+        Args:
+            ranks: As for the class; with `max_error`, upper bounds.
+            max_error: The largest relative error of the weight. The ranks are those at which the
+                truncated HOSVD meets it with the fewest parameters.
+
+        Example:
+            >>> import torch, nmode.nn
+            >>> layer = nmode.nn.TuckerConv.from_module(torch.nn.Conv1d(16, 32, 5), (8, 4))
+            >>> layer.core.shape
+            torch.Size([8, 4, 5])
+        """
+        weight = cls._checked_weight(conv, "conv")
+        return cls.holding(conv, *fit_channels(weight, *requested_fit(weight, ranks, max_error)))
+
+    @property
+    def weight(self) -> torch.Tensor:
+        core, *matrices = (
+            None if part is None else part.unflatten(0, (self.groups, -1))
+            for part in (self.core, self.out_factor, self.in_factor)
+        )
+        factors = [matrices[0], None if matrices[1] is None else matrices[1].mT]
+        model = TuckerTensor(core, [*factors, *[None] * len(self.kernel_size)])
+        return model.to_dense().flatten(0, 1)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = input if self.in_factor is None else self._pointwise(input, self.in_factor)
+        if self.out_factor is None:
+            return self._spatial(x, self.core, self.groups, self.bias)
+        return self._pointwise(self._spatial(x, self.core, self.groups), self.out_factor, self.bias)
+
+    def extra_repr(self) -> str:
+        return self._describe(f"ranks={self.ranks}")
+
+
+class CPConv(_FactorizedConv):
+    """A convolution whose weight is a sum of `rank` rank-one tensors in each group.
+
+    This is the layer of Lebedev et al. (2015), with its one-dimensional filters merged into one
+    depthwise convolution. The arguments are those of `torch.nn.Conv2d`.
+
+    Args:
+        kernel_size: One size for each of 1 to 3 spatial axes. An int is a square in 2-D.
+        rank: The number of components within a group.
+
+    Attributes:
+        in_factor: (groups * rank, in_channels / groups).
+        filter0, filter1, filter2: (groups * rank, size), one for each spatial axis.
+        out_factor: (out_channels, rank).
+
+    Example:
+        >>> import torch, nmode.nn
+        >>> layer = nmode.nn.CPConv(16, 32, (3, 3, 3), rank=12, stride=2)
+        >>> layer(torch.ones(1, 16, 9, 9, 9)).shape
+        torch.Size([1, 32, 4, 4, 4])
+    """
+
+    in_factor: nn.Parameter
+    out_factor: nn.Parameter
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Sizes, rank: int, **options: Any
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, rank, **options)
+
+    def _shapes(self, ranks: Any) -> Shapes:
+        self.rank = checks.integer(ranks, "rank", 1)
+        channels = self.groups * self.rank
+        return {
+            "in_factor": (channels, self.in_channels // self.groups),
+            **{f"filter{axis}": (channels, size) for axis, size in enumerate(self.kernel_size)},
+            "out_factor": (self.out_channels, self.rank),
+        }
+
+    @classmethod
+    def from_module(cls, conv: nn.Module, rank: int, **options: Any) -> Self:
+        """Approximate a trained `Conv1d`, `Conv2d` or `Conv3d` by `cp_als`, which gets `options`.
+
+        Each component's weight is spread evenly over its factors, which suits fine-tuning.
+
+        Example:
+            >>> import torch, nmode.nn
+            >>> conv = torch.nn.Conv2d(4, 6, 3)
+            >>> _ = torch.nn.init.ones_(conv.weight)
+            >>> torch.allclose(nmode.nn.CPConv.from_module(conv, 1).weight, conv.weight)
+            True
+        """
+        model = cp_als(cls._checked_weight(conv, "conv"), rank, batch_dims=1, **options)
+        share = model.weights[:, None, :] ** (1 / len(model.factors))
+        out_factor, in_factor, *filters = (factor * share for factor in model.factors)
+        factors = {f"filter{axis}": factor.mT for axis, factor in enumerate(filters)}
+        return cls.holding(conv, rank, dict(factors, in_factor=in_factor.mT, out_factor=out_factor))
+
+    def _filters(self) -> torch.Tensor:
+        """Each component's spatial kernel, as (groups * rank, 1, *kernel_size)."""
+        filters = [getattr(self, f"filter{axis}") for axis in range(len(self.kernel_size))]
+        kernels: torch.Tensor = row_khatri_rao(torch, filters)
+        return kernels.view(-1, 1, *self.kernel_size)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        rows = row_khatri_rao(torch, [self.in_factor, self._filters().flatten(1)])
+        left, right = (part.unflatten(0, (self.groups, -1)) for part in (self.out_factor, rows))
+        product: torch.Tensor = left @ right
+        return product.view(self.out_channels, -1, *self.kernel_size)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = self._pointwise(input, self.in_factor)
+        x = self._spatial(x, self._filters(), self.groups * self.rank)
+        return self._pointwise(x, self.out_factor, self.bias)
+
+    def extra_repr(self) -> str:
+        return self._describe(f"rank={self.rank}")

@@ -1,0 +1,91 @@
+"""A linear layer of low rank."""
+
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from nmode import checks
+from nmode.nn.base import FactorizedLayer
+from nmode.nn.channels import fit_channels, requested_fit
+from nmode_backends import Device, DType
+
+
+class LowRankLinear(FactorizedLayer):
+    """`torch.nn.Linear` with the weight `out_factor @ core`, applied one matrix at a time.
+
+    Attributes:
+        core: (rank, in_features).
+        out_factor: (out_features, rank).
+
+    Example:
+        >>> import torch, nmode.nn
+        >>> layer = nmode.nn.LowRankLinear(64, 32, rank=4)
+        >>> layer(torch.ones(5, 64)).shape
+        torch.Size([5, 32])
+    """
+
+    replaces = (nn.Linear,)
+    core: nn.Parameter
+    out_factor: nn.Parameter
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        rank: int,
+        bias: bool = True,
+        *,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__()
+        self.in_features = checks.integer(in_features, "in_features", 1)
+        self.out_features = checks.integer(out_features, "out_features", 1)
+        self.rank = min(checks.integer(rank, "rank", 1), self.in_features, self.out_features)
+        shapes = {"core": (self.rank, in_features), "out_factor": (out_features, self.rank)}
+        self._create(shapes, out_features if bias else None, device, dtype)
+
+    @classmethod
+    def from_module(
+        cls, linear: nn.Linear, rank: int | None = None, *, max_error: float | None = None
+    ) -> Self:
+        """Approximate a trained layer by the truncated singular value decomposition.
+
+        Args:
+            rank: The rank; with `max_error`, an upper bound on it.
+            max_error: The largest relative error of the weight. The lowest such rank is taken.
+
+        Example:
+            >>> import torch, nmode.nn
+            >>> linear = torch.nn.Linear(8, 6)
+            >>> _ = torch.nn.init.ones_(linear.weight)
+            >>> nmode.nn.LowRankLinear.from_module(linear, max_error=0.01).rank
+            1
+        """
+        weight = cls._checked_weight(linear, "linear")
+        rank = None if rank is None else checks.integer(rank, "rank", 1)
+        return cls.holding(linear, *fit_channels(weight, *requested_fit(weight, rank, max_error)))
+
+    @classmethod
+    def _build(cls, dense: Any, ranks: Any, **placement: Any) -> Self:
+        bias = dense.bias is not None
+        return cls(dense.in_features, dense.out_features, ranks[0], bias, **placement)
+
+    @property
+    def _fan_in(self) -> int:
+        return self.in_features
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.out_factor @ self.core
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return functional.linear(functional.linear(input, self.core), self.out_factor, self.bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"rank={self.rank}, bias={self.bias is not None}"
+        )
