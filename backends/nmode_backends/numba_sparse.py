@@ -152,7 +152,7 @@ def _load(typing: Any, matrix: Any, row: Any, first: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
         return _masked(builder, "load", matrix, vector, [address, _ALIGNMENT, mask, vector(None)])
 
-    return _Lanes(matrix.dtype)(matrix, row, first), generate
+    return _Lanes(matrix.dtype)(matrix, numba.intp, numba.intp), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -161,4 +161,4 @@ def _store(typing: Any, matrix: Any, row: Any, first: Any, lanes: Any) -> Any:
         address, mask = _place(context, builder, signature, args)
         _masked(builder, "store", matrix, ir.VoidType(), [args[3], address, _ALIGNMENT, mask])
 
-    return numba.types.void(matrix, row, first, lanes), generate
+    return numba.types.void(matrix, numba.intp, numba.intp, lanes), generate

@@ -16,7 +16,7 @@ DTYPES = [np.float64, np.float32, np.complex128]
 def skewed_problem(rng, count, sizes, width, dtype, rows=9):
     """Entries whose first row is long and whose last is empty, and their contraction."""
     index = ((rows - 1) * rng.random(count) ** 4).astype(np.int64)
-    columns = [rng.integers(size, size=count) for size in sizes]
+    columns = [rng.integers(size, size=count, dtype=np.int32) for size in sizes]
     values, matrices = normal(rng, count, dtype), [normal(rng, (n, width), dtype) for n in sizes]
     terms = np.prod([m[c] for m, c in zip(matrices, columns, strict=True)], axis=0)
     expected = (index == np.arange(rows)[:, None]) * values @ terms

@@ -58,6 +58,8 @@ def rows_of(coords: Array) -> list[Array]:
 def group_numbers(backend: Backend, keys: Array) -> tuple[Array, Array]:
     """For ascending keys, the number of each one's group of equals, and each group's start."""
     xp = backend.xp
+    if not keys.shape[0]:
+        return keys, keys
     is_first = xp.concat([keys[:1] == keys[:1], keys[1:] != keys[:-1]])
     return xp.cumulative_sum(xp.astype(is_first, xp.int64)) - 1, xp.nonzero(is_first)[0]
 
