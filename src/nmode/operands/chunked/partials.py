@@ -11,7 +11,7 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 from nmode.algebra.arrays import adjoint, conj
-from nmode.algebra.mttkrp import DimensionTree, Partial
+from nmode.algebra.mttkrp import DimensionTree, Partial, contract
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.tree_plan import plan_contraction
 from nmode.operands.chunked.blocks import Blocks, Region, cut
@@ -92,17 +92,20 @@ def _mttkrps(sets: list[Matrices], mode: int, block: DenseOperand) -> list[Array
     return [tree.mttkrp(rows, mode) for tree, rows in pairs]
 
 
-def _partials(sets: list[Matrices], axes: range, block: DenseOperand) -> list[Partial]:
-    pairs = zip(_trees(block, len(sets)), sets, strict=True)
-    return [tree.contract(tree.x, [rows[n] for n in tree.order], axes) for tree, rows in pairs]
+def _partials(sets: list[Matrices], axes: range, block: DenseOperand) -> list[Any]:
+    """Each `Partial` as a tuple. Dask sees the size of those, and so leaves them where they are."""
+    partials = (
+        contract(tree.xp, tree.x, [rows[n] for n in tree.order], axes, tree.gain)
+        for tree, rows in zip(_trees(block, len(sets)), sets, strict=True)
+    )
+    return [(axes, kept.factors, kept.values) for kept in partials]
 
 
-def _finished(
-    sets: list[Matrices], order: Sequence[int], mode: int, partials: list[Partial]
-) -> list[Array]:
+def _finished(sets: list[Matrices], order: Sequence[int], mode: int, kept: list[Any]) -> list[Array]:
+    partials = [Partial(*fields) for fields in kept]
     xp, axis = backend_of(partials[0].values).xp, order.index(mode)
     pairs = zip(partials, sets, strict=True)
-    return [kept.finish(xp, [rows[n] for n in order], axis) for kept, rows in pairs]
+    return [begun.finish(xp, [rows[n] for n in order], axis) for begun, rows in pairs]
 
 
 class Projections:
