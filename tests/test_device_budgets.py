@@ -1,0 +1,102 @@
+"""Budgets for host reads and copies, counted on CPU tensors that nmode takes for a GPU's."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import nmode
+from nmode_backends import get_backend
+from tests.reference import low_rank
+
+torch = pytest.importorskip("torch")
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+# The operators that make the host wait for a CUDA device.
+READS = {"_local_scalar_dense", "_linalg_check_errors", "nonzero", "_linalg_eigh", "_linalg_svd"}
+PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm"}
+
+
+class OperatorLog(TorchDispatchMode):
+    """Counts reads, new arrays of at least `large` entries, and products of integers."""
+
+    def __init__(self, large):
+        super().__init__()
+        self.large, self.counts = large, Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
+        self.counts["reads"] += name in READS
+        if isinstance(result, torch.Tensor):
+            self.counts["copies"] += not operator.is_view and result.numel() >= self.large
+            self.counts["integer products"] += name in PRODUCTS and not result.is_floating_point()
+        return result
+
+
+@pytest.fixture
+def count(monkeypatch):
+    """Run a fit on an imitated accelerator, and return what the log counted."""
+    backend = get_backend("torch")
+    to_numpy = backend.to_numpy
+
+    def run(fit, x):
+        log = OperatorLog(x.size)
+
+        def counted(array):
+            log.counts["reads"] += 1
+            log.counts["largest read"] = max(log.counts["largest read"], array.numel())
+            return to_numpy(array)
+
+        data = torch.as_tensor(x)
+        with monkeypatch.context() as patch, log:
+            patch.setattr(backend, "on_host", lambda array: False)
+            patch.setattr(backend, "to_numpy", counted)
+            fit(data)
+        return log.counts
+
+    return run
+
+
+OPTIONS = [
+    {"accelerate": False},
+    {},
+    {"nonnegative": True},
+    {"starts": 3, "ridge": 0.1},
+    {"mask": np.random.default_rng(1).random((30, 25, 20)) > 0.3},
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_cp_reads_once_in_ten_sweeps(count, rng, options):
+    x = np.abs(low_rank(rng, (30, 25, 20), 5, 0.3))
+
+    def fit(sweeps):
+        return lambda data: nmode.cp_als(data, 3, init="random", tol=0, max_iter=sweeps, **options)
+
+    short, long = count(fit(40), x), count(fit(80), x)
+    assert long["reads"] - short["reads"] <= 0.1 * 40
+    assert long["reads"] <= 0.25 * 80
+    assert long["largest read"] <= 100
+    assert long["copies"] == short["copies"]
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize(
+    "fit",
+    [lambda x: nmode.cp_als(x, 3), lambda x: nmode.hosvd(x, 3), lambda x: nmode.hooi(x, 3)],
+    ids=["cp_als", "hosvd", "hooi"],
+)
+def test_fits_never_copy_or_read_the_data(count, rng, fit, order):
+    counts = count(fit, np.asarray(low_rank(rng, (170, 160, 150), 3, 0.3), order=order))
+    assert counts["copies"] == 0
+    assert counts["largest read"] <= 200
+
+
+def test_the_device_cadence_gives_the_same_model(count, rng):
+    x, models = low_rank(rng, (9, 8, 7), 3, 0.1), []
+    count(lambda data: models.append(nmode.cp_als(data, 3, tol=0, max_iter=25)), x)
+    np.testing.assert_allclose(models[0].info.history, nmode.cp_als(x, 3, tol=0, max_iter=25).info.history)
+
+
+def test_saboteur_multiplies_no_integers(count, rng):
+    assert count(lambda x: nmode.saboteur(x, 3), rng.random((20, 18, 9)) < 0.3)["integer products"] == 0
