@@ -14,6 +14,7 @@ from nmode.algebra.arrays import (
 )
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import squared_norm
+from nmode.algebra.products import multiply_modes
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
@@ -110,10 +111,21 @@ class DenseOperand(Operand):
     ) -> Iterator[tuple[tuple[slice, ...], Array]]:
         """Yield blocks of `data`, in its own order of axes, each with the residual there."""
         model = model.transpose(self.order)
+        if isinstance(model, TuckerTensor):
+            model = self._nearly_built(model)
         lead = model.shape[: model.batch_dims]
         entries = block_entries(self.backend, self.data) // math.prod(lead)
         for block in blocks(model.shape[len(lead) :], max(entries, 2**12)):
             yield block, self._residual(block, model[(..., *block)])
+
+    def _nearly_built(self, model: TuckerTensor) -> TuckerTensor:
+        """If there is room, the model with one factor left, so that a block is one product."""
+        *others, last = model.factors
+        if last is None or self.pass_cost // last.shape[-2] * last.shape[-1] > self.room:
+            return model
+        self.forget()
+        core = multiply_modes(self.backend, model.core, [*others, None])
+        return TuckerTensor._of(self.backend.contiguous(core), [*[None] * len(others), last])
 
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
         parts = self.residual_blocks(model)

@@ -8,6 +8,8 @@ from nmode.algebra.arrays import adjoint
 from nmode.algebra.products import multiply_mode, multiply_modes
 from nmode_backends import Array, Backend
 
+_LARGE = 2**18
+
 
 class _Partial(NamedTuple):
     """The tensor projected on `basis` along one axis."""
@@ -49,8 +51,7 @@ class Projector:
                 matrices[axis] = matrices[axis] * self.gain[..., None, None]
             if len(given) > 1 and (entries := self._entries(axis, given)) > self.room:
                 return self._in_slabs(matrices, math.ceil(4 * entries / self.room))
-            values = self._multiply(self.x, {axis: matrices[axis]})
-            self.partial = _Partial(axis, given[axis], values)
+            self.partial = _Partial(axis, given[axis], self._first_product(axis, matrices[axis]))
         del matrices[self.partial.axis]
         return self._multiply(self.partial.values, matrices)
 
@@ -67,13 +68,18 @@ class Projector:
         work = (rank + 16) / uses + 64 * rank / self.shape[axis]
         return self._entries(axis, bases) > self.room, work
 
+    def _first_product(self, axis: int, matrix: Array) -> Array:
+        xp, batch = self.backend.xp, self.x.shape[: -len(self.shape)]
+        if axis < len(self.shape) - 1 or math.prod(self.shape) < _LARGE:
+            return multiply_mode(xp, self.x, matrix, axis, len(batch))
+        # A wide result is up to three times as fast to make as a tall one, so it is transposed.
+        product = matrix @ xp.reshape(self.x, (*batch, -1, self.shape[-1])).mT
+        return xp.moveaxis(xp.reshape(product, (*batch, -1, *self.shape[:-1])), len(batch), -1)
+
     def _multiply(self, x: Array, matrices: dict[int, Array]) -> Array:
-        batch_dims = x.ndim - len(self.shape)
-        if len(matrices) > 1:
-            return multiply_modes(self.backend, x, [*map(matrices.get, range(len(self.shape)))])
-        for axis, matrix in matrices.items():
-            x = multiply_mode(self.backend.xp, x, matrix, axis, batch_dims)
-        return x
+        if not matrices:
+            return x
+        return multiply_modes(self.backend, x, [matrices.get(n) for n in range(len(self.shape))])
 
     def _in_slabs(self, matrices: dict[int, Array], count: int) -> Array:
         """The projection, from about `count` slabs along the slowest axis."""

@@ -13,8 +13,8 @@ from nmode_backends import Array, Backend
 # One basis (*batch, I_n, R_n) for each mode, or None for a mode that stays whole.
 Bases = list[Array | None]
 
-# From this many rows on, Householder's QR takes several times as long as Cholesky's.
-_TALL = 1024
+# From this many operations on, Householder's QR takes several times as long as Cholesky's.
+_LARGE = 10**6
 
 
 def widened(backend: Backend, x: Array) -> Array:
@@ -32,7 +32,8 @@ def eigenpairs(backend: Backend, hermitian: Array) -> tuple[Array, Array]:
 def orthonormal(backend: Backend, matrix: Array) -> Array:
     """Q of a QR decomposition. It has as many columns as `matrix`, even if they are dependent."""
     xp, q = backend.xp, widened(backend, matrix)
-    for _ in range(2 if matrix.shape[-2] >= _TALL else 0):
+    rows, columns = matrix.shape[-2:]
+    for _ in range(2 if rows * columns**2 >= _LARGE and rows >= 2 * columns else 0):
         gram = adjoint(xp, q) @ q
         lengths = nonzero_or_one(xp, xp.sqrt(xp.abs(xp.linalg.diagonal(gram))))[..., None, :]
         gram = gram / (lengths * lengths.mT)

@@ -12,7 +12,7 @@ from nmode.driver import State
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.tucker.bases import Bases, only, overlaps, without
-from nmode.tucker.fit import Fit, projected, relative_errors
+from nmode.tucker.fit import Fit, noise_level, projected, relative_errors
 from nmode.tucker.singular import singular_vectors
 from nmode_backends import Array
 
@@ -52,10 +52,16 @@ class Sweeps:
         self.fit = sweep(project, self.fit.bases, self.modes, self.accuracy)
         return relative_errors(self.operand, self.fit, rough=True)
 
+    def _least(self, errors: np.ndarray) -> np.ndarray:
+        """The errors less their rounding, so that noise does not pass for improvement."""
+        squares, operand = errors**2, self.operand
+        from_norms = (squares > noise_level(operand, rough=True)) & (not operand.missing)
+        return np.sqrt(squares - 3 * operand.eps * from_norms)
+
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         before, self.errors = self.errors, self._sweep() if self.modes else self.errors
         # With the error before the sweep, a good start can stop after its first one.
-        values = np.reshape([before, self.errors], (2, -1))
+        values = np.reshape([self._least(before), self.errors], (2, -1))
         return values[1:], values
 
     def state(self) -> State:
