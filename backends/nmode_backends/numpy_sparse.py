@@ -42,6 +42,16 @@ class NumpySparseKernels(WritableSparseKernels):
         packed >>= bits
         return packed, order
 
+    def segment_sum(self, index: Array, terms: Array, size: int) -> Array:
+        if terms.ndim > 1:
+            return super().segment_sum(index, terms, size)
+        # A vector needs no sort. The wide type stands in for short runs.
+        sums = np.zeros(
+            size, np.result_type(terms, float) if terms.dtype.kind in "fc" else terms.dtype
+        )
+        np.add.at(sums, index, terms.astype(sums.dtype, copy=False))
+        return sums.astype(terms.dtype, copy=False)
+
     def for_gathering(self, matrix: Array) -> Array:
         # A row that starts on a cache line spans one line fewer.
         memory = np.empty(matrix.nbytes + _CACHE_LINE, np.uint8)

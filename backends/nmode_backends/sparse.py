@@ -139,10 +139,12 @@ class SparseKernels:
         return self.by_row(index, [positions], None, size).multiply([terms])
 
     def scatter(self, index: Array, values: Array, background: Array) -> Array:
-        """The vector `background`, which may be overwritten, with `values` at ascending `index`."""
+        """The vector `background`, which may be overwritten, with `values` at distinct `index`."""
         xp = self.backend.xp
         if not index.shape[0]:
             return background
+        index, order = self.sort(index, background.shape[0])
+        values = self.take(values, order)
         cells = xp.arange(background.shape[0], dtype=index.dtype, device=index.device)
         nearest = xp.searchsorted(index[:-1], cells)
         return xp.where(xp.take(index, nearest) == cells, xp.take(values, nearest), background)

@@ -34,6 +34,13 @@ class TorchSparseKernels(WritableSparseKernels):
             return torch.from_numpy(ordered), torch.from_numpy(order)
         return tuple(torch.sort(keys, stable=True))
 
+    def segment_sum(self, index: Array, terms: Array, size: int) -> Array:
+        if self._shareable(terms):
+            return torch.from_numpy(
+                NUMPY.sparse.segment_sum(index.numpy(), self.backend.to_numpy(terms), size)
+            )
+        return super().segment_sum(index, terms, size)
+
     def for_gathering(self, matrix: Array) -> Array:
         if self._shareable(matrix):
             return torch.from_numpy(NUMPY.sparse.for_gathering(self.backend.to_numpy(matrix)))

@@ -38,16 +38,19 @@ def cell_keys(backend: Backend, coords: Sequence[Array], sizes: Sequence[int]) -
     keys, bound = coords[0], sizes[0]
     for index, size in zip(coords[1:], sizes[1:], strict=True):
         if bound * size > MAX_INDEX:
-            keys, bound = _ranks(backend, keys)
+            keys, bound = numbered(backend, keys, bound)[0], keys.shape[0]
         if bound * size > MAX_INDEX:
-            index, size = _ranks(backend, index)
+            index, size = numbered(backend, index, size)[0], index.shape[0]
         keys, bound = keys * size + index, bound * size
     return keys, bound
 
 
-def _ranks(backend: Backend, keys: Array) -> tuple[Array, int]:
-    ordered = backend.xp.sort(keys, stable=False)
-    return backend.xp.searchsorted(ordered, keys), keys.shape[0]
+def numbered(backend: Backend, keys: Array, bound: int) -> tuple[Array, Array]:
+    """The rank of each key among the distinct ones, and those in ascending order."""
+    ordered, order = backend.sparse.sort(keys, bound)
+    ranks, firsts = group_numbers(backend, ordered)
+    in_given_order = backend.sparse.scatter(order, ranks, backend.xp.empty_like(ranks))
+    return in_given_order, backend.xp.take(ordered, firsts)
 
 
 def rows_of(coords: Array) -> list[Array]:
