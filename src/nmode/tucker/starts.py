@@ -1,5 +1,6 @@
 """Where HOOI starts."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from nmode.tucker.bases import orthonormal, overlaps, random_columns
 from nmode.tucker.fit import Fit, core_scale, stacked
 from nmode.tucker.ranks import Ranks, lowered
 from nmode.tucker.subspaces import ACCURACY, recompressed, truncated
-from nmode.tucker.sweeps import observed_share, per_item
+from nmode.tucker.sweeps import ImputingSweeps, observed_share, per_item, sweep
 from nmode_backends import Array
 
+_ACCURACY = 10 * ACCURACY
+_SWEEPS_PER_STAGE = 4
 _FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
 
 
@@ -83,8 +86,34 @@ def with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
 
 
 def hosvd_start(operand: Operand, ranks: Ranks) -> Fit:
-    """The sequentially truncated HOSVD, no more accurate than sweeps need it."""
-    return _rescaled(operand, truncated(operand, ranks, 10 * ACCURACY))
+    """The sequentially truncated HOSVD, no more accurate than sweeps need it.
+
+    Zeros in the holes would drown weak components and lead to poor local minima. So the strongest
+    are fitted first, and the others are taken from the data with that model in its holes.
+    """
+    if not operand.missing:
+        return truncated(operand, ranks, _ACCURACY)
+    stages = [lowered([r and math.ceil(r / n) for r in ranks], operand.shape) for n in (4, 2, 1)]
+    fit = _rescaled(operand, truncated(operand, stages[0], _ACCURACY))
+    for stage in stages[1:]:
+        if stage != fit.ranks:
+            solver = ImputingSweeps(operand, fit, _ACCURACY)
+            for _ in range(_SWEEPS_PER_STAGE):
+                solver.advance(1)
+            fit = recompressed(operand, _widened(solver, stage), stage)
+    return fit
+
+
+def _widened(solver: ImputingSweeps, ranks: Ranks) -> Fit:
+    """A fit of the imputed data, with some more columns than `ranks`."""
+    operand, rng, bases = solver.operand, np.random.default_rng(0), list(solver.fit.bases)
+    widths = lowered([rank and rank + 4 for rank in ranks], operand.shape)
+    for mode in solver.modes:
+        basis: Array = bases[mode]
+        size, rank = basis.shape[-2:]
+        extra = random_columns(operand, rng, size, (widths[mode] or 0) - rank)
+        bases[mode] = orthonormal(operand.backend, operand.xp.concat([basis, extra], axis=-1))
+    return sweep(solver.imputed, bases, solver.modes * 2, _ACCURACY)
 
 
 def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fit:

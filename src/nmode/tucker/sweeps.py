@@ -92,8 +92,7 @@ class ImputingSweeps(Sweeps):
 
     def _sweep(self) -> np.ndarray:
         while True:
-            momentum = self.streak / (self.streak + 3)
-            project = partial(self._project, momentum)
+            project = partial(self.imputed, momentum=self.streak / (self.streak + 3))
             trial = sweep(project, self.fit.bases, self.modes, self.accuracy)
             residual = self.operand.residual(trial.model())
             errors = self._norms(residual)
@@ -104,10 +103,11 @@ class ImputingSweeps(Sweeps):
             self.step = np.where(worse, shorter, self.step)
             self.streak = np.where(worse, 0, self.streak)
         self.previous, self.fit, self.residual = self.fit, trial, residual
-        self.step, self.streak = self.step * 1.05, self.streak + 1
+        self.step, self.streak = np.minimum(self.step * 1.05, 1e12), self.streak + 1
         return errors
 
-    def _project(self, momentum: np.ndarray, bases: Bases) -> Operand:
+    def imputed(self, bases: Bases, momentum: Any = 0.0) -> Operand:
+        """The projection of the tensor that the next sweep fits, which is never built."""
         operand = self.operand
         y = self.residual.project(bases) * per_item(operand, self.step)
         for (core, factors), weight in [(self.fit, 1 + momentum), (self.previous, -momentum)]:
@@ -134,9 +134,9 @@ def observed_share(operand: Operand, fit: Fit) -> np.ndarray:
     return np.where(share > 10 * operand.eps, np.minimum(share, 1.0), 1.0)
 
 
-def per_item(operand: Operand, numbers: np.ndarray) -> Array:
-    """One host number for each item, as an array that multiplies its tensor."""
-    shaped = np.reshape(numbers, (*operand.batch, *[1] * len(operand.shape)))
+def per_item(operand: Operand, numbers: Any) -> Array:
+    """A host number for each item or for all, as an array that multiplies its tensor."""
+    shaped = np.broadcast_to(numbers, operand.batch)[(..., *[None] * len(operand.shape))].copy()
     return operand.backend.from_numpy(shaped, operand.device, operand.dtype)
 
 
