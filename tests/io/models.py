@@ -55,6 +55,13 @@ def models():
             [1j * ramp(2, 1), None],
             mode_labels=[[0.5, 1.5], ODD_LABELS],
         ),
+        "boolean_cp": nmode.BooleanCP([ramp(2, 2) > 0.2, ramp(3, 2) < 0.5]),
+        "boolean_clustering": nmode.BooleanClustering(
+            [np.eye(2), ramp(3, 2) > 0.2, ramp(4, 2) < 0.5],
+            mode=0,
+            info=nmode.BooleanInfo(mismatches=3, ones=9, similarity=0.875, missed=1, weight=2.0),
+            **labels,
+        ),
         "sparse": nmode.SparseTensor(
             [[0, 1], [2, 0], [3, 3]], ramp(2), (2, 3, 4), fill_value=np.nan, **labels
         ),

@@ -19,6 +19,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
 from nmode.models.sparse import SparseTensor
@@ -27,11 +28,15 @@ from nmode_backends import find_backend
 
 _LABELS = ("mode_names", "mode_labels")
 # The tag in a file -> the class, and the attributes that its constructor takes by name.
+# Here and in the next table, a subclass comes before its base.
 _RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "cp": (CPTensor, ("weights", "factors", "info", *_LABELS)),
     "tucker": (TuckerTensor, ("core", "factors", "info", *_LABELS)),
+    "boolean_clustering": (BooleanClustering, ("factors", "mode", "info", *_LABELS)),
+    "boolean_cp": (BooleanCP, ("factors", "info", *_LABELS)),
     "sparse": (SparseTensor, ("coords", "values", "shape", "fill_value", *_LABELS)),
     "fit_info": (FitInfo, tuple(field.name for field in dataclasses.fields(FitInfo))),
+    "boolean_info": (BooleanInfo, tuple(field.name for field in dataclasses.fields(BooleanInfo))),
 }
 
 
@@ -56,7 +61,6 @@ def _pandas() -> Any:
     return importlib.import_module("pandas")
 
 
-# A subclass comes before its base.
 _SCALARS = {
     "float": _Scalar("builtins", "float", lambda x: (repr(x),), float),
     "complex": _Scalar("builtins", "complex", lambda x: (x.real, x.imag), complex),

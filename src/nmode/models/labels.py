@@ -69,14 +69,20 @@ def _is_xarray(x: Any) -> bool:
     return hasattr(x, "dims") and hasattr(x, "indexes")
 
 
-def mode_index(model: Any, mode: Any) -> int:
-    """Return a mode of `model`, given by number or by name, counted from 0 after batch axes."""
+def named_mode(mode: Any, mode_names: Sequence[str] | None, ndim: int) -> int:
+    """Return a mode, given by number or by name, counted from 0."""
     if not isinstance(mode, str):
-        return checks.mode(mode, model.ndim - model.batch_dims)
-    names = list((model.mode_names or ())[model.batch_dims :])
+        return checks.mode(mode, ndim)
+    names = list(mode_names or ())
     if mode not in names:
         raise ValueError(f"mode must be a number or one of the names {names}, got {mode!r}")
     return names.index(mode)
+
+
+def mode_index(model: Any, mode: Any) -> int:
+    """As `named_mode`, for a model, whose modes are counted after its batch axes."""
+    names = (model.mode_names or ())[model.batch_dims :]
+    return named_mode(mode, names, model.ndim - model.batch_dims)
 
 
 def axis_labels(model: Any, axis: int) -> tuple[str, np.ndarray]:
@@ -124,7 +130,28 @@ def aligned(x: Any, like: Any, name: str, free_axis: int | None = None) -> Any:
         return x
     if _is_xarray(x):
         return _rearranged_xarray(x, order, places)
+    if not hasattr(x, "coords"):
+        raise ValueError(
+            f"{name}, a model with the modes {own.mode_names}, has its modes or labels in another "
+            "order than the tensor it must match; transpose or sort the data to the model's order"
+        )
     return _rearranged_sparse(x, order, places, wanted.mode_labels or ())
+
+
+def aligned_with_mask(
+    x: Any, mask: Any, like: Any, name: str, free_axis: int | None = None
+) -> tuple[Any, Any]:
+    """As `aligned`, for data and its mask, which refers to the data as it was given."""
+    moved = aligned(x, like, name, free_axis)
+    if moved is x or mask is None:
+        return moved, mask
+    mask = split_labels(aligned(mask, x, "mask"))[0]
+    mask = backend_of(mask).to_numpy(mask)
+    if not _is_xarray(x):
+        raise ValueError(f"mask cannot be used with a sparse {name}; leave those entries out of it")
+    if mask.shape != x.shape:
+        raise ValueError(f"mask must have the shape of {name}, {x.shape}, got {mask.shape}")
+    return moved, aligned(x.copy(data=mask), like, "mask", free_axis)
 
 
 def _axis_order(given: Sequence[str], wanted: Sequence[str], ndim: int) -> list[int]:
