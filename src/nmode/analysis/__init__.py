@@ -5,9 +5,12 @@ from nmode.analysis.identifiability import Uniqueness, uniqueness
 from nmode.analysis.kruskal import k_rank
 from nmode.analysis.matching import FactorMatch, factor_match
 from nmode.analysis.multilinear import max_rank_bound, multilinear_rank
+from nmode.analysis.selection import RankRow, RankSelection, select_rank
 
 __all__ = [
     "FactorMatch",
+    "RankRow",
+    "RankSelection",
     "SliceDiagnostics",
     "Uniqueness",
     "core_consistency",
@@ -15,6 +18,7 @@ __all__ = [
     "k_rank",
     "max_rank_bound",
     "multilinear_rank",
+    "select_rank",
     "slice_diagnostics",
     "uniqueness",
 ]

@@ -42,7 +42,7 @@ def core_consistency(x: Any, model: Any, *, mask: Any = None) -> float:
     model = cp_model(model)
     observations = observe(aligned(x, model, "x"), mask)
     with observations.backend.fitting(observations.operand.device):
-        return consistency(observations, _for_operand(model, observations.operand))
+        return consistency(observations, for_operand(model, observations.operand))
 
 
 def consistency(observations: Observations, model: CPTensor) -> float:
@@ -126,7 +126,7 @@ def slice_diagnostics(x: Any, model: Any, mode: int | str = 0, *, mask: Any = No
     names = model.mode_names or observations.labels.mode_names
     labels = model.mode_labels or observations.labels.mode_labels
     with operand.backend.fitting(operand.device):
-        model = _for_operand(model, operand, names)
+        model = for_operand(model, operand, names)
         mode = mode_index(model, mode)
         squares, observed = observations.slice_squares(model, mode)
         counts = xp.astype(observed, squares.dtype)
@@ -146,7 +146,7 @@ def _leverage(xp: Any, model: CPTensor | TuckerTensor, mode: int) -> Array:
     return real_dot(xp, u, u * kept)
 
 
-def _for_operand(model: Any, operand: Operand, mode_names: Any = None) -> Any:
+def for_operand(model: Any, operand: Operand, mode_names: Any = None) -> Any:
     """The model of `x / scale`, in the type and on the device of the data."""
     xp = operand.xp
     if model.shape != operand.shape:

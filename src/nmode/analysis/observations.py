@@ -69,7 +69,8 @@ class Observations(ABC):
     def split(self, numbers: np.ndarray) -> tuple[Any, Array, Array]:
         """Hold out the observed entries with these numbers.
 
-        Returns the tensor with holes in their place, their coordinates and their values.
+        Returns the tensor with holes in their place, their coordinates and their values, all in
+        the units of `x`.
         """
 
 
@@ -111,7 +112,7 @@ class DenseObservations(Observations):
         kept = backend.to_numpy(self._observed()).flatten()
         cells = np.flatnonzero(kept)[numbers] if self.operand.missing else numbers
         kept[cells] = False
-        values = xp.reshape(self._values(), (-1,))
+        values = xp.reshape(self._values(), (-1,)) * xp.astype(self.operand.scale, self.operand.dtype)
         rest = xp.where(backend.from_numpy(kept, device), values, xp.full_like(values[:1], math.nan))
         coords = backend.from_numpy(np.stack(np.unravel_index(cells, shape)), device)
         return xp.reshape(rest, shape), coords, xp.take(values, backend.from_numpy(cells, device))
@@ -128,7 +129,8 @@ class SparseObservations(Observations):
         if not x.fill_value and operand.missing:
             raise ValueError("x is sparse with both zeros and NaN; give it fill_value=nan instead")
         self.coords = xp.take(x.coords, stored, axis=1)
-        self.values = xp.take(values, stored) / xp.astype(operand.scale, operand.dtype)
+        self.given = xp.take(values, stored)
+        self.values = self.given / xp.astype(operand.scale, operand.dtype)
 
     def residual(self, model: CPTensor) -> SparseTensor:
         difference = self.values - model.entries(self.coords)
@@ -149,11 +151,11 @@ class SparseObservations(Observations):
         xp, device = self.xp, self.operand.device
         kept = self.backend.from_numpy(np.delete(np.arange(self.count), numbers), device)
         held = self.backend.from_numpy(numbers, device)
-        rest = xp.take(self.coords, kept, axis=1), xp.take(self.values, kept), self.operand.shape
+        rest = xp.take(self.coords, kept, axis=1), xp.take(self.given, kept), self.operand.shape
         return (
             SparseTensor(*rest, fill_value=math.nan),
             xp.take(self.coords, held, axis=1),
-            xp.take(self.values, held),
+            xp.take(self.given, held),
         )
 
 
