@@ -74,7 +74,7 @@ def test_cp_reads_once_in_ten_sweeps(count, rng, options):
         return lambda data: nmode.cp_als(data, 3, init="random", tol=0, max_iter=sweeps, **options)
 
     short, long = count(fit(40), x), count(fit(80), x)
-    assert long["reads"] - short["reads"] <= 0.1 * 40
+    assert long["reads"] - short["reads"] <= 0.1 * 40 + 1  # one if it turns to the residual
     assert long["reads"] <= 0.25 * 80
     assert long["largest read"] <= 100
     assert long["copies"] == short["copies"]

@@ -31,7 +31,7 @@ class Solver(Protocol):
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         """Run sweeps; return the relative errors, and the values to stop on, (sweeps, items).
 
-        A value of NaN says that the sweep tells nothing about convergence.
+        A value of NaN says that no improvement can be measured across that sweep.
         """
 
     def state(self) -> State:
@@ -154,9 +154,9 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
 
 
 def _has_converged(recent: np.ndarray, stopping: Stopping) -> np.ndarray:
-    before, now = recent[0] if len(recent) > 1 else np.inf, recent[-1]
     if stopping.tol == 0:
-        return np.zeros(len(now), dtype=bool)
+        return np.zeros(recent.shape[1], dtype=bool)
+    before, now = recent.max(axis=0) if len(recent) > 1 else np.inf, recent[-1]
     converged: np.ndarray = (before - now <= stopping.tol * now) | (now <= stopping.floor)
     return converged
 

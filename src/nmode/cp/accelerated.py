@@ -5,6 +5,7 @@ adds a damped Gauss-Newton step. Each item decides for itself, on the device.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from nmode.algebra.arrays import real
 from nmode.cp.als import ALS
@@ -14,8 +15,10 @@ from nmode_backends import Array
 
 # Plain sweeps make the most of a raw start, and are all that a warm one needs.
 _SWEEPS_BEFORE_NEWTON = 3
-_NEWTON_MOMENTUM = 0.3
-_FIRST_DAMPING = 0.01
+_FIRST_DAMPING = 1e-3
+# The share of its last gain that a Gauss-Newton step may give up for smaller weights. Without
+# it, steps chase tiny gains into degenerate minima.
+_RESTRAINT = 0.3
 
 
 class AcceleratedALS(ALS):
@@ -23,65 +26,68 @@ class AcceleratedALS(ALS):
 
     patience = 2
 
-    def __init__(self, problem: Problem, factors: Sequence[Array], tol: float | None) -> None:
-        super().__init__(problem, factors, tol)
-        self.sweeps = 0
+    def __init__(
+        self, problem: Problem, factors: Sequence[Array], tol: float | None, warm: bool = False
+    ) -> None:
+        super().__init__(problem, factors, tol, warm)
         self.previous = self.factors
-        self.newton = GaussNewton(problem, self.update.eye) if pays_off(problem, factors) else None
-        # For each item: the steps since the last one that failed, and the damping.
-        self.streak = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
+        # For each item: the steps since one failed, what the last one gained, and the damping.
+        self.streak = self.gain = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
         self.damping = self.streak + _FIRST_DAMPING
 
-    def step(self) -> Array:
-        self.sweeps += 1
-        if self.sweeps == 1:
-            return super().step()
-        xp, problem = self.xp, self.problem
-        newton = self.newton if self.sweeps > _SWEEPS_BEFORE_NEWTON else None
-        trial, trial_error = self.sweep(self._guess(newton))
-        objective = problem.objective(self.squared_error, self.factors)
-        trial_objective = problem.objective(trial_error, trial)
-        better = trial_objective <= objective
+    @cached_property
+    def newton(self) -> GaussNewton | None:
+        """What computes Gauss-Newton steps, if they are worth their cost."""
+        rank = self.factors[0].shape[-2]
+        return GaussNewton(self.problem, self.update.eye) if pays_off(self.problem, rank) else None
 
+    def step(self) -> Array:
+        if self.sweeps == 0:
+            return super().step()
+        xp, problem, where = self.xp, self.problem, self._where
+        newton = self.newton if self.sweeps >= _SWEEPS_BEFORE_NEWTON else None
+        trial, trial_error = self.sweep(self._guess(newton))
+        before = problem.objective(self.squared_error, self.factors)
+        after = problem.objective(trial_error, trial)
+        better = after <= before
+
+        bold = self.damping < 1 if newton else self.streak > 0
         if newton:
-            bold = self.damping < 1
-            self.damping = self._where(better, self.damping / 4, self.damping * 10)
-            self.damping = xp.minimum(xp.maximum(self.damping, newton.least), newton.most)
-        else:
-            bold = self.streak > 0
-        self.streak = self._where(better, self.streak + 1, self.streak * 0)
+            damping = where(better, self.damping / 3, self.damping * 10)
+            self.damping = xp.minimum(xp.maximum(damping, newton.least), newton.most)
+        self.streak = where(better, self.streak + 1, self.streak * 0)
         self.previous = self.factors
-        self.factors = [self._where(better, *pair) for pair in zip(trial, self.factors, strict=True)]
-        self.squared_error = self._where(better, trial_error, self.squared_error)
+        self.factors = [where(better, *pair) for pair in zip(trial, self.factors, strict=True)]
+        self.squared_error = where(better, trial_error, self.squared_error)
+        objective = where(better, after, before)
+        self.gain = xp.astype(before - objective, self.streak.dtype)
         # A bold step that overshot is no sign of convergence, and NaN tells the driver so.
-        overshot = bold & ~(trial_objective <= objective * (1 + (self.tol or 0)))
-        return self._where(overshot, objective * xp.nan, self._where(better, trial_objective, objective))
+        overshot = bold & ~(after <= before * (1 + (self.tol or 0)))
+        return where(overshot, objective * xp.nan, objective)
 
     def _guess(self, newton: GaussNewton | None) -> list[Array]:
         xp, problem, guess = self.xp, self.problem, list(self.factors)
-        if newton:
-            momentum = xp.sign(self.streak) * _NEWTON_MOMENTUM
-            steps = newton.steps(problem, self.factors, self.damping)
-        else:
-            momentum = self.streak / (self.streak + 3)
-        momentum = momentum[..., None, None]
+        momentum = (self.streak / (self.streak + (5 if newton else 3)))[..., None, None]
+        steps = newton and newton.steps(problem, guess, self.damping, _RESTRAINT * self.gain)
         # Least squares would discard a guess of the first free factor.
         for n in problem.free[0 if problem.nonnegative else 1 :]:
             guess[n] = guess[n] + momentum * (guess[n] - self.previous[n])
-            if newton:
+            if steps:
                 guess[n] = guess[n] + steps[n]
             if n in problem.nonnegative:
-                guess[n] = xp.maximum(guess[n], xp.zeros_like(momentum))
+                guess[n] = xp.maximum(guess[n], self.update.zero)
         return guess
 
     def _where(self, condition: Array, chosen: Array, other: Array) -> Array:
         """For each item one or the other. Not copying lets the operand reuse its last pass."""
-        if self.interval == 1 and condition.ndim == 0:
+        if self.on_host and condition.ndim == 0:
             return chosen if condition else other
-        return self.xp.where(condition[(..., *[None] * (chosen.ndim - condition.ndim))], chosen, other)
+        spread = condition[(..., *[None] * (chosen.ndim - condition.ndim))]
+        return self.xp.where(spread, chosen, other)
 
     def keep(self, items: Array) -> None:
         super().keep(items)
-        self.streak, self.damping, *self.previous = (
-            self.xp.take(part, items, axis=0) for part in (self.streak, self.damping, *self.previous)
+        parts = self.streak, self.gain, self.damping, *self.previous
+        self.streak, self.gain, self.damping, *self.previous = (
+            self.xp.take(part, items, axis=0) for part in parts
         )

@@ -21,32 +21,35 @@ class ALS:
     Args:
         tol: The improvement that the errors must be precise enough to show, or None if the
             operand only approximates the data, so that no precise error can be had.
+        warm: Whether the fit may well be over after two sweeps.
     """
 
     patience = 1
 
-    def __init__(self, problem: Problem, factors: Sequence[Array], tol: float | None) -> None:
+    def __init__(
+        self, problem: Problem, factors: Sequence[Array], tol: float | None, warm: bool = False
+    ) -> None:
         operand = problem.operand
         self.problem, self.factors, self.tol, self.xp = problem, list(factors), tol, operand.xp
         self.update = Updates(problem, factors[0].shape[-2])
-        self.interval = 1 if operand.backend.on_host(factors[0]) else _DEVICE_INTERVAL
+        self.on_host = operand.backend.on_host(factors[0])
+        self.interval = 1 if self.on_host else 2 if warm else _DEVICE_INTERVAL
+        self.sweeps = 0
         self.squared_error: Array = None
-        self._eps = operand.eps
+        self._eps, self._warm = operand.eps, warm
         self._uses_residual = False
-        self._last = np.array(np.inf)
+        self._last_errors = np.array(np.inf)
 
     def sweep(self, factors: Sequence[Array]) -> tuple[list[Array], Array]:
         """Replace each free factor in turn by the best one; return them and the squared error.
 
         The scale of the columns does not change the iterates, so only the result is normalized.
         """
-        problem = self.problem
-        factors = list(factors) if problem.ridge is None else self.update.balanced(list(factors))
-        for mode, equations in zip(problem.free, problem.equations(factors, problem.free), strict=True):
-            factors[mode] = self.update(mode, equations, factors[mode])
-            if self.squared_error is None and mode == problem.free[0]:
-                # A raw start is so far off that correcting it loses digits; this wins them back.
-                factors[mode] = self.update(mode, equations, factors[mode])
+        problem, modes = self.problem, self.problem.free
+        factors = self.update.balanced(factors)
+        for mode, equations in zip(modes, problem.equations(factors, modes), strict=True):
+            factors[mode] = self.update(mode, equations, factors[mode], raw=self.sweeps == 0)
+        self.sweeps += 1
         if self._uses_residual:
             return factors, problem.squared_residual(factors)
         return factors, problem.squared_error(equations, factors[mode])
@@ -57,30 +60,31 @@ class ALS:
         return self.problem.objective(self.squared_error, self.factors)
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
-        values = read([value for _ in range(sweeps) for value in (self.step(), self.squared_error)])
-        if not self._uses_residual:
-            values = self._above_rounding(values)
+        pairs = [value for _ in range(sweeps) for value in (self.step(), self.squared_error)]
+        values = read([*pairs, squared_weights(self.problem, self.factors)])
+        values, noise = values[:-1], self._eps * (1 + values[-1])
+        if self.tol is None:
+            values = np.maximum(values, noise)
+        elif not self._uses_residual and self._lost_in(noise, values[1::2], self.tol):
+            self._uses_residual = True
+            self.squared_error = self.problem.squared_residual(self.factors)
+            exact = read([self.problem.objective(self.squared_error, self.factors), self.squared_error])
+            values = np.maximum(values, exact[1])
+            values[-2:] = exact
+            if self.sweeps > 1:  # the values before these cannot be compared with them
+                values[-2] = np.nan
+        self.interval = 1 if self.on_host else _DEVICE_INTERVAL
         roots = np.sqrt(values)
         return roots[1::2], roots[::2]
 
-    def _above_rounding(self, values: np.ndarray) -> np.ndarray:
-        """Take errors from the residual from now on, if those from norms have become noise."""
-        errors = values[-1]
-        gains = np.abs(errors - (values[-3] if len(values) > 2 else self._last))
-        self._last = errors
-        if min(errors.min(), gains.min()) > math.sqrt(self._eps):
-            return values
-        noise = rounding_noise(self.problem, self.factors)
-        if self.tol is None:
-            return np.maximum(values, noise)
-        hides_progress = (gains < 4 * noise) & (0 < self.tol * errors) & (self.tol * errors < noise)
-        if np.any((errors < 50 * noise) | hides_progress):
-            self._uses_residual = True
-            self.squared_error = self.problem.squared_residual(self.factors)
-            exact = read([self.squared_error])
-            values = np.maximum(values, exact)
-            values[-2:] = [np.full_like(errors, np.nan), exact[0]]
-        return values
+    def _lost_in(self, noise: np.ndarray, errors: np.ndarray, tol: float) -> bool:
+        """Whether squared errors taken from norms, or their gains, are too near their noise."""
+        before, now = errors[-2] if len(errors) > 1 else self._last_errors, errors[-1]
+        self._last_errors = now
+        lost = now < 50 * noise
+        if tol:
+            lost |= (tol * now < noise) & (self._warm | (before - now < 4 * noise))
+        return bool(lost.any())
 
     def state(self) -> State:
         return list(self.factors)
@@ -89,13 +93,11 @@ class ALS:
         self.problem = self.update.problem = self.problem.take(items)
         self.factors = [self.xp.take(factor, items, axis=0) for factor in self.factors]
         self.squared_error = self.xp.take(self.squared_error, items, axis=0)
-        self._last = np.array(np.inf)
+        self._last_errors = np.array(np.inf)
 
 
-def rounding_noise(problem: Problem, factors: Sequence[Array]) -> np.ndarray:
-    """For each item, about how far a squared error taken from norms is from the true one."""
-    operand = problem.operand
-    squared_weights = math.prod(real_dot(operand.xp, factor, factor) for factor in factors)
-    observed = 1 - operand.missing / math.prod((*operand.batch, *operand.shape))
-    size: np.ndarray = read([operand.xp.sum(squared_weights, axis=-1)])[0] * observed
-    return operand.eps * (1 + size)
+def squared_weights(problem: Problem, factors: Sequence[Array]) -> Array:
+    """The components' squared norms on observed entries, summed: what cancels in an error."""
+    xp, wide = problem.operand.xp, problem.operand.energy.dtype
+    squares = math.prod(real_dot(xp, factor, factor) for factor in factors)
+    return xp.sum(squares, axis=-1, dtype=wide) * problem.observed_share

@@ -5,7 +5,6 @@ and never recovers. Three things prevent it: singular vectors, a few spare compo
 ridge that is as strong as the model is wrong.
 """
 
-import math
 from functools import reduce
 from operator import mul
 
@@ -20,12 +19,6 @@ from nmode_backends import Array
 
 _SPARE = 4
 _SWEEPS = 16  # before the first spare component is dropped
-
-
-def observed_share(operand: Operand) -> float:
-    """The share of the cells that were observed."""
-    cells = math.prod((*operand.batch, *operand.shape))
-    return (cells - operand.missing) / cells
 
 
 def completion_start(operand: Operand, rank: int, rng: np.random.Generator) -> list[Array]:
@@ -51,7 +44,7 @@ def _damped_sweep(
     """A sweep whose ridge is the squared error times the diagonal of an average row's matrix."""
     operand, factors = problem.operand, list(factors)
     xp, update = operand.xp, Updates(problem, factors[0].shape[-2])
-    strength = xp.astype(squared_error * observed_share(operand), operand.dtype)[..., None]
+    strength = xp.astype(squared_error * problem.observed_share, operand.dtype)[..., None]
     for mode, (gram, mttkrp) in enumerate(problem.equations(factors, problem.free)):
         squares = [real_dot(xp, rows, rows) for n, rows in enumerate(factors) if n != mode]
         ridge = reduce(mul, squares, strength)[..., None, None, :] * update.eye

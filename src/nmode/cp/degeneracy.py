@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, nonzero_or_one, real
+from nmode.algebra.arrays import adjoint, real
+from nmode.algebra.norms import peak
 from nmode.models.cp import CPTensor
 from nmode.notices import DegeneracyWarning, warn
 
@@ -21,7 +22,7 @@ def warn_if_degenerate(model: CPTensor) -> None:
     free_signs = len(model.factors) - len(info.nonnegative)
     if len(model.factors) < 3 or model.rank < 2 or info.ridge or not free_signs or not info.iterations:
         return
-    weights = model.weights / nonzero_or_one(xp, xp.max(model.weights, axis=-1, keepdims=True))
+    weights = model.weights / peak(backend, model.weights, (-1,))
     parts = [model.factors[0] * weights[..., None, :], *model.factors[1:]]
     with np.errstate(all="ignore"):
         products = real(xp, math.prod(adjoint(xp, part) @ part for part in parts))

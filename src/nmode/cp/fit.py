@@ -11,7 +11,8 @@ from nmode.algebra.arrays import conj
 from nmode.algebra.tree_plan import temporary_budget
 from nmode.cp import starts
 from nmode.cp.accelerated import AcceleratedALS
-from nmode.cp.als import ALS, rounding_noise
+from nmode.cp.als import ALS, squared_weights
+from nmode.cp.completion import completion_start
 from nmode.cp.problem import Constraints, Problem
 from nmode.driver import Observers, Record, State, Stopping, iterate, read
 from nmode.models.cp import CPTensor
@@ -78,6 +79,7 @@ class Fit:
         self.given = None
         if isinstance(plan.init, CPTensor):
             self.given = starts.unweighted(self.problem, plan.init, self.gains)
+        self.warm = plan.accelerate and starts.is_warm(self.problem, self.given)
         self.core, self.bases = self._compressed()
 
     def run(self, callback: Callable[[Runs], Any] | None = None) -> Runs:
@@ -114,7 +116,9 @@ class Fit:
         factors = starts.random_factors(operand, self.plan.rank, self.plan.rng)
         if given:
             factors = [new if n in problem.free else given[n] for n, new in enumerate(factors)]
-        elif index == 0 and (init == "svd" or (init == "auto" and _is_dense(operand))):
+        elif index == 0 and init == "auto" and problem.observed_share < 0.25:
+            factors = completion_start(operand, self.plan.rank, self.plan.rng)
+        elif index == 0 and (init == "svd" or (init == "auto" and problem.is_dense)):
             factors = starts.singular_factors(operand, factors, perturbed=init == "auto")
         if problem.ridge is not None:
             factors = starts.turned_to_data(replace(problem, operand=operand), factors)
@@ -134,13 +138,13 @@ class Fit:
 
         with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
             if self.core:
-                rough = Stopping(
-                    max(_CORE_TOL, stopping.tol), stopping.max_iter // 2, 10 * self.operand.eps**0.5
-                )
-                solver = AcceleratedALS(replace(problem, operand=self.core), factors, None)
+                floor = 10 * self.operand.eps**0.5
+                rough = Stopping(max(_CORE_TOL, stopping.tol), stopping.max_iter, floor)
+                solver: ALS = AcceleratedALS(replace(problem, operand=self.core), factors, None)
                 factors = self._out_of_core(iterate(solver, rough, record, observers(self._out_of_core)))
             algorithm = AcceleratedALS if self.plan.accelerate else ALS
-            factors = iterate(algorithm(problem, factors, stopping.tol), stopping, record, observers(list))
+            solver = algorithm(problem, factors, stopping.tol, self.warm)
+            factors = iterate(solver, stopping, record, observers(list))
         errors = self._true_errors(factors, record)
         if problem.ridge is None:
             return Runs(factors, errors, errors, record)
@@ -155,7 +159,8 @@ class Fit:
             return np.sqrt(read([operand.squared_residual(CPTensor(init.weights / scale, init.factors))])[0])
         if record.sweeps.all():
             errors = record.errors
-            if np.all(errors**2 > self.operand.eps**-0.6 * rounding_noise(self.problem, factors)):
+            cancelled = read([squared_weights(self.problem, factors)])[0]
+            if np.all(errors**2 > operand.eps**0.4 * (1 + cancelled)):
                 return errors
         exact: np.ndarray = np.sqrt(read([self.problem.squared_residual(factors)])[0])
         return exact
@@ -170,9 +175,9 @@ class Fit:
         ranks = [width if size > 1.25 * width else None for size in operand.shape]
         core_size = math.prod(rank or size for rank, size in zip(ranks, operand.shape, strict=True))
         nonnegative, _, fixed_modes = plan.constraints
-        applies = plan.accelerate and plan.stopping.max_iter >= 20 and not (nonnegative or fixed_modes)
-        pays = operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank) and _is_dense(operand)
-        if applies and pays and not operand.missing and not starts.is_warm(self.problem, self.given):
+        applies = plan.accelerate and plan.stopping.max_iter > 0 and not (nonnegative or fixed_modes)
+        pays = operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank) and self.problem.is_dense
+        if applies and pays and not operand.missing and not self.warm:
             core, bases = compress(operand, ranks)
             data, gain = operand.backend.contiguous(core), operand.xp.ones_like(operand.scale)
             order = range(len(ranks))
@@ -186,7 +191,3 @@ class Fit:
     def _out_of_core(self, factors: Sequence[Array]) -> list[Array]:
         pairs = zip(factors, self.bases, strict=True)
         return [rows if basis is None else rows @ basis.mT for rows, basis in pairs]
-
-
-def _is_dense(operand: Operand) -> bool:
-    return operand.pass_cost >= math.prod(operand.shape)

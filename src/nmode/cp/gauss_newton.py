@@ -7,11 +7,11 @@ the step X solves
     D_n X_n + W_n(X) F_n = g_n,   where W_n(X) = sum over m != n of C_nm * (conj(F_m) X_m^T).
 
 So X_n = D_n^-1 g_n + Y_n F_n for some R x R matrices Y_n, and only those are unknown (Phan,
-Tichavský and Cichocki). Arrays of all modes are stacked as (..., N, R, R).
+Tichavský and Cichocki). Matrices of all free modes are stacked as (..., N, R, R).
 """
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,15 +21,23 @@ from nmode_backends import Array
 
 # Up to this many unknowns, a direct solve is quicker than conjugate gradients.
 _DIRECT_UNKNOWNS = 150
-_CG_STEPS = 25
+_CG_STEPS = 20
 
 
-def pays_off(problem: Problem, factors: Sequence[Array]) -> bool:
+def pays_off(problem: Problem, rank: int) -> bool:
     """Whether the step applies, and costs no more than the sweeps that it saves."""
-    operand, rank = problem.operand, factors[0].shape[-2]
-    dense = operand.pass_cost >= math.prod(operand.shape)
-    affordable = rank**2 <= max(operand.pass_cost / 8, 32**2)
-    return dense and affordable and rank > 1 and len(problem.free) > 1 and not problem.nonnegative
+    affordable = 1 < rank**2 <= max(problem.operand.pass_cost / 8, 32**2)
+    return problem.is_dense and affordable and len(problem.free) > 1 and not problem.nonnegative
+
+
+class _System(NamedTuple):
+    """D_n Y_n + W_n(Y F) = right_n."""
+
+    grams: Array
+    couplings: Array
+    blocks: Array
+    inverses: Array
+    right: Array
 
 
 class GaussNewton:
@@ -45,8 +53,9 @@ class GaussNewton:
 
         # Rows of indices into [*grams, ones, zeros], whose products are C_nm, or 0 if n == m.
         ndim = len(operand.shape)
+        ones, zeros = [ndim], [ndim + 1] * max(ndim - 2, 1)
         rest = [
-            [k for k in range(ndim) if k not in (n, m)] + [ndim] if n != m else [ndim + 1] * (ndim - 1)
+            ([k for k in range(ndim) if k not in (n, m)] or ones) if n != m else zeros
             for n in free
             for m in free
         ]
@@ -55,8 +64,13 @@ class GaussNewton:
         shares = np.reshape([1e-3] + [1.0] * (len(free) - 1), (-1, 1, 1))
         self._shares = self.backend.from_numpy(shares, operand.device, one.dtype)
 
-    def steps(self, problem: Problem, factors: list[Array], damping: Array) -> dict[int, Array]:
-        """The step of each free mode from `factors`, which a sweep has just left."""
+    def steps(
+        self, problem: Problem, factors: list[Array], damping: Array, allowance: Array
+    ) -> dict[int, Array]:
+        """The step of each free mode but the first, from `factors` that a sweep has just left.
+
+        The step also lowers a penalty on the squared weights, whose value now is `allowance`.
+        """
         xp, free = self.xp, problem.free
         conjugates = [conj(xp, factor) for factor in factors]
         grams = [left @ factor.mT for left, factor in zip(conjugates, factors, strict=True)]
@@ -65,70 +79,76 @@ class GaussNewton:
         normal = xp.stack(
             [couplings[..., n, n - 1, :, :] * grams[free[n - 1]] for n in range(len(free))], axis=-3
         )
-        residuals, observed = self._residuals(problem, factors, normal)
+        diagonal = normal * self.eye
         damping = xp.maximum(damping[..., None, None, None] * self._shares, self.least)
-        blocks = normal + (normal * damping + self._tiny) * self.eye
-        if problem.ridge is not None:
-            blocks = blocks + (problem.ridge / observed)[..., None, None, None] * self.eye
-        inverses = self.backend.inverse(blocks)
+        blocks = normal + diagonal * damping + self._tiny * self.eye
 
-        # The last mode has just been solved for, so its residual is zero.
-        plain = [inverses[..., n, :, :] @ residual for n, residual in enumerate(residuals)]
-        crossed = xp.stack([conjugates[n] @ x.mT for n, x in zip(free, plain, strict=False)], axis=-3)
+        residuals, observed = self._residuals(problem, factors, diagonal[..., 0, :, :])
+        weights = real_dot(xp, diagonal[..., 0, :, :], own[..., 0, :, :], axes=2) + self._tiny
+        penalty = diagonal * (allowance / weights)[..., None, None, None]
+        if problem.ridge is not None:
+            ridge = problem.ridge[..., None, None, None] * self.eye
+            penalty, blocks = penalty + ridge, blocks + ridge / observed[..., None]
+        inverses = self.backend.inverse(blocks)
+        plain = [
+            inverses[..., n, :, :] @ ((g - penalty[..., n, :, :] @ factors[free[n]]) / observed)
+            for n, g in enumerate(residuals)
+        ]
+
+        crossed = xp.stack([conjugates[free[n]] @ x.mT for n, x in enumerate(plain)], axis=-3)
         right = -xp.sum(couplings[..., :-1, :, :] * crossed[..., None, :, :, :], axis=-3)
-        if math.prod(own.shape[-3:]) <= _DIRECT_UNKNOWNS:
-            mixes = self._solve_directly(own, couplings, inverses, right)
-        else:
-            mixes = self._conjugate_gradients(own, couplings, blocks, inverses, right)
-        steps = {n: mixes[..., index, :, :] @ factors[n] for index, n in enumerate(free) if index}
-        for n, x in zip(free[1:], plain[1:], strict=False):
-            steps[n] = steps[n] + x
-        return steps
+        direct = math.prod(own.shape[-3:]) <= _DIRECT_UNKNOWNS
+        solve = self._solve_directly if direct else self._conjugate_gradients
+        mixes = solve(_System(own, couplings, blocks, inverses, right))
+        return {
+            free[n]: x + mixes[..., n, :, :] @ factors[free[n]]
+            for n, x in enumerate([*plain[1:], 0.0], start=1)
+        }
 
     def _couplings(self, grams: list[Array]) -> Array:
         """The matrices C_nm of the free modes, as (..., N, N, R, R)."""
         xp, shape, count = self.xp, grams[0].shape, self._shares.shape[0]
-        padding = [xp.broadcast_to(part, shape) for part in self._padding] if len(shape) > 2 else self._padding
+        padding = [p if p.shape == shape else xp.broadcast_to(p, shape) for p in self._padding]
         chosen = xp.take(xp.stack([*grams, *padding], axis=-3), self._rest, axis=-3)
         return xp.prod(xp.reshape(chosen, (*shape[:-2], count, count, -1, *shape[-2:])), axis=-3)
 
-    def _residuals(self, problem: Problem, factors: list[Array], normal: Array) -> tuple[list[Array], Array]:
-        """The residuals of all free modes but the last, and the share of the model that is observed.
+    def _residuals(
+        self, problem: Problem, factors: list[Array], first_diagonal: Array
+    ) -> tuple[list[Array], Array]:
+        """The residuals g_n but the last, which is zero, and the model's observed share (..., 1, 1).
 
         With holes, the Gauss-Newton matrix is taken as that share of the matrix without them.
         """
-        xp, modes, residuals, observed = self.xp, problem.free[:-1], [], 1.0
-        for index, (n, equations) in enumerate(zip(modes, problem.equations(factors, modes), strict=True)):
-            residual = equations.residual(factors[n])
-            if problem.ridge is not None:
-                residual = residual - problem.ridge[..., None, None] * factors[n]
-            if equations.by_row:
-                seen = xp.mean(real(xp, xp.linalg.trace(equations.gram)), axis=-1)
-                whole = real(xp, xp.linalg.trace(normal[..., index, :, :]))
-                observed = (seen + self._tiny) / (whole + self._tiny)
-                residual = residual / observed[..., None, None]
-            residuals.append(residual)
-        return residuals, observed
+        xp, modes = self.xp, problem.free[:-1]
+        equations = list(problem.equations(factors, modes))
+        observed = self._shares[-1, ...]
+        if equations[0].by_row:
+            seen = xp.mean(real(xp, xp.linalg.trace(equations[0].gram)), axis=-1)
+            whole = real(xp, xp.sum(first_diagonal, axis=(-2, -1)))
+            observed = ((seen + self._tiny) / (whole + self._tiny))[..., None, None]
+        return [each.residual(factors[n]) for n, each in zip(modes, equations, strict=True)], observed
 
-    def _solve_directly(self, grams: Array, couplings: Array, inverses: Array, right: Array) -> Array:
+    def _solve_directly(self, system: _System) -> Array:
         """Solve U_n + sum_m C_nm * (G_m (D_m^-1 U_m)^T) = right_n, and return Y = D^-1 U."""
-        xp, size = self.xp, math.prod(right.shape[-3:])
+        xp, (grams, couplings, _, inverses, right) = self.xp, system
         # Axes: n, a, b of an equation, then m, c, d of an unknown.
-        left = xp.moveaxis(couplings, -3, -1)[..., None] * xp.moveaxis(inverses, -3, -2)[..., None, None, :, :, :]
-        matrix = left[..., None] * xp.moveaxis(grams, -3, -2)[..., None, :, None, :, None, :]
+        mixed = xp.moveaxis(inverses, -3, -2)[..., None, None, :, :, :]
+        scaled = xp.moveaxis(couplings, -3, -1)[..., None] * mixed
+        matrix = scaled[..., None] * xp.moveaxis(grams, -3, -2)[..., None, :, None, :, None, :]
+        size = math.prod(right.shape[-3:])
         matrix = xp.reshape(matrix, (*right.shape[:-3], size, size))
         identity = xp.eye(size, dtype=matrix.dtype, device=matrix.device)
         solution = self.backend.solve(matrix + identity, xp.reshape(right, (*matrix.shape[:-1], 1)))
         return inverses @ xp.reshape(solution, right.shape)
 
-    def _conjugate_gradients(
-        self, grams: Array, couplings: Array, blocks: Array, inverses: Array, residual: Array
-    ) -> Array:
-        """Solve D_n Y_n + W_n(Y F) = residual_n, in the inner product of the steps Y F."""
-        xp, metric = self.xp, conj(self.xp, grams)
+    def _conjugate_gradients(self, system: _System) -> Array:
+        """Solve in the inner product of the steps Y F, with the blocks as preconditioner."""
+        xp, (grams, couplings, blocks, inverses, residual) = self.xp, system
+        metric, flat = conj(xp, grams), (*residual.shape[:-3], -1)
+        spread = (..., None, None, None) if len(flat) > 1 else ()
 
         def dot(x: Array, y: Array) -> Array:
-            return real_dot(xp, x, y, axes=3)[..., None, None, None] + self._tiny
+            return real_dot(xp, xp.reshape(x, flat), xp.reshape(y, flat))[spread] + self._tiny
 
         solution, direction = 0.0, inverses @ residual
         weighted = direction @ metric

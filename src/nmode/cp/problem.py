@@ -3,8 +3,10 @@
 Throughout this package factors are rank-first, (..., R, I_n), and carry the weights.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from nmode import checks
@@ -80,6 +82,17 @@ class Problem:
     free: Sequence[int]
     nonnegative: Sequence[int] = ()
     ridge: Array | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether a pass costs as much as the cells, so that Gram matrices are cheap beside it."""
+        return self.operand.pass_cost >= math.prod(self.operand.shape)
+
+    @cached_property
+    def observed_share(self) -> float:
+        """The share of the cells that were observed."""
+        cells = math.prod((*self.operand.batch, *self.operand.shape))
+        return max(cells - self.operand.missing, 1) / cells
 
     def equations(self, factors: list[Array], modes: Sequence[int]) -> Iterator[Equations]:
         """Yield the equations of each mode, from `factors` as they are by then."""

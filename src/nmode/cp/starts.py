@@ -30,9 +30,7 @@ def given_start(init: Any, intake: Intake, rank: int, fixed_modes: Sequence[int]
         if fixed_modes:
             raise ValueError(f"fixed_modes needs their factors: pass a model as init, not {init!r}")
         return None
-    if isinstance(init, CPTensor):
-        init = init.weights, init.factors
-    elif hasattr(init, "weights") and hasattr(init, "factors"):  # TensorLy's
+    if hasattr(init, "weights") and hasattr(init, "factors"):  # ours or TensorLy's
         init = init.weights, init.factors
     if not (isinstance(init, tuple | list) and len(init) == 2 and isinstance(init[1], tuple | list)):
         got = repr(init) if isinstance(init, str) else f"a {type(init).__name__}"
@@ -42,13 +40,18 @@ def given_start(init: Any, intake: Intake, rank: int, fixed_modes: Sequence[int]
     if len(factors) != len(operand.shape):
         raise ValueError(f"init must have {len(operand.shape)} factors, got {len(factors)}")
     weights = np.ones(rank) if weights is None else weights
-    return CPTensor(
+    start = CPTensor._of(
         _checked(weights, intake, (rank,), "weights", False),
         [
             _checked(factor, intake, (size, rank), f"factor {n}", n in fixed_modes)
             for n, (factor, size) in enumerate(zip(factors, operand.shape, strict=True))
         ],
     )
+    xp = operand.xp
+    values = xp.concat([xp.reshape(array, (-1,)) for array in (start.weights, *start.factors)])
+    if not operand.backend.to_numpy(xp.all(xp.isfinite(values))):
+        raise ValueError("init must be finite, but holds NaN or Inf")
+    return start
 
 
 def _checked(array: Any, intake: Intake, shape: tuple[int, ...], name: str, fixed: bool) -> Array:
@@ -65,8 +68,8 @@ def _checked(array: Any, intake: Intake, shape: tuple[int, ...], name: str, fixe
     if is_complex(xp, array.dtype) and not is_complex(xp, operand.dtype):
         raise TypeError("init is complex but x is real; make x complex to fit a complex model")
     array = xp.astype(backend.detach(array), operand.dtype)
-    if not backend.to_numpy(xp.all(xp.isfinite(array))):
-        raise ValueError(f"the {name} of init must be finite, but holds NaN or Inf")
+    if not operand.batch:
+        return array
     return xp.reshape(xp.broadcast_to(array, (*intake.batch_shape, *shape)), (*operand.batch, *shape))
 
 
@@ -111,12 +114,12 @@ def unweighted(problem: Problem, start: CPTensor, gains: Array) -> list[Array]:
     only gives directions, and is brought to that size.
     """
     operand, first = problem.operand, problem.free[0]
-    backend, xp = operand.backend, operand.xp
+    xp = operand.xp
     factors, weights = [factor.mT for factor in start.factors], start.weights
     for n, rows in enumerate(factors):
-        norms = safe_norm(backend, rows, rows.ndim - 1)
         if n in problem.free:
-            weights, factors[n] = weights * norms, rows / nonzero_or_one(xp, norms)[..., None]
+            peaks = xp.max(xp.abs(rows), axis=-1)
+            weights, factors[n] = weights * peaks, rows / nonzero_or_one(xp, peaks)[..., None]
         else:
             factors[n] = rows / largest_norm(operand, rows)[..., None, None]
     peak = nonzero_or_one(xp, xp.max(xp.abs(weights), axis=-1))

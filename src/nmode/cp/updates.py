@@ -1,5 +1,7 @@
 """The best factor of one mode while the others are held, with and without a sign constraint."""
 
+from collections.abc import Sequence
+
 from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.cp.problem import Equations, Problem
 from nmode_backends import Array
@@ -14,13 +16,17 @@ class Updates:
         self.eye = self.xp.eye(rank, dtype=operand.dtype, device=operand.device)
         # Just enough on the diagonal to make any Gram matrix invertible, whatever its scale.
         self._boost = 1 + self.eye * (4 * max(rank, 4) * operand.eps)
+        self.zero = self.eye[0, 0] * 0
         self._floor = self.eye * operand.eps**3
 
-    def __call__(self, mode: int, equations: Equations, factor: Array) -> Array:
-        """The new factor of `mode`."""
+    def __call__(self, mode: int, equations: Equations, factor: Array, raw: bool = False) -> Array:
+        """The new factor of `mode`, in place of one that may be a `raw` start."""
         equations = self.penalized(equations)
         if mode not in self.problem.nonnegative:
-            return self.least_squares(equations, factor)
+            # A raw start is so far off that correcting it loses digits; once more wins them back.
+            for _ in range(1 + (raw and mode == self.problem.free[0])):
+                factor = self.least_squares(equations, factor)
+            return factor
         # Passes over the components are worth repeating if the data costs far more than they do.
         rank, size = factor.shape[-2:]
         for _ in range(min(1 + self.problem.operand.pass_cost // (4 * rank * size + 10**5), 4)):
@@ -54,17 +60,19 @@ class Updates:
         coupling = xp.moveaxis(gram / diagonal[..., None], -3, -1)
         # The best value of each component still to come, if it alone could move.
         targets = factor + equations.residual(factor) / diagonal.mT
-        zero, rows = self.eye[0, 0] * 0, []
+        rows = []
         for r in range(factor.shape[-2]):
-            rows.append(xp.maximum(targets[..., :1, :], zero))
+            rows.append(xp.maximum(targets[..., :1, :], self.zero))
             if r + 1 < factor.shape[-2]:
                 change = rows[r] - factor[..., r : r + 1, :]
                 targets = targets[..., 1:, :] - coupling[..., r + 1 :, r, :] * change
         return xp.concat(rows, axis=-2)
 
-    def balanced(self, factors: list[Array]) -> list[Array]:
+    def balanced(self, factors: Sequence[Array]) -> list[Array]:
         """The same model with the least penalty: each weight spread evenly over the free modes."""
         xp, free, factors = self.xp, self.problem.free, list(factors)
+        if self.problem.ridge is None:
+            return factors
         norms = xp.sqrt(xp.stack([real_dot(xp, factors[n], factors[n]) for n in free]))
         gains = xp.prod(norms ** (1 / len(free)), axis=0) / nonzero_or_one(xp, norms)
         for index, n in enumerate(free):
