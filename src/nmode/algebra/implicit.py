@@ -18,9 +18,8 @@ from nmode_backends import Array, Backend, DType
 Operator = Callable[[Sequence[Array]], list[Array]]
 
 _MAX_STEPS = 2000
-# The relative residual to reach, at most, and for each unit of the fit's own inaccuracy.
+# However rough a fit is, no larger residual is accepted and no larger curvature is ignored.
 _LOOSEST = 1e-3
-_SHARE = 1e-2
 
 
 def resolution(xp: Any, dtype: DType) -> float:
@@ -30,7 +29,7 @@ def resolution(xp: Any, dtype: DType) -> float:
 
 def inverse_where(xp: Any, usable: Array, values: Array) -> Array:
     """`1 / values` where `usable`, and zero elsewhere."""
-    return xp.astype(usable, values.dtype) / xp.where(usable, values, xp.ones_like(values))
+    return 1 / xp.where(usable, values, math.inf)
 
 
 def significant(xp: Any, squares: Array) -> Array:
@@ -48,7 +47,7 @@ def over_gaps(xp: Any, matrix: Array, squares: Array) -> Array:
 
 def phase_gradient(xp: Any, rows: Array) -> Array:
     """For each of `rows`, the gradient of the phase of its largest entry, which is positive."""
-    sizes = xp.abs(rows)
+    sizes = xp.real(rows)
     largest = xp.argmax(sizes, axis=-1, keepdims=True)
     chosen = xp.arange(rows.shape[-1], device=rows.device) == largest
     return 1j * xp.astype(inverse_where(xp, chosen & (sizes > 0), sizes), rows.dtype)
@@ -66,7 +65,7 @@ def solve_hessian(
     Args:
         preconditioner: Close to the Hessian's inverse, and positive semidefinite.
         slope: The objective's gradient. It tells how far the fit stopped from the solution, and
-            so how many digits of this system are worth finding.
+            so how many digits are worth finding, and which curvatures cannot be told from zero.
     """
     xp, batch = backend.xp, right_side[0].shape[:-2]
     shapes = [part.shape for part in right_side]
@@ -80,7 +79,8 @@ def solve_hessian(
         return [xp.reshape(vector[..., start:stop], shape) for (start, stop), shape in spans]
 
     distance = xp.linalg.vector_norm(joined(preconditioner(slope)), axis=-1)
-    tolerance = xp.clip(_SHARE * distance, resolution(xp, distance.dtype), _LOOSEST)
+    tolerance = xp.clip(distance / 100, resolution(xp, distance.dtype), _LOOSEST)
+    flat = xp.clip(10 * distance, resolution(xp, distance.dtype), _LOOSEST)
     b = joined(right_side)
     peak = nonzero_or_one(xp, xp.max(xp.abs(b), axis=-1, keepdims=True))
     solution = _conjugate_residuals(
@@ -89,6 +89,7 @@ def solve_hessian(
         lambda vector: joined(preconditioner(split(vector))),
         b / peak,
         tolerance,
+        flat,
     )
     return split(solution * peak)
 
@@ -99,30 +100,32 @@ def _conjugate_residuals(
     precondition: Callable[[Array], Array],
     residual: Array,
     tolerance: Array,
+    flat: Array,
 ) -> Array:
     """Stiefel's method, for each vector of a stack.
 
     Unlike conjugate gradients it never lets the residual grow, so it stays finite on the singular
-    and indefinite Hessians of degenerate and unfinished fits.
+    and indefinite Hessians of degenerate and unfinished fits. It stops once the residual has shrunk
+    by `tolerance`, or lies in directions whose curvature is below `flat`.
     """
-    xp, flat = backend.xp, resolution(backend.xp, residual.dtype)
-    interval = 1 if backend.on_host(residual) else 8
+    xp, interval = backend.xp, 1 if backend.on_host(residual) else 8
     solution = direction = image = xp.zeros_like(residual)
     smoothed = precondition(residual)
     size = previous = real_dot(xp, residual, smoothed)
     goal = tolerance**2 * size
     running = size > 0
     for step in range(_MAX_STEPS):
-        product = multiply(smoothed)
-        curvature = real_dot(xp, smoothed, product)
-        running = running & (size > goal) & (xp.abs(curvature) > flat * size)
+        running = running & (size > goal)
         if step % interval == 0 and not bool(xp.any(running)):
             return solution
-        momentum = (curvature * inverse_where(xp, running, previous))[..., None]
+        product = multiply(smoothed)
+        curvature = real_dot(xp, smoothed, product)
+        running = running & (xp.abs(curvature) > flat * size)
+        momentum = (curvature / xp.where(running, previous, math.inf))[..., None]
         direction, image = smoothed + momentum * direction, product + momentum * image
         smoothed_image = precondition(image)
         energy = real_dot(xp, image, smoothed_image)
-        length = (curvature * inverse_where(xp, running & (energy > 0), energy))[..., None]
+        length = (curvature / xp.where(running & (energy > 0), energy, math.inf))[..., None]
         solution = solution + length * direction
         residual, smoothed = residual - length * image, smoothed - length * smoothed_image
         size, previous = real_dot(xp, residual, smoothed), curvature

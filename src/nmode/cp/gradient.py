@@ -19,6 +19,7 @@ from nmode.algebra.arrays import (
     is_complex,
     nonzero_or_one,
     permute_modes,
+    real,
 )
 from nmode.algebra.implicit import (
     inverse_where,
@@ -36,7 +37,7 @@ from nmode.operands.masked import MaskedOperand
 from nmode_backends import Array
 
 # Keeps the preconditioner bounded where components are dependent. It does not bias the solution.
-_DAMPING = 1e-4
+_DAMPING = 1e-3
 # A pair of modes is contracted once and for all if the result is at most this many tensors.
 _PAIR_SHARE = 2
 
@@ -88,14 +89,15 @@ class _Solution:
         self.ridge = (math.sqrt(model.info.ridge) * spread[..., None]) ** 2
 
         x = xp.reshape(operand.project([None] * len(self.modes)), model.shape)
-        self.residual = x - self._dense(self.rows, self.shares)
+        self.residual = self._dense(self.rows, -self.shares)
+        self.residual += x
         self.observed = None
         if isinstance(operand, MaskedOperand):
             observed = permute_modes(xp, operand.observed, inverse_order(operand.order))
             self.observed = xp.reshape(observed, model.shape)
-            self.residual = self.residual * self.observed
+            self.residual *= self.observed
         self.movable = [self._movable(n, operand) for n in free]
-        self.tree = DimensionTree(xp, backend.contiguous(self.residual), self.modes)
+        self.tree = DimensionTree(xp, self.residual, self.modes)
         self.pairs = self._contract_pairs()
 
     def _inverse(self, values: Array) -> Array:
@@ -125,9 +127,9 @@ class _Solution:
             return [movable * (inverse @ (movable * step)) for inverse, step, movable in parts]
 
         slope = [
-            self.tree.mttkrp(self.conjugates, n)
+            self._curvature(n, m, self.conjugates[m])
             - self.ridge * self.shares[..., None] * self.rows[n]
-            for n in self.free
+            for n, m in ((n, (n + 1) % len(self.modes)) for n in self.free)
         ]
         steps_bar = self._through_normal_form(weights_bar, rows_bar)
         steps = solve_hessian(self.backend, self._hessian, preconditioner, steps_bar, slope)
@@ -136,10 +138,10 @@ class _Solution:
     def _through_normal_form(self, weights_bar: Array, rows_bar: Sequence[Array]) -> list[Array]:
         """The gradient with respect to the steps, after which the model is normalized again."""
         xp, rows, bars = self.xp, [self.rows[n] for n in self.free], list(rows_bar)
-        along = weights_bar * self.model.weights
+        along = real(xp, weights_bar * self.model.weights)
         if is_complex(xp, rows[0].dtype):  # the first factor takes the phases of the others
             phases_bar = [xp.imag(xp.vecdot(u, bar)) for u, bar in zip(rows, bars, strict=True)]
-            along = along + 1j * xp.astype(phases_bar[0], rows[0].dtype)
+            along = along + 1j * phases_bar[0]
             for n in range(1, len(rows)):
                 excess = (phases_bar[0] - phases_bar[n])[..., None]
                 bars[n] = bars[n] + excess * phase_gradient(xp, rows[n])
@@ -182,7 +184,9 @@ class _Solution:
             steps.items(), stretches, self._gauss_newton(steps), strict=True
         ):
             product = product + self.ridge * step + (stretch - mean)[..., None] * self.rows[n]
-            products.append(product - sum(self._curvature(n, m, bent[m]) for m in steps if m != n))
+            for m in steps.keys() - {n}:
+                product -= self._curvature(n, m, bent[m])
+            products.append(product)
         return products
 
     def _gauss_newton(self, steps: dict[int, Array]) -> list[Array]:

@@ -13,11 +13,9 @@ import torch
 from nmode import checks
 from nmode.models.tucker import TuckerTensor
 from nmode.tucker import hooi, hosvd
+from nmode.tucker.ranks import lowered, tails
 
 Ranks = tuple[int | None, int | None]
-
-# Fine-tuning moves a weight by far more than further sweeps would.
-_TOL = 1e-4
 
 
 def checked_ranks(ranks: Any, shape: tuple[int, ...]) -> Ranks:
@@ -30,14 +28,10 @@ def checked_ranks(ranks: Any, shape: tuple[int, ...]) -> Ranks:
             f"ranks must be one int, or (output rank, input rank), got {ranks}; "
             "the kernel's modes stay whole"
         )
-    outputs, inputs = (min(rank or n, n) for rank, n in zip(values, shape[:2], strict=False))
     if len(shape) == 2:
-        return min(outputs, inputs), None
-    kernel = math.prod(shape[2:])
-    return (
-        values[0] and min(outputs, inputs * kernel),
-        values[1] and min(inputs, outputs * kernel),
-    )
+        return min(rank for rank in (*values, *shape) if rank), None
+    out_rank, in_rank, _ = lowered([*values[:2], None], [*shape[:2], math.prod(shape[2:])])
+    return out_rank, in_rank
 
 
 class Choice(NamedTuple):
@@ -68,7 +62,7 @@ class RankTable:
         cells = squares.sum((0, *range(3, core.ndim))).cpu().double().numpy()
         if self.is_linear:
             cells = cells.sum(axis=1, keepdims=True)
-        lost = _tails(cells.sum(axis=1))[:, None] + np.cumsum(_tails(cells), axis=0)
+        lost = tails(cells.sum(axis=1))[:, None] + np.cumsum(tails(cells), axis=0)
         rounding = max(torch.finfo(weight.dtype).eps, 16 * torch.finfo(core.dtype).eps)
         self.errors = np.pad(np.sqrt(lost / (cells.sum() or 1)), (0, 1), "edge") + rounding
         self.errors[-1, -1] = 0
@@ -118,12 +112,6 @@ class RankTable:
         return TuckerTensor(core.to_dense(), [*bases, *kernel])
 
 
-def _tails(values: np.ndarray) -> np.ndarray:
-    """Along the last axis, the sum of the values after each one."""
-    after = np.cumsum(values[..., :0:-1], axis=-1)[..., ::-1]
-    return np.concatenate([after, np.zeros_like(values[..., :1])], axis=-1)
-
-
 def requested_fit(
     weight: torch.Tensor, ranks: Any, max_error: Any
 ) -> tuple[Ranks, RankTable | None]:
@@ -146,7 +134,7 @@ def fit_channels(
     all_ranks = (*ranks, *[None] * (weight.ndim - 3))
     if None not in ranks:
         init = table.truncated(ranks) if table else "auto"
-        model = hooi(weight, all_ranks, init=init, tol=_TOL, batch_dims=1, progress=False)
+        model = hooi(weight, all_ranks, init=init, batch_dims=1, progress=False)
     elif table:  # with one mode, truncation is the best fit
         model = table.truncated(ranks)
     else:
@@ -154,4 +142,4 @@ def fit_channels(
     out_factor, in_factor = model.factors[:2]
     factors = {"core": model.core, "out_factor": out_factor}
     factors["in_factor"] = None if in_factor is None else in_factor.mT
-    return (ranks[0] and model.ranks[0], ranks[1] and model.ranks[1]), factors
+    return ranks, factors

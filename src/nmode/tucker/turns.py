@@ -1,0 +1,166 @@
+"""How the subspaces of a best Tucker fit answer a push: the Hessian of -|core|^2 / 2.
+
+A turn Z_n of factor U_n is orthogonal to it. With Y_n the unfolding of x projected on the other
+factors, G_n that of the core and Λ_n = G_n G_n^H, the Hessian maps the turns to the parts of
+Z_n Λ_n - d(Y_n) G_n^H - Y_n d(G_n)^H that are orthogonal to U_n.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nmode.algebra.arrays import adjoint, conj, real_dot
+from nmode.algebra.implicit import inverse_where, resolution, significant, solve_hessian
+from nmode.algebra.products import multiply_modes
+from nmode.operands.base import Operand
+from nmode.operands.dense import DenseOperand
+from nmode.tucker.singular import spectrum
+from nmode_backends import Array
+
+# One matrix for each of some modes.
+Matrices = Mapping[int, Array]
+
+
+class Modes:
+    """Products along the modes of arrays with the order and the batch of `operand`."""
+
+    def __init__(self, operand: Operand) -> None:
+        self.backend, self.xp, self.ndim = operand.backend, operand.xp, len(operand.shape)
+        self.batch, self.first = operand.batch, len(operand.batch)
+
+    def listed(self, matrices: Matrices) -> list[Array | None]:
+        return [matrices.get(n) for n in range(self.ndim)]
+
+    def expand(self, x: Array, matrices: Matrices) -> Array:
+        return multiply_modes(self.backend, x, self.listed(matrices)) if matrices else x
+
+    def project(self, x: Array, bases: Matrices) -> Array:
+        return self.expand(x, {n: adjoint(self.xp, basis) for n, basis in bases.items()})
+
+    def unfold(self, x: Array, mode: int) -> Array:
+        moved = self.xp.moveaxis(x, self.first + mode, self.first)
+        return self.xp.reshape(moved, (*moved.shape[: self.first + 1], -1))
+
+    def fold(self, matrix: Array, mode: int, like: Array) -> Array:
+        shape = list(like.shape)
+        shape.insert(self.first, shape.pop(self.first + mode))
+        return self.xp.moveaxis(
+            self.xp.reshape(matrix, tuple(shape)), self.first, self.first + mode
+        )
+
+    def contract(self, x: Array, y: Array, mode: int) -> Array:
+        """X_(mode) Y_(mode)^H."""
+        return self.unfold(x, mode) @ adjoint(self.xp, self.unfold(y, mode))
+
+    def between(self, x: Array, n: int, m: int) -> tuple[Array, Array]:
+        """One copy of x, seen as a matrix whose rows are mode n and as one whose columns are m."""
+        moved = self.xp.moveaxis(x, (self.first + n, self.first + m), (self.first, x.ndim - 1))
+        wide = self.xp.reshape(moved, (*moved.shape[: self.first + 1], -1))
+        return wide, self.xp.reshape(wide, (*self.batch, -1, moved.shape[-1]))
+
+
+class _Subspace:
+    """The span of `factor`, as the leading singular subspace of an unfolding of `y`."""
+
+    def __init__(self, y: Operand, mode: int, factor: Array, core_rows: Array) -> None:
+        xp, rank = y.xp, factor.shape[-1]
+        self.factor, self.factor_adjoint, self.xp = factor, adjoint(xp, factor), xp
+        self.kept = real_dot(xp, core_rows, core_rows)[..., None, :]
+        tie = resolution(xp, y.dtype)
+
+        squares, vectors = spectrum(y, mode, lambda s: (s[..., :rank] < tie * s[..., :1]).any())
+        self.vectors = vectors(squares.shape[-1])
+        # Turns have no part along the kept vectors, so those may take the first discarded value.
+        discarded = np.minimum(squares, squares[..., rank:].max(-1, initial=0, keepdims=True))
+        gaps = self.kept - y.backend.from_numpy(discarded[..., None], y.device, self.kept.dtype)
+        alive = significant(xp, self.kept)
+        self.inverse_kept = inverse_where(xp, alive, self.kept)
+        self.excess = inverse_where(xp, alive & (gaps > tie * self.kept), gaps) - self.inverse_kept
+
+    def outside(self, matrix: Array) -> Array:
+        """The part of `matrix` that is orthogonal to the span."""
+        return matrix - self.factor @ (self.factor_adjoint @ matrix)
+
+    def solve(self, matrix: Array) -> Array:
+        """Solve Z Λ - Y Y^H Z = matrix outside the span. Beyond `vectors`, Y is zero."""
+        matrix = self.outside(matrix)
+        along = self.excess * (adjoint(self.xp, self.vectors) @ matrix)
+        return self.outside(matrix * self.inverse_kept + self.vectors @ along)
+
+
+class Turns:
+    """The Hessian at `factors`, none of which is square.
+
+    Attributes:
+        core: x projected on all of them.
+        unfoldings: The matrices Y_n.
+    """
+
+    def __init__(self, x: Operand, factors: Matrices) -> None:
+        self.x, self.factors, self.modes = x, factors, Modes(x)
+        self._projections: dict[frozenset[int], Array] = {}
+        self.core, modes = self._all_but(), self.modes
+        self.unfoldings = {n: modes.unfold(self._all_but(n), n) for n in factors}
+        self._spaces = {
+            n: _Subspace(
+                DenseOperand.part_of(x, self._all_but(n)), n, u, modes.unfold(self.core, n)
+            )
+            for n, u in factors.items()
+        }
+        self._pairs = {
+            (n, m): modes.between(self._all_but(n, m), n, m)
+            + modes.between(conj(x.xp, self.core), n, m)
+            for n, m in itertools.combinations(factors, 2)
+        }
+        self._projections.clear()
+
+    def _all_but(self, *spared: int) -> Array:
+        """x projected on the other factors. Only pairs of modes take a pass over the data."""
+        key = frozenset(spared)
+        if key not in self._projections:
+            used = {n: u for n, u in self.factors.items() if n not in key}
+            if len(key) == 2 or not used:
+                self._projections[key] = self.x.project(self.modes.listed(used))
+            else:
+                n = min(used)
+                self._projections[key] = self.modes.project(self._all_but(*key, n), {n: used[n]})
+        return self._projections[key]
+
+    def pulled_by(self, core: Array) -> list[Array]:
+        """For each factor, the gradient of the inner product of `core` with the fit's core."""
+        xp, unfold = self.x.xp, self.modes.unfold
+        return [y @ adjoint(xp, unfold(core, n)) for n, y in self.unfoldings.items()]
+
+    def core_change(self, turns: Matrices) -> Array:
+        """The change of the core when the factors turn."""
+        first, *others = (
+            self.modes.fold(adjoint(self.x.xp, turn) @ self.unfoldings[n], n, self.core)
+            for n, turn in turns.items()
+        )
+        return sum(others, first)
+
+    def solve(self, right_side: Sequence[Array]) -> dict[int, Array]:
+        """The turns that the Hessian maps to `right_side`. For one mode that takes no iteration."""
+        if len(self.factors) == 1:
+            turns = self._each_alone(right_side)
+        else:
+            spaces, slope = self._spaces.values(), self.pulled_by(self.core)
+            outside = [space.outside(part) for space, part in zip(spaces, right_side, strict=True)]
+            turns = solve_hessian(self.x.backend, self._hessian, self._each_alone, outside, slope)
+        return dict(zip(self.factors, turns, strict=True))
+
+    def _each_alone(self, matrices: Sequence[Array]) -> list[Array]:
+        return [s.solve(matrix) for s, matrix in zip(self._spaces.values(), matrices, strict=True)]
+
+    def _hessian(self, matrices: Sequence[Array]) -> list[Array]:
+        """The parts inside the spans are left in, since `_each_alone` drops them."""
+        xp, batch, turns = self.x.xp, self.x.batch, dict(zip(self.factors, matrices, strict=True))
+        pulls = zip(turns.items(), self.pulled_by(self.core_change(turns)), strict=True)
+        products = {n: turn * self._spaces[n].kept - pull for (n, turn), pull in pulls}
+        for (n, m), (wide, tall, wide_core, tall_core) in self._pairs.items():
+            d_wide = xp.reshape(tall @ conj(xp, turns[m]), (*wide.shape[:-1], -1))
+            d_tall = xp.reshape(adjoint(xp, turns[n]) @ wide, (*batch, -1, tall.shape[-1]))
+            products[n] = products[n] - d_wide @ wide_core.mT
+            products[m] = products[m] - d_tall.mT @ tall_core
+        return list(products.values())
