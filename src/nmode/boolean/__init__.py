@@ -1,6 +1,17 @@
 """Boolean decompositions: clustering, rank-one fits and overlapping components."""
 
-from nmode.boolean.saboteur import saboteur
+from nmode.boolean.clustering import saboteur
+from nmode.boolean.hypercube import hypercube_segmentation
+from nmode.boolean.overlapping import boolean_cp
+from nmode.boolean.rank_one import boolean_rank_one
 from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
 
-__all__ = ["BooleanCP", "BooleanClustering", "BooleanInfo", "saboteur"]
+__all__ = [
+    "BooleanCP",
+    "BooleanClustering",
+    "BooleanInfo",
+    "boolean_cp",
+    "boolean_rank_one",
+    "hypercube_segmentation",
+    "saboteur",
+]

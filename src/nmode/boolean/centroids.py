@@ -40,6 +40,12 @@ class Centroids(NamedTuple):
         return labels
 
     @property
+    def members(self) -> np.ndarray:
+        """Whether each centroid is the nearest to each slice, (centroids, slices)."""
+        members: np.ndarray = self.labels == np.arange(len(self.cells))[:, None]
+        return members
+
+    @property
     def total(self) -> float:
         """What the clustering gains."""
         return float(self.gains.max(axis=0).sum())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from nmode import checks
@@ -15,7 +16,7 @@ from nmode.boolean.sparse_rows import numbered
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo, as_boolean
 from nmode.models.coordinates import cell_keys, rows_of
-from nmode.models.labels import Labels, split_labels
+from nmode.models.labels import Labels, mode_index, split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
 from nmode_backends import Array, Backend, backend_of, common_backend
 
@@ -84,15 +85,24 @@ def checked_data(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
     return x, labels
 
 
+def checked_matrix(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
+    """`checked_data`, for two modes."""
+    x, labels = checked_data(x, name)
+    if x.ndim != 2:
+        raise ValueError(f"{name} must have 2 modes, got shape {tuple(x.shape)}; see saboteur")
+    return x, labels
+
+
 @contextmanager
 def take_in(
-    x: Array | SparseTensor, labels: Labels, mode: int, name: str, *, compact: bool = True
+    x: Array | SparseTensor, labels: Labels, mode: Any, name: str, *, compact: bool = True
 ) -> Iterator[Intake]:
     """Hold checked data as its slices along `mode`, for the time of a fit.
 
     Density alone chooses the storage. With `compact`, sparse data loses its empty indices.
     """
     shape = tuple(x.shape)
+    mode = mode_index(SimpleNamespace(ndim=x.ndim, batch_dims=0, **labels._asdict()), mode)
     order = _mode_order(shape, mode)
     kept: list[Array | None] = [None] * len(shape)
     backend = x.backend if isinstance(x, SparseTensor) else backend_of(x)

@@ -4,6 +4,8 @@ One chooses k of a pool of centroids, and needs only their table of gains. The o
 centroids, as k-means does, and its results join the pool.
 """
 
+from operator import attrgetter
+
 import numpy as np
 
 from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
@@ -14,6 +16,10 @@ _MAX_ROUNDS = 10
 _SPARE_WORK = 2**27
 # The pool starts with the fits of this many of the fullest slices, beside those that were drawn.
 _FULLEST = 64
+# So many of the starts' results take centroids from each other.
+_LEADERS = 5
+
+_total = attrgetter("total")
 
 
 def first_pool(fits: SliceFits, draws: np.ndarray) -> np.ndarray:
@@ -27,37 +33,30 @@ def first_pool(fits: SliceFits, draws: np.ndarray) -> np.ndarray:
 def refined(fits: SliceFits, tried: np.ndarray, draws: np.ndarray, sampled: Centroids) -> Centroids:
     """A clustering that is at least as good as `sampled`, and as the empty model."""
     objective, k = fits.objective, draws.shape[1]
-    pool = joined(fits.of(tried), objective.empty())
-    greedy = pool.take(swapped(pool.gains, chosen_greedily(pool.gains, k)))
-    best = alternated(objective, max(greedy, sampled, key=lambda start: start.total), k)
-
     spare = min(_SPARE_WORK // objective.slices.pass_cost, fits.capacity)
+    pool = joined(fits.of(tried), objective.empty())
     if spare >= len(tried):
-        pool = joined(pool, polished(objective, pool, tried))
-    if starts := min(spare // k, len(draws)):
-        pool = joined(pool, alternated(objective, fits.of(draws[:starts].ravel()), k))
+        own = tried[:, None] == np.arange(objective.slices.shape[0])
+        pool = joined(pool, _moved(objective, _moved(objective, fits.of(tried), own), own))
+
+    greedy = pool.take(swapped(pool.gains, chosen_greedily(pool.gains, k)))
+    starts = [max(greedy, sampled, key=_total), *map(fits.of, draws[: spare // k])]
+    results = alternated(objective, joined(*starts), k)
+    leaders = list(map(results.take, np.arange(len(starts) * k).reshape(-1, k)))
+    leaders = sorted(leaders, key=_total, reverse=True)[:_LEADERS]
+    best, pool = leaders[0], joined(pool, results)
     for _ in range(_MAX_ROUNDS):
         fits.progress.update()
         if len(fresh := _worst_served(objective, best, tried, k)):
             pool, tried = joined(pool, fits.of(fresh)), np.union1d(tried, fresh)
-        pool = joined(best, pool)
-        rivals = [swapped(pool.gains, np.arange(k))]
-        if starts:
-            rivals.append(swapped(pool.gains, chosen_greedily(pool.gains, k)))
-        rival = max(map(pool.take, rivals), key=lambda start: start.total)
+        pool = joined(*leaders, pool)
+        choices = np.arange(len(leaders) * k).reshape(-1, k)
+        rival = max((pool.take(swapped(pool.gains, choice)) for choice in choices), key=_total)
         if rival.total <= best.total:
             break
         best = alternated(objective, rival, k)
+        leaders = [best]
     return best
-
-
-def polished(objective, pool, tried):
-    own = objective.slices.beside(tried[:, None] == np.arange(objective.slices.shape[0]))
-    factors = [own, *pool.take(np.arange(len(tried))).factors]
-    for _ in range(2):
-        for mode in range(len(factors) - 1, 0, -1):
-            factors[mode] = objective.best_response([*factors[:mode], *factors[mode + 1 :]], mode)
-    return objective.scored(factors[1:])
 
 
 def _worst_served(objective: Objective, best: Centroids, tried: np.ndarray, k: int) -> np.ndarray:
@@ -98,19 +97,26 @@ def alternated(objective: Objective, centroids: Centroids, k: int) -> Centroids:
 
     `centroids` may hold several clusterings, of k each, which then share the passes over the data.
     """
-    slices, xp = objective.slices, objective.slices.xp
+    xp = objective.slices.xp
     members, total = _members(centroids, k)
     for _ in range(_MAX_SWEEPS):
-        factors = [slices.beside(members), *centroids.factors]
-        for mode in range(len(factors) - 1, 0, -1):
-            factors[mode] = objective.best_response([*factors[:mode], *factors[mode + 1 :]], mode)
-        before, centroids = centroids, objective.scored(factors[1:])
-        (old_members, old_total), (members, total) = (members, total), _members(centroids, k)
+        before, old_members, old_total = centroids, members, total
+        centroids = _moved(objective, centroids, members)
+        members, total = _members(centroids, k)
         # The last factor was fitted first, so it is still the best if nothing else has changed.
-        kept = (xp.all(a == b) for a, b in zip(before.factors, factors[1:-1], strict=False))
-        if total <= old_total or (np.array_equal(members, old_members) and all(kept)):
+        pairs = zip(before.factors[:-1], centroids.factors[:-1], strict=True)
+        settled = np.array_equal(members, old_members) and all(xp.all(a == b) for a, b in pairs)
+        if settled or total <= old_total:
             break
     return centroids
+
+
+def _moved(objective: Objective, centroids: Centroids, members: np.ndarray) -> Centroids:
+    """Replace each factor in turn by the best one for the centroid's `members`."""
+    factors = [objective.slices.beside(members), *centroids.factors]
+    for mode in reversed(range(1, len(factors))):
+        factors[mode] = objective.best_response([*factors[:mode], *factors[mode + 1 :]], mode)
+    return objective.scored(factors[1:])
 
 
 def _members(centroids: Centroids, k: int) -> tuple[np.ndarray, float]:

@@ -1,7 +1,6 @@
 """SaBoTeur: Boolean tensor clustering by sampling (Metzler and Miettinen, 2015)."""
 
 import copy
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,13 +11,11 @@ from nmode.boolean.centroids import Centroids, Objective, SliceFits
 from nmode.boolean.description_length import description_length, shortest
 from nmode.boolean.intake import Intake, checked_data, checked_weight, take_in
 from nmode.boolean.refinement import first_pool, refined
-from nmode.models.base import Model
 from nmode.models.boolean import BooleanClustering, nearest_clusters
-from nmode.models.labels import mode_index
 from nmode.progress import Progress
 from nmode_backends import Array
 
-_MAX_SAMPLES = 10**6
+_MAX_SAMPLES = 10**5
 
 
 def saboteur(
@@ -59,7 +56,6 @@ def saboteur(
         (array([0, 1, 0]), 0)
     """
     x, labels = checked_data(x, "x")
-    mode = mode_index(SimpleNamespace(ndim=x.ndim, batch_dims=0, **labels._asdict()), mode)
     with Progress("saboteur", None, progress) as bar, take_in(x, labels, mode, "x") as data:
         fits = SliceFits(Objective(data.slices, checked_weight(weight)), bar)
         rng = checks.generator(seed)
@@ -86,9 +82,15 @@ def cluster(
 ) -> Centroids:
     """Check the arguments that shape a clustering, and return its centroids."""
     count = fits.objective.slices.shape[0]
+    if isinstance(k, str):
+        raise ValueError(f"k must be an integer or 'mdl', got {k!r}")
     k, samples = checks.integer(k, "k", 1), checks.integer(samples, "samples", 1)
     if k > count:
         raise ValueError(f"k must be at most the number of slices, {count}, got {k}")
+    if not isinstance(refine, bool | np.bool):
+        raise TypeError(f"refine must be True or False, got {refine!r}")
+    if samples > _MAX_SAMPLES:
+        raise ValueError(f"samples must be at most the limit of {_MAX_SAMPLES}, got {samples}")
     draws = np.stack([rng.choice(count, k, replace=False) for _ in range(samples)])
     pool = first_pool(fits, draws) if refine else np.unique(draws)[: fits.capacity]
     fits.prepare(pool)
@@ -110,9 +112,8 @@ def _described_best(
 
 def as_model(data: Intake, objective: Objective, centroids: Centroids) -> BooleanClustering:
     """The user's model of a clustering."""
-    members = data.slices.beside(centroids.labels == np.arange(len(centroids.cells))[:, None])
     return BooleanClustering(
-        data.model_factors([members, *centroids.factors]),
+        data.model_factors([data.slices.beside(centroids.members), *centroids.factors]),
         data.order[0],
         info=data.info(*objective.hits_and_cells(centroids), objective.weight),
         **data.labels._asdict(),
