@@ -94,6 +94,13 @@ class Operand(ABC):
         """`project` for several choices of bases, which may share one pass."""
         return [self.project(bases) for bases in choices]
 
+    def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
+        """The modes for which streamed data has room to `hold` a projection, smallest first."""
+        return []
+
+    def hold(self, mode: int, basis: Array) -> None:  # noqa: B027
+        """Project on one basis now, so that `project` needs no pass while it is given that one."""
+
     def forget(self) -> None:  # noqa: B027
         """Free any partial product that `project` has kept."""
 

@@ -1,58 +1,127 @@
-"""Compression in three passes, by projections alone, for data whose passes are the cost."""
+"""Compression in two or three passes, by projections alone, for data whose passes are the cost.
+
+Bases start at random, with columns to spare, and are updated as in HOOI. Narrow ones are enough
+for a signal above a flat floor of noise. A spectrum that goes on falling needs wide ones.
+"""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from nmode.algebra.products import multiply_modes
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
-from nmode.tucker.bases import Bases, only, overlaps, random_columns, without
-from nmode.tucker.fit import Fit, lost_energy, noise_level
+from nmode.tucker.bases import Bases, only, orthonormal, overlaps, random_columns, without
+from nmode.tucker.fit import Fit, lost_energy, noise_level, projected
 from nmode.tucker.ranks import Ranks, core_shape, lowered
-from nmode.tucker.singular import singular_vectors
+from nmode.tucker.singular import singular_vectors, spectrum
+from nmode.tucker.sweeps import sweep
 from nmode_backends import Array
 
+# A basis has (rank + 8) times one of these in spare columns.
+_SPARE = (2.0, 1.0, 0.5, 0.25)
+# The share of the squared error that is not worth another pass.
+_SLACK = 6e-3
 
-def sketch_widths(operand: Operand, ranks: Ranks) -> list[int | None] | None:
-    """Ranks with columns to spare, if the operand is streamed and has room for their sketches."""
+
+def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
+    """A fit with columns to spare, if the operand is streamed and has room for its sketches."""
     if not operand.streamed:
         return None
+    choices = [widths for spare in _SPARE if (widths := _widths(operand, ranks, spare))]
+    if not choices:
+        return None
+    held = operand.holdable_modes(choices[-1])[:2]
+    if len(held) < 2:
+        return _all_at_once(operand, _random_bases(operand, choices[0]))
+    choices = [widths for widths in choices if {*held} <= {*operand.holdable_modes(widths)}]
+    return _in_turn(operand, ranks, choices, *held)
+
+
+def _in_turn(
+    operand: Operand, ranks: Ranks, choices: Sequence[Ranks], first: int, second: int
+) -> Fit:
+    """Each pass projects on one basis alone, and all others are then updated from its result."""
+    # Noise adds about this share to the squared error of a basis that is found from a sketch.
+    fibers = operand.pass_cost // (operand.shape[first] * operand.shape[second])
+    blurs = [(ranks[second] or 0) / ((widths[first] or 0) * fibers) for widths in choices]
+    choice = max((n for n, blur in enumerate(blurs) if blur < _SLACK / 2), default=0)
+    bases, is_flat = _first_pass(operand, _random_bases(operand, choices[choice]), first, second)
+    if not is_flat:
+        pairs = zip(bases, _random_bases(operand, choices[0]), strict=True)
+        bases = [wide if wide is None else _padded(operand, basis, wide) for basis, wide in pairs]
+    for held, stale in [(second, first), (first, second)]:
+        operand.hold(held, bases[held])
+        modes = [stale, *_others(bases, first, second)]
+        fit = sweep(partial(projected, operand), bases, modes, 0.0)
+        bases, lost = fit.bases, lost_energy(operand, fit.core)
+        in_spare_columns = lost_energy(operand, fit.core[(..., *map(slice, ranks))]) - lost
+        if in_spare_columns < (_SLACK - blurs[choice]) * lost or _is_nearly_exact(
+            operand, fit.core
+        ):
+            break
+    return fit
+
+
+def _widths(operand: Operand, ranks: Ranks, spare: float) -> list[int | None] | None:
+    """Wider ranks, unless a projection on all of them but one would not fit."""
     shape = operand.shape
-    for spare in (1.0, 0.5, 0.25):
-        wider = [None if rank is None else rank + int(spare * (rank + 8)) for rank in ranks]
-        widths = [w if w and w < size else None for w, size in zip(wider, shape, strict=True)]
-        widths = lowered(widths, shape)
-        sizes = core_shape(widths, shape)
-        stretch = max(size / width for size, width in zip(shape, sizes, strict=True))
-        if math.prod(sizes) * stretch <= operand.room:
-            return widths
-    return None
+    wider = [None if rank is None else rank + int(spare * (rank + 8)) for rank in ranks]
+    widths = [w if w and w < size else None for w, size in zip(wider, shape, strict=True)]
+    widths = lowered(widths, shape)
+    sizes = core_shape(widths, shape)
+    stretch = max(size / width for size, width in zip(shape, sizes, strict=True))
+    return widths if math.prod(sizes) * stretch <= operand.room else None
 
 
-def sketched(operand: Operand, widths: Ranks) -> Fit:
-    """Two sweeps from random bases that update all modes at once, and then the core."""
-    modes = [mode for mode, width in enumerate(widths) if width is not None]
+def _random_bases(operand: Operand, widths: Ranks) -> Bases:
     rng = np.random.default_rng(0)
-    bases: Bases = [
-        None if width is None else random_columns(operand, rng, size, width)
-        for size, width in zip(operand.shape, widths, strict=True)
-    ]
-    if not modes:
+    pairs = zip(operand.shape, widths, strict=True)
+    return [width and random_columns(operand, rng, size, width) for size, width in pairs]
+
+
+def _padded(operand: Operand, basis: Array, wide: Array) -> Array:
+    columns = operand.xp.concat([basis, wide[:, basis.shape[1] :]], axis=1)
+    return orthonormal(operand.backend, columns)
+
+
+def _others(bases: Bases, *held: int) -> list[int]:
+    return [mode for mode, basis in enumerate(bases) if basis is not None and mode not in held]
+
+
+def _first_pass(operand: Operand, bases: Bases, first: int, second: int) -> tuple[Bases, bool]:
+    """Update all bases but the `first`, and tell whether the spectrum is flat where they end."""
+    operand.hold(first, bases[first])
+    if others := _others(bases, first, second):
+        bases = sweep(partial(projected, operand), bases, others, 0.0).bases
+    width = Fit(None, bases).ranks[second] or 0
+    sketch = projected(operand, without(bases, second))
+    squares, vectors = spectrum(sketch, second, lambda squares: False)
+    bases[second] = vectors(width)
+    return bases, bool(width * squares[width - 1] < squares[width:].sum())
+
+
+def _all_at_once(operand: Operand, bases: Bases) -> Fit:
+    """Two passes that each update all bases from the old ones, and then one for the core."""
+    widths = {mode: basis.shape[-1] for mode, basis in enumerate(bases) if basis is not None}
+    if not widths:
         return Fit(operand.project(bases), bases)
     for _ in range(2):
-        choices = [without(bases, mode) for mode in modes]
-        sketches = dict(zip(modes, operand.project_each(choices), strict=True))
+        choices = [without(bases, mode) for mode in widths]
+        sketches = dict(zip(widths, operand.project_each(choices), strict=True))
         earlier, bases = bases, list(bases)
         for mode, sketch in sketches.items():
             part = DenseOperand.part_of(operand, sketch)
-            bases[mode] = singular_vectors(part, mode, widths[mode] or 0)
-
-    # A nearly exact fit needs the third pass for its error, and its core is known without.
+            bases[mode] = singular_vectors(part, mode, widths[mode])
     core = _tangent_core(operand, sketches, earlier, bases)
-    nearly_exact = (lost_energy(operand, core) < 2 * noise_level(operand)).all()
-    return Fit(core if nearly_exact else operand.project(bases), bases)
+    return Fit(core if _is_nearly_exact(operand, core) else operand.project(bases), bases)
+
+
+def _is_nearly_exact(operand: Operand, core: Array) -> bool:
+    """Whether the third pass must be left for the error, which norms cannot tell."""
+    return bool(lost_energy(operand, core) < 2 * noise_level(operand))
 
 
 def _tangent_core(

@@ -12,7 +12,7 @@ from nmode.tucker.fit import Fit, projected, with_fixed_signs
 from nmode.tucker.probe import plan_probe, probed
 from nmode.tucker.ranks import Ranks, core_shape, lowered
 from nmode.tucker.singular import singular_vectors
-from nmode.tucker.sketch import sketch_widths, sketched
+from nmode.tucker.sketch import sketched
 from nmode.tucker.sweeps import sweep
 from nmode_backends import Array
 
@@ -70,8 +70,8 @@ def truncation_order(ranks: Ranks, shape: tuple[int, ...]) -> list[int]:
 
 def truncated(operand: Operand, ranks: Ranks, accuracy: float = ACCURACY) -> Fit:
     """The sequentially truncated HOSVD at lowered ranks, sketched where that is much cheaper."""
-    if widths := sketch_widths(operand, ranks):
-        return recompressed(operand, sketched(operand, widths), ranks)
+    if wider := sketched(operand, ranks):
+        return recompressed(operand, wider, ranks)
     order, truncate = truncation_order(ranks, operand.shape), at_ranks(ranks, accuracy)
     first = probed(operand, order[0], ranks[order[0]] or 0) if accuracy and order[1:] else None
     if first is None:

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -10,6 +10,7 @@ import dask.array
 from dask.base import get_scheduler, is_dask_collection, optimize
 from dask.callbacks import Callback
 from dask.core import flatten
+from dask.task_spec import DataNode, List, Task, TaskRef
 
 from nmode.operands.chunked.blocks import Blocks, Job, Region, Report, Terms, added, extent, grid
 from nmode.operands.chunked.storage import read
@@ -28,7 +29,7 @@ class DaskBlocks(Blocks):
 
     Args:
         graph: The tasks that produce the blocks.
-        sources: For each region, what its task takes from `graph`: a key or a list of keys.
+        sources: For each region, what its task takes from `graph`: a reference or a list of them.
         get: The scheduler.
     """
 
@@ -45,7 +46,7 @@ class DaskBlocks(Blocks):
         keys = list(tasks)
         while len(keys) > _FAN_IN:
             starts = range(0, len(keys), _FAN_IN)
-            sums = _named("sum", [(added, keys[start : start + _FAN_IN]) for start in starts])
+            sums = _named("sum", [(added, _refs(keys[at : at + _FAN_IN])) for at in starts])
             tasks, keys = tasks | sums, list(sums)
         results = self._run(tasks, keys, report)
         return added(self._gathered(results, report) if self._client else results)
@@ -53,7 +54,9 @@ class DaskBlocks(Blocks):
     def keep(self, job: Job, report: Report) -> "DaskBlocks":
         tasks = self._tasks(job)
         held = dict(zip(tasks, self._run(tasks, list(tasks), report), strict=True))
-        return DaskBlocks(self.regions, held, list(held), self._get)
+        if not self._client:  # so that Dask does not search the values for keys
+            held = {key: DataNode(key, value) for key, value in held.items()}
+        return DaskBlocks(self.regions, held, [TaskRef(key) for key in held], self._get)
 
     def _tasks(self, job: Job) -> dict[Any, Any]:
         pairs = zip(self.regions, self._sources, strict=True)
@@ -93,7 +96,7 @@ def dask_blocks(arrays: Sequence[Any], whole: int | None = None) -> DaskBlocks:
     aligned = optimize(x, *(_chunked_as(other, x.chunks) for other in others))
     graph = {key: task for array in aligned for key, task in array.__dask_graph__().items()}
     keys = zip(*(flatten(array.__dask_keys__()) for array in aligned), strict=True)
-    sources = [list(group) for group in keys]
+    sources = [_refs(group) for group in keys]
     regions = grid(x.chunks)
     used = [n for n, region in enumerate(regions) if math.prod(extent(region))] or [0]
     get = get_scheduler(collections=[x])
@@ -117,6 +120,10 @@ def _name(kind: str) -> str:
     return f"nmode-{kind}-{uuid.uuid4().hex}"
 
 
-def _named(kind: str, tasks: list[Any]) -> dict[Any, Any]:
+def _refs(keys: Iterable[Any]) -> Any:
+    return List(*map(TaskRef, keys))
+
+
+def _named(kind: str, calls: list[Any]) -> dict[Any, Any]:
     name = _name(kind)
-    return {(name, n): task for n, task in enumerate(tasks)}
+    return {(name, n): Task((name, n), *call) for n, call in enumerate(calls)}

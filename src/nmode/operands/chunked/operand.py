@@ -74,6 +74,12 @@ class ChunkedOperand(Operand):
         layouts = [layout(bases) for bases in choices]
         return self._passes.linear(self._job(partial(projecting, choices)), layouts)
 
+    def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
+        return self._projections.holdable_modes(ranks)
+
+    def hold(self, mode: int, basis: Array) -> None:
+        self._projections.hold([basis if n == mode else None for n in range(len(self.shape))])
+
     def forget(self) -> None:
         self._projections = Projections(self._passes)
 
@@ -112,6 +118,9 @@ class _Residual(ChunkedOperand):
 
     def project(self, bases: Sequence[Array | None]) -> Array:
         return self.project_each([bases])[0]
+
+    def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
+        return []
 
     def _job(self, job: Job) -> Job:
         return lambda region: partial(_on_residual, _part(self._model, region), job(region))

@@ -24,12 +24,16 @@ from nmode_backends import Array, backend_of
 
 Matrices = Sequence[Array | None]
 
+# A projection is held only if it is at most this share of the data.
+_LARGEST_SHARE = 0.25
+
 
 class _Kept(NamedTuple):
-    """Blocks whose modes in `used` are contracted with those matrices."""
+    """Blocks whose modes in `used` are contracted with those matrices, but for a `gain`."""
 
     used: dict[int, Array]
     blocks: Blocks
+    gain: float
 
     def serves(self, matrices: Matrices) -> bool:
         return all(matrices[mode] is matrix for mode, matrix in self.used.items())
@@ -73,7 +77,7 @@ class Contractions:
             used = {n: factors[n] for n in survey.order[axes.start : axes.stop]}
             if step < stored[0] or (mode + 1) % len(modes) in used:
                 return passes.add_up(job(_mttkrps, modes, mode), layouts)
-            self._kept = _Kept(used, passes.keep(job(_partials, list(used), axes)))
+            self._kept = _Kept(used, *passes.keep(job(_partials, list(used), axes)))
         rest = [n for n in modes if n not in self._kept.used]
         return passes.finish(self._kept.blocks, job(_finished, rest, survey.order, mode), layouts)
 
@@ -101,7 +105,9 @@ def _partials(sets: list[Matrices], axes: range, block: DenseOperand) -> list[An
     return [(axes, kept.factors, kept.values) for kept in partials]
 
 
-def _finished(sets: list[Matrices], order: Sequence[int], mode: int, kept: list[Any]) -> list[Array]:
+def _finished(
+    sets: list[Matrices], order: Sequence[int], mode: int, kept: list[Any]
+) -> list[Array]:
     partials = [Partial(*fields) for fields in kept]
     xp, axis = backend_of(partials[0].values).xp, order.index(mode)
     pairs = zip(partials, sets, strict=True)
@@ -115,32 +121,43 @@ class Projections:
         self._passes = passes
         self._kept: _Kept | None = None
 
+    def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
+        """The modes along which every block's projection has room, smallest first."""
+        shape, room = self._passes.largest_block()
+        shares = {n: rank / shape[n] for n, rank in reversed(list(enumerate(ranks))) if rank}
+        limit = min(room / math.prod(shape), _LARGEST_SHARE)
+        return sorted((mode for mode in shares if shares[mode] <= limit), key=shares.__getitem__)
+
+    def hold(self, bases: Matrices) -> None:
+        """Make the pass that projects on `bases`, for later calls to start from."""
+        self._kept = None
+        used = {mode: basis for mode, basis in enumerate(bases) if basis is not None}
+        self._kept = _Kept(used, *self._passes.keep(partial(projecting, [bases])))
+
     def __call__(self, bases: Matrices) -> Array:
         """x ×_n bases[n]^H, where None skips a mode."""
-        passes, layouts = self._passes, [layout(bases)]
         if not (self._kept and self._kept.serves(bases)):
             self._kept = None
-            mode = self._mode_to_keep(bases)
-            if mode is None:
-                return passes.add_up(partial(projecting, [bases]), layouts)[0]
-            first = [basis if n == mode else None for n, basis in enumerate(bases)]
-            self._kept = _Kept({mode: bases[mode]}, passes.keep(partial(projecting, [first])))
+            self._hold_for_sweep(bases)
+        if not self._kept:
+            return self._passes.linear(partial(projecting, [bases]), [layout(bases)])[0]
         rest = self._kept.rest(bases)
-        return passes.finish(
-            self._kept.blocks, lambda region: partial(_projected, cut(rest, region, -2)), layouts
-        )[0]
+        (result,) = self._passes.finish(
+            self._kept.blocks, lambda at: partial(_projected, cut(rest, at, -2)), [layout(bases)]
+        )
+        return result * self._kept.gain
 
-    def _mode_to_keep(self, bases: Matrices) -> int | None:
-        """Of the modes whose projection has room, the one that serves most updates, if several."""
-        shape, room = self._passes.largest_block()
+    def _hold_for_sweep(self, bases: Matrices) -> None:
+        """Hold the projection that serves the most updates, if any serves more than this one."""
         skipped = [mode for mode, basis in enumerate(bases) if basis is None]
+        ranks = [None if basis is None else basis.shape[-1] for basis in bases]
         uses = {
             mode: min(((mode - n) % len(bases) for n in skipped), default=1)
-            for mode, basis in enumerate(bases)
-            if basis is not None
-            and basis.shape[-1] / shape[mode] <= min(room / math.prod(shape), 0.25)
+            for mode in self.holdable_modes(ranks)
         }
-        return max((mode for mode in uses if uses[mode] > 1), key=uses.__getitem__, default=None)
+        if max(uses.values(), default=0) > 1:
+            best = max(uses, key=uses.__getitem__)
+            self.hold([basis if mode == best else None for mode, basis in enumerate(bases)])
 
 
 def layout(bases: Matrices) -> Layout:

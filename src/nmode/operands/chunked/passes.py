@@ -3,15 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, cast
 
 from nmode.algebra.arrays import working_dtype
-from nmode.operands.chunked.blocks import Blocks, Job, Region, Terms, extent
+from nmode.operands.chunked.blocks import Blocks, Job, Region, extent
 from nmode.operands.chunked.reading import Reader, Survey
-from nmode.operands.chunked.storage import HELD_ENTRIES, blocks_of, empty_block, is_viewable
+from nmode.operands.chunked.storage import (
+    HELD_ENTRIES,
+    VIEWED_ENTRIES,
+    blocks_of,
+    empty_block,
+    is_viewable,
+)
 from nmode.operands.chunked.tiles import Layout, assembled, tiled
+from nmode.operands.dense import DenseOperand
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
+
+Function = Callable[[DenseOperand], list[Any]]
 
 
 class Passes:
@@ -29,32 +39,41 @@ class Passes:
         backend = backend_of(empty)
         dtype = working_dtype(backend, empty.dtype, empty.device)
         self.xp, self.like = backend.xp, backend.xp.empty(0, dtype=dtype, device=empty.device)
-        self.blocks = blocks_of(arrays)
+        self._blocks = blocks_of(arrays)
+        self._room = HELD_ENTRIES * self._blocks.processes
         self._arrays, self._progress, self._count = arrays, progress, 0
         self._reader = Reader(self.like)
         self._survey: Survey | None = None
 
     def survey(self) -> Survey:
         """What the first pass found. If there has been none, this makes it."""
-        return self._survey or self._first(lambda region: _nothing)[0]
+        if self._survey is None:
+            self.linear(lambda region: _nothing, [])
+        return cast(Survey, self._survey)
 
     def linear(self, job: Job, layouts: Sequence[Layout]) -> list[Array]:
         """As `add_up`, for results that are linear in the data, and so need not await its norm."""
         if self._survey:
             return self.add_up(job, layouts)
-        _, terms = self._first(tiled(job, layouts))
-        return [result / self._reader.scale for result in assembled(self.xp, terms)]
+        *results, survey = self.finish(self._blocks, self._next_pass(job), [*layouts, ()])
+        self._learn(survey)
+        return [result / self._reader.scale for result in results]
 
     def add_up(self, job: Job, layouts: Sequence[Layout], whole: int | None = None) -> list[Array]:
         """The results of one pass, whose blocks all span the mode `whole`."""
-        job = self._next_pass(job)
-        blocks = self.blocks if whole is None else blocks_of(self._arrays, HELD_ENTRIES // 2, whole)
-        return self.finish(blocks, job, layouts)
+        self.survey()
+        blocks = (
+            self._blocks if whole is None else blocks_of(self._arrays, HELD_ENTRIES // 2, whole)
+        )
+        return self.finish(blocks, self._next_pass(job), layouts)
 
-    def keep(self, job: Job) -> Blocks:
-        """Make one pass, and leave each result beside its block."""
-        job = self._next_pass(job)
-        return self.blocks.keep(job, self._report)
+    def keep(self, job: Job) -> tuple[Blocks, float]:
+        """Make one pass, and leave its linear results beside their blocks, but for a gain."""
+        kept = self._blocks.keep(self._next_pass(job), self._report)
+        if self._survey:
+            return kept, 1.0
+        self._learn(*self.finish(kept, lambda region: itemgetter(slice(-1, None)), [()]))
+        return kept, 1 / self._reader.scale
 
     def finish(self, blocks: Blocks, job: Job, layouts: Sequence[Layout]) -> list[Array]:
         """The results of `job` on what a pass has kept."""
@@ -62,48 +81,38 @@ class Passes:
 
     def largest_block(self) -> tuple[tuple[int, ...], int]:
         """Its shape, and how many entries may be kept for it."""
-        self.survey()
-        regions = self.blocks.regions
-        room = HELD_ENTRIES * self.blocks.processes // len(regions)
-        return max(map(extent, regions), key=math.prod), room
+        regions = self._blocks.regions
+        return max(map(extent, regions), key=math.prod), self._room // len(regions)
 
     def _next_pass(self, job: Job) -> Job:
-        self.survey()
         self._count += 1
-        return lambda region: partial(_on_operand, self._reader, region, job(region))
+        run = _on_operand if self._survey else _surveying
+        return lambda region: partial(run, self._reader, region, job(region))
 
     def _report(self, share: float) -> None:
         self._progress.update(0, f"pass {self._count}: {share:.0%}")
 
-    def _first(self, job: Job) -> tuple[Survey, Terms]:
-        self._count += 1
-        terms = self.blocks.add_up(
-            lambda region: partial(_surveying, self._reader, region, job(region)), self._report
-        )
-        survey, x = terms.pop("survey"), self._arrays[0]
-        largest = float(self.xp.finfo(self.like.dtype).max)
+    def _learn(self, survey: Survey) -> None:
+        x, largest = self._arrays[0], float(self.xp.finfo(self.like.dtype).max)
         if survey.missing == math.prod(x.shape):
             raise ValueError("x has no observed entry: all are NaN or masked (True marks observed)")
         if survey.norm >= largest:
             raise ValueError(f"the norm of x is above {largest:.1e}, the limit of its type")
         unchecked = not survey.missing and largest**-0.35 < survey.norm < largest**0.35
+        self._survey = survey
         self._reader = Reader(self.like, survey.norm or 1.0, survey.order, unchecked)
         if unchecked and is_viewable(x, self.like.dtype):
-            self.blocks = blocks_of([x], HELD_ENTRIES)
-        self._survey = survey
-        return survey, terms
+            self._blocks = blocks_of([x], VIEWED_ENTRIES)
 
 
-def _on_operand(reader: Reader, region: Region, function: Callable[..., Any], pieces: Any) -> Any:
+def _on_operand(reader: Reader, region: Region, function: Function, pieces: Any) -> list[Any]:
     return function(reader(region, pieces))
 
 
-def _surveying(
-    reader: Reader, region: Region, function: Callable[..., Terms], pieces: Any
-) -> Terms:
+def _surveying(reader: Reader, region: Region, function: Function, pieces: Any) -> list[Any]:
     block = reader(region, pieces)
-    return function(block) | {"survey": Survey.of(block, region)}
+    return [*function(block), Survey.of(block, region)]
 
 
-def _nothing(block: Any) -> Terms:
-    return {}
+def _nothing(block: DenseOperand) -> list[Any]:
+    return []

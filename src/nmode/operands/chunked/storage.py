@@ -13,8 +13,10 @@ from nmode_backends import Array, DType, backend_of
 
 # A block that is copied as it is read holds about this many entries: 32 MB in float64.
 BLOCK_ENTRIES = 2**22
-# The most entries that a process holds beyond that, or views at once in a memory map.
+# The most entries that a process holds beyond that.
 HELD_ENTRIES = 2**25
+# A block that is only a view of a memory map costs no memory, but its temporaries do.
+VIEWED_ENTRIES = 2**27
 
 
 def is_chunked(x: Any) -> bool:
