@@ -6,19 +6,23 @@ from nmode.analysis.kruskal import k_rank
 from nmode.analysis.matching import FactorMatch, factor_match
 from nmode.analysis.multilinear import max_rank_bound, multilinear_rank
 from nmode.analysis.selection import RankRow, RankSelection, select_rank
+from nmode.analysis.tensor_rank import RankEstimate, estimate_rank, typical_ranks
 
 __all__ = [
     "FactorMatch",
+    "RankEstimate",
     "RankRow",
     "RankSelection",
     "SliceDiagnostics",
     "Uniqueness",
     "core_consistency",
+    "estimate_rank",
     "factor_match",
     "k_rank",
     "max_rank_bound",
     "multilinear_rank",
     "select_rank",
     "slice_diagnostics",
+    "typical_ranks",
     "uniqueness",
 ]

@@ -11,7 +11,7 @@ from nmode.algebra.norms import squared_norm
 from nmode.analysis.arguments import cp_model, refuse_batch
 from nmode.analysis.observations import Observations, observe, operand_of
 from nmode.models.cp import CPTensor
-from nmode.models.labels import aligned, mode_index
+from nmode.models.labels import aligned_with_mask, mode_index
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode_backends import Array
@@ -40,7 +40,7 @@ def core_consistency(x: Any, model: Any, *, mask: Any = None) -> float:
         87.5
     """
     model = cp_model(model)
-    observations = observe(aligned(x, model, "x"), mask)
+    observations = observe(*aligned_with_mask(x, mask, model, "x"))
     with observations.backend.fitting(observations.operand.device):
         return consistency(observations, for_operand(model, observations.operand))
 
@@ -121,7 +121,7 @@ def slice_diagnostics(x: Any, model: Any, mode: int | str = 0, *, mask: Any = No
     """
     model = model if isinstance(model, TuckerTensor) else cp_model(model)
     refuse_batch(model, "model")
-    observations = observe(aligned(x, model, "x"), mask)
+    observations = observe(*aligned_with_mask(x, mask, model, "x"))
     operand, xp = observations.operand, observations.xp
     names = model.mode_names or observations.labels.mode_names
     labels = model.mode_labels or observations.labels.mode_labels
