@@ -23,6 +23,7 @@ def run(bench: Bench) -> Iterator[Row]:
             yield from _tables(bench)
         yield from _writing(bench, Path(folder, "x.tns"))
         yield from _models(bench, Path(folder, "model.npz"))
+    yield from _plots(bench)
 
 
 def _row(
@@ -136,3 +137,43 @@ def _tables(bench: Bench) -> Iterator[Row]:
         lambda: nmode.factor_table(model, 0),
         {"pandas.DataFrame": lambda: pd.DataFrame(factor, names, copy=True)},
     )
+
+
+def _plots(bench: Bench) -> Iterator[Row]:
+    if not bench.wants("plot.") and not bench.match.startswith("plot."):
+        return
+    from matplotlib import pyplot
+
+    from nmode import plot
+
+    def render(axes: Any) -> None:
+        np.ravel(axes)[0].figure.canvas.draw()
+        pyplot.close("all")
+
+    def lines(count: int) -> None:
+        size = (3.6 * count, 3)
+        axes = pyplot.subplots(1, count, figsize=size, layout="constrained", squeeze=False)[1]
+        for ax in axes.flat:
+            ax.plot(np.eye(30, 3))
+        render(axes)
+
+    pyplot.switch_backend("agg")
+    x = bench.array(np.random.default_rng(0).random((30, 30, 30)))
+    cp, tucker = nmode.cp_als(x, 3, tol=0, max_iter=30), nmode.hosvd(x, 20)
+    ones, selection = x > 0.5, nmode.select_rank(x[:6, :6, :6], [1, 2], starts=2)
+    clustering = nmode.saboteur(ones, 3)
+    for function, arguments, count in [
+        (plot.factors, [cp], 3),
+        (plot.convergence, [cp], 1),
+        (plot.rank_choice, [selection], 2),
+        (plot.spectra, [tucker], 1),
+        (plot.residuals, [x, cp], 1),
+        (plot.clusters, [ones, clustering], 3),
+    ]:
+        yield from _row(
+            bench,
+            f"plot.{function.__name__}",
+            lambda f=function, a=arguments: render(f(*a)),
+            {"matplotlib": lambda n=count: lines(n)},
+            note="the baseline is as many panels of bare lines",
+        )

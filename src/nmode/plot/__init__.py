@@ -1,0 +1,11 @@
+"""Pictures of models, drawn with matplotlib (`pip install nmode[plot]`).
+
+Each function draws on the `ax` or `axes` that it is given, or else on a new pyplot figure, and
+returns them. Names and labels are drawn as plain text.
+"""
+
+from nmode.plot.boolean import clusters
+from nmode.plot.diagnostics import convergence, rank_choice, residuals
+from nmode.plot.models import factors, spectra
+
+__all__ = ["clusters", "convergence", "factors", "rank_choice", "residuals", "spectra"]
