@@ -4,19 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from nmode import checks
-from nmode.algebra.arrays import block_entries, inverse_order
+from nmode.algebra.arrays import inverse_order
 from nmode.boolean.dense import DenseSlices
 from nmode.boolean.slices import Slices
 from nmode.boolean.sparse import GATHER_COST, SparseSlices
-from nmode.boolean.sparse_rows import numbered
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo, as_boolean
-from nmode.models.coordinates import cell_keys, rows_of
-from nmode.models.labels import Labels, mode_index, split_labels
+from nmode.models.coordinates import cell_keys, numbered, rows_of
+from nmode.models.labels import Labels, named_mode, split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
 from nmode_backends import Array, Backend, backend_of, common_backend
 
@@ -102,8 +100,7 @@ def take_in(
     Density alone chooses the storage. With `compact`, sparse data loses its empty indices.
     """
     shape = tuple(x.shape)
-    mode = mode_index(SimpleNamespace(ndim=x.ndim, batch_dims=0, **labels._asdict()), mode)
-    order = _mode_order(shape, mode)
+    order = _mode_order(shape, named_mode(mode, labels.mode_names, len(shape)))
     kept: list[Array | None] = [None] * len(shape)
     backend = x.backend if isinstance(x, SparseTensor) else backend_of(x)
     xp = backend.xp
@@ -114,7 +111,7 @@ def take_in(
         else:
             x = as_boolean(backend, x, name)
             if _is_dense(shape, int(xp.count_nonzero(x))):
-                slices = DenseSlices(backend, _permuted_bytes(backend, x, order))
+                slices = DenseSlices(backend, xp.permute_dims(x, order))
                 yield Intake(slices, shape, order, kept, labels)
                 return
             coords = list(xp.nonzero(x))
@@ -131,9 +128,8 @@ def from_coordinates(backend: Backend, coords: Sequence[Array], shape: Sequence[
     if not _is_dense(shape, coords[0].shape[0]):
         return SparseSlices(backend, coords, shape)
     cells, size = cell_keys(backend, coords, shape)
-    cells = xp.sort(cells, stable=False)
-    zeros = xp.zeros(size, dtype=xp.uint8, device=cells.device)
-    flat = backend.sparse.scatter(cells, xp.ones_like(cells, dtype=xp.uint8), zeros)
+    zeros = xp.zeros(size, dtype=xp.bool, device=cells.device)
+    flat = backend.sparse.scatter(cells, xp.ones_like(cells, dtype=xp.bool), zeros)
     return DenseSlices(backend, xp.reshape(flat, tuple(shape)))
 
 
@@ -147,16 +143,3 @@ def _mode_order(shape: Sequence[int], mode: int) -> tuple[int, ...]:
     if shape[rows] > max(_MANY_ROWS, 4 * math.prod(shape[n] for n in columns)):
         return (mode, *columns, rows)
     return (mode, rows, *columns)
-
-
-def _permuted_bytes(backend: Backend, x: Array, order: Sequence[int]) -> Array:
-    """`x` as uint8 in C order of these modes, transposed in pieces that stay in cache."""
-    xp = backend.xp
-    x = xp.permute_dims(x, tuple(order))
-    strides = backend.strides(x) or [0]
-    axis = max(range(len(strides)), key=lambda n: abs(strides[n]) * (x.shape[n] > 1))
-    size = x.shape[axis]
-    step = 2 * block_entries(backend, x) * size // math.prod(x.shape) + 1
-    cuts = [slice(start, min(start + step, size)) for start in range(0, size, step)]
-    parts = (xp.astype(x[(*[slice(None)] * axis, cut, ...)], xp.uint8) for cut in cuts)
-    return xp.concat([backend.contiguous(part) for part in parts], axis=axis)

@@ -8,23 +8,16 @@ import numpy as np
 
 from nmode_backends import Array, Backend, Device, DType
 
-# float32 holds every integer up to this, so products of zeros and ones count exactly in it.
-_EXACT_IN_FLOAT32 = 2**24
-
 
 class Slices(ABC):
     """A binary tensor, whose slices lie along its first mode.
 
     Factors are Boolean and rank-first, (R, I_n). Counts are exact, in the widest float.
-
-    Attributes:
-        ones: For each slice its number of ones, on the host.
     """
 
     backend: Backend
     device: Device
     shape: tuple[int, ...]
-    ones: np.ndarray
 
     @property
     def xp(self) -> Any:
@@ -35,6 +28,11 @@ class Slices(ABC):
     def wide(self) -> DType:
         """The type of counts."""
         return self.backend.widest_float(self.device)
+
+    @property
+    @abstractmethod
+    def ones(self) -> np.ndarray:
+        """For each slice its number of ones, on the host."""
 
     @property
     @abstractmethod
@@ -60,10 +58,6 @@ class Slices(ABC):
     def beside(self, values: np.ndarray, dtype: DType = None) -> Array:
         """A host array on the device of the data."""
         return self.backend.from_numpy(values, self.device, dtype)
-
-    def counting_type(self, most: int) -> DType:
-        """The fastest type that counts up to `most` exactly."""
-        return self.xp.float32 if most <= _EXACT_IN_FLOAT32 else self.wide
 
 
 def gain(hits: Any, cells: Any, weight: float) -> Any:

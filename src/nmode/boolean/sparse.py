@@ -6,9 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from nmode.boolean.slices import Slices
-from nmode.boolean.sparse_rows import RowSearch, numbered
-from nmode.models.coordinates import cell_keys
+from nmode.boolean.sparse_rows import RowSearch
+from nmode.models.coordinates import cell_keys, numbered
 from nmode_backends import Array, Backend
+from nmode_backends.bits import counting_type
 from nmode_backends.sparse import SparseRows
 
 # A gathered multiplication takes about as long as this many within a dense matrix product.
@@ -24,7 +25,7 @@ class SparseSlices(Slices):
         self._unfoldings: dict[int, SparseRows] = {}
 
     @cached_property
-    def ones(self) -> np.ndarray:  # type: ignore[override]
+    def ones(self) -> np.ndarray:
         slices = self._coords[0]
         sums = self.backend.sparse.segment_sum(slices, self.xp.ones_like(slices), self.shape[0])
         return self.backend.to_numpy(sums)
@@ -42,7 +43,7 @@ class SparseSlices(Slices):
             columns = [*coords[:mode], *coords[mode + 1 :]]
             unfolding = self.backend.sparse.by_row(coords[mode], columns, None, self.shape[mode])
             self._unfoldings[mode] = unfolding
-        dtype = self.counting_type(coords[0].shape[0])
+        dtype = counting_type(self.backend, self.device, coords[0].shape[0])
         matrices = [xp.astype(self.backend.contiguous(factor.mT), dtype) for factor in others]
         return xp.astype(self._unfoldings[mode].multiply(matrices).mT, self.wide)
 

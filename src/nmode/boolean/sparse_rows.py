@@ -11,19 +11,12 @@ import numpy as np
 
 from nmode.algebra.arrays import block_entries
 from nmode.boolean.slices import Slices, gain, least_overlap
-from nmode.models.coordinates import group_numbers
+from nmode.models.coordinates import group_numbers, numbered
 from nmode_backends import Array, Backend
+from nmode_backends.bits import counting_type
 
 # Candidates that share their columns are compared with the other rows this many at a time.
 _BUNDLE = 32
-
-
-def numbered(backend: Backend, keys: Array, bound: int) -> tuple[Array, Array]:
-    """The rank of each key among the distinct ones, and those in ascending order."""
-    xp = backend.xp
-    ordered, order = backend.sparse.sort(keys, bound)
-    ranks, firsts = group_numbers(backend, ordered)
-    return backend.sparse.segment_sum(order, ranks, keys.shape[0]), xp.take(ordered, firsts)
 
 
 class _Lists(NamedTuple):
@@ -120,7 +113,7 @@ class RowSearch:
         if bundle > 1 and 4 * visits > self._pairs[candidates].sum():
             return self._gains(candidates, 1)
 
-        dtype = data.counting_type(visits * bundle)
+        dtype = counting_type(data.backend, data.device, visits * bundle)
         ones = xp.ones(columns.shape, dtype=dtype, device=data.device)
         patterns = kernels.segment_sum(
             places * bundle + owners % bundle, ones, used.shape[0] * bundle
