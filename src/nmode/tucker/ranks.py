@@ -22,7 +22,7 @@ def checked_ranks(ranks: Any, shape: Sequence[int], target: float | None) -> lis
         if target is None:
             raise ValueError("give ranks, such as ranks=10, or a target, such as max_error=0.01")
         return lowered(shape, shape)
-    if not isinstance(ranks, Iterable) or isinstance(ranks, str) or getattr(ranks, "ndim", 1) == 0:
+    if not isinstance(ranks, Iterable) or getattr(ranks, "ndim", 1) == 0:
         ranks = [ranks] * len(shape)
     given = [None if rank is None else checks.integer(rank, "ranks", 1) for rank in ranks]
     if len(given) != len(shape):

@@ -77,8 +77,9 @@ def truncated(operand: Operand, ranks: Ranks, accuracy: float = ACCURACY) -> Fit
     if first is None:
         return sequential_hosvd(operand, order, truncate)
     _, bases = sequential_hosvd(DenseOperand.part_of(operand, first.core), order[1:], truncate)
-    # Fitting the first basis again, to the others, removes what its sketch got wrong.
     bases[order[0]] = first.bases[order[0]]
+    del first  # its core is as large as the next pass's product
+    # Fitting the first basis again, to the others, removes what its sketch got wrong.
     return sweep(partial(projected, operand), bases, order[:1], accuracy)
 
 

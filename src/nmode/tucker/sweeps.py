@@ -26,6 +26,8 @@ def sweep(
         old: Array = bases[mode]
         y = project(without(bases, mode))
         bases[mode] = singular_vectors(y, mode, old.shape[-1], accuracy, guess=old)
+        if mode != modes[-1]:
+            del y  # so that two of them are never held
     return Fit(y.project(only(bases[mode], mode, len(bases))), bases)
 
 

@@ -1,0 +1,100 @@
+"""The routes that only large tensors take: Krylov steps, sketches, slabs and blocks."""
+
+import numpy as np
+import pytest
+
+import nmode
+from benchmarks.harness import peak_bytes
+from nmode.operands.in_memory import in_memory_operand
+from nmode.operands.projector import Projector
+from nmode.tucker.probe import plan_probe, probed
+from nmode.tucker.subspaces import compress, leading_vectors
+from nmode_backends import backend_of
+from tests.reference import normal
+from tests.tucker.helpers import checked_error, core_of, leading, times, tucker_tensor, unfolded
+
+SHAPE = (140, 130, 120)
+
+
+def best_error(x, rank):
+    values = np.linalg.svd(x.astype(complex if np.iscomplexobj(x) else float), compute_uv=False)
+    return np.linalg.norm(values[rank:]) / np.linalg.norm(values)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "noise", "decay"),
+    [(np.float32, 0.01, 1), (np.complex128, 0, 0.8), (np.float64, 30, 1)],
+    ids=["gap", "decay", "flat"],
+)
+def test_iteration_comes_close_to_the_svd(on, rng, dtype, noise, decay):
+    x = tucker_tensor(rng, (400, 420), (6, 6) if noise else (60, 60), noise, dtype, decay)
+    assert checked_error(on, nmode.hosvd(on(x), (6, None)), x) < 1.0005 * best_error(x, 6)
+
+
+@pytest.mark.parametrize(("true_rank", "decay"), [(1, 1), (5, 1e-1)])
+def test_iteration_reaches_rounding_on_exact_data(on, rng, true_rank, decay):
+    x = tucker_tensor(rng, (400, 420), (true_rank, true_rank), decay=decay)
+    assert checked_error(on, nmode.hooi(on(x), 5), x) < 2e-14
+
+
+def test_items_of_a_batch_iterate_as_they_would_alone(on_native, rng):
+    x = np.stack([tucker_tensor(rng, (500, 520), (40, 40), decay=d) for d in (0.5, 0.95)])
+    model = nmode.hosvd(on_native(x), (4, None), batch_dims=1)
+    for item in range(2):
+        on_native.assert_close(model[item], nmode.hosvd(x[item], (4, None)).to_dense(), rtol=1e-8)
+
+
+@pytest.mark.parametrize(("noise", "ranks", "decay"), [(0.05, 6, 1), (0.01, 40, 0.8), (0, 6, 1)])
+def test_a_sketched_hosvd_is_as_good_as_the_classic_one(on_native, rng, noise, ranks, decay):
+    x = on_native(tucker_tensor(rng, SHAPE, (ranks,) * 3, noise, decay=decay))
+    assert plan_probe(SHAPE, 2, 6)
+    error = checked_error(on_native, nmode.hosvd(x, 6), on_native.numpy(x))
+    assert error <= 1.001 * nmode.hosvd(x, 6, sequential=False).info.error + 1e-14
+
+
+def test_a_sketch_that_cannot_hold_the_rank_is_rejected(rng):
+    x = np.zeros(SHAPE)
+    x[:, 0, :] = tucker_tensor(rng, (140, 120), (16, 16))
+    assert plan_probe(SHAPE, 2, 16).width < 16
+    assert probed(in_memory_operand(backend_of(x), x), 2, 16) is None
+    assert nmode.hosvd(x, 16).info.error < 1e-14
+
+
+@pytest.mark.parametrize("skip", [0, 1, None])
+def test_projection_in_slabs(on, rng, skip):
+    x = normal(rng, (2, 7, 6, 5), np.complex128)
+    bases = [normal(rng, (2, size, 3), np.complex128) for size in (7, 6, 5)]
+    given = [None if mode == skip else on(basis) for mode, basis in enumerate(bases)]
+    product = Projector(on.backend, on(x), (0, 1, 2), on([1 + 0j, 2]), room=60)(given)
+    expected = [(1 + n) * core_of(x[n], [u[n] for u in bases], skip) for n in range(2)]
+    on.assert_close(product, np.stack(expected))
+
+
+@pytest.mark.parametrize("shape", [(30000, 4, 3), (4, 30000, 3), (70, 65, 80)])
+def test_leading_vectors_are_the_singular_vectors(on, rng, shape):
+    x = tucker_tensor(rng, shape, (3, 3, 3), noise=0.1, dtype=np.complex128)
+    operand = in_memory_operand(on.backend, on(x))
+    for mode in range(3):
+        overlap = on.numpy(leading_vectors(operand, mode, 2)).conj().T @ leading(x, mode, 2)
+        np.testing.assert_allclose(np.abs(overlap), np.eye(2), atol=1e-7)
+    assert leading_vectors(operand, 0, 100).shape[1] == min(100, *unfolded(x, 0).shape)
+
+
+def test_compress_returns_the_core_on_its_bases(on, rng):
+    x = tucker_tensor(rng, (9, 8, 7), (3, 3, 3))
+    core, bases = compress(in_memory_operand(on.backend, on(x)), (3, None, 4))
+    bases = [basis if basis is None else on.numpy(basis) for basis in bases]
+    np.testing.assert_allclose(times(on.numpy(core), bases), x / np.linalg.norm(x), atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks", "order"),
+    [
+        ((250, 240, 230), (48, 48, 46), "F"),
+        ((60, 60, 60, 60), (20, 20, 20, 20), "C"),
+        ((33000, 20, 20), (10, 5, 5), "C"),
+    ],
+)
+def test_extra_memory_is_a_small_part_of_the_input(rng, shape, ranks, order):
+    x = np.asarray(tucker_tensor(rng, shape, ranks, noise=0.01), order=order)
+    assert peak_bytes(lambda: nmode.hooi(x, ranks)) < 0.35 * x.nbytes
