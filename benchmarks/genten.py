@@ -20,12 +20,17 @@ def time_genten(coords, values, shape, rank, sweeps):
         path = Path(folder, "tensor.npz")
         subs = np.ascontiguousarray(coords.T, dtype=np.uint64)
         np.savez(path, subs=subs, values=values[:, None], shape=shape)
-        done = subprocess.run(
-            [sys.executable, "-P", __file__, str(path), str(rank), str(sweeps)],
-            env=os.environ | {"OMP_PROC_BIND": "spread", "OMP_PLACES": "threads"},
-            stdout=subprocess.PIPE,
-            check=True,
-        )
+        command = [sys.executable, "-P", __file__, str(path), str(rank), str(sweeps)]
+        alone = _result(command, {"OMP_NUM_THREADS": "1"}, None)
+        try:  # on few cores, its threads can cost more than they gain
+            return min(alone, _result(command, {}, alone[0] + 3))
+        except subprocess.TimeoutExpired:
+            return alone
+
+
+def _result(command, settings, timeout):
+    env = os.environ | {"OMP_PROC_BIND": "spread", "OMP_PLACES": "threads"} | settings
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=timeout)
     return json.loads(done.stdout.splitlines()[-1])
 
 

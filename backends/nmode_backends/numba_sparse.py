@@ -17,8 +17,10 @@ from numba.extending import intrinsic
 
 # The columns that are summed at once, in vector registers.
 _LANES = 16
-# The gathered numbers in one piece of work, which takes a few times as long as starting a thread.
-_PIECE = 2**21
+# Partial sums of this many terms keep the rounding error of a long run small.
+_PART = 256
+# The gathered numbers that repay a thread, even one that shares its core with a waiting BLAS.
+_PER_THREAD = 2**25
 
 
 def sum_runs(
@@ -32,15 +34,15 @@ def sum_runs(
     sums = np.empty((len(offsets) - 1, width), dtype)
     operands = (
         _readable(np.empty(0) if values is None else values, dtype),
-        tuple(_readable(column, np.result_type(*columns)) for column in columns),
+        tuple(_readable(column, column.dtype) for column in columns),
         tuple(_readable(matrix, dtype) for matrix in matrices),
     )
-    count = 1 + int(offsets[-1]) * len(matrices) * max(width, _LANES) // _PIECE
-    threads = min(count, _thread_limit())
-    if threads == 1:
+    gathered = int(offsets[-1]) * len(matrices) * max(width, _LANES)
+    threads = min(gathered // _PER_THREAD, _thread_limit())
+    if threads < 2:
         _sum_runs(offsets, *operands, sums)
         return sums
-    cuts = np.searchsorted(offsets, np.linspace(0, offsets[-1], min(count, 8 * threads) + 1)[:-1])
+    cuts = np.searchsorted(offsets, np.linspace(0, offsets[-1], 16 * threads, endpoint=False))
     pieces = iter(list(pairwise([*cuts.tolist(), len(sums)])))
 
     def work() -> None:
@@ -73,13 +75,16 @@ def _readable(array: np.ndarray, dtype: Any) -> np.ndarray:
 def _sum_runs(offsets: Any, values: Any, columns: Any, matrices: Any, sums: Any) -> None:
     for run in range(len(sums)):
         for first in range(0, sums.shape[1], _LANES):
-            total = _spread(sums, 0)
-            for entry in range(offsets[run], offsets[run + 1]):
-                position = np.uint64(entry)  # spares the test for a negative index
-                term = _spread(sums, values[position] if len(values) else sums.dtype.type(1))
-                for n in range(len(matrices)):
-                    term = _times(term, _load(matrices[n], columns[n][position], first))
-                total = _plus(total, term)
+            total, stop = _spread(sums, 0), offsets[run + 1]
+            for start in range(offsets[run], stop, _PART):
+                part = _spread(sums, 0)
+                # Unsigned, to spare each access the test for a negative index.
+                for e in range(np.uint64(start), np.uint64(min(start + _PART, stop))):
+                    term = _spread(sums, values[e] if len(values) else sums.dtype.type(1))
+                    for n in range(len(matrices)):
+                        term = _times(term, _load(matrices[n], columns[n][e], first))
+                    part = _plus(part, term)
+                total = _plus(total, part)
             _store(sums, run, first, total)
 
 

@@ -28,7 +28,7 @@ class NumpySparseKernels(WritableSparseKernels):
     """Numba's loop where Numba is installed, and blocks of gathered rows where not."""
 
     def longest_run(self, like: Array) -> int:
-        return 4096
+        return 2**16
 
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         bits = len(keys).bit_length()

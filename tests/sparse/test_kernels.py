@@ -50,9 +50,10 @@ def test_long_rows_with_and_without_numba(on_native, rng, monkeypatch, compiled,
 
 
 def test_a_long_float32_row_keeps_its_digits(on_native):
-    index = on_native(np.zeros(2 * 10**6, dtype=np.int64))
-    total = on_native.backend.sparse.segment_sum(index, on_native(np.full(2 * 10**6, 0.1, "f4")), 1)
-    on_native.assert_close(total, [2e5], rtol=1e-4)
+    index, terms = on_native(np.zeros(10**6, dtype=np.int64)), on_native(np.full(10**6, 0.1, "f4"))
+    on_native.assert_close(on_native.backend.sparse.segment_sum(index, terms, 1), [1e5], 1e-5)
+    total = on_native.backend.sparse.segment_sum(index, terms[:, None], 1)
+    on_native.assert_close(total, [[1e5]], 1e-5)
 
 
 def test_integer_segment_sums_are_exact(on):
@@ -76,7 +77,7 @@ def test_threads_give_the_bits_of_one_thread(rng, monkeypatch):
     (index, columns, values, matrices), _ = skewed_problem(rng, 20_000, (50, 7), 16, float, 500)
     matrix = get_backend("numpy").sparse.by_row(index, columns, values, 500)
     alone = matrix.multiply(matrices)
-    monkeypatch.setattr(numba_sparse, "_PIECE", 2**12)
+    monkeypatch.setattr(numba_sparse, "_PER_THREAD", 2**12)
     monkeypatch.setattr(numba_sparse, "_thread_limit", lambda: 3)
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(matrix.multiply, [matrices] * 6):
