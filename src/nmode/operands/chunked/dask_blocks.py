@@ -2,8 +2,10 @@
 
 import math
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import product
+from operator import call
 from typing import Any
 
 import dask.array
@@ -17,32 +19,38 @@ from nmode.operands.chunked.storage import read
 
 # The most results that one task adds, or that come back to the client.
 _FAN_IN = 16
+# The most entries of the blocks that share a task.
+_BUNDLE_ENTRIES = 2**26
 
 Graph = Mapping[Any, Any]
+# The regions of one task, and a reference to the list of their blocks.
+Bundle = tuple[list[Region], Any]
 
 
 class DaskBlocks(Blocks):
-    """Each pass is one task for each block and a tree of sums, on top of a fixed graph.
+    """Each pass is a layer of tasks and a tree of sums, on top of a fixed graph.
 
     No pass refers to an earlier one. So graphs do not grow, and what a lost worker held can be
     computed again from the data alone.
 
     Args:
         graph: The tasks that produce the blocks.
-        sources: For each region, what its task takes from `graph`: a reference or a list of them.
+        bundles: Tells, before each pass, which blocks share a task.
         get: The scheduler.
     """
 
-    def __init__(self, regions: list[Region], graph: Graph, sources: list[Any], get: Any) -> None:
-        self.regions, self._graph, self._sources, self._get = regions, graph, sources, get
-        self._client = getattr(get, "__self__", None)  # only a cluster's `get` is a method
+    def __init__(
+        self, regions: list[Region], graph: Graph, bundles: Callable[[], list[Bundle]], get: Any
+    ) -> None:
+        self.regions, self._graph, self._bundles, self._get = regions, graph, bundles, get
+        self._client = _client_of(get)
 
     @property
     def processes(self) -> int:
         return max(len(self._client.nthreads()), 1) if self._client else 1
 
     def add_up(self, job: Job, report: Report) -> Terms:
-        tasks = self._tasks(job)
+        tasks = _tasks(_added_results, job, self._bundles())
         keys = list(tasks)
         while len(keys) > _FAN_IN:
             starts = range(0, len(keys), _FAN_IN)
@@ -52,15 +60,13 @@ class DaskBlocks(Blocks):
         return added(self._gathered(results, report) if self._client else results)
 
     def keep(self, job: Job, report: Report) -> "DaskBlocks":
-        tasks = self._tasks(job)
+        bundles = self._bundles()
+        tasks = _tasks(_results, job, bundles)
         held = dict(zip(tasks, self._run(tasks, list(tasks), report), strict=True))
         if not self._client:  # so that Dask does not search the values for keys
             held = {key: DataNode(key, value) for key, value in held.items()}
-        return DaskBlocks(self.regions, held, [TaskRef(key) for key in held], self._get)
-
-    def _tasks(self, job: Job) -> dict[Any, Any]:
-        pairs = zip(self.regions, self._sources, strict=True)
-        return _named("block", [(job(region), source) for region, source in pairs])
+        kept = [(regions, TaskRef(key)) for (regions, _), key in zip(bundles, held, strict=True)]
+        return DaskBlocks(self.regions, held, lambda: kept, self._get)
 
     def _run(self, tasks: Graph, keys: list[Any], report: Report) -> Any:
         """The values of `keys`, or on a cluster their futures."""
@@ -96,11 +102,45 @@ def dask_blocks(arrays: Sequence[Any], whole: int | None = None) -> DaskBlocks:
     aligned = optimize(x, *(_chunked_as(other, x.chunks) for other in others))
     graph = {key: task for array in aligned for key, task in array.__dask_graph__().items()}
     keys = zip(*(flatten(array.__dask_keys__()) for array in aligned), strict=True)
-    sources = [_refs(group) for group in keys]
-    regions = grid(x.chunks)
-    used = [n for n, region in enumerate(regions) if math.prod(extent(region))] or [0]
+    blocks = list(zip(grid(x.chunks), keys, strict=True))
+    blocks = [block for block in blocks if math.prod(extent(block[0]))] or blocks[:1]
     get = get_scheduler(collections=[x])
-    return DaskBlocks([regions[n] for n in used], graph, [sources[n] for n in used], get)
+    bundles = partial(_bundles, blocks, _client_of(get))
+    return DaskBlocks([region for region, _ in blocks], graph, bundles, get)
+
+
+def _bundles(blocks: list[tuple[Region, Any]], client: Any) -> list[Bundle]:
+    """Persisted blocks on one worker share tasks, since a task can cost more than its work."""
+    homes = client.sync(client.scheduler.who_has, keys=[keys[0] for _, keys in blocks]) if client else {}
+    threads = client.nthreads() if any(homes.values()) else {}
+    neighbors: dict[Any, list[Any]] = {}
+    for region, keys in blocks:
+        neighbors.setdefault(min(homes.get(keys[0]) or [keys[0]]), []).append((region, keys))
+    bundles = []
+    for home, members in neighbors.items():
+        entries = sum(math.prod(extent(region)) for region, _ in members)
+        width = threads.get(home, 1)
+        count = min(width * math.ceil(entries / width / _BUNDLE_ENTRIES), len(members)) or 1
+        for first in range(count):
+            regions, sources = zip(*members[first::count], strict=True)
+            bundles.append((list(regions), List(*map(_refs, sources))))
+    return bundles
+
+
+def _client_of(get: Any) -> Any:
+    return getattr(get, "__self__", None)  # only a cluster's `get` is a method
+
+
+def _tasks(run: Callable[..., Any], job: Job, bundles: list[Bundle]) -> dict[Any, Any]:
+    return _named("block", [(partial(run, [*map(job, regions)]), ref) for regions, ref in bundles])
+
+
+def _results(functions: list[Any], blocks: list[Any]) -> list[Any]:
+    return list(map(call, functions, blocks))
+
+
+def _added_results(functions: list[Any], blocks: list[Any]) -> Terms:
+    return added(map(call, functions, blocks))
 
 
 def _chunked_as(array: Any, chunks: Any) -> Any:

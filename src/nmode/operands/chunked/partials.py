@@ -24,9 +24,6 @@ from nmode_backends import Array, backend_of
 
 Matrices = Sequence[Array | None]
 
-# A projection is held only if it is at most this share of the data.
-_LARGEST_SHARE = 0.25
-
 
 class _Kept(NamedTuple):
     """Blocks whose modes in `used` are contracted with those matrices, but for a `gain`."""
@@ -121,11 +118,11 @@ class Projections:
         self._passes = passes
         self._kept: _Kept | None = None
 
-    def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
-        """The modes along which every block's projection has room, smallest first."""
+    def holdable_modes(self, ranks: Sequence[int | None], share: float = 0.25) -> list[int]:
+        """The modes whose projections have room and at most this share of the data, least first."""
         shape, room = self._passes.largest_block()
         shares = {n: rank / shape[n] for n, rank in reversed(list(enumerate(ranks))) if rank}
-        limit = min(room / math.prod(shape), _LARGEST_SHARE)
+        limit = min(room / math.prod(shape), share)
         return sorted((mode for mode in shares if shares[mode] <= limit), key=shares.__getitem__)
 
     def hold(self, bases: Matrices) -> None:
@@ -153,7 +150,7 @@ class Projections:
         ranks = [None if basis is None else basis.shape[-1] for basis in bases]
         uses = {
             mode: min(((mode - n) % len(bases) for n in skipped), default=1)
-            for mode in self.holdable_modes(ranks)
+            for mode in self.holdable_modes(ranks, share=0.1)  # a larger one costs what it saves
         }
         if max(uses.values(), default=0) > 1:
             best = max(uses, key=uses.__getitem__)
