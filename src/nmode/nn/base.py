@@ -82,10 +82,10 @@ class FactorizedLayer(nn.Module, ABC):
         """A layer with no values yet, which is set up, placed and frozen as `dense` is."""
         stored = next(p for name, p in dense.named_parameters() if "weight" in name)
         # On the meta device nothing is drawn, so the caller's random state stays as it is.
-        layer = cls._build(dense, ranks, device="meta", dtype=stored.dtype)
-        layer.to_empty(device=stored.device).requires_grad_(stored.requires_grad)
-        if layer.bias is not None:
-            layer.bias.requires_grad_(dense.bias.requires_grad)
+        layer = cls._build(dense, ranks, device="meta")
+        for name, parameter in list(layer.named_parameters()):
+            like = dense.bias if name == "bias" else stored
+            setattr(layer, name, nn.Parameter(like.new_empty(parameter.shape), like.requires_grad))
         return layer.train(dense.training)
 
     @classmethod

@@ -5,17 +5,25 @@ a channel mode whole too, which saves its factor. A linear layer's ranks are (ra
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from nmode import checks
+from nmode.algebra.implicit import resolution
+from nmode.algebra.products import multiply_modes
 from nmode.models.tucker import TuckerTensor
+from nmode.operands.in_memory import in_memory_operand
 from nmode.tucker import hooi, hosvd
 from nmode.tucker.ranks import lowered, tails
+from nmode.tucker.singular import spectrum
+from nmode_backends import backend_of
 
 Ranks = tuple[int | None, int | None]
+
+# Further sweeps would lower the error by a thousandth of itself, which fine-tuning never notices.
+_TOL = 1e-3
 
 
 def checked_ranks(ranks: Any, shape: tuple[int, ...]) -> Ranks:
@@ -34,33 +42,32 @@ def checked_ranks(ranks: Any, shape: tuple[int, ...]) -> Ranks:
     return out_rank, in_rank
 
 
-class Choice(NamedTuple):
-    """Ranks, with the number of parameters and a bound on the relative error that they give."""
-
-    ranks: Ranks
-    parameters: int
-    error: float
-
-
 class RankTable:
     """The size and the error of a weight at every pair of ranks, from one HOSVD.
 
     Truncating the HOSVD loses exactly the squares of the core's entries that are cut off.
+
+    Args:
+        max_error: The smallest error that will be asked for, which decides the digits needed.
 
     Attributes:
         parameters: At (i, j), for ranks (i + 1, j + 1). The last row and column stand for None.
         errors: Likewise. They include the rounding to the weight's type.
     """
 
-    def __init__(self, weight: torch.Tensor) -> None:
+    def __init__(self, weight: torch.Tensor, max_error: float = 1.0) -> None:
         groups, outputs, inputs, *kernel = weight.shape
-        self.weight, self.is_linear = weight, not kernel
-        ranks = (outputs, None if self.is_linear else inputs, *[None] * len(kernel))
-        self.model = hosvd(weight, ranks, sequential=False, batch_dims=1, progress=False)
-        core = self.model.core
-        squares = (core.abs() / core.abs().max().clamp(min=torch.finfo(core.dtype).tiny)) ** 2
-        cells = squares.sum((0, *range(3, core.ndim))).cpu().double().numpy()
-        if self.is_linear:
+        backend, self.dtype, is_linear = backend_of(weight), weight.dtype, not kernel
+        with backend.fitting(weight.device):
+            operand = in_memory_operand(backend, _inputs_last(weight), batch_dims=1)
+            tight = max_error**2 < resolution(operand.xp, operand.dtype)
+            spectra = [spectrum(operand, mode, lambda _: tight) for mode in range(2 - is_linear)]
+            self.bases = [vectors(squares.shape[-1]) for squares, vectors in spectra]
+            core = operand.project([*self.bases, *[None] * (weight.ndim - 1 - len(self.bases))])
+            shares = (operand.scale * operand.energy / operand.scale.max()) ** 2
+            squares = (core.abs() ** 2).reshape(*core.shape[:3], -1).sum(-1)
+            cells = backend.to_numpy((shares[:, None, None] * squares).sum(0)).astype(np.float64)
+        if is_linear:
             cells = cells.sum(axis=1, keepdims=True)
         lost = tails(cells.sum(axis=1))[:, None] + np.cumsum(tails(cells), axis=0)
         rounding = max(torch.finfo(weight.dtype).eps, 16 * torch.finfo(core.dtype).eps)
@@ -72,23 +79,23 @@ class RankTable:
         rows[-1], columns[-1], out_factor[-1], in_factor[-1] = outputs, inputs, 0, 0
         core_sizes = np.outer(rows, columns) * math.prod(kernel)
         self.parameters = groups * (core_sizes + out_factor[:, None] + in_factor)
-        if self.is_linear:
-            self.errors[:, :-1] = np.inf
+        if is_linear:
+            self.errors, self.parameters = self.errors[:, -1:], self.parameters[:, -1:]
 
-    def _choice(self, position: Any) -> Choice:
-        i, j = (int(n) for n in np.unravel_index(position, self.errors.shape))
+    def ranks_at(self, cell: Any) -> Ranks:
+        """The ranks of a cell, counted row by row."""
         rows, columns = self.errors.shape
-        ranks = (i + 1 if i + 1 < rows else None, j + 1 if j + 1 < columns else None)
-        return Choice(ranks, int(self.parameters[i, j]), float(self.errors[i, j]))
+        i, j = divmod(int(cell), columns)
+        return i + 1 if i + 1 < rows else None, j + 1 if j + 1 < columns else None
 
-    def frontier(self) -> list[Choice]:
-        """The choices that no other beats in both size and error, from small to exact."""
-        order = np.argsort(self.parameters, axis=None, kind="stable")
-        errors = self.errors.ravel()[order]
-        better = errors < np.minimum.accumulate(np.r_[np.inf, errors[:-1]])
-        return [self._choice(position) for position in order[better]]
+    def frontier(self) -> np.ndarray:
+        """The cells that no other matches in both size and error, from smallest to exact."""
+        cells = np.argsort(self.parameters, axis=None, kind="stable")
+        errors = self.errors.flat[cells]
+        cells = cells[errors < np.minimum.accumulate(np.r_[np.inf, errors[:-1]])]
+        return cells[np.diff(self.parameters.flat[cells], append=np.inf) > 0]
 
-    def smallest(self, max_error: float, bounds: Ranks = (None, None)) -> Choice:
+    def smallest(self, max_error: float, bounds: Ranks = (None, None)) -> Ranks:
         """The fewest parameters that meet `max_error`, with ranks of at most `bounds`."""
         window = np.zeros(self.errors.shape, dtype=bool)
         window[: bounds[0], : bounds[1]] = True
@@ -96,20 +103,23 @@ class RankTable:
         if not allowed.any():
             raise ValueError(
                 f"max_error={max_error:g} is out of reach: at these ranks and in "
-                f"{self.weight.dtype}, it must be at least {self.errors[window].min():.3g}"
+                f"{self.dtype}, it must be at least {self.errors[window].min():.3g}"
             )
-        return self._choice(np.argmin(np.where(allowed, self.parameters, np.inf)))
+        return self.ranks_at(np.argmin(np.where(allowed, self.parameters, np.inf)))
 
-    def truncated(self, ranks: Ranks) -> TuckerTensor:
-        """The HOSVD at lower ranks."""
-        bases = [
-            None if rank is None or basis is None else basis[..., :rank]
-            for rank, basis in zip(ranks, self.model.factors, strict=False)
-        ]
-        whole = [f if rank is None else None for rank, f in zip(ranks, self.model.factors[:2])]
-        kernel = [None] * (self.weight.ndim - 3)
-        core = TuckerTensor(self.model.core[:, : ranks[0], : ranks[1]], [*whole, *kernel])
-        return TuckerTensor(core.to_dense(), [*bases, *kernel])
+    def truncated(self, weight: torch.Tensor, ranks: Ranks) -> TuckerTensor:
+        """The HOSVD of the table's weight at lower ranks."""
+        pairs = zip(ranks, self.bases, strict=False)
+        bases = [None if rank is None else basis[..., :rank] for rank, basis in pairs]
+        bases += [None] * (weight.ndim - 1 - len(bases))
+        adjoints = [None if basis is None else basis.mH for basis in bases]
+        core = multiply_modes(backend_of(weight), weight, adjoints)
+        return TuckerTensor(core, bases)
+
+
+def _inputs_last(weight: torch.Tensor) -> torch.Tensor:
+    """The same weight with the kernel between the channels in memory, where it slows no matmul."""
+    return weight.movedim(2, -1).contiguous().movedim(-1, 2)
 
 
 def requested_fit(
@@ -121,8 +131,8 @@ def requested_fit(
     ranks = checked_ranks(ranks, weight.shape[1:])
     if max_error is None:
         return ranks, None
-    max_error, table = checks.non_negative(max_error, "max_error"), RankTable(weight)
-    return table.smallest(max_error, ranks).ranks, table
+    table = RankTable(weight, checks.non_negative(max_error, "max_error"))
+    return table.smallest(max_error, ranks), table
 
 
 def fit_channels(
@@ -131,12 +141,12 @@ def fit_channels(
     """Return the ranks and the factors of a fit that is no worse than `table` promises."""
     if ranks == (None, None):
         return ranks, {"core": weight}
-    all_ranks = (*ranks, *[None] * (weight.ndim - 3))
+    weight, all_ranks = _inputs_last(weight), (*ranks, *[None] * (weight.ndim - 3))
     if None not in ranks:
-        init = table.truncated(ranks) if table else "auto"
-        model = hooi(weight, all_ranks, init=init, batch_dims=1, progress=False)
+        init = table.truncated(weight, ranks) if table else "auto"
+        model = hooi(weight, all_ranks, init=init, tol=_TOL, batch_dims=1, progress=False)
     elif table:  # with one mode, truncation is the best fit
-        model = table.truncated(ranks)
+        model = table.truncated(weight, ranks)
     else:
         model = hosvd(weight, all_ranks, batch_dims=1, progress=False)
     out_factor, in_factor = model.factors[:2]

@@ -172,8 +172,8 @@ def _fit_ranks(
 def _fit_error(weights: Mapping[str, torch.Tensor], max_error: float) -> dict[str, Fit]:
     fits = {}
     for name, weight in weights.items():
-        table = RankTable(weight)
-        if any(ranks := table.smallest(max_error).ranks):
+        table = RankTable(weight, max_error)
+        if any(ranks := table.smallest(max_error)):
             fits[name] = fit_channels(weight, ranks, table)
     return fits
 
@@ -182,19 +182,18 @@ def _fit_ratio(weights: Mapping[str, torch.Tensor], ratio: float, total: int) ->
     if checks.non_negative(ratio, "ratio") < 1:
         raise ValueError(f"ratio is the size before over the size after: at least 1, got {ratio}")
     tables = {name: RankTable(weight) for name, weight in weights.items()}
-    frontiers = [table.frontier() for table in tables.values()]
     untouched = total - sum(weight.numel() for weight in weights.values())
-    least = untouched + sum(choices[0].parameters for choices in frontiers)
+    least = untouched + sum(table.parameters.min() for table in tables.values())
     if least > total / ratio:
         raise ValueError(
             f"ratio={ratio:g} is out of reach: it can be {total / least:.4g} at most, since "
             f"{untouched:,} of the {total:,} parameters are not in weights that can be factorized"
         )
-    choices = share_parameters(frontiers, total / ratio - untouched)
+    chosen = share_parameters(list(tables.values()), total / ratio - untouched)
     return {
-        name: fit_channels(weights[name], choice.ranks, table)
-        for (name, table), choice in zip(tables.items(), choices, strict=True)
-        if any(choice.ranks)
+        name: fit_channels(weights[name], ranks, table)
+        for (name, table), ranks in zip(tables.items(), chosen, strict=True)
+        if any(ranks)
     }
 
 
