@@ -11,12 +11,11 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-# The columns that are summed at once, in vector registers.
-_LANES = 16
+from nmode_backends.numba_lanes import LANES, load, plus, prefetch, spread, store, times
+
+# Rows of matrices with more bytes than this are asked for some entries before they are needed.
+_CACHED, _AHEAD = 2**23, np.uint64(32)
 # Partial sums of this many terms keep the rounding error of a long run small.
 _PART = 256
 # The gathered numbers that repay a thread, even one that shares its core with a waiting BLAS.
@@ -36,8 +35,9 @@ def sum_runs(
         _readable(np.empty(0) if values is None else values, dtype),
         tuple(_readable(column, column.dtype) for column in columns),
         tuple(_readable(matrix, dtype) for matrix in matrices),
+        sum(matrix.nbytes for matrix in matrices) > _CACHED,
     )
-    gathered = int(offsets[-1]) * len(matrices) * max(width, _LANES)
+    gathered = int(offsets[-1]) * len(matrices) * max(width, LANES)
     threads = min(gathered // _PER_THREAD, _thread_limit())
     if threads < 2:
         _sum_runs(offsets, *operands, sums)
@@ -71,99 +71,21 @@ def _readable(array: np.ndarray, dtype: Any) -> np.ndarray:
     return view
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
-def _sum_runs(offsets: Any, values: Any, columns: Any, matrices: Any, sums: Any) -> None:
+@numba.njit(nogil=True, cache=True)
+def _sum_runs(offsets: Any, values: Any, columns: Any, matrices: Any, far: bool, sums: Any) -> None:
+    # Positions are unsigned, which spares each access the test for a negative index.
+    last = np.uint64(len(columns[0]) - 1)
     for run in range(len(sums)):
-        for first in range(0, sums.shape[1], _LANES):
-            total, stop = _spread(sums, 0), offsets[run + 1]
+        for first in range(0, sums.shape[1], LANES):
+            total, stop = spread(sums, 0), offsets[run + 1]
             for start in range(offsets[run], stop, _PART):
-                part = _spread(sums, 0)
-                # Unsigned, to spare each access the test for a negative index.
+                part = spread(sums, 0)
                 for e in range(np.uint64(start), np.uint64(min(start + _PART, stop))):
-                    term = _spread(sums, values[e] if len(values) else sums.dtype.type(1))
+                    term = spread(sums, values[e] if len(values) else sums.dtype.type(1))
                     for n in range(len(matrices)):
-                        term = _times(term, _load(matrices[n], columns[n][e], first))
-                    part = _plus(part, term)
-                total = _plus(total, part)
-            _store(sums, run, first, total)
-
-
-# Numba has no vector type, and loops over the columns keep their sums in memory, which takes
-# three to six times as long. What follows is such a type, with the five operations used above.
-
-
-class _Lanes(numba.types.Type):  # type: ignore[misc]
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Lanes({dtype})")
-
-
-@numba.extending.register_model(_Lanes)
-class _LanesModel(numba.extending.models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, models: Any, lanes: _Lanes) -> None:
-        number = models.lookup(lanes.dtype).get_value_type()
-        super().__init__(models, lanes, ir.VectorType(number, _LANES))
-
-
-_ALIGNMENT = ir.IntType(32)(4)
-
-
-def _in_every_lane(builder: Any, number: Any) -> Any:
-    zeros = ir.VectorType(number.type, _LANES)(None)
-    first_lane = builder.insert_element(zeros, number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first_lane, zeros, ir.VectorType(ir.IntType(32), _LANES)(None))
-
-
-def _place(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
-    """The address of matrix[row, first:], and a mask of the lanes that lie within the row."""
-    matrix, row, first = (
-        context.make_array(signature.args[0])(context, builder, args[0]),
-        *args[1:3],
-    )
-    width = builder.extract_value(matrix.shape, 1)
-    address = builder.gep(matrix.data, [builder.add(builder.mul(row, width), first)])
-    lanes = ir.VectorType(width.type, _LANES)(list(range(_LANES)))
-    mask = builder.icmp_signed("<", lanes, _in_every_lane(builder, builder.sub(width, first)))
-    vector = context.get_value_type(_Lanes(signature.args[0].dtype))
-    return builder.bitcast(address, vector.as_pointer()), mask
-
-
-def _masked(builder: Any, operation: str, matrix: Any, result: Any, args: list[Any]) -> Any:
-    name = f"llvm.masked.{operation}.v{_LANES}f{matrix.dtype.bitwidth}.p0"
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _spread(typing: Any, like: Any, number: Any) -> Any:
-    signature = _Lanes(like.dtype)(like, like.dtype)
-    return signature, lambda context, builder, signature, args: _in_every_lane(builder, args[1])
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _times(typing: Any, a: Any, b: Any) -> Any:
-    return a(a, b), lambda context, builder, signature, args: builder.fmul(*args)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _plus(typing: Any, a: Any, b: Any) -> Any:
-    return a(a, b), lambda context, builder, signature, args: builder.fadd(*args)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _load(typing: Any, matrix: Any, row: Any, first: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, mask = _place(context, builder, signature, args)
-        vector = context.get_value_type(signature.return_type)
-        return _masked(builder, "load", matrix, vector, [address, _ALIGNMENT, mask, vector(None)])
-
-    return _Lanes(matrix.dtype)(matrix, numba.intp, numba.intp), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _store(typing: Any, matrix: Any, row: Any, first: Any, lanes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, mask = _place(context, builder, signature, args)
-        _masked(builder, "store", matrix, ir.VoidType(), [args[3], address, _ALIGNMENT, mask])
-
-    return numba.types.void(matrix, numba.intp, numba.intp, lanes), generate
+                        if far:
+                            prefetch(matrices[n], columns[n][min(e + _AHEAD, last)], first)
+                        term = times(term, load(matrices[n], columns[n][e], first))
+                    part = plus(part, term)
+                total = plus(total, part)
+            store(sums, run, first, total)

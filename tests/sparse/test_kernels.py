@@ -70,7 +70,7 @@ def test_sort_is_stable(on, rng, bound):
     assert on.numpy(ordered).tolist() == sorted(keys)
 
 
-def test_threads_give_the_bits_of_one_thread(rng, monkeypatch):
+def test_threads_and_prefetching_change_no_bit(rng, monkeypatch):
     pytest.importorskip("numba")
     from nmode_backends import numba_sparse
 
@@ -78,6 +78,7 @@ def test_threads_give_the_bits_of_one_thread(rng, monkeypatch):
     matrix = get_backend("numpy").sparse.by_row(index, columns, values, 500)
     alone = matrix.multiply(matrices)
     monkeypatch.setattr(numba_sparse, "_PER_THREAD", 2**12)
+    monkeypatch.setattr(numba_sparse, "_CACHED", 0)
     monkeypatch.setattr(numba_sparse, "_thread_limit", lambda: 3)
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(matrix.multiply, [matrices] * 6):
