@@ -25,6 +25,7 @@ CLEAN = {
 AS_SAVED = {
     "clean": lambda s: s,
     "BOM": lambda s: "\ufeff" + s,
+    "BOMs of joined files": lambda s: s.replace("\n", "\n\ufeff"),
     "CRLF": lambda s: s.replace("\n", "\r\n"),
     "CR": lambda s: s.replace("\n", "\r"),
     "tabs": lambda s: s.replace(" ", "\t"),

@@ -62,6 +62,7 @@ def test_means_agree_with_a_pivot_table(frame, rows):
     [
         pd.DataFrame({**RAIN, "mm": [None, 0, 7]}),
         pd.DataFrame({**RAIN, "mm": [None, 0, 7]}, index=[5, 5, 2]).convert_dtypes(),
+        pd.DataFrame({**RAIN, "mm": [None, Decimal(0), 7]}),
         pl.DataFrame({**RAIN, "mm": [None, 0, 7]}),
         pl.DataFrame({**RAIN, "mm": [nan, 0.0, 7.0]}),
         pl.DataFrame({**RAIN, "mm": [None, Decimal(0), Decimal(7)]}),

@@ -162,14 +162,22 @@ def _numbers(column: Any) -> np.ndarray:
     if values.dtype.kind == "c":
         return np.asarray(values)
     for row in np.flatnonzero(~nulls):
-        try:
-            float(values[row])
-        except (TypeError, ValueError):
+        if not _is_number(values[row]):
             raise TypeError(
                 f"column {column.name!r} must hold numbers, got {str(values[row])!r} in row {row}, "
                 "counted from 0; tell the CSV reader of decimal commas and marks for missing values"
-            ) from None
-    raise TypeError(f"column {column.name!r} must hold numbers, got {column.dtype}; convert it")
+            )
+    if column.dtype != nw.Object or any(isinstance(value, str) for value in values):
+        raise TypeError(f"column {column.name!r} must hold numbers, got {column.dtype}; convert it")
+    return np.where(nulls, np.nan, values).astype(np.float64)
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _without_nulls(

@@ -70,9 +70,9 @@ class Text:
         fields, position = self.line(what)
         if len(fields) != count or not all(re.fullmatch(r"[0-9]+", field) for field in fields):
             raise self.error(f"expected {what}: {count} whole number{'s' * (count > 1)}", position)
-        if any(float(field) > 2 * limit or int(field[-20:]) > limit for field in fields):
+        if any(len(field) > 20 or int(field) > limit for field in fields):
             raise self.error(f"{what} must not be above the limit of {limit}", position)
-        return [int(field[-20:]) for field in fields]
+        return [int(field) for field in fields]
 
     def until(self, pattern: str | None = None) -> Span:
         """Read up to the next match of `pattern`, or to the end."""
@@ -140,4 +140,6 @@ def _cleaned(text: str) -> str:
     # A comma separates only if it is the first separator: in "1 2 3,5" it is a decimal comma.
     if "," in text and (not (first := _FIRST_SEPARATOR.search(text)) or first.group(1) == ","):
         text = text.replace(",", " ")
-    return text.replace(";", " ").replace("\t", " ").replace("\xa0", " ")
+    for blank in ";\t\xa0\ufeff":  # files that were joined have byte-order marks inside
+        text = text.replace(blank, " ")
+    return text

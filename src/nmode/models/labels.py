@@ -117,8 +117,8 @@ def aligned(x: Any, like: Any, name: str, free_axis: int | None = None) -> Any:
     order = _axis_order(own.mode_names or (), wanted.mode_names or (), ndim)
     places: list[np.ndarray | None] = []
     for axis, source in enumerate(order):
-        given = own.mode_labels and own.mode_labels[source]
-        known = wanted.mode_labels and wanted.mode_labels[axis]
+        given = own.mode_labels[source] if own.mode_labels else None
+        known = wanted.mode_labels[axis] if wanted.mode_labels else None
         if axis == free_axis or given is None or known is None or _same(given, known):
             places.append(None)
             continue

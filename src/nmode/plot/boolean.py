@@ -103,7 +103,7 @@ def _draw_cluster(
     ax.imshow(
         share, "Blues", vmin=0, vmax=darkest, extent=extent, aspect="auto", interpolation="nearest"
     )
-    height, width = (np.count_nonzero(inside) for inside in blocks)
+    height, width = (int(inside.sum()) for inside in blocks)
     style: dict[str, Any] = {"fill": False, "color": "C1", "linewidth": 1.5, "clip_on": False}
     ax.add_patch(Rectangle((-0.5, -0.5), width, height, zorder=3, **style))
     return orders

@@ -111,8 +111,8 @@ def residuals(
     ax.set_ylim(bottom=0)
     ax.set_title(name, fontsize="medium", **canvas.PLAIN)
     points = np.column_stack([leverage, residual])
+    place: dict[str, Any] = {"xytext": (0, 4), "textcoords": "offset points", "ha": "center"}
     for index in _extremes(points):
-        place = {"xytext": (0, 4), "textcoords": "offset points", "ha": "center"}
         text = canvas.short(labels[index])
         ax.annotate(text, tuple(points[index]), fontsize="small", **place, **canvas.PLAIN)
     return ax

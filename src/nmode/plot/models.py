@@ -95,9 +95,9 @@ def _curves(ax: Axes, factor: np.ndarray, labels: np.ndarray, palette: list[Any]
     lines = _lines(ax, labels, factor, palette, joined=not is_blur)
     if labels.dtype.kind in "MO":
         zone = getattr(labels[0], "tzinfo", None)
-        locator = dates.AutoDateLocator(zone, minticks=3, maxticks=7)
+        locator = dates.AutoDateLocator(zone, minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
         ax.xaxis.set_major_locator(locator)
-        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))  # type: ignore[no-untyped-call]
     elif labels.dtype.kind != "f":
         canvas.whole_ticks(ax.xaxis)
     return lines
