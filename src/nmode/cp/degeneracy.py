@@ -11,8 +11,8 @@ from nmode.notices import DegeneracyWarning, warn
 
 # A pair is degenerate if it is this close to opposite, and its lighter part this large
 # beside the whole model. Larger groups cancel less by pairs, and show in the weights alone.
-_OPPOSITE = -0.95
-_HEAVY = 0.5
+_OPPOSITE = -0.85
+_HEAVY = 0.7
 _HEAVY_ALONE = 5.0
 
 
