@@ -2,12 +2,15 @@
 
 from nmode_backends.base import Array, Backend, Device, DType
 from nmode_backends.registry import (
+    adopt,
     asarray,
     available_backends,
     backend_of,
     common_backend,
     find_backend,
     get_backend,
+    native_dtype,
+    ready_backend,
     register_backend,
 )
 
@@ -16,11 +19,14 @@ __all__ = [
     "Backend",
     "DType",
     "Device",
+    "adopt",
     "asarray",
     "available_backends",
     "backend_of",
     "common_backend",
     "find_backend",
     "get_backend",
+    "native_dtype",
+    "ready_backend",
     "register_backend",
 ]

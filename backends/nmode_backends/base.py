@@ -49,6 +49,10 @@ class Backend:
         """Return the values of `x` on the host."""
         return np.from_dlpack(x, device="cpu")
 
+    def to_float(self, x: Array) -> float:
+        """Return the value of a real array without axes."""
+        return float(x)
+
     def from_numpy(self, x: np.ndarray, device: Device = None, dtype: DType = None) -> Array:
         """Return a host array as one of this library's."""
         return self.xp.asarray(x, device=device, dtype=dtype)
@@ -70,6 +74,10 @@ class Backend:
 
     # Types and layout
 
+    def are_ready(self, values: Sequence[Any]) -> bool:
+        """Whether all are plain arrays of one working type and device. False is always safe."""
+        return False
+
     def default_float(self, device: Device) -> DType:
         """The type that integers and Booleans are computed in."""
         info = self.xp.__array_namespace_info__()
@@ -84,9 +92,34 @@ class Backend:
         """The steps in memory along each axis, in any unit, if the library tells."""
         return None
 
+    def is_contiguous(self, x: Array) -> bool:
+        """Whether `x` is in C order, or its layout is the library's own affair."""
+        return True
+
     def contiguous(self, x: Array) -> Array:
         """Return `x` in C order, copied only if it is not."""
         return x
+
+    def spread(self, values: Array, step: int, size: int) -> Array:
+        """Rows of `size` zeros that hold `values` at every `step`-th position."""
+        xp, (*batch, count) = self.xp, values.shape
+        if self.on_host(values):  # zeros that are never written cost nothing
+            rows = xp.zeros((*batch, size), dtype=values.dtype, device=values.device)
+            rows[..., ::step] = values
+            return rows
+        gaps = xp.zeros((*batch, count, step - 1), dtype=values.dtype, device=values.device)
+        padded = xp.concat([values[..., None], gaps], axis=-1)
+        return xp.reshape(padded, (*batch, count * step))[..., :size]
+
+    # Sums. Callers keep them short enough for their precision, and see to the range.
+
+    def dot(self, x: Array, y: Array) -> Array:
+        """The sum of conj(x) * y over all entries."""
+        return self.xp.vecdot(self.xp.reshape(x, (-1,)), self.xp.reshape(y, (-1,)))
+
+    def norm(self, x: Array) -> Array:
+        """The root of the sum of squared magnitudes over all entries."""
+        return self.xp.linalg.vector_norm(x)
 
     def sum_of_squares(self, x: Array) -> Array:
         """The sum of squared magnitudes along the last axis, without a temporary if possible."""

@@ -1,6 +1,7 @@
 """The NumPy adapter."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
@@ -9,13 +10,31 @@ from nmode_backends.base import Array, Backend, Device, DType
 from nmode_backends.namespace import with_functions
 from nmode_backends.numpy_sparse import NumpySparseKernels
 
-# On small arrays, NumPy's functions spend most of their time finding these methods.
+
+def _moveaxis(x: Array, source: Any, destination: Any) -> Array:
+    if type(source) is not int:
+        return np.moveaxis(x, source, destination)
+    axes = list(range(x.ndim))
+    axes.insert(axes[destination], axes.pop(source))
+    return x.transpose(axes)
+
+
+def _stack(arrays: Sequence[Array], axis: int = 0) -> Array:
+    return np.stack(arrays, axis) if axis else np.array(arrays)
+
+
+# On small arrays, NumPy's functions spend most of their time on the way to these.
 _XP = with_functions(
     array_api_compat.numpy,
-    reshape=lambda x, shape, **options: x.reshape(shape, **options),
-    permute_dims=lambda x, axes: x.transpose(axes),
-    take=lambda x, indices, axis=None: x.take(indices, axis),
+    astype=lambda x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
     matmul=np.matmul,
+    moveaxis=_moveaxis,
+    permute_dims=lambda x, axes: x.transpose(axes),
+    prod=lambda x, axis=None, **options: np.multiply.reduce(x, axis, **options),
+    reshape=lambda x, shape, **options: x.reshape(shape, **options),
+    stack=_stack,
+    sum=lambda x, axis=None, **options: np.add.reduce(x, axis, **options),
+    take=lambda x, indices, axis=None: x.take(indices, axis),
 )
 _FLOAT64 = np.dtype(np.float64)
 
@@ -44,6 +63,13 @@ class NumpyBackend(Backend):
     def on_host(self, x: Array) -> bool:
         return True
 
+    def are_ready(self, values: Sequence[Any]) -> bool:
+        dtype = values[0].dtype
+        for x in values:
+            if type(x) is not np.ndarray or x.dtype is not dtype:
+                return False
+        return dtype in self.working_types
+
     def default_float(self, device: Device) -> DType:
         return _FLOAT64
 
@@ -53,11 +79,25 @@ class NumpyBackend(Backend):
     def strides(self, x: Array) -> Sequence[int]:
         return tuple(x.strides)
 
+    def is_contiguous(self, x: Array) -> bool:
+        contiguous: bool = x.flags.c_contiguous
+        return contiguous
+
     def contiguous(self, x: Array) -> Array:
         return np.asarray(x, order="C")
 
+    def dot(self, x: Array, y: Array) -> Array:
+        return np.vdot(x, y)
+
+    def norm(self, x: Array) -> Array:
+        flat = x.ravel("K")
+        return np.sqrt(np.vdot(flat, flat).real)
+
     def sum_of_squares(self, x: Array) -> Array:
         return np.vecdot(x, x).real
+
+    def solve(self, matrices: Array, right_sides: Array) -> Array:
+        return np.linalg.solve(matrices, right_sides)
 
 
 BACKEND = NumpyBackend()

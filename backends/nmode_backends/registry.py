@@ -107,6 +107,18 @@ def backend_of(x: object) -> Backend:
     return _by_type.get(type(x)) or find_backend(x) or NUMPY
 
 
+def ready_backend(values: Sequence[Any]) -> Backend | None:
+    """Return the backend if all are its plain arrays of one working type: the usual case."""
+    backend = _by_type.get(type(values[0]))
+    return backend if backend is not None and backend.are_ready(values) else None
+
+
+def adopt(x: Any) -> tuple[Backend, Array]:
+    """Return the backend of one array or of nested lists, and `x` as its plain array."""
+    backend = _by_type.get(type(x)) or find_backend(x)
+    return (NUMPY, _read(x)) if backend is None else (backend, backend.adopt(x))
+
+
 def common_backend(arrays: Sequence[Any]) -> tuple[Backend, list[Array]]:
     """Return the one backend of `arrays`, and them as its plain arrays.
 
@@ -140,7 +152,7 @@ def _read(x: Any) -> np.ndarray:
     values = np.asarray(x)
     if values.dtype == object:
         raise TypeError(f"expected an array or nested lists of numbers, got {reprlib.repr(x)}")
-    return values
+    return NUMPY.adopt(values)
 
 
 def asarray(
@@ -159,7 +171,7 @@ def asarray(
         >>> nmode.asarray([[1, 2]], "numpy", dtype="float32")
         array([[1., 2.]], dtype=float32)
     """
-    source, (x,) = common_backend([x])
+    source, x = adopt(x)
     if not isinstance(backend, str | Backend | None):
         raise TypeError(f"backend must be one of {available_backends()}, got {backend!r}")
     target = get_backend(backend) if isinstance(backend, str) else backend or source

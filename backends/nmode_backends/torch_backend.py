@@ -4,43 +4,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import array_api_compat.torch
 import numpy as np
 import torch
 
 from nmode_backends.base import Array, Backend, Device, DType, Pullback
-from nmode_backends.namespace import with_functions
 from nmode_backends.torch_autograd import attach_gradient, full_precision
+from nmode_backends.torch_namespace import XP
 from nmode_backends.torch_sparse import TorchSparseKernels
 
-
-def _matmul(a: Array, b: Array) -> Array:
-    """The product in the precision of its operands, which autocast would lower."""
-    if a.dtype is not b.dtype:
-        dtype = torch.promote_types(a.dtype, b.dtype)
-        a, b = a.to(dtype), b.to(dtype)
-    if torch._C._is_any_autocast_enabled():
-        with full_precision(a.device):
-            return torch.matmul(a, b)
-    return torch.matmul(a, b)
-
-
-def _vecdot(a: Array, b: Array, axis: int = -1) -> Array:
-    if a.ndim == b.ndim == 1 and a.dtype is b.dtype:
-        return torch.vdot(a, b)
-    if axis != -1:
-        a, b = a.movedim(axis, -1), b.movedim(axis, -1)
-    return _matmul(a.conj().unsqueeze(-2), b.unsqueeze(-1))[..., 0, 0]
-
-
-_XP = with_functions(array_api_compat.torch, matmul=_matmul, vecdot=_vecdot)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class TorchBackend(Backend):
     """PyTorch tensors and parameters, on any device."""
 
     def __init__(self) -> None:
-        super().__init__("torch", _XP, torch.Tensor)
+        super().__init__("torch", XP, torch.Tensor)
         self.sparse = TorchSparseKernels(self)
 
     def adopt(self, x: Array) -> Array:
@@ -51,6 +30,10 @@ class TorchBackend(Backend):
     def to_numpy(self, x: Array) -> np.ndarray:
         values: np.ndarray = (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
         return values
+
+    def to_float(self, x: Array) -> float:
+        value: float = x.item()  # float(x) warns if x requires a gradient
+        return value
 
     def from_numpy(self, x: np.ndarray, device: Device = None, dtype: DType = None) -> Array:
         # torch cannot share memory that is read-only or has negative strides.
@@ -72,6 +55,14 @@ class TorchBackend(Backend):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
+    def are_ready(self, values: Sequence[Any]) -> bool:
+        dtype, device = values[0].dtype, values[0].device
+        for x in values:
+            plain = type(x) in _PLAIN_TYPES and x.layout is torch.strided
+            if not plain or x.dtype is not dtype or x.device != device:
+                return False
+        return dtype in self.working_types
+
     def default_float(self, device: Device) -> DType:
         return torch.promote_types(torch.get_default_dtype(), torch.float32)
 
@@ -81,13 +72,21 @@ class TorchBackend(Backend):
     def strides(self, x: Array) -> Sequence[int] | None:
         return None if torch.compiler.is_compiling() else x.stride()  # a compiler picks layouts
 
+    def is_contiguous(self, x: Array) -> bool:
+        return torch.compiler.is_compiling() or bool(x.is_contiguous())
+
     def contiguous(self, x: Array) -> Array:
         return x.resolve_conj().contiguous()
 
+    def dot(self, x: Array, y: Array) -> Array:
+        return torch.vdot(x.flatten(), y.flatten())
+
+    def norm(self, x: Array) -> Array:
+        return torch.linalg.vector_norm(_as_real(x))
+
     def sum_of_squares(self, x: Array) -> Array:
         if x.is_complex():
-            parts = torch.view_as_real(x.conj() if x.is_conj() else x)
-            x = parts.reshape(*x.shape[:-1], 2 * x.shape[-1])
+            x = _as_real(x).reshape(*x.shape[:-1], 2 * x.shape[-1])
         return torch.linalg.vector_norm(x, dim=-1).square()
 
     # The _ex forms skip the error check, which would wait for the device.
@@ -116,6 +115,11 @@ class TorchBackend(Backend):
 
     def with_gradient(self, x: Array, outputs: Sequence[Array], pullback: Pullback) -> list[Array]:
         return attach_gradient(x, outputs, pullback)
+
+
+def _as_real(x: Array) -> Array:
+    """A real view with the same norm, which torch takes many times faster."""
+    return torch.view_as_real(x.conj() if x.is_conj() else x) if x.is_complex() else x
 
 
 BACKEND = TorchBackend()

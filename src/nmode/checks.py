@@ -72,6 +72,15 @@ def index(value: Any, size: int, axis: int, name: str = "index") -> int:
     return position % size
 
 
+def shape(values: Any, name: str = "shape") -> tuple[int, ...]:
+    """Return the sizes of a tensor's modes."""
+    sizes = values if isinstance(values, tuple) else one_or_more(values)
+    for size in sizes:
+        if type(size) is not int or size < 0:
+            return tuple(integer(size, f"each size in {name}", 0) for size in sizes)
+    return tuple(sizes)
+
+
 def sequence(values: Any, name: str) -> list[Any]:
     """Return a list or tuple that is not empty as a list."""
     if not isinstance(values, (list, tuple)):

@@ -12,7 +12,8 @@ from nmode.models.base import Model
 from nmode.models.labels import aligned, split_labels
 from nmode.models.measurable import Measurable
 from nmode.models.sparse import as_sparse
-from nmode_backends import Array, backend_of, common_backend, find_backend
+from nmode.operands.chunked import ChunkedTensor, is_chunked
+from nmode_backends import Array, adopt, backend_of, find_backend, ready_backend
 
 __all__ = ["inner", "mttkrp", "norm"]
 
@@ -30,10 +31,12 @@ def norm(x: Any) -> Array:
         >>> float(nmode.norm([[3e200, 0], [0, 4e200]]) / 1e200)
         5.0
     """
-    x = _tensor(x)
-    if isinstance(x, Measurable):
-        return x._norm()
-    backend, (x,) = as_floats((x,), "x")
+    backend = ready_backend((x,))
+    if backend is None:
+        x = _tensor(x)
+        if isinstance(x, Measurable):
+            return x._norm()
+        backend, (x,) = as_floats((x,), "x")
     return norms.norm(backend, x)
 
 
@@ -49,11 +52,18 @@ def inner(x: Any, y: Any) -> Array:
         >>> float(nmode.inner([[1, 0], [0, 1]], nmode.CPTensor(None, [[1, 2], [3, 4]])))
         11.0
     """
-    x, y = _tensor(x), _tensor(aligned(y, x, "y"))
-    if not isinstance(x, Measurable) and not isinstance(y, Measurable):
+    backend = ready_backend((x, y))
+    if backend is None:
+        x, y = _tensor(x), _tensor(aligned(y, x, "y"))
+        if isinstance(x, Measurable) or isinstance(y, Measurable):
+            return _mixed_inner(x, y)
         backend, (x, y) = as_floats((x, y), "x and y")
-        _check_same_shape(x, y)
-        return norms.dot(backend, x, y)
+    _check_same_shape(x, y)
+    return norms.dot(backend, x, y)
+
+
+def _mixed_inner(x: Any, y: Any) -> Array:
+    """Let the tensor of higher precedence do the work."""
     x, y = _beside(x, y), _beside(y, x)
     _check_same_shape(x, y)
     if getattr(x, "_precedence", 0) >= getattr(y, "_precedence", 0):
@@ -80,8 +90,9 @@ def mttkrp(x: Any, factors: Sequence[Array | None], mode: int) -> Array:
                [12.]])
     """
     x, given = _tensor(x), checks.sequence(factors, "factors")
-    shape = tuple(x.shape if hasattr(x, "shape") else common_backend((x,))[1][0].shape)
-    checks.tensor_shape(shape)
+    shape = tuple(x.shape if hasattr(x, "shape") else adopt(x)[1].shape)
+    if len(shape) < 2 or 0 in shape:
+        checks.tensor_shape(shape)
     mode = checks.mode(mode, len(shape))
     if len(given) != len(shape):
         raise ValueError(
@@ -91,36 +102,35 @@ def mttkrp(x: Any, factors: Sequence[Array | None], mode: int) -> Array:
     if not isinstance(x, Measurable):
         backend, (x, *others) = as_floats([x, *given], "x and factors")
         return dense_mttkrp(backend, x, _checked_factors(others, shape, mode), mode)
-    _, others = as_floats([_beside(factor, x) for factor in given], "factors")
-    return _beside(x, others[0])._mttkrp(_checked_factors(others, shape, mode), mode)
+    if ready_backend(given) is None:
+        given = list(as_floats([_beside(factor, x) for factor in given], "factors")[1])
+    return _beside(x, given[0])._mttkrp(_checked_factors(given, shape, mode), mode)
 
 
 def _tensor(x: Any) -> Any:
     """A `Measurable`, or what must be a dense array."""
-    if isinstance(x, Measurable):
+    if ready_backend((x,)) or isinstance(x, Measurable):
         return x
     x = split_labels(x)[0]
-    sparse = as_sparse(x)
-    return x if sparse is None else sparse
+    if (sparse := as_sparse(x)) is not None:
+        return sparse
+    return ChunkedTensor(x) if is_chunked(x) else x
 
 
 def _beside(x: Any, other: Any) -> Any:
     """`x` as an array or a `Measurable`. Lists and NumPy models move to the library of `other`."""
-    anchor = other._first_array if isinstance(other, Model) else other
+    anchor = getattr(other, "_first_array", other)
     target = None if isinstance(anchor, Measurable) else find_backend(anchor)
-    if isinstance(x, Model):
-        if target and x.backend.name == "numpy" != target.name:
-            return x.to(target, device=anchor.device)
-        return x
     if isinstance(x, Measurable):
-        return x
+        moves = target and target.name != "numpy" and isinstance(x, Model)
+        return x.to(target, device=anchor.device) if moves and x.backend.name == "numpy" else x
     if target and not find_backend(x):
         return as_floats((x, anchor), "x")[1][0]
-    return common_backend((x,))[1][0]
+    return adopt(x)[1]
 
 
 def _check_same_shape(x: Any, y: Any) -> None:
-    if tuple(x.shape) != tuple(y.shape):
+    if x.shape != y.shape:
         raise ValueError(
             f"x and y must have the same shape, got {tuple(x.shape)} and {tuple(y.shape)}"
         )

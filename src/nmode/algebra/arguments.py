@@ -3,39 +3,43 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nmode.algebra.arrays import is_complex, working_dtype
-from nmode_backends import Array, Backend, DType, common_backend, find_backend
+from nmode.algebra.arrays import is_complex, is_double, working_dtype
+from nmode_backends import Array, Backend, DType, common_backend, find_backend, ready_backend
 
 
-def as_floats(values: Sequence[Any], name: str) -> tuple[Backend, list[Array]]:
+def as_floats(values: Sequence[Any], name: str) -> tuple[Backend, Sequence[Array]]:
     """Return the backend of `values`, and them as arrays of one floating type.
 
     The widest floating array sets the precision, which is at least single. Integers, Booleans
     and nested lists follow it; among themselves they give float64, which counts exactly.
     """
+    backend = ready_backend(values)
+    if backend is not None:
+        return backend, values
     backend, arrays = common_backend(values)
-    dtype = arrays[0].dtype
-    for x in arrays:
-        if x.dtype != dtype:
-            break
-    else:
-        if dtype in backend.working_types:
-            return backend, arrays
-    dtype = _float_type(backend, values, arrays, name)
-    return backend, [backend.xp.astype(x, dtype, copy=False) for x in arrays]
+    return backend, _cast(backend, arrays, _float_type(backend, values, arrays, name))
 
 
-def as_numbers(values: Sequence[Any], name: str) -> tuple[Backend, list[Array]]:
+def as_numbers(values: Sequence[Any], name: str) -> tuple[Backend, Sequence[Array]]:
     """As `as_floats`, but integers among themselves give int64, and Booleans stay Booleans."""
-    backend, arrays = as_floats(values, name)
-    if arrays[0] is values[0]:
+    backend = ready_backend(values)
+    if backend is not None:
+        return backend, values
+    backend, arrays = common_backend(values)
+    xp = backend.xp
+    if all(x.dtype == xp.bool for x in arrays):
         return backend, arrays
-    xp, given = backend.xp, common_backend(values)[1]
-    if all(x.dtype == xp.bool for x in given):
-        return backend, given
-    if all(xp.isdtype(x.dtype, ("bool", "integral")) and x.dtype != xp.uint64 for x in given):
-        return backend, [xp.astype(x, xp.int64, copy=False) for x in given]
-    return backend, arrays
+    exact = all(_is_whole(xp, x) and x.dtype != xp.uint64 for x in arrays)
+    dtype = xp.int64 if exact else _float_type(backend, values, arrays, name)
+    return backend, _cast(backend, arrays, dtype)
+
+
+def _cast(backend: Backend, arrays: Sequence[Array], dtype: DType) -> list[Array]:
+    return [backend.xp.astype(x, dtype, copy=False) for x in arrays]
+
+
+def _is_whole(xp: Any, x: Array) -> bool:
+    return bool(xp.isdtype(x.dtype, ("bool", "integral")))
 
 
 def _float_type(
@@ -46,9 +50,9 @@ def _float_type(
     deciding = [
         dtype
         for value, x, dtype in zip(values, arrays, types, strict=True)
-        if find_backend(value) and not xp.isdtype(x.dtype, ("bool", "integral"))
+        if find_backend(value) and not _is_whole(xp, x)
     ] or [backend.widest_float(device)]
-    double = any(dtype == xp.float64 or dtype == xp.complex128 for dtype in deciding)
+    double = any(is_double(xp, dtype) for dtype in deciding)
     if any(is_complex(xp, dtype) for dtype in types):
         return xp.complex128 if double else xp.complex64
     return xp.float64 if double else xp.float32

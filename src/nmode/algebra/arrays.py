@@ -12,6 +12,11 @@ def is_complex(xp: Any, dtype: DType) -> bool:
     return bool(dtype == xp.complex128 or dtype == xp.complex64)
 
 
+def is_double(xp: Any, dtype: DType) -> bool:
+    """Whether a working type has double precision."""
+    return bool(dtype == xp.float64 or dtype == xp.complex128)
+
+
 def conj(xp: Any, x: Array) -> Array:
     """The complex conjugate, without the copy that `xp.conj` makes of real arrays."""
     return xp.conj(x) if is_complex(xp, x.dtype) else x
@@ -67,7 +72,7 @@ def memory_order(backend: Backend, x: Array, batch_dims: int = 0) -> tuple[int, 
     Permuted to this order, a Fortran-ordered or transposed array is C-ordered, with no copy.
     """
     modes = range(x.ndim - batch_dims)
-    strides = backend.strides(x)
+    strides = None if backend.is_contiguous(x) else backend.strides(x)
     if strides is None:
         return tuple(modes)
     steps = [-abs(step) for step in strides[batch_dims:]]

@@ -1,12 +1,17 @@
 """Products without a sum: outer, Kronecker, Khatri-Rao and Hadamard."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import zip_longest
+from operator import and_, mul
 from typing import Any
 
 from nmode import checks
 from nmode.algebra.arguments import as_numbers
 from nmode_backends import Array
+
+Product = Callable[[Array, Array], Array]
 
 
 def outer(vectors: Sequence[Array]) -> Array:
@@ -23,9 +28,9 @@ def outer(vectors: Sequence[Array]) -> Array:
     if any(x.ndim != 1 for x in arrays):
         raise ValueError(f"vectors must all have one axis, got shapes {_shapes(arrays)}")
     checks.dense_size(shape, "the outer product")
-    xp, product = backend.xp, arrays[-1]
+    xp, product, times = backend.xp, arrays[-1], _times(backend.xp, arrays)
     for vector in arrays[-2::-1]:  # from the right, so that the innermost loop is long
-        product = _times(xp, xp.reshape(vector, (vector.shape[0], *[1] * product.ndim)), product)
+        product = times(xp.reshape(vector, (vector.shape[0], *[1] * product.ndim)), product)
     return product
 
 
@@ -42,15 +47,18 @@ def kronecker(arrays: Sequence[Array]) -> Array:
                [ 8, 16]])
     """
     backend, arrays = as_numbers(checks.sequence(arrays, "arrays"), "arrays")
-    xp, ndim = backend.xp, max([x.ndim for x in arrays])
-    shapes = [(1,) * (ndim - x.ndim) + tuple(x.shape) for x in arrays]
-    checks.dense_size([math.prod(sizes) for sizes in zip(*shapes, strict=True)], "the product")
-    product, inner = arrays[-1], shapes[-1]
-    for x, shape in zip(arrays[-2::-1], shapes[-2::-1], strict=True):
-        left = xp.reshape(backend.contiguous(x), sum([(size, 1) for size in shape], ()))
-        right = xp.reshape(backend.contiguous(product), sum([(1, size) for size in inner], ()))
-        inner = tuple([a * b for a, b in zip(shape, inner, strict=True)])
-        product = xp.reshape(_times(xp, left, right), inner)
+    checks.dense_size([math.prod(x.shape) for x in arrays], "the product of the arrays' entries")
+    xp, product, times = backend.xp, arrays[-1], _times(backend.xp, arrays)
+    for x in arrays[-2::-1]:
+        # Axes of the two alternate, so that each pair merges into one axis of the result.
+        slow: list[int] = []
+        fast: list[int] = []
+        merged = []
+        for a, b in zip_longest(reversed(x.shape), reversed(product.shape), fillvalue=1):
+            slow, fast, merged = [a, 1, *slow], [b, 1, *fast], [a * b, *merged]
+        left = xp.reshape(backend.contiguous(x), tuple(slow))
+        right = xp.reshape(backend.contiguous(product), tuple(fast[:-1]))
+        product = xp.reshape(times(left, right), tuple(merged))
     return product
 
 
@@ -78,10 +86,17 @@ def khatri_rao(matrices: Sequence[Array]) -> Array:
             )
         rows *= shape[0]
     checks.dense_size((rows, *columns), "the Khatri-Rao product")
-    product = arrays[-1]
-    for x in arrays[-2::-1]:
-        pairs = _times(xp, x[:, None, ...], product)
-        product = xp.reshape(pairs, (x.shape[0] * product.shape[0], *columns))
+    return column_khatri_rao(xp, arrays, _times(xp, arrays))
+
+
+def column_khatri_rao(xp: Any, matrices: Sequence[Array], times: Product = mul) -> Array:
+    """The Khatri-Rao product of checked matrices."""
+    product = matrices[-1]
+    rows, *columns = product.shape
+    for x in matrices[-2::-1]:
+        size = x.shape[0]
+        rows *= size
+        product = xp.reshape(times(xp.reshape(x, (size, 1, *columns)), product), (rows, *columns))
     return product
 
 
@@ -94,16 +109,16 @@ def hadamard(arrays: Sequence[Array]) -> Array:
         array([15, 48])
     """
     backend, arrays = as_numbers(checks.sequence(arrays, "arrays"), "arrays")
-    product = arrays[0]
-    for x in arrays[1:]:
-        if x.shape != product.shape:
+    shape = arrays[0].shape
+    for x in arrays:
+        if x.shape != shape:
             raise ValueError(f"arrays must all have one shape, got {_shapes(arrays)}")
-        product = _times(backend.xp, product, x)
-    return product
+    return reduce(_times(backend.xp, arrays), arrays)
 
 
-def _times(xp: Any, a: Array, b: Array) -> Array:
-    return a & b if a.dtype == xp.bool else a * b
+def _times(xp: Any, arrays: Sequence[Array]) -> Product:
+    """The product of two entries, which for Booleans the standard spells as AND."""
+    return and_ if arrays[0].dtype == xp.bool else mul
 
 
 def _shapes(arrays: Sequence[Array]) -> list[tuple[int, ...]]:

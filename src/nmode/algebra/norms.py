@@ -6,17 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import is_complex, memory_order, nonzero_or_one, permute_modes
+from nmode.algebra.arrays import is_complex, is_double, memory_order, nonzero_or_one, permute_modes
 from nmode_backends import Array, Backend, DType
 
 # Sums are taken in runs, and the runs are added up in double precision. At these lengths the
 # rounding within a run stays near 1e-7 in single and 1e-13 in double precision.
 _SINGLE_RUN, _DOUBLE_RUN = 256, 2**16
-
-
-def is_double(xp: Any, dtype: DType) -> bool:
-    """Whether a working type has double precision."""
-    return bool(dtype == xp.float64 or dtype == xp.complex128)
+_SHORTEST_ROW = 4
 
 
 def wide_dtype(backend: Backend, x: Array) -> DType:
@@ -40,24 +36,34 @@ def _sum_in_runs(backend: Backend, total: Callable[..., Array], *rows: Array) ->
     return result if whole == size else result + total(*[row[..., whole:] for row in rows])
 
 
-def _flat(xp: Any, x: Array, order: tuple[int, ...]) -> Array:
-    """`x` with the modes of `order`, its last, as one axis."""
-    batch_dims = x.ndim - len(order)
-    shape = (*x.shape[:batch_dims], math.prod(x.shape[batch_dims:]))
-    return x if len(order) == 1 else xp.reshape(permute_modes(xp, x, order), shape)
+def _sum_all(backend: Backend, total: Callable[..., Array], batch_dims: int, *xs: Array) -> Array:
+    """What `total` sums over all but the batch axes, read in the order of memory."""
+    xp, first = backend.xp, xs[0]
+    if first.ndim == batch_dims + 1:
+        return _sum_in_runs(backend, total, *xs)
+    order = memory_order(backend, first, batch_dims)
+    rows = [permute_modes(xp, x, order) for x in xs]
+    if all([backend.is_contiguous(x) for x in rows]) or rows[0].shape[-1] < _SHORTEST_ROW:
+        shape = (*first.shape[:batch_dims], math.prod(first.shape[batch_dims:]))
+        return _sum_in_runs(backend, total, *[xp.reshape(x, shape) for x in rows])
+    sums = _sum_in_runs(backend, total, *rows)  # row by row, since a flat form would be a copy
+    return xp.sum(sums, axis=tuple(range(batch_dims, sums.ndim)))
 
 
 def squared_norm(backend: Backend, x: Array, batch_dims: int = 0) -> Array:
     """The sum of squared magnitudes over all but the batch axes, in the widest float."""
-    flat = _flat(backend.xp, x, memory_order(backend, x, batch_dims))
-    return _sum_in_runs(backend, backend.sum_of_squares, flat)
+    return _sum_all(backend, backend.sum_of_squares, batch_dims, x)
 
 
 def dot(backend: Backend, x: Array, y: Array) -> Array:
     """The sum of conj(x) * y, for arrays of one shape and working type."""
-    xp, order = backend.xp, memory_order(backend, x)
-    total = _sum_in_runs(backend, xp.vecdot, _flat(xp, x, order), _flat(xp, y, order))
-    return total if total.dtype == x.dtype else xp.astype(total, x.dtype)
+    xp = backend.xp
+    if is_double(xp, x.dtype):
+        if backend.is_contiguous(x) and backend.is_contiguous(y):
+            return backend.dot(x, y)
+    elif math.prod(x.shape) <= _SINGLE_RUN:
+        return backend.dot(x, y)
+    return xp.astype(_sum_all(backend, xp.vecdot, 0, x, y), x.dtype, copy=False)
 
 
 def safe_root(xp: Any, squares: Array) -> Array:
@@ -83,17 +89,23 @@ def safe_norm(backend: Backend, x: Array, batch_dims: int = 0) -> Array:
 def in_range(backend: Backend, squares: Array, double: bool) -> bool:
     """Whether a sum of squares is so far from its type's limits that none of them was lost."""
     limit = 1e250 if double else 1e22
-    return 1 / limit < float(backend.detach(squares)) < limit
+    return 1 / limit < backend.to_float(squares) < limit
 
 
 def norm(backend: Backend, x: Array) -> Array:
     """The norm of an array of a working type. On the host, only extreme data is scaled."""
-    xp, double = backend.xp, is_double(backend.xp, x.dtype)
-    if backend.on_host(x):
+    xp, size, double = backend.xp, math.prod(x.shape), is_double(backend.xp, x.dtype)
+    if size == 0:
+        return xp.sum(xp.abs(x))
+    if not backend.on_host(x):
+        return safe_norm(backend, x)
+    if size <= _DOUBLE_RUN:  # in double precision, where a small copy costs less than runs
+        root = backend.norm(x if double else xp.astype(x, wide_dtype(backend, x)))
+        fits = not double or 1e-125 < backend.to_float(root) < 1e125
+    else:
         with np.errstate(all="ignore"):
             squares = squared_norm(backend, x)
-        if in_range(backend, squares, double):
-            return xp.sqrt(squares) if double else xp.astype(xp.sqrt(squares), xp.float32)
-    if 0 in x.shape:
-        return xp.sum(xp.abs(x))
-    return safe_norm(backend, x)
+        root, fits = xp.sqrt(squares), in_range(backend, squares, double)
+    if not fits:
+        return safe_norm(backend, x)
+    return root if double else xp.astype(root, xp.float32)

@@ -6,31 +6,64 @@ from typing import Any
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import conj, inverse_order, memory_order, permute_modes
+from nmode.algebra.arrays import (
+    block_entries,
+    blocks,
+    conj,
+    inverse_order,
+    memory_order,
+    permute_modes,
+)
 from nmode_backends import Array, Backend
+
+# A matmul with this few columns, such as the channels of an image, runs far below full speed.
+_SLIVER = 4
+# A product of fewer multiplications needs no plan.
+_SMALL = 2**20
 
 
 def row_khatri_rao(xp: Any, rows: Sequence[Array]) -> Array:
     """The Khatri-Rao product of rank-first matrices (..., R, I_n), the last index fastest."""
     product = rows[0]
     for matrix in rows[1:]:
-        pairs = product[..., :, None] * matrix[..., None, :]
-        product = xp.reshape(pairs, (*pairs.shape[:-2], pairs.shape[-2] * pairs.shape[-1]))
+        pairs = product[..., None] * matrix[..., None, :]
+        *lead, slow, fast = pairs.shape
+        product = xp.reshape(pairs, (*lead, slow * fast))
     return product
 
 
 def multiply_mode(xp: Any, x: Array, matrix: Array, mode: int, batch_dims: int = 0) -> Array:
-    """Multiply a mode of a C-ordered `x` by `matrix` (..., J, I), through views alone."""
-    batch, shape = x.shape[:batch_dims], x.shape[batch_dims:]
-    left, size, right = math.prod(shape[:mode]), shape[mode], math.prod(shape[mode + 1 :])
+    """Multiply a mode of a C-ordered `x` by `matrix` (..., J, I), through views alone.
+
+    A vector in place of the matrix drops the mode.
+    """
+    shape, axis = tuple(x.shape), batch_dims + mode
+    batch, size, after = shape[:batch_dims], shape[axis], shape[axis + 1 :]
+    left, right = math.prod(shape[batch_dims:axis]), math.prod(after)
+    result = shape[:axis] + tuple(matrix.shape)[-2:-1] + after
     if right == 1:
-        product = xp.matmul(xp.reshape(x, (*batch, left, size)), matrix.mT)
-    elif left == 1:
-        product = xp.matmul(matrix, xp.reshape(x, (*batch, size, right)))
-    else:
-        stack = xp.reshape(x, (*batch, left, size, right))
-        product = xp.matmul(matrix[..., None, :, :], stack)
-    return xp.reshape(product, (*batch, *shape[:mode], matrix.shape[-2], *shape[mode + 1 :]))
+        matrix = matrix if matrix.ndim == 1 else matrix.mT
+        return xp.reshape(xp.matmul(xp.reshape(x, (*batch, left, size)), matrix), result)
+    if left == 1:
+        return xp.reshape(xp.matmul(matrix, xp.reshape(x, (*batch, size, right))), result)
+    if len(shape) == 3 and not batch:  # already a stack of matrices
+        return xp.matmul(matrix, x)
+    matrix = matrix if matrix.ndim < 3 else matrix[..., None, :, :]
+    return xp.reshape(xp.matmul(matrix, xp.reshape(x, (*batch, left, size, right))), result)
+
+
+def _multiply_axis(backend: Backend, x: Array, matrix: Array, axis: int, batch_dims: int) -> Array:
+    """`multiply_mode`, but where its matmuls would be slivers, through transposed blocks."""
+    xp, shape = backend.xp, tuple(x.shape)
+    size, right = shape[batch_dims + axis], math.prod(shape[batch_dims + axis + 1 :])
+    if not 1 < right <= _SLIVER < size or batch_dims or matrix.ndim != 2:
+        return multiply_mode(xp, x, matrix, axis, batch_dims)
+    left, step = math.prod(shape[:axis]), max(1, block_entries(backend, x) // (4 * size * right))
+    if left <= step or backend.tracks_gradient(x) or backend.is_traced(x):
+        return multiply_mode(xp, x, matrix, axis)
+    stack = xp.reshape(x, (left, size, right))
+    parts = [multiply_mode(xp, stack[cut, ...].mT, matrix, 2).mT for (cut,) in blocks([left], step)]
+    return xp.reshape(xp.concat(parts), (*shape[:axis], matrix.shape[0], *shape[axis + 1 :]))
 
 
 def multiply_modes(backend: Backend, x: Array, matrices: Sequence[Array | None]) -> Array:
@@ -38,15 +71,33 @@ def multiply_modes(backend: Backend, x: Array, matrices: Sequence[Array | None])
 
     The modes that shrink most go first, and no layout of `x` is copied.
     """
-    xp = backend.xp
-    batch_dims = x.ndim - len(matrices)
-    order = memory_order(backend, x, batch_dims)
-    product = permute_modes(xp, x, order)
-    steps = [(axis, u) for axis, mode in enumerate(order) if (u := matrices[mode]) is not None]
-    steps.sort(key=lambda step: 1 / max(step[1].shape[-1], 1) - 1 / max(step[1].shape[-2], 1))
-    for axis, matrix in steps:
-        product = multiply_mode(xp, product, matrix, axis, batch_dims)
-    return permute_modes(xp, product, inverse_order(order))
+    xp, batch_dims = backend.xp, x.ndim - len(matrices)
+    order = None if backend.is_contiguous(x) else memory_order(backend, x, batch_dims)
+    if order is not None:
+        x, matrices = permute_modes(xp, x, order), [matrices[mode] for mode in order]
+    for axis in _cheapest_first(matrices):
+        x = _multiply_axis(backend, x, matrices[axis], axis, batch_dims)
+    return x if order is None else permute_modes(xp, x, inverse_order(order))
+
+
+def _cheapest_first(matrices: Sequence[Array | None]) -> list[int]:
+    """The order of products that needs the fewest multiplications: by rising 1/I - 1/J.
+
+    Of equal modes, those that grow go from the last and the others from the first, so that the
+    largest product is a single matmul. It is sorted by comparisons, which a compiler can trace.
+    """
+    axes: list[int] = []
+    keys: list[float] = []
+    for axis, matrix in enumerate(matrices):
+        if matrix is not None:
+            shape = matrix.shape
+            key = 1 / (shape[-1] or 1) - 1 / (shape[-2] or 1)
+            place = len(keys)
+            while place and (keys[place - 1] > key or keys[place - 1] == key > 0):
+                place -= 1
+            axes.insert(place, axis)
+            keys.insert(place, key)
+    return axes
 
 
 def mode_product(x: Array, u: Array, mode: int) -> Array:
@@ -66,7 +117,12 @@ def mode_product(x: Array, u: Array, mode: int) -> Array:
         array([6., 6.])
     """
     backend, (x, u) = as_floats((x, u), "x and u")
-    return _multiply(backend, x, {checks.mode(mode, x.ndim): u}, "u")
+    shape = x.shape
+    mode = checks.mode(mode, len(shape))
+    _check_multiplier(u, shape, mode, "u")
+    if backend.is_contiguous(x) and math.prod(shape) * u.shape[0] < _SMALL:
+        return multiply_mode(backend.xp, x, u, mode)
+    return _multiply(backend, x, {mode: u})
 
 
 def multi_mode_product(
@@ -102,21 +158,26 @@ def multi_mode_product(
     if adjoint:
         given = [conj(backend.xp, u.mT if u.ndim == 2 else u) for u in given]
     used = [mode for mode, u in zip(chosen, us, strict=True) if u is not None]
-    name = "the adjoint of the item of us" if adjoint else "the item of us"
-    return _multiply(backend, x, dict(zip(used, given, strict=True)), name)
-
-
-def _multiply(backend: Backend, x: Array, by_mode: dict[int, Array], name: str) -> Array:
-    """Check the matrix or vector of each mode, and multiply."""
-    shape = list(x.shape)
-    matrices: list[Array | None] = [None] * len(shape)
-    dropped = []
+    by_mode = dict(zip(used, given, strict=True))
     for mode, u in by_mode.items():
-        if u.ndim not in (1, 2) or u.shape[-1] != shape[mode]:
-            raise ValueError(
-                f"{name} for mode {mode} must have shape (J, {shape[mode]}) or ({shape[mode]},), "
-                f"as x has shape {tuple(x.shape)}; got {tuple(u.shape)}"
-            )
+        _check_multiplier(u, x.shape, mode, "the adjoint in us" if adjoint else "the item of us")
+    return _multiply(backend, x, by_mode)
+
+
+def _check_multiplier(u: Array, shape: Sequence[int], mode: int, name: str) -> None:
+    given = u.shape
+    if not 0 < len(given) < 3 or given[-1] != shape[mode]:
+        raise ValueError(
+            f"{name} for mode {mode} must have shape (J, {shape[mode]}) or ({shape[mode]},), "
+            f"as x has shape {tuple(shape)}; got {tuple(given)}"
+        )
+
+
+def _multiply(backend: Backend, x: Array, by_mode: dict[int, Array]) -> Array:
+    """Multiply some modes by their matrices or vectors."""
+    shape, dropped = list(x.shape), []
+    matrices: list[Array | None] = [None] * len(shape)
+    for mode, u in by_mode.items():
         if u.ndim == 1:
             dropped.append(mode)
             u = u[None, :]

@@ -7,7 +7,7 @@ from typing import Any
 from nmode import checks
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import working_dtype
-from nmode_backends import Array, Backend, common_backend
+from nmode_backends import Array, Backend, adopt
 
 # Entries that are equal but for the order of their sums differ by less than this many eps.
 _ROUNDING = 32
@@ -22,7 +22,7 @@ def diagonal_tensor(values: Array, ndim: int) -> Array:
         array([[0, 0],
                [0, 2]])
     """
-    backend, (values,) = common_backend((values,))
+    backend, values = adopt(values)
     if values.ndim != 1:
         raise ValueError(f"values must be a vector, got shape {tuple(values.shape)}")
     return superdiagonal(backend, values, checks.integer(ndim, "ndim", 1))
@@ -34,10 +34,8 @@ def superdiagonal(backend: Backend, values: Array, ndim: int) -> Array:
     checks.order(ndim, "the diagonal tensor")
     shape = (*batch, *[size] * ndim)
     checks.dense_size(shape, "the diagonal tensor")
-    step = sum(size**power for power in range(ndim))
-    gaps = xp.zeros((*batch, size, step - 1), dtype=values.dtype, device=values.device)
-    flat = xp.reshape(xp.concat([values[..., None], gaps], axis=-1), (*batch, size * step))
-    return xp.reshape(flat[..., : size**ndim], shape)
+    step = sum([size**power for power in range(ndim)])
+    return xp.reshape(backend.spread(values, step, size**ndim), shape)
 
 
 def is_diagonal(x: Array) -> bool:
@@ -48,7 +46,7 @@ def is_diagonal(x: Array) -> bool:
         >>> nmode.is_diagonal([[1, 0, 0], [0, 2, 0]])
         True
     """
-    backend, (x,) = common_backend((x,))
+    backend, x = adopt(x)
     xp = backend.xp
     positions = xp.arange(min(x.shape, default=0), device=x.device)
     diagonal = x[(positions,) * x.ndim]
@@ -92,7 +90,7 @@ def is_symmetric(x: Array, modes: Sequence[int] | None = None) -> bool:
         >>> nmode.is_symmetric(x), nmode.is_symmetric(x, (0, 1))
         (False, True)
     """
-    backend, (x,) = common_backend((x,))
+    backend, x = adopt(x)
     xp, chosen = backend.xp, _chosen(x, modes)
     if not _same_size(x, chosen):
         return False

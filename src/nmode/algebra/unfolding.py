@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from nmode import checks
 from nmode.algebra.arrays import inverse_order
-from nmode_backends import Array, common_backend
+from nmode_backends import Array, adopt
 
 
 def unfold(x: Array, mode: int, *, order: str = "F") -> Array:
@@ -23,12 +23,12 @@ def unfold(x: Array, mode: int, *, order: str = "F") -> Array:
         array([[1, 3, 5, 7],
                [2, 4, 6, 8]])
     """
-    backend, (x,) = common_backend((x,))
-    xp, shape = backend.xp, tuple(x.shape)
-    mode = checks.mode(mode, len(shape))
-    others = _column_modes(len(shape), mode, order)
-    columns = math.prod(shape[:mode] + shape[mode + 1 :])
-    return xp.reshape(xp.permute_dims(x, (mode, *others)), (shape[mode], columns))
+    backend, x = adopt(x)
+    xp, sizes = backend.xp, list(x.shape)
+    mode = checks.mode(mode, len(sizes))
+    axes = _unfolded_axes(len(sizes), mode, order)
+    rows = sizes.pop(mode)
+    return xp.reshape(xp.permute_dims(x, axes), (rows, math.prod(sizes)))
 
 
 def fold(matrix: Array, mode: int, shape: Sequence[int], *, order: str = "F") -> Array:
@@ -40,26 +40,27 @@ def fold(matrix: Array, mode: int, shape: Sequence[int], *, order: str = "F") ->
         array([[5, 7],
                [6, 8]])
     """
-    backend, (matrix,) = common_backend((matrix,))
-    sizes = [checks.integer(size, "shape", 0) for size in checks.sequence(shape, "shape")]
+    backend, matrix = adopt(matrix)
+    sizes = checks.shape(shape)
     mode = checks.mode(mode, len(sizes))
-    axes = (mode, *_column_modes(len(sizes), mode, order))
+    axes = _unfolded_axes(len(sizes), mode, order)
     permuted = tuple([sizes[axis] for axis in axes])
     expected = (permuted[0], math.prod(permuted[1:]))
     if matrix.shape != expected:
         raise ValueError(
-            f"matrix must have shape {expected} to fold along mode {mode} into shape "
-            f"{tuple(sizes)}, got {tuple(matrix.shape)}"
+            f"matrix must have shape {expected} to fold along mode {mode} into shape {sizes}, "
+            f"got {tuple(matrix.shape)}"
         )
     return backend.xp.permute_dims(backend.xp.reshape(matrix, permuted), inverse_order(axes))
 
 
-def _column_modes(ndim: int, mode: int, order: str) -> list[int]:
-    """The modes that index the columns of an unfolding, slowest first."""
+def _unfolded_axes(ndim: int, mode: int, order: str) -> tuple[int, ...]:
+    """The mode of an unfolding's rows, and then those of its columns, slowest first."""
     if order not in ("F", "C"):
         raise ValueError(f"order must be 'F' (Kolda and Bader) or 'C' (TensorLy), got {order!r}")
-    others = [*range(mode), *range(mode + 1, ndim)]
-    return others if order == "C" else others[::-1]
+    others = list(range(ndim) if order == "C" else range(ndim - 1, -1, -1))
+    others.remove(mode)
+    return (mode, *others)
 
 
 def fiber(x: Array, mode: int, index: Sequence[int] | int) -> Array:
@@ -70,7 +71,7 @@ def fiber(x: Array, mode: int, index: Sequence[int] | int) -> Array:
         >>> nmode.fiber(np.arange(24).reshape(2, 3, 4), 1, (1, 0))  # x[1, :, 0]
         array([12, 16, 20])
     """
-    _, (x,) = common_backend((x,))
+    _, x = adopt(x)
     mode = checks.mode(mode, x.ndim)
     given = checks.one_or_more(index)
     if len(given) != x.ndim - 1:
@@ -90,5 +91,5 @@ def slices(x: Array, mode: int) -> list[Array]:
         >>> [part.shape for part in nmode.slices(np.ones((3, 4, 2)), 2)]
         [(3, 4), (3, 4)]
     """
-    backend, (x,) = common_backend((x,))
+    backend, x = adopt(x)
     return list(backend.xp.unstack(x, axis=checks.mode(mode, x.ndim)))

@@ -15,6 +15,7 @@ from nmode.algebra.contraction import dense_mttkrp
 from nmode.algebra.norms import dot, norm
 from nmode.models.indexing import basic_index, checked_coords
 from nmode.models.labels import checked_labels
+from nmode.models.lazy import dask_array
 from nmode.models.measurable import Measurable
 from nmode_backends import Array, Backend, Device, DType, asarray, backend_of
 
@@ -45,8 +46,7 @@ class Model(Measurable):
     ) -> None:
         if mode_names is not None or mode_labels is not None:
             mode_names, mode_labels = checked_labels(mode_names, mode_labels, shape)
-        fields.update(shape=tuple(shape), mode_names=mode_names, mode_labels=mode_labels)
-        self.__dict__.update(fields)
+        vars(self).update(fields, shape=tuple(shape), mode_names=mode_names, mode_labels=mode_labels)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; build a new one")
@@ -124,6 +124,16 @@ class Model(Measurable):
         The arguments are those of `nmode.asarray`.
         """
         return self._map(lambda array: asarray(array, backend, device=device, dtype=dtype))
+
+    def to_dask(self, chunks: Any = "auto") -> Any:
+        """Return the tensor as a lazy Dask array, each block of which is built on its own.
+
+        Blocks are CuPy arrays for a CuPy model, and NumPy arrays for any other.
+
+        Args:
+            chunks: The shape of the blocks, in any form that Dask takes.
+        """
+        return dask_array(self, chunks)
 
     def __getitem__(self, key: Any) -> Array:
         """Build only the entries that integers, slices, None and ... select."""

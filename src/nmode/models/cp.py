@@ -70,11 +70,18 @@ class CPTensor(MultilinearModel):
         self._hold(weights, factors, info, mode_names, mode_labels)
 
     def _hold(self, coefficients: Array, factors: Sequence[Any], *notes: Any) -> None:
-        info, *labels = notes
+        info, names, labels = notes
         batch = tuple(coefficients.shape)[:-1]
-        fields = {"weights": coefficients, "factors": tuple(factors), "info": info}
-        shape = (*batch, *[factor.shape[-2] for factor in factors])
-        self._freeze(shape, *labels, batch_dims=len(batch), **fields)
+        shape = batch + tuple([factor.shape[-2] for factor in factors])
+        self._freeze(
+            shape,
+            names,
+            labels,
+            weights=coefficients,
+            factors=tuple(factors),
+            batch_dims=len(batch),
+            info=info,
+        )
 
     @property
     def rank(self) -> int:
@@ -129,9 +136,12 @@ class CPTensor(MultilinearModel):
         """One matmul of two Khatri-Rao products, split so that they are as small as can be."""
         xp, sizes = self.backend.xp, self.shape[self.batch_dims :]
         rows = [factor.mT for factor in self.factors]
-        half = min(range(len(sizes)), key=lambda n: math.prod(sizes[:n]) + math.prod(sizes[n:]))
-        left = row_khatri_rao(xp, [self.weights[..., None], *rows[:half]])
-        return xp.reshape(xp.matmul(left.mT, row_khatri_rao(xp, rows[half:])), self.shape)
+        if len(rows) == 1:
+            return xp.sum(rows[0] * self.weights[..., None], axis=-2)
+        half, lightest = _even_split(sizes), 0 if sizes[0] <= sizes[-1] else -1
+        rows[lightest] = rows[lightest] * self.weights[..., None]
+        left, right = row_khatri_rao(xp, rows[:half]), row_khatri_rao(xp, rows[half:])
+        return xp.reshape(xp.matmul(left.mT, right), self.shape)
 
     def _entries(self, coords: Sequence[Array]) -> Array:
         xp, items = self.backend.xp, coords[: self.batch_dims]
@@ -166,6 +176,14 @@ class CPTensor(MultilinearModel):
             if theirs is not None:
                 terms = terms * xp.matmul(ours.mT, theirs)
         return xp.matmul(self.factors[mode], terms)
+
+
+def _even_split(sizes: Sequence[int]) -> int:
+    """How many leading modes have, of all splits, the least entries on both sides together."""
+    half, left, total = 1, sizes[0], math.prod(sizes)
+    while half < len(sizes) - 1 and left * left * sizes[half] < total:
+        half, left = half + 1, left * sizes[half]
+    return half
 
 
 def _conj(xp: Any, factors: Sequence[Array]) -> list[Array]:

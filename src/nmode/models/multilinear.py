@@ -8,12 +8,12 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import is_complex, real
-from nmode.algebra.norms import in_range, is_double, safe_root, wide_dtype
+from nmode.algebra.arrays import is_complex, is_double, real
+from nmode.algebra.norms import in_range, safe_root, wide_dtype
 from nmode.models.base import Model, fit_rows
 from nmode.models.info import FitInfo
 from nmode.models.labels import aligned, mode_index
-from nmode_backends import Array, Backend, Device, DType, asarray, common_backend
+from nmode_backends import Array, Backend, Device, DType, common_backend, native_dtype
 
 
 class MultilinearModel(Model):
@@ -65,10 +65,10 @@ class MultilinearModel(Model):
             >>> nmode.CPTensor(None, [[1, 2], [3, 4]]).to(dtype="float32")
             CPTensor(shape=(2, 2), rank=1, dtype=float32, backend=numpy)
         """
-        moved = super().to(backend, device=device)
+        moved = self if backend is None and device is None else super().to(backend, device=device)
         if dtype is None:
             return moved
-        xp, native = moved.backend.xp, asarray([], moved.backend, dtype=dtype).dtype
+        xp, native = moved.backend.xp, native_dtype(moved.backend, dtype)
         kinds = ["complex floating", *([] if is_complex(xp, moved.dtype) else ["real floating"])]
         if not xp.isdtype(native, tuple(kinds)):
             raise TypeError(f"dtype must be {' or '.join(kinds)} to hold this model, got {dtype}")
@@ -132,7 +132,7 @@ class MultilinearModel(Model):
         return self._cast(first.dtype)._mttkrp_with([*others[:mode], None, *others[mode:]], mode)
 
 
-def model_arrays(values: Sequence[Any], name: str) -> list[Array]:
+def model_arrays(values: Sequence[Any], name: str) -> Sequence[Array]:
     """The arrays of a model in one floating type. Half precision is kept if all have it."""
     backend, arrays = as_floats(values, name)
     if arrays[0] is not values[0]:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from nmode import checks
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import adjoint, permute_modes
@@ -54,13 +56,20 @@ class TuckerTensor(MultilinearModel):
         self._hold(core, factors, info, mode_names, mode_labels)
 
     def _hold(self, coefficients: Array, factors: Sequence[Any], *notes: Any) -> None:
-        info, *labels = notes
+        info, names, labels = notes
         shape, batch_dims = list(coefficients.shape), coefficients.ndim - len(factors)
         for axis, factor in enumerate(factors, start=batch_dims):
             if factor is not None:
                 shape[axis] = factor.shape[-2]
-        fields = {"core": coefficients, "factors": tuple(factors), "info": info}
-        self._freeze(shape, *labels, batch_dims=batch_dims, **fields)
+        self._freeze(
+            shape,
+            names,
+            labels,
+            core=coefficients,
+            factors=tuple(factors),
+            batch_dims=batch_dims,
+            info=info,
+        )
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -96,8 +105,9 @@ class TuckerTensor(MultilinearModel):
         for mode, matrix in enumerate(matrices):
             if matrix is not None:
                 square = (*self.shape[: self.batch_dims], self.ranks[mode], self.ranks[mode])
-                matrices[mode] = _checked_basis(backend, matrix, square, mode)
-                inverse = backend.xp.linalg.inv(matrices[mode])
+                inverse = _checked_inverse(backend, matrix, square, f"matrices[{mode}]")
+                if factors[mode] is None:
+                    inverse = backend.xp.broadcast_to(inverse, square)
                 factors[mode] = _product(backend.xp, factors[mode], inverse)
         return self._of(multiply_modes(backend, core, matrices), factors, *self._notes)
 
@@ -222,15 +232,23 @@ def _check_shapes(core: tuple[int, ...], factors: Sequence[Array | None]) -> Non
             )
 
 
-def _checked_basis(backend: Backend, matrix: Array, shape: tuple[int, ...], mode: int) -> Array:
-    """An invertible matrix for each model of a batch."""
+def _checked_inverse(backend: Backend, matrix: Array, shape: tuple[int, ...], name: str) -> Array:
+    """The inverse of one matrix, or of one for each model of a batch."""
     xp = backend.xp
     if tuple(matrix.shape) not in (shape, shape[-2:]):
-        raise ValueError(f"matrices[{mode}] must have shape {shape}, got {tuple(matrix.shape)}")
-    if not backend.is_traced(matrix):
-        # The scale of a row does not matter: it only moves between the core and the factor.
-        rows = backend.detach(matrix) / peak(backend, matrix, (-1,))
-        finite = bool(xp.all(xp.isfinite(rows)))
-        if not finite or bool(xp.any(xp.linalg.matrix_rank(rows) < shape[-1])):
-            raise ValueError(f"matrices[{mode}] must be finite and invertible, but is singular")
-    return xp.broadcast_to(matrix, shape)
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(matrix.shape)}")
+    singular = ValueError(f"{name} must be finite and invertible, but is singular")
+    try:
+        inverse = backend.inverse(matrix)
+    except np.linalg.LinAlgError:
+        raise singular from None
+    if backend.is_traced(matrix):
+        return inverse
+    # A condition number that the scales of rows and columns do not change. The second test is
+    # for libraries whose failed factorization gives finite values.
+    terms = matrix * inverse.mT
+    condition, traces = xp.max(xp.abs(terms)), xp.abs(xp.sum(terms))
+    limit, rows = 0.01 / float(xp.finfo(matrix.dtype).eps), math.prod(matrix.shape[:-1])
+    if not (backend.to_float(condition) < limit and abs(backend.to_float(traces) - rows) < 0.5):
+        raise singular
+    return inverse
