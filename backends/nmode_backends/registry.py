@@ -147,6 +147,8 @@ def common_backend(arrays: Sequence[Any]) -> tuple[Backend, list[Array]]:
 
 def _read(x: Any) -> np.ndarray:
     """The values of nested lists, a number, or anything else that NumPy can read."""
+    if isinstance(x, list | tuple):
+        return np.asarray(x)
     if hasattr(x, "to_dense") or hasattr(x, "toarray"):
         raise TypeError(f"got a {type(x).__name__} where a dense array is needed; make it dense")
     values = np.asarray(x)

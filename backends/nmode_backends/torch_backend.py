@@ -37,7 +37,7 @@ class TorchBackend(Backend):
 
     def from_numpy(self, x: np.ndarray, device: Device = None, dtype: DType = None) -> Array:
         # torch cannot share memory that is read-only or has negative strides.
-        if not x.flags.writeable or any(step < 0 for step in x.strides):
+        if torch.compiler.is_compiling() or not x.flags.writeable or min((0, *x.strides)) < 0:
             x = x.copy()
         return torch.as_tensor(x, device=device, dtype=dtype)
 

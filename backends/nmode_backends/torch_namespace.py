@@ -43,7 +43,9 @@ def _reshape(x: Array, shape: Any, copy: bool | None = None) -> Array:
 XP = with_functions(
     compat,
     matmul=_matmul,
+    moveaxis=lambda x, source, destination: torch.movedim(x, source, destination),  # for vmap
     reshape=_reshape,
     squeeze=lambda x, axis: torch.squeeze(x, axis),
+    unstack=lambda x, axis=0: torch.unbind(x, axis),
     vecdot=_vecdot,
 )

@@ -1,7 +1,10 @@
 """Diagonal and symmetric tensors."""
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
+from operator import and_
 from typing import Any
 
 from nmode import checks
@@ -82,7 +85,7 @@ def symmetrize(x: Array, modes: Sequence[int] | None = None) -> Array:
 def is_symmetric(x: Array, modes: Sequence[int] | None = None) -> bool:
     """Return whether no permutation of `modes`, by default all, changes `x`.
 
-    Floating entries may differ by rounding: 32 eps of the largest one.
+    Floating entries may differ by rounding: 32 eps of the largest finite one. NaN matches NaN.
 
     Example:
         >>> import numpy as np, nmode
@@ -96,12 +99,23 @@ def is_symmetric(x: Array, modes: Sequence[int] | None = None) -> bool:
         return False
     if len(chosen) < 2 or 0 in x.shape:
         return True
-    swaps = [_swapped(xp, x, a, b) for a, b in pairwise(chosen)]
+    swaps = list(pairwise(chosen))  # those of neighbours generate all permutations
     if xp.isdtype(x.dtype, ("bool", "integral")):
-        return _truth(backend, xp.all(xp.stack([xp.all(x == y) for y in swaps])))
+        return _truth(backend, _all(xp, [x == _swapped(xp, x, *swap) for swap in swaps]))
+    verdicts, largest = [], xp.max(xp.abs(x))
+    if backend.is_traced(x) or not math.isfinite(backend.to_float(largest)):
+        for part in (xp.isnan(x), xp.where(xp.isinf(x), x, 0)):
+            verdicts += [part == _swapped(xp, part, *swap) for swap in swaps]
+        x = xp.where(xp.isfinite(x), x, 0)
+        largest = xp.max(xp.abs(x))
     eps = float(xp.finfo(working_dtype(backend, x.dtype, x.device)).eps)
-    gap = xp.max(xp.stack([xp.max(xp.abs(x - y)) for y in swaps]))
-    return _truth(backend, gap <= _ROUNDING * eps * xp.max(xp.abs(x)))
+    for swap in swaps:
+        verdicts.append(xp.max(xp.abs(x - _swapped(xp, x, *swap))) <= _ROUNDING * eps * largest)
+    return _truth(backend, _all(xp, verdicts))
+
+
+def _all(xp: Any, verdicts: Sequence[Array]) -> Array:
+    return reduce(and_, [xp.all(verdict) for verdict in verdicts])
 
 
 def _chosen(x: Array, modes: Any) -> tuple[int, ...]:

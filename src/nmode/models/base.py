@@ -17,7 +17,7 @@ from nmode.models.indexing import basic_index, checked_coords
 from nmode.models.labels import checked_labels
 from nmode.models.lazy import dask_array
 from nmode.models.measurable import Measurable
-from nmode_backends import Array, Backend, Device, DType, asarray, backend_of
+from nmode_backends import Array, Backend, Device, DType, asarray, backend_of, common_backend
 
 
 class Model(Measurable):
@@ -153,6 +153,8 @@ class Model(Measurable):
             array([4., 6.])
         """
         backend = self.backend
+        if isinstance(coords, list | tuple) and backend.is_traced(self._first_array):
+            coords = common_backend([self._first_array, *coords])[1][1:]  # NumPy is not traced
         xp, coords = backend.xp, checked_coords(coords, self.shape, backend, self.device)
         count = math.prod(coords.shape[1:])
         flat = xp.reshape(coords, (self.ndim, count))
