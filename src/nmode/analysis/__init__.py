@@ -6,6 +6,7 @@ from nmode.analysis.kruskal import k_rank
 from nmode.analysis.matching import FactorMatch, factor_match
 from nmode.analysis.multilinear import max_rank_bound, multilinear_rank
 from nmode.analysis.selection import RankRow, RankSelection, select_rank
+from nmode.analysis.symmetric import symmetric_cp
 from nmode.analysis.tensor_rank import RankEstimate, estimate_rank, typical_ranks
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "multilinear_rank",
     "select_rank",
     "slice_diagnostics",
+    "symmetric_cp",
     "typical_ranks",
     "uniqueness",
 ]

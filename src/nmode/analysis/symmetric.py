@@ -1,0 +1,152 @@
+"""`symmetric_cp`: a CP model with the same factor in every mode."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nmode import checks
+from nmode.algebra.arrays import is_complex, nonzero_or_one
+from nmode.analysis.exact_fits import gaussian
+from nmode.analysis.symmetric_steps import Point, SymmetricSteps
+from nmode.cp.degeneracy import warn_if_degenerate
+from nmode.cp.fit import Fit, Plan
+from nmode.cp.result import normalized
+from nmode.cp.starts import random_factors
+from nmode.driver import Observers, Record, Stopping, iterate, read, warn_if_unfinished
+from nmode.models.cp import CPTensor
+from nmode.operands.base import Operand
+from nmode.operands.intake import take_in
+from nmode.progress import Progress
+from nmode_backends import Array
+
+# The unconstrained fit is only a start.
+_START_TOL, _START_SWEEPS = 1e-4, 500
+
+
+def symmetric_cp(
+    x: Any,
+    rank: int,
+    *,
+    starts: int = 3,
+    seed: checks.Seed = 0,
+    tol: float | None = None,
+    max_iter: int = 1000,
+    mask: Any = None,
+    progress: bool | None = None,
+) -> CPTensor:
+    """Fit Σ_r w_r a_r ∘ a_r ∘ … ∘ a_r to a symmetric tensor.
+
+    The least rank with an exact fit to a complex `x` is its symmetric rank. An ordinary CP fit
+    gives the start, from which Gauss-Newton steps move the one factor. No gradient is recorded.
+
+    Args:
+        x: A dense, sparse or labelled tensor that no permutation of its modes changes. NaN marks
+            a hole; the holes need not be symmetric.
+        rank: The number of components.
+        starts: How many starts to run; the best is returned.
+        seed: Fixes the starts.
+        tol: As in `cp_als`.
+        max_iter: The most steps.
+        mask: True where `x` is observed.
+        progress: Show a bar; by default after two seconds, in a terminal or notebook.
+
+    Returns:
+        A model whose factors are all equal, with unit columns and weights of descending size. They
+        are non-negative unless `x` is real and of even order, where no column can take a sign.
+
+    Warns:
+        ConvergenceWarning: If `max_iter` ended the fit.
+        DegeneracyWarning: If components diverge and cancel.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> a, b = np.array([0.6, 0.8]), np.array([1.0, 0.0])
+        >>> model = nmode.symmetric_cp(3 * nmode.outer([a] * 4) - nmode.outer([b] * 4), 2)
+        >>> model.weights.round(6), model.factors[0][:, 0].round(6)
+        (array([ 3., -1.]), array([0.6, 0.8]))
+    """
+    rank, starts = checks.integer(rank, "rank", 1), checks.integer(starts, "starts", 1)
+    rng = checks.generator(seed)
+    with Progress("symmetric_cp", None, progress) as bar:
+        intake = take_in(x, bar, mask)
+        operand = intake.operand
+        checks.dense_size((starts, max(*operand.shape, rank), rank), "the factors")
+        stopping = Stopping.checked(tol, max_iter, operand.eps**0.5, operand.eps)
+        with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
+            _check_symmetric(operand, rng)
+            point, record = _run_starts(operand, Plan(rank, stopping, rng, starts=starts), bar)
+            errors = np.sqrt(read([point.squared_error])[0])
+            best = int(errors.argmin())
+            info = record.info(errors, np.array(best), missing=operand.missing, starts=len(errors))
+            weights, factor = _in_normal_form(operand, point.weights[best, :, 0], point.rows[best, ...])
+            model = CPTensor(weights, [factor] * len(operand.shape), info=info, **intake.labels._asdict())
+            warn_if_unfinished("symmetric_cp", info, stopping, record)
+            warn_if_degenerate(model)
+    return model
+
+
+def _run_starts(operand: Operand, plan: Plan, progress: Progress) -> tuple[Point, Record]:
+    """Fit without the constraint, then with it. Each stage ends once any start is exact."""
+
+    def has_exact(record: Record) -> bool:
+        return bool(np.any(record.converged & (record.errors < 100 * operand.eps)))
+
+    rough = Stopping(_START_TOL, _START_SWEEPS, plan.stopping.floor)
+    fit = Fit(operand, replace(plan, stopping=rough), progress)
+    free = fit.run(lambda runs: has_exact(runs.record))
+    rows = _shared_rows(operand, normalized(fit, free.factors)[1], plan.rng)
+    record = Record(rows.shape[0])
+    observers = Observers(progress, lambda _: has_exact(record))
+    return Point(*iterate(SymmetricSteps(fit.problem, rows), plan.stopping, record, observers)), record
+
+
+def _check_symmetric(operand: Operand, rng: np.random.Generator) -> None:
+    """Contract with random vectors: a symmetric tensor does not see which goes to which mode."""
+    if len(set(operand.shape)) > 1:
+        raise ValueError(f"x must have one size in every mode, got shape {operand.shape}")
+    if operand.missing:
+        return
+    xp, ndim = operand.xp, len(operand.shape)
+    vectors = random_factors(operand, 4, rng)
+    # A swap and a rotation generate all permutations.
+    orders = [range(ndim), [1, 0, *range(2, ndim)], [*range(1, ndim), 0]]
+    values = []
+    for order in orders:
+        permuted = [vectors[n] for n in order]
+        values.append(xp.vecdot(permuted[0], next(operand.mttkrps(permuted, [0]))))
+    size, *changes = read([xp.abs(values[0]), *(xp.abs(v - values[0]) for v in values[1:])]).sum(axis=1)
+    if max(changes) > operand.eps**0.5 * size:
+        raise ValueError(
+            "x must be symmetric, but permuting its modes changes it; pass nmode.symmetrize(x), "
+            "which has the same best symmetric model, or use cp_als"
+        )
+
+
+def _shared_rows(operand: Operand, factors: Sequence[Array], rng: np.random.Generator) -> Array:
+    """The first factor's columns as rows (starts, R, I), shaken as far as the last one's differ."""
+    xp = operand.xp
+    first, last = (xp.reshape(factors[n].mT, (-1, *factors[n].mT.shape[-2:])) for n in (0, -1))
+    gaps = xp.abs(1 - xp.abs(xp.vecdot(first, last)))[..., None] / first.shape[-1] ** 0.5
+    return first + gaps * gaussian(operand.backend, rng, first.shape, first)
+
+
+def _in_normal_form(operand: Operand, weights: Array, rows: Array) -> tuple[Array, Array]:
+    """Make each row's largest entry positive, then move the weight's phase to it if that can be."""
+    xp, ndim = operand.xp, len(operand.shape)
+
+    def phases(values: Array) -> Array:
+        values = nonzero_or_one(xp, values)
+        return values / xp.abs(values)
+
+    largest = xp.argmax(xp.abs(rows), axis=-1, keepdims=True)
+    turns = 1 / phases(xp.take_along_axis(rows, largest, axis=-1)[:, 0])
+    weights = weights / turns**ndim
+    if is_complex(xp, rows.dtype):
+        turns, weights = turns * phases(weights) ** (1 / ndim), xp.abs(weights)
+    elif ndim % 2:
+        turns, weights = turns * phases(weights), xp.abs(weights)
+    order = xp.argsort(-xp.abs(weights))
+    weights = weights * xp.astype(operand.scale, weights.dtype)
+    return xp.take(weights, order), xp.take(rows * turns[:, None], order, axis=0).mT
