@@ -126,7 +126,7 @@ class Backend:
         total = self.xp.vecdot(x, x)
         return self.xp.real(total) if self.xp.isdtype(x.dtype, "complex floating") else total
 
-    # Linear algebra. Callers regularize, so that no factorization needs a check or a sync.
+    # Linear algebra. A singular item gives useless values, not an error, so there is no sync.
 
     def inverse(self, matrices: Array) -> Array:
         """Invert a stack of positive definite matrices."""

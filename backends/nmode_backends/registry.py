@@ -189,6 +189,6 @@ def native_dtype(backend: Backend, dtype: Any) -> DType:
     if isinstance(dtype, np.dtype | type):
         dtype = np.dtype(dtype).name
     native = getattr(backend.xp, dtype, None) if isinstance(dtype, str) else dtype
-    if not isinstance(native, type(backend.xp.float32)):
+    if not isinstance(native, np.dtype | type | type(backend.xp.float32)):
         raise TypeError(f"dtype {dtype!r} is not a type of {backend.name}; try 'float32'")
     return native

@@ -45,6 +45,7 @@ XP = with_functions(
     matmul=_matmul,
     moveaxis=lambda x, source, destination: torch.movedim(x, source, destination),  # for vmap
     reshape=_reshape,
+    sign=lambda x: torch.where(x.isnan(), x, x.sgn()),  # without a mask, which would sync
     squeeze=lambda x, axis: torch.squeeze(x, axis),
     unstack=lambda x, axis=0: torch.unbind(x, axis),
     vecdot=_vecdot,

@@ -54,7 +54,9 @@ def inner(x: Any, y: Any) -> Array:
     """
     backend = ready_backend((x, y))
     if backend is None:
-        x, y = _tensor(x), _tensor(aligned(y, x, "y"))
+        # Labelled data is brought to the order of the other tensor; a model cannot be.
+        x, y = (aligned(x, y, "x"), y) if hasattr(y, "factors") else (x, aligned(y, x, "y"))
+        x, y = _tensor(x), _tensor(y)
         if isinstance(x, Measurable) or isinstance(y, Measurable):
             return _mixed_inner(x, y)
         backend, (x, y) = as_floats((x, y), "x and y")

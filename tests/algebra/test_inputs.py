@@ -74,7 +74,9 @@ def test_empty_modes_give_empty_sums(on):
 
 def test_none_skips_a_mode(on, rng):
     x, u = normal(rng, (3, 4, 2)), normal(rng, (5, 4))
-    on.assert_close(nmode.multi_mode_product(on(x), (None, on(u), None)), reference_product(x, u, 1))
+    on.assert_close(
+        nmode.multi_mode_product(on(x), (None, on(u), None)), reference_product(x, u, 1)
+    )
 
 
 def test_an_image_is_multiplied_in_blocks_that_keep_nan_to_its_fiber(on, rng):

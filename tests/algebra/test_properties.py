@@ -76,7 +76,9 @@ def test_measures(on, x, data):
     on.assert_close(result, reference_mttkrp(x, factors, mode), 10 * rtol(x))
 
 
-@given(st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=3), min_size=1, max_size=3), st.data())
+@given(
+    st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=3), min_size=1, max_size=3), st.data()
+)
 def test_kronecker(on, shapes, data):
     given = [data.draw(arrays(shape)) for shape in shapes]
     on.assert_close(nmode.kronecker([on(x) for x in given]), reduce(np.kron, given), rtol(*given))

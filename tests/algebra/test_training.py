@@ -128,7 +128,9 @@ def test_the_first_call_of_a_process_can_be_compiled():
         "import torch, nmode; x = torch.ones(4, 4);"
         "assert torch.compile(nmode.norm, fullgraph=True, backend='eager')(x) == 4"
     )
-    subprocess.run([sys.executable, "-c", f"import sys; sys.path[:] = {sys.path}; {code}"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path}; {code}"], check=True
+    )
 
 
 def test_a_trainable_matrix_does_not_copy_the_tensor(on_torch, rng):

@@ -61,6 +61,8 @@ def working_dtype(backend: Backend, dtype: DType, device: Device, name: str = "x
 def moved_to(x: Any, backend: Backend, device: Device) -> Array:
     """Return a start, mask or model's array beside the data. Only NumPy's are moved."""
     source = find_backend(x)
+    if source is backend and x.device == device:
+        return backend.adopt(x)
     if source is None or source.name == "numpy":
         return asarray(x, backend, device=device)
     return common_backend([backend.xp.empty(0, device=device), x])[1][1]

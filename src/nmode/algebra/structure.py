@@ -51,7 +51,7 @@ def is_diagonal(x: Array) -> bool:
     """
     backend, x = adopt(x)
     xp = backend.xp
-    positions = xp.arange(min(x.shape, default=0), device=x.device)
+    positions = xp.arange(min(x.shape) if x.ndim else 0, device=x.device)
     diagonal = x[(positions,) * x.ndim]
     return _truth(backend, xp.count_nonzero(x != 0) == xp.count_nonzero(diagonal))
 
@@ -72,9 +72,7 @@ def symmetrize(x: Array, modes: Sequence[int] | None = None) -> Array:
     backend, (x,) = as_floats((x,), "x")
     chosen = _chosen(x, modes)
     if not _same_size(x, chosen):
-        raise ValueError(
-            f"modes {chosen} of x must have the same size, got shape {tuple(x.shape)}"
-        )
+        raise ValueError(f"modes {chosen} of x must have the same size, got shape {tuple(x.shape)}")
     # A tensor symmetric in k modes needs only k swaps to become symmetric in one more.
     for count, mode in enumerate(chosen[1:], start=1):
         share = x / (count + 1)

@@ -46,7 +46,9 @@ class Model(Measurable):
     ) -> None:
         if mode_names is not None or mode_labels is not None:
             mode_names, mode_labels = checked_labels(mode_names, mode_labels, shape)
-        vars(self).update(fields, shape=tuple(shape), mode_names=mode_names, mode_labels=mode_labels)
+        vars(self).update(
+            fields, shape=tuple(shape), mode_names=mode_names, mode_labels=mode_labels
+        )
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; build a new one")
@@ -118,7 +120,9 @@ class Model(Measurable):
         checks.dense_size(self.shape, "the dense tensor")
         return self._dense()
 
-    def to(self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None) -> Self:
+    def to(
+        self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None
+    ) -> Self:
         """Return the model on another backend or device, or in another type.
 
         The arguments are those of `nmode.asarray`.

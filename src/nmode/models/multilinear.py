@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from nmode.algebra.arrays import is_complex, is_double, real
 from nmode.algebra.norms import in_range, safe_root, wide_dtype
 from nmode.models.base import Model, fit_rows
 from nmode.models.info import FitInfo
-from nmode.models.labels import aligned, mode_index
+from nmode.models.labels import aligned_with_mask, mode_index
 from nmode_backends import Array, Backend, Device, DType, common_backend, native_dtype
 
 
@@ -49,6 +49,26 @@ class MultilinearModel(Model):
         model._hold(coefficients, factors, *(notes or (None, None, None)))
         return model
 
+    @classmethod
+    def _deferred(cls, info: FitInfo, build: Callable[[], Self]) -> Self:
+        """A model that is built only if more than its `info` is read, as few callbacks do."""
+        model = object.__new__(cls)
+        vars(model).update(info=info, _build=build)
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = vars(self)
+        if (build := fields.get("_build")) is not None:
+            fields.update(vars(build()), info=fields["info"])
+            fields.pop("_build", None)
+        return fields
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            self.__getstate__()
+            return object.__getattribute__(self, name)
+
     def _map(self, function: Callable[[Array], Array]) -> Self:
         factors = [None if factor is None else function(factor) for factor in self.factors]
         return self._of(function(self._first_array), factors, *self._notes)
@@ -57,7 +77,9 @@ class MultilinearModel(Model):
         xp = self.backend.xp
         return self if self.dtype == dtype else self._map(lambda array: xp.astype(array, dtype))
 
-    def to(self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None) -> Self:
+    def to(
+        self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None
+    ) -> Self:
         """Return the model on another backend or device, or in another floating type.
 
         Example:
@@ -100,7 +122,8 @@ class MultilinearModel(Model):
             mask: True where `x_new` is observed.
         """
         index = mode_index(self, mode)
-        return fit_rows(self, aligned(x_new, self, "x_new", self.batch_dims + index), index, mask)
+        x_new, mask = aligned_with_mask(x_new, mask, self, "x_new", self.batch_dims + index)
+        return fit_rows(self, x_new, index, mask)
 
     def _norm(self) -> Array:
         # Gram matrices lose half the digits where components cancel, so they get the widest type.

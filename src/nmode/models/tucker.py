@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
-
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import adjoint, permute_modes
+from nmode.algebra.arrays import adjoint, moved_to, permute_modes
 from nmode.algebra.contraction import dense_mttkrp
 from nmode.algebra.norms import dot, peak
 from nmode.algebra.products import multiply_modes
@@ -100,7 +98,11 @@ class TuckerTensor(MultilinearModel):
                 f"matrices must have an item for each of the {len(self.factors)} modes, "
                 f"got {len(matrices)}; skip a mode with None"
             )
-        core, *given = as_floats([self.core, *_present(matrices)], "matrices")[1]
+        given = [
+            matrix if isinstance(matrix, list) else moved_to(matrix, backend, self.device)
+            for matrix in _present(matrices)
+        ]
+        core, *given = as_floats([self.core, *given], "matrices")[1]
         matrices, factors = _placed(given, matrices), list(self._cast(core.dtype).factors)
         for mode, matrix in enumerate(matrices):
             if matrix is not None:
@@ -237,11 +239,7 @@ def _checked_inverse(backend: Backend, matrix: Array, shape: tuple[int, ...], na
     xp = backend.xp
     if tuple(matrix.shape) not in (shape, shape[-2:]):
         raise ValueError(f"{name} must have shape {shape}, got {tuple(matrix.shape)}")
-    singular = ValueError(f"{name} must be finite and invertible, but is singular")
-    try:
-        inverse = backend.inverse(matrix)
-    except np.linalg.LinAlgError:
-        raise singular from None
+    inverse = backend.inverse(matrix)
     if backend.is_traced(matrix):
         return inverse
     # A condition number that the scales of rows and columns do not change. The second test is
@@ -250,5 +248,5 @@ def _checked_inverse(backend: Backend, matrix: Array, shape: tuple[int, ...], na
     condition, traces = xp.max(xp.abs(terms)), xp.abs(xp.sum(terms))
     limit, rows = 0.01 / float(xp.finfo(matrix.dtype).eps), math.prod(matrix.shape[:-1])
     if not (backend.to_float(condition) < limit and abs(backend.to_float(traces) - rows) < 0.5):
-        raise singular
+        raise ValueError(f"{name} must be finite and invertible, but is singular")
     return inverse
