@@ -32,7 +32,7 @@ def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
         return None
     choices = [widths for spare in _SPARE if (widths := _widths(operand, ranks, spare))]
     if not choices:
-        return None
+        return _with_stand_ins(operand, ranks)
     held = operand.holdable_modes(choices[-1])[:2]
     if len(held) < 2:
         return _all_at_once(operand, _random_bases(operand, choices[0]))
@@ -117,6 +117,21 @@ def _all_at_once(operand: Operand, bases: Bases) -> Fit:
             bases[mode] = singular_vectors(part, mode, widths[mode])
     core = _tangent_core(operand, sketches, earlier, bases)
     return Fit(core if _is_nearly_exact(operand, core) else operand.project(bases), bases)
+
+
+def _with_stand_ins(operand: Operand, ranks: Ranks) -> Fit | None:
+    """Sketch even the modes that stay whole, if that makes room, and leaves enough columns."""
+    largest = max(rank or 0 for rank in ranks)
+    widths = _widths(operand, [rank or largest for rank in ranks], _SPARE[0])
+    if widths is None or len(ranks) < 3:
+        return None
+    probes, modes = _random_bases(operand, widths), [n for n, rank in enumerate(ranks) if rank]
+    sketches = operand.project_each([without(probes, mode) for mode in modes])
+    bases: Bases = [None] * len(ranks)
+    for mode, sketch in zip(modes, sketches, strict=True):
+        part = DenseOperand.part_of(operand, sketch)
+        bases[mode] = singular_vectors(part, mode, ranks[mode] or 0)
+    return Fit(operand.project(bases), bases)
 
 
 def _is_nearly_exact(operand: Operand, core: Array) -> bool:

@@ -105,14 +105,15 @@ def dask_blocks(arrays: Sequence[Any], whole: int | None = None) -> DaskBlocks:
     blocks = list(zip(grid(x.chunks), keys, strict=True))
     blocks = [block for block in blocks if math.prod(extent(block[0]))] or blocks[:1]
     get = get_scheduler(collections=[x])
-    bundles = partial(_bundles, blocks, _client_of(get))
+    client = _client_of(get)
+    bundles = partial(_bundles, blocks, client, client.futures_of(x) if client else [])
     return DaskBlocks([region for region, _ in blocks], graph, bundles, get)
 
 
-def _bundles(blocks: list[tuple[Region, Any]], client: Any) -> list[Bundle]:
+def _bundles(blocks: list[tuple[Region, Any]], client: Any, futures: list[Any]) -> list[Bundle]:
     """Persisted blocks on one worker share tasks, since a task can cost more than its work."""
-    homes = client.sync(client.scheduler.who_has, keys=[keys[0] for _, keys in blocks]) if client else {}
-    threads = client.nthreads() if any(homes.values()) else {}
+    homes = client.who_has(futures) if futures else {}
+    threads = client.nthreads() if futures else {}
     neighbors: dict[Any, list[Any]] = {}
     for region, keys in blocks:
         neighbors.setdefault(min(homes.get(keys[0]) or [keys[0]]), []).append((region, keys))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.algebra.arrays import conj
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
@@ -54,6 +55,10 @@ class ChunkedOperand(Operand):
     def pass_cost(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def room(self) -> int:
+        return storage.HELD_ENTRIES
+
     def unobserved_slices(self) -> Sequence[np.ndarray]:
         seen = self._passes.survey().seen
         return [~slices for slices in assembled(np, seen)] if self.missing else []
@@ -84,10 +89,26 @@ class ChunkedOperand(Operand):
         self._projections = Projections(self._passes)
 
     def gram(self, mode: int, basis: Array | None = None) -> Array:
+        if basis is not None and (rows := self._rows(mode, basis)) is not None:
+            return DenseOperand.part_of(self, rows).gram(mode)
         return self._total(lambda region: methodcaller("gram", mode, basis), whole=mode)
 
     def gram_product(self, mode: int, vectors: Array) -> Array:
-        return self._total(lambda region: methodcaller("gram_product", mode, vectors), whole=mode)
+        rows = self._rows(mode, vectors)
+        if rows is None:
+            return self._total(lambda at: methodcaller("gram_product", mode, vectors), whole=mode)
+
+        def job(region: Region) -> Any:
+            facing = (*region[:mode], slice(None), *region[mode + 1 :])
+            return partial(_times_adjoint, rows[facing], mode)
+
+        return self._passes.add_up(self._job(job), [[mode, None]])[0]
+
+    def _rows(self, mode: int, basis: Array) -> Array | None:
+        """basis^H @ X_(mode) as a tensor, if there is room. That spares cutting new blocks."""
+        if self.pass_cost // self.shape[mode] * basis.shape[-1] > self.room:
+            return None
+        return self.project_each([[basis if n == mode else None for n in range(len(self.shape))]])[0]
 
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
         return self._total(lambda region: methodcaller("squared_residual", _part(model, region)))
@@ -133,6 +154,12 @@ def _part(model: Any, region: Region) -> Any:
 
 def _listed(function: Callable[[DenseOperand], Array], block: DenseOperand) -> list[Array]:
     return [function(block)]
+
+
+def _times_adjoint(rows: Array, mode: int, block: DenseOperand) -> list[Array]:
+    xp, others = block.xp, [n for n in range(rows.ndim) if n != mode]
+    x = block.project([None] * rows.ndim)
+    return [xp.tensordot(x, conj(xp, rows), axes=(others, others))]
 
 
 def _on_residual(model: TuckerTensor, function: Callable[..., Any], block: DenseOperand) -> Any:

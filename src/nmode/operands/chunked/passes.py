@@ -7,15 +7,9 @@ from operator import itemgetter
 from typing import Any, cast
 
 from nmode.algebra.arrays import working_dtype
+from nmode.operands.chunked import storage
 from nmode.operands.chunked.blocks import Blocks, Job, Region, extent
 from nmode.operands.chunked.reading import Reader, Survey
-from nmode.operands.chunked.storage import (
-    HELD_ENTRIES,
-    VIEWED_ENTRIES,
-    blocks_of,
-    empty_block,
-    is_viewable,
-)
 from nmode.operands.chunked.tiles import Layout, assembled, tiled
 from nmode.operands.dense import DenseOperand
 from nmode.progress import Progress
@@ -35,12 +29,12 @@ class Passes:
     """
 
     def __init__(self, arrays: Sequence[Any], progress: Progress) -> None:
-        empty = empty_block(arrays[0])
+        empty = storage.empty_block(arrays[0])
         backend = backend_of(empty)
         dtype = working_dtype(backend, empty.dtype, empty.device)
         self.xp, self.like = backend.xp, backend.xp.empty(0, dtype=dtype, device=empty.device)
-        self._blocks = blocks_of(arrays)
-        self._room = HELD_ENTRIES * self._blocks.processes
+        self._blocks = storage.blocks_of(arrays)
+        self._room = storage.HELD_ENTRIES * self._blocks.processes
         self._arrays, self._progress, self._count = arrays, progress, 0
         self._reader = Reader(self.like)
         self._survey: Survey | None = None
@@ -63,7 +57,7 @@ class Passes:
         """The results of one pass, whose blocks all span the mode `whole`."""
         self.survey()
         blocks = (
-            self._blocks if whole is None else blocks_of(self._arrays, HELD_ENTRIES // 2, whole)
+            self._blocks if whole is None else storage.blocks_of(self._arrays, storage.HELD_ENTRIES // 2, whole)
         )
         return self.finish(blocks, self._next_pass(job), layouts)
 
@@ -101,8 +95,8 @@ class Passes:
         unchecked = not survey.missing and largest**-0.35 < survey.norm < largest**0.35
         self._survey = survey
         self._reader = Reader(self.like, survey.norm or 1.0, survey.order, unchecked)
-        if unchecked and is_viewable(x, self.like.dtype):
-            self._blocks = blocks_of([x], VIEWED_ENTRIES)
+        if unchecked and storage.is_viewable(x, self.like.dtype):
+            self._blocks = storage.blocks_of([x], storage.VIEWED_ENTRIES)
 
 
 def _on_operand(reader: Reader, region: Region, function: Function, pieces: Any) -> list[Any]:
