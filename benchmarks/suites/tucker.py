@@ -1,8 +1,5 @@
 """HOSVD and HOOI: the whole default call against each peer's quickest way to the same error."""
 
-import contextlib
-import io
-import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -96,7 +93,9 @@ def tensor(bench: Bench, case: Case) -> Any:
     return bench.backend.xp.permute_dims(x, tuple(range(x.ndim))[flip])
 
 
-def compared(bench: Bench, name: str, call: Callable[[], Any], peers: "Peers", target: float) -> Row:
+def compared(
+    bench: Bench, name: str, call: Callable[[], Any], peers: "Peers", target: float
+) -> Row:
     """Time our call, and the peers to its error."""
     seconds, model = bench.time(call)
     error = peers.error(model.core, model.factors)
@@ -140,7 +139,8 @@ class Peers:
             starts |= {"SVD": {}}
         return {
             f"TensorLy on {library}, {name}": [
-                partial(fit, sweeps, **options) for sweeps in (0,) * ("init" not in options) + SWEEPS
+                partial(fit, sweeps, **options)
+                for sweeps in (0,) * ("init" not in options) + SWEEPS
             ]
             for name, options in starts.items()
         }
@@ -160,7 +160,10 @@ class Peers:
 
         if max(data.shape) > 5000:  # it forms the Gram matrix of every mode
             return {}
-        return {"pyttb, tucker_als": [partial(fit, n) for n in SWEEPS], "pyttb, hosvd": [partial(fit, 0)]}
+        return {
+            "pyttb, tucker_als": [partial(fit, n) for n in SWEEPS],
+            "pyttb, hosvd": [partial(fit, 0)],
+        }
 
     def error(self, core: Any, factors: Any) -> float:
         """The error of any library's model, from its dense reconstruction."""
@@ -197,4 +200,66 @@ class Peers:
             yield self.timings[name, rung]
 
 
-EXTRAS: dict[str, Callable[[Bench, str], Iterator[Row]]] = {}
+def to_a_target(bench: Bench, name: str) -> Iterator[Row]:
+    """Peers are told the ranks that we had to find."""
+    if path := bench.data("dense/indian_pines.npz"):
+        x = bench.array(np.load(path)["X"].astype(np.float64))
+        call = partial(nmode.hooi, x, max_error=0.05)
+        yield compared(bench, name, call, Peers(bench, x, call().ranks), 1)
+
+
+def with_holes(bench: Bench, name: str) -> Iterator[Row]:
+    """40% of the entries are hidden."""
+    case = Case((60, 50, 40), (5, 5, 5))
+    x, observed = tensor(bench, case), np.random.default_rng(1).random(case.shape) > 0.4
+    x = x * bench.array(observed)
+    call = partial(nmode.hooi, x, case.ranks, mask=bench.array(observed))
+    yield compared(bench, name, call, Peers(bench, x, case.ranks, observed), 2)
+
+
+def batch(bench: Bench, name: str) -> Iterator[Row]:
+    """One call for many small tensors, against a loop of two TensorLy sweeps from the SVD."""
+    from tensorly.decomposition import tucker
+
+    count, looped = (10_000, 100) if bench.on_gpu else (256, 64)
+    x = tensor(bench, Case((count, 16, 16, 16), (16, 4, 4, 4)))
+    seconds, model = bench.time(lambda: nmode.hooi(x, 4, batch_dims=1))
+    bench.tensorly()
+    loop = bench.time(lambda: [tucker(item, [4] * 3, n_iter_max=2) for item in x[:looped]])[0]
+    peers = {"TensorLy loop": Timing(loop * count / looped)}
+    note = f"the loop is timed on {looped} of {count} tensors"
+    yield Row(name, Timing(seconds, float(np.mean(model.info.error))), peers, 2, note)
+
+
+def classic(bench: Bench, name: str) -> Iterator[Row]:
+    """The textbook HOSVD, which is TensorLy's start."""
+    from tensorly.decomposition import tucker
+
+    x = tensor(bench, Case((120, 100, 80), (10, 10, 10)))
+    bench.tensorly()
+    peer = bench.time(lambda: tucker(x, [10] * 3, n_iter_max=0))[0]
+    ours = bench.time(lambda: nmode.hosvd(x, 10, sequential=False))[0]
+    yield Row(name, Timing(ours), {"TensorLy": Timing(peer)}, 2)
+
+
+def transform(bench: Bench, name: str) -> Iterator[Row]:
+    """No peer has it, so the baseline is TensorLy's products and a pseudo-inverse."""
+    tensorly = bench.tensorly()
+    x = tensor(bench, Case((200, 150, 100), (10, 10, 10)))
+    model = nmode.hosvd(x, 10)
+
+    def baseline() -> Any:
+        y = tensorly.tenalg.multi_mode_dot(x, list(model.factors), skip=0, transpose=True)
+        return tensorly.unfold(y, 0) @ bench.backend.xp.linalg.pinv(tensorly.unfold(model.core, 0))
+
+    peers = {"TensorLy's multi_mode_dot and pinv": Timing(bench.time(baseline)[0])}
+    yield Row(name, Timing(bench.time(lambda: model.transform(x))[0]), peers)
+
+
+EXTRAS = {
+    "hooi Indian Pines max_error 0.05": to_a_target,
+    "hooi 60x50x40 ranks 5,5,5 with holes": with_holes,
+    "hooi batch of 16x16x16 ranks 4,4,4": batch,
+    "hosvd classic 120x100x80 ranks 10,10,10": classic,
+    "TuckerTensor.transform 200x150x100 ranks 10,10,10": transform,
+}

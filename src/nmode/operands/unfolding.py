@@ -45,7 +45,9 @@ class Unfolding:
         parts = self._blocks(_COLUMNS) if basis is None else self._projected(basis)
         grams = (xp.astype(z @ adjoint(xp, z), wide, copy=False) for z in parts)
         total = sum(grams, next(grams))
-        return total if basis is not None or self.gain is None else self._gained(self._gained(total))
+        return (
+            total if basis is not None or self.gain is None else self._gained(self._gained(total))
+        )
 
     def gram_product(self, vectors: Array) -> Array:
         """A @ (A^H @ vectors), with both products taken while a block is in cache."""
@@ -74,7 +76,11 @@ class Unfolding:
             return
         step = max(fewest, min(columns, self.columns // 12), 1)
         for cut in blocks((size,) if self.transposed else (left, right), step):
-            key = (..., cut[0], slice(None)) if self.transposed else (..., cut[0], slice(None), cut[1])
+            key = (
+                (..., cut[0], slice(None))
+                if self.transposed
+                else (..., cut[0], slice(None), cut[1])
+            )
             yield self._matrix(self.x[key])
 
     def _matrix(self, block: Array) -> Array:

@@ -8,6 +8,9 @@ from nmode.algebra.arrays import adjoint, real_dot
 from nmode.tucker.bases import eigenpairs, orthonormal
 from nmode_backends import Array, Backend
 
+# Vectors to ten digits. Residuals stall at rounding errors soon after.
+_FINEST = 1e-20
+
 
 def krylov_vectors(
     backend: Backend,
@@ -74,5 +77,6 @@ def _is_accurate(
     shortfall = np.sum(residuals**2 / np.where(gaps > 0, gaps, 1), axis=-1)
     captured = np.sum(squares[..., :rank], axis=-1)
     # Where little can be captured, as in very sparse data, the error alone would accept anything.
-    accurate: np.ndarray = shortfall <= accuracy * np.clip(1 - captured, 0, 30 * np.abs(captured))
+    squared_error = np.clip(1 - captured, 0, 30 * np.abs(captured))
+    accurate: np.ndarray = shortfall <= max(accuracy, _FINEST) * squared_error
     return accurate

@@ -7,28 +7,22 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.products import multiply_modes
 from nmode.driver import Observers, Record, State, Stopping, iterate, warn_if_unfinished
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.intake import Intake, take_in, warn_of_unobserved
 from nmode.progress import Progress
 from nmode.tucker import starts
-from nmode.tucker.bases import orthonormal, overlaps, random_columns
 from nmode.tucker.fit import Fit, noise_level, relative_errors, user_model
 from nmode.tucker.gradient import with_hooi_gradient
-from nmode.tucker.ranks import (
-    Ranks,
-    checked_ranks,
-    checked_target,
-    lowered,
-    trimmed_ranks,
-    warn_if_missed,
-)
+from nmode.tucker.ranks import Ranks, checked_target, warn_if_missed
 from nmode.tucker.subspaces import recompressed
 from nmode.tucker.sweeps import ImputingSweeps, Sweeps
 from nmode.tucker.target import Measured, searched
 from nmode.tucker.truncation import Hosvd
+from nmode.tucker.unobserved import with_zero_rows
+
+Callback = Callable[[TuckerTensor], Any]
 
 
 def hooi(
@@ -42,7 +36,7 @@ def hooi(
     max_iter: int = 200,
     mask: Any = None,
     batch_dims: int = 0,
-    callback: Callable[[TuckerTensor], Any] | None = None,
+    callback: Callback | None = None,
     progress: bool | None = None,
 ) -> TuckerTensor:
     """Fit a Tucker model by higher-order orthogonal iteration.
@@ -90,11 +84,11 @@ def hooi(
             run = _Run(intake, stopping, bar)
             given = starts.checked_model(init, intake)
             unit = given and starts.unit_model(operand, given)
-            bounds = _bounds(ranks, unit, operand.shape, target)
+            bounds = starts.checked_bounds(ranks, unit, operand.shape, target)
             if given and unit and max_iter == 0 and target is None:
                 return run.unchanged(given, unit)
             random = rng if given is None and init == "random" else None
-            for start in run.starts(bounds, target, unit, random):
+            for start in run.starts(bounds, target, unit or random):
                 model = run.model_from(start, callback)
                 if run.record.interrupted or target is None or np.max(model.info.error) <= target:
                     break
@@ -103,20 +97,6 @@ def hooi(
     if not run.record.interrupted:
         warn_if_missed(model.info.error, target, model.ranks)
     return model if intake.tracked is None else with_hooi_gradient(intake, model)
-
-
-def _bounds(ranks: Any, given: Fit | None, shape: tuple[int, ...], target: float | None) -> Ranks:
-    """The checked `ranks`, which a given start must have or, with a target, stay within."""
-    if given is None:
-        return checked_ranks(ranks, shape, target)
-    own = lowered(given.ranks, shape)
-    if ranks is None:
-        ranks = own if target is None else [r and size for r, size in zip(own, shape, strict=True)]
-    bounds = checked_ranks(ranks, shape, target)
-    capped = [r and bound and min(r, bound) for r, bound in zip(own, bounds, strict=True)]
-    if own != (capped if target and own.count(None) == bounds.count(None) else bounds):
-        raise ValueError(f"init has the ranks {tuple(own)}, which do not fit ranks={ranks!r}")
-    return bounds
 
 
 class _Run:
@@ -133,51 +113,43 @@ class _Run:
         return self.operand.unobserved_slices()
 
     def starts(
-        self,
-        bounds: Ranks,
-        target: float | None,
-        given: Fit | None,
-        rng: np.random.Generator | None,
+        self, bounds: Ranks, target: float | None, init: Fit | np.random.Generator | None
     ) -> Iterator[Fit]:
         """The start that was asked for; then, should it miss the target, one that cannot."""
+        operand, found = self.operand, None
+        if isinstance(init, Fit):
+            start = starts.start_from(operand, init)
+            if target:
+                start = self._canonical(start)
+                start = starts.trimmed(operand, start, relative_errors(operand, start), target)
+            yield start
+        if target:
+            found = starts.trimmed(operand, *self._within(bounds, target), target)
+        if isinstance(init, np.random.Generator):
+            yield starts.random_start(operand, found.ranks if found else bounds, init)
+        yield found or starts.hosvd_start(operand, bounds)
+
+    def _within(self, bounds: Ranks, target: float) -> Measured:
         operand = self.operand
-        if given:
-            start = starts.start_from(operand, given)
-            yield self._trimmed(start, relative_errors(operand, start), target) if target else start
-        if target is None:
-            yield (
-                starts.random_start(operand, bounds, rng)
-                if rng
-                else starts.hosvd_start(operand, bounds)
-            )
-            return
-        if operand.missing:  # zeros in the holes would inflate the singular values
-            found = searched(operand, bounds, target, self._fit_at, rank=1, growth=1.3)
-        else:
-            found = Hosvd(operand, bounds).within(target)
-        start = self._trimmed(*found, target)
-        if rng:
-            yield starts.random_start(operand, start.ranks, rng)
-        yield start
+        if not operand.missing:
+            return Hosvd(operand, bounds).within(target)
 
-    def _fit_at(self, ranks: Ranks) -> Measured:
-        return self._fit_from(starts.hosvd_start(self.operand, ranks))
+        # Zeros in the holes would inflate the singular values, so ranks are tried in turn.
+        def fit_at(ranks: Ranks) -> Measured:
+            fit, errors = self._fit_from(starts.hosvd_start(operand, ranks))
+            return self._canonical(fit), errors
 
-    def _trimmed(self, fit: Fit, errors: np.ndarray, target: float) -> Fit:
-        operand = self.operand
-        fit = recompressed(operand, fit, lowered(fit.ranks, operand.shape))
-        ranks, _ = trimmed_ranks(operand, fit.core, fit.ranks, errors, target)
-        return starts.with_lowered_ranks(operand, fit.cut(operand.xp, ranks))
+        return searched(operand, bounds, target, fit_at, rank=1, growth=1.3)
 
-    def model_from(
-        self, start: Fit, callback: Callable[[TuckerTensor], Any] | None
-    ) -> TuckerTensor:
+    def model_from(self, start: Fit, callback: Callback | None) -> TuckerTensor:
         """Sweep from `start` until the fit stops."""
+        if callback is None:
+            return self._model(*self._fit_from(start))
 
         def report(state: State) -> Any:
-            return callback and callback(self._model(_as_fit(state), self.record.errors))
+            return callback(self._model(_as_fit(state), self.record.errors))
 
-        return self._model(*self._fit_from(start, report if callback else None))
+        return self._model(*self._fit_from(start, report))
 
     def _fit_from(self, start: Fit, report: Callable[[State], Any] | None = None) -> Measured:
         operand, self.record = self.operand, Record(self.items.size)
@@ -192,34 +164,14 @@ class _Run:
     def _info(self, errors: np.ndarray) -> FitInfo:
         return self.record.info(np.reshape(errors, -1), self.items, missing=self.operand.missing)
 
-    def _model(self, fit: Fit, errors: np.ndarray) -> TuckerTensor:
+    def _canonical(self, fit: Fit) -> Fit:
+        """The same model with an all-orthogonal core."""
         if any(slices.any() for slices in self.unobserved):
-            fit = self._without_unobserved(fit)
-        else:
-            fit = recompressed(self.operand, fit, fit.ranks)
-        return user_model(self.intake, fit, self._info(errors))
+            return with_zero_rows(self.operand, fit, self.unobserved)
+        return recompressed(self.operand, fit, fit.ranks)
 
-    def _without_unobserved(self, fit: Fit) -> Fit:
-        """The fit with zero rows for the slices that have no data, and ranks that allow those."""
-        operand, backend, rng = self.operand, self.operand.backend, np.random.default_rng(0)
-        seen = [
-            backend.from_numpy(~u[..., None], operand.device, operand.dtype)
-            for u in self.unobserved
-        ]
-
-        def zeroed(bases: Sequence[Any]) -> list[Any]:
-            return [u if u is None else u * rows for u, rows in zip(bases, seen, strict=True)]
-
-        # Noise keeps columns independent, so that QR has no need of the zero rows.
-        noisy = [
-            u if u is None else u + operand.eps * random_columns(operand, rng, *u.shape[-2:])
-            for u in fit.bases
-        ]
-        bases = [u if u is None else orthonormal(backend, u) for u in zeroed(noisy)]
-        core = multiply_modes(backend, fit.core, overlaps(operand.xp, bases, zeroed(fit.bases)))
-        sizes = [int(np.max(np.sum(~slices, axis=-1))) for slices in self.unobserved]
-        core, bases = recompressed(operand, Fit(core, bases), lowered(fit.ranks, sizes))
-        return Fit(core, zeroed(bases))
+    def _model(self, fit: Fit, errors: np.ndarray) -> TuckerTensor:
+        return user_model(self.intake, self._canonical(fit), self._info(errors))
 
     def unchanged(self, given: TuckerTensor, unit: Fit) -> TuckerTensor:
         """The given model, with its error on the data."""

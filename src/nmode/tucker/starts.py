@@ -13,7 +13,7 @@ from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode.tucker.bases import orthonormal, overlaps, random_columns
 from nmode.tucker.fit import Fit, core_scale, stacked
-from nmode.tucker.ranks import Ranks, lowered
+from nmode.tucker.ranks import Ranks, checked_ranks, lowered, trimmed_ranks
 from nmode.tucker.subspaces import ACCURACY, recompressed, truncated
 from nmode.tucker.sweeps import ImputingSweeps, observed_share, per_item, sweep
 from nmode_backends import Array
@@ -68,6 +68,22 @@ def unit_model(operand: Operand, model: TuckerTensor) -> Fit:
     return Fit(core / core_scale(operand), factors)
 
 
+def checked_bounds(
+    ranks: Any, given: Fit | None, shape: tuple[int, ...], target: float | None
+) -> Ranks:
+    """The checked `ranks`, which a given start must have or, with a target, stay within."""
+    if given is None:
+        return checked_ranks(ranks, shape, target)
+    own = lowered(given.ranks, shape)
+    if ranks is None:
+        ranks = own if target is None else [r and size for r, size in zip(own, shape, strict=True)]
+    bounds = checked_ranks(ranks, shape, target)
+    capped = [r and bound and min(r, bound) for r, bound in zip(own, bounds, strict=True)]
+    if own != (capped if target and own.count(None) == bounds.count(None) else bounds):
+        raise ValueError(f"init has the ranks {tuple(own)}, which do not fit ranks={ranks!r}")
+    return bounds
+
+
 def start_from(operand: Operand, given: Fit) -> Fit:
     """A given model, with orthonormal bases and ranks that the shape allows."""
     backend = operand.backend
@@ -76,10 +92,16 @@ def start_from(operand: Operand, given: Fit) -> Fit:
         core = multiply_modes(backend, given.core, overlaps(operand.xp, bases, given.bases))
     else:
         core = operand.project(bases)
-    return with_lowered_ranks(operand, Fit(core, bases))
+    return _with_lowered_ranks(operand, Fit(core, bases))
 
 
-def with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
+def trimmed(operand: Operand, fit: Fit, errors: np.ndarray, target: float) -> Fit:
+    """The fit without the last columns that `target` can spare."""
+    ranks, _ = trimmed_ranks(operand, fit.core, fit.ranks, errors, target)
+    return _with_lowered_ranks(operand, fit.cut(operand.xp, ranks))
+
+
+def _with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
     """The same model, with no rank above the product of the others."""
     ranks = lowered(fit.ranks, operand.shape)
     return fit if ranks == fit.ranks else recompressed(operand, fit, ranks)

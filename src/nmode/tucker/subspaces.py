@@ -7,6 +7,7 @@ from functools import partial
 from nmode.algebra.arrays import conj
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
+from nmode.progress import Progress
 from nmode.tucker.bases import Bases, column_phases
 from nmode.tucker.fit import Fit, projected, with_fixed_signs
 from nmode.tucker.probe import plan_probe, probed
@@ -26,6 +27,18 @@ Truncation = Callable[[Operand, int], Array]
 def at_ranks(ranks: Ranks, accuracy: float = 0.0) -> Truncation:
     """The truncation to given ranks."""
     return lambda operand, mode: singular_vectors(operand, mode, ranks[mode] or 0, accuracy)
+
+
+def reported(truncate: Truncation, progress: Progress | None) -> Truncation:
+    """`truncate`, with each mode as a step of the progress bar."""
+
+    def step(operand: Operand, mode: int) -> Array:
+        basis = truncate(operand, mode)
+        if progress is not None:
+            progress.update(1, f"mode {mode}")
+        return basis
+
+    return step
 
 
 def classic_hosvd(operand: Operand, modes: list[int], truncate: Truncation) -> Fit:
@@ -68,11 +81,14 @@ def truncation_order(ranks: Ranks, shape: tuple[int, ...]) -> list[int]:
     return sorted((n for n in reversed(range(len(shape))) if ranks[n] is not None), key=priority)
 
 
-def truncated(operand: Operand, ranks: Ranks, accuracy: float = ACCURACY) -> Fit:
+def truncated(
+    operand: Operand, ranks: Ranks, accuracy: float = ACCURACY, progress: Progress | None = None
+) -> Fit:
     """The sequentially truncated HOSVD at lowered ranks, sketched where that is much cheaper."""
     if wider := sketched(operand, ranks):
         return recompressed(operand, wider, ranks)
-    order, truncate = truncation_order(ranks, operand.shape), at_ranks(ranks, accuracy)
+    order = truncation_order(ranks, operand.shape)
+    truncate = reported(at_ranks(ranks, accuracy), progress)
     first = probed(operand, order[0], ranks[order[0]] or 0) if accuracy and order[1:] else None
     if first is None:
         return sequential_hosvd(operand, order, truncate)

@@ -45,12 +45,11 @@ class Budget:
 
 
 def has_spectra(operand: Operand) -> bool:
-    """Whether a `Budget` is affordable. Its ranks can be generous, so the tensor must be too."""
-    if operand.unfolding(0):
-        return True
-    modes = range(len(operand.shape))
-    small = math.prod(operand.shape) <= operand.room and not operand.streamed
-    return small and all(has_spectrum(operand, mode) for mode in modes)
+    """Whether there is room for a `Budget`: for its Gram matrices and its generous ranks."""
+    entries, in_memory = math.prod(operand.shape), operand.unfolding(0) is not None
+    side = max(min(size, entries // size) if in_memory else size for size in operand.shape)
+    fits = in_memory or (entries <= operand.room and not operand.streamed)
+    return fits and 4 * side**2 <= operand.room  # an eigendecomposition holds four such matrices
 
 
 def searched(

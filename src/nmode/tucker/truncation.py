@@ -16,8 +16,10 @@ from nmode.tucker.fit import Fit, relative_errors, user_model
 from nmode.tucker.gradient import with_hosvd_gradient
 from nmode.tucker.ranks import Ranks, checked_ranks, checked_target, trimmed_ranks, warn_if_missed
 from nmode.tucker.subspaces import (
+    Truncation,
     at_ranks,
     classic_hosvd,
+    reported,
     sequential_hosvd,
     truncated,
     truncation_order,
@@ -64,7 +66,7 @@ def hosvd(
         target = checked_target(max_error, operand.eps)
         bounds = kept = checked_ranks(ranks, operand.shape, target)
         with operand.backend.fitting(operand.device):
-            method = Hosvd(operand, bounds, sequential, exact=intake.tracked is not None)
+            method = Hosvd(operand, bounds, sequential, intake.tracked is not None, bar)
             fit, errors = method.at(bounds) if target is None else method.within(target)
             if target is not None:
                 kept, errors = trimmed_ranks(operand, fit.core, fit.ranks, errors, target)
@@ -86,9 +88,14 @@ class Hosvd:
     """
 
     def __init__(
-        self, operand: Operand, bounds: Ranks, sequential: bool = True, exact: bool = False
+        self,
+        operand: Operand,
+        bounds: Ranks,
+        sequential: bool = True,
+        exact: bool = False,
+        progress: Progress | None = None,
     ) -> None:
-        self.operand, self.bounds = operand, bounds
+        self.operand, self.bounds, self.progress = operand, bounds, progress
         self.order = truncation_order(bounds, operand.shape)
         self.approximate = sequential and not exact
         self.algorithm: Callable[..., Fit] = sequential_hosvd if sequential else classic_hosvd
@@ -102,18 +109,21 @@ class Hosvd:
     def at(self, ranks: Ranks) -> Measured:
         """The fit at these ranks."""
         if self.approximate:
-            return self._measured(truncated(self.operand, ranks))
-        return self._measured(self.algorithm(self.operand, self.order, at_ranks(ranks)))
+            return self._measured(truncated(self.operand, ranks, progress=self.progress))
+        return self._truncated_by(at_ranks(ranks))
 
     def within(self, target: float) -> Measured:
         """A fit that meets `target` if the bounds allow it, perhaps with ranks to spare."""
         operand, bounds = self.operand, self.bounds
         if not has_spectra(operand):
             return searched(operand, bounds, target, self.at, rank=16, growth=2)
-        budget = Budget(bounds, target, operand.eps)
-        fit, errors = self._measured(self.algorithm(operand, self.order, budget))
+        fit, errors = self._truncated_by(Budget(bounds, target, operand.eps))
         # A bound on a later mode may have needed more than its share.
         return (fit, errors) if np.max(errors) <= target else self.at(bounds)
+
+    def _truncated_by(self, truncate: Truncation) -> Measured:
+        truncate = reported(truncate, self.progress)
+        return self._measured(self.algorithm(self.operand, self.order, truncate))
 
     def _measured(self, fit: Fit) -> Measured:
         _refuse_holes(self.operand)
