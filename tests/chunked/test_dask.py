@@ -106,5 +106,5 @@ def test_a_model_builds_its_tensor_in_blocks(on, x, fit, batch_dims):
 
 
 def test_a_tensor_beyond_any_memory_is_lazy():
-    model = nmode.CPTensor(None, [np.arange(10_000.0)] * 3)
-    assert model.to_dask(500)[7, 9000, 3].compute() == 7 * 9000 * 3
+    model = nmode.CPTensor(None, [np.arange(5000.0)] * 3)
+    assert model.to_dask()[7, 4000, 3].compute() == 7 * 4000 * 3

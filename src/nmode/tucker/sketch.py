@@ -34,21 +34,28 @@ def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
     if not choices:
         return _with_stand_ins(operand, ranks)
     held = operand.holdable_modes(choices[-1])[:2]
-    if len(held) < 2:
-        return _all_at_once(operand, _random_bases(operand, choices[0]))
-    choices = [widths for widths in choices if {*held} <= {*operand.holdable_modes(widths)}]
-    return _in_turn(operand, ranks, choices, *held)
+    sharp = [
+        widths
+        for widths in choices
+        if len({*held} & {*operand.holdable_modes(widths)}) == 2
+        and _blur(operand, ranks, widths, *held) < _SLACK / 2
+    ]
+    if sharp:
+        return _in_turn(operand, ranks, sharp, *held)
+    return _all_at_once(operand, _random_bases(operand, choices[0]))
+
+
+def _blur(operand: Operand, ranks: Ranks, widths: Ranks, first: int, second: int) -> float:
+    """The share that noise adds to the squared error if the `second` basis comes from a sketch."""
+    fibers = operand.pass_cost / (operand.shape[first] * operand.shape[second])
+    return (ranks[second] or 0) / ((widths[first] or 0) * fibers)
 
 
 def _in_turn(
     operand: Operand, ranks: Ranks, choices: Sequence[Ranks], first: int, second: int
 ) -> Fit:
     """Each pass projects on one basis alone, and all others are then updated from its result."""
-    # Noise adds about this share to the squared error of a basis that is found from a sketch.
-    fibers = operand.pass_cost // (operand.shape[first] * operand.shape[second])
-    blurs = [(ranks[second] or 0) / ((widths[first] or 0) * fibers) for widths in choices]
-    choice = max((n for n, blur in enumerate(blurs) if blur < _SLACK / 2), default=0)
-    bases, is_flat = _first_pass(operand, _random_bases(operand, choices[choice]), first, second)
+    bases, is_flat = _first_pass(operand, _random_bases(operand, choices[-1]), first, second)
     if not is_flat:
         pairs = zip(bases, _random_bases(operand, choices[0]), strict=True)
         bases = [wide if wide is None else _padded(operand, basis, wide) for basis, wide in pairs]
@@ -58,7 +65,7 @@ def _in_turn(
         fit = sweep(partial(projected, operand), bases, modes, 0.0)
         bases, lost = fit.bases, lost_energy(operand, fit.core)
         in_spare_columns = lost_energy(operand, fit.core[(..., *map(slice, ranks))]) - lost
-        if in_spare_columns < (_SLACK - blurs[choice]) * lost or _is_nearly_exact(
+        if in_spare_columns < _SLACK / 2 * lost or _is_nearly_exact(
             operand, fit.core
         ):
             break

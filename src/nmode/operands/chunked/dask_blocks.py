@@ -15,7 +15,7 @@ from dask.core import flatten
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from nmode.operands.chunked.blocks import Blocks, Job, Region, Report, Terms, added, extent, grid
-from nmode.operands.chunked.storage import read
+from nmode.operands.chunked.storage import checked, read
 
 # The most results that one task adds, or that come back to the client.
 _FAN_IN = 16
@@ -99,14 +99,16 @@ def dask_blocks(arrays: Sequence[Any], whole: int | None = None) -> DaskBlocks:
     x, *others = arrays
     if whole is not None:
         x = x.rechunk({axis: -1 if axis == whole else "auto" for axis in range(x.ndim)})
-    aligned = optimize(x, *(_chunked_as(other, x.chunks) for other in others))
+    arrays = [x, *(_chunked_as(other, x.chunks) for other in others)]
+    aligned = optimize(*arrays)
     graph = {key: task for array in aligned for key, task in array.__dask_graph__().items()}
     keys = zip(*(flatten(array.__dask_keys__()) for array in aligned), strict=True)
     blocks = list(zip(grid(x.chunks), keys, strict=True))
     blocks = [block for block in blocks if math.prod(extent(block[0]))] or blocks[:1]
     get = get_scheduler(collections=[x])
     client = _client_of(get)
-    bundles = partial(_bundles, blocks, client, client.futures_of(x) if client else [])
+    futures = client.futures_of(arrays) if client else []  # holding them keeps their data alive
+    bundles = partial(_bundles, blocks, client, futures)
     return DaskBlocks([region for region, _ in blocks], graph, bundles, get)
 
 
@@ -123,8 +125,9 @@ def _bundles(blocks: list[tuple[Region, Any]], client: Any, futures: list[Any]) 
         width = threads.get(home, 1)
         count = min(width * math.ceil(entries / width / _BUNDLE_ENTRIES), len(members)) or 1
         for first in range(count):
-            regions, sources = zip(*members[first::count], strict=True)
-            bundles.append((list(regions), List(*map(_refs, sources))))
+            share = members[first::count]
+            sources = [Task(None, partial(checked, region), _refs(keys)) for region, keys in share]
+            bundles.append(([region for region, _ in share], List(*sources)))
     return bundles
 
 

@@ -182,6 +182,6 @@ def chunked_operand(x: Any, masks: Sequence[Any], batch_dims: Any, progress: Pro
             f"most, got shape {shape}; fit it in groups, as numpy.asarray(x[start:stop])"
         )
     everything = tuple(slice(0, size) for size in shape)
-    x, masks = storage.unmasked([storage.read(array, everything) for array in (x, *masks)])
+    x, masks = storage.unmasked(storage.read_all([x, *masks], everything))
     backend = backend_of(x)
     return in_memory_operand(backend, backend.adopt(x), masks, batch_dims)

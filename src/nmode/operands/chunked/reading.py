@@ -8,7 +8,7 @@ import numpy as np
 
 from nmode.algebra.arrays import permute_modes
 from nmode.operands.chunked.blocks import Region, Terms, added, corner
-from nmode.operands.chunked.storage import check_piece, unmasked
+from nmode.operands.chunked.storage import unmasked
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.masked import MaskedOperand
@@ -60,8 +60,6 @@ class Reader:
     def __call__(self, region: Region, pieces: Sequence[Array]) -> DenseOperand:
         """The operand of a region's entries, which come first in `pieces`, and its masks."""
         backend, (x, masks) = backend_of(self.like), unmasked(pieces)
-        for piece in pieces:
-            check_piece(piece, region)
         x = backend.detach(asarray(x, backend, device=self.like.device))
         x = backend.xp.astype(x, self.like.dtype, copy=False)
         if self.order is not None and self.unchecked:

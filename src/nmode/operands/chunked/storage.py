@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,12 @@ def blocks_of(
     if math.prod(x.shape):
         steps = zip(x.shape, _block_shape(x, entries or BLOCK_ENTRIES, whole), strict=True)
         sizes = [[min(step, size - at) for at in range(0, size, step)] for size, step in steps]
-    return LocalBlocks(grid(sizes), lambda region: [read(array, region) for array in arrays])
+    return LocalBlocks(grid(sizes), partial(read_all, arrays))
+
+
+def read_all(arrays: Sequence[Any], region: Region) -> list[Array]:
+    """The entries of each array in a region."""
+    return checked(region, [read(array, region) for array in arrays])
 
 
 def read(x: Any, region: Region) -> Array:
@@ -95,11 +101,13 @@ def _block_shape(x: Any, entries: int, whole: int | None) -> list[int]:
     return steps
 
 
-def check_piece(piece: Array, region: Region) -> None:
+def checked(region: Region, pieces: list[Array]) -> list[Array]:
     """Refuse a read that returned anything but its region."""
-    if tuple(piece.shape) != extent(region):
-        spans = ", ".join(f"{span.start}:{span.stop}" for span in region)
-        raise ValueError(
-            f"reading [{spans}] gave shape {tuple(piece.shape)}, not {extent(region)}; "
-            "the array changed, or its chunks are not as declared"
-        )
+    for piece in pieces:
+        if tuple(piece.shape) != extent(region):
+            spans = ", ".join(f"{span.start}:{span.stop}" for span in region)
+            raise ValueError(
+                f"reading [{spans}] gave shape {tuple(piece.shape)}, not {extent(region)}; "
+                "the array changed, or its chunks are not as declared"
+            )
+    return pieces
