@@ -60,13 +60,18 @@ def benchmarks(session: nox.Session, backend: str) -> None:
     """Time one CPU backend beside the peers."""
     install(session, "benchmark")
     output = f"benchmarks/results/{backend}.json"
-    session.run("python", "-m", "benchmarks", "--backend", backend, "--output", output, *session.posargs)
+    session.run(
+        "python", "-m", "benchmarks", "--backend", backend, "--output", output, *session.posargs
+    )
 
 
 @nox.session
 def gpu(session: nox.Session) -> None:
     """Run the tests and the benchmarks on CuPy and on PyTorch with CUDA."""
-    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"], check=False).returncode:
+    if (
+        not shutil.which("nvidia-smi")
+        or subprocess.run(["nvidia-smi", "-L"], check=False).returncode
+    ):
         session.error("this session needs an NVIDIA GPU, and nvidia-smi finds none")
     session.install("torch")
     cuda = session.run("python", "-c", "import torch; print(torch.version.cuda)", silent=True)
@@ -88,7 +93,12 @@ def docs(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """Run the tests on the oldest versions that pyproject.toml allows."""
     extras = PROJECT["project"]["optional-dependencies"]
-    wanted = [*PROJECT["project"]["dependencies"], *extras["sparse"], *extras["dask"], *extras["plot"]]
+    wanted = [
+        *PROJECT["project"]["dependencies"],
+        *extras["sparse"],
+        *extras["dask"],
+        *extras["plot"],
+    ]
     pins = [requirement.replace(">=", "==") for requirement in (*wanted, *extras["torch"])]
     session.install("-e", ".", *pins, *nox.project.dependency_groups(PROJECT, "test-tools"))
     pytest(session, "--backends", "numpy,torch")

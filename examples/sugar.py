@@ -25,11 +25,15 @@ def main(path):
 
     scores = model.transform(landscapes[held_out])
     fitted = nmode.CPTensor(model.weights, [scores, *model.factors[1:]]).to_dense()
-    residual = np.nansum((landscapes[held_out] - fitted) ** 2) / np.nansum(landscapes[held_out] ** 2)
+    residual = np.nansum((landscapes[held_out] - fitted) ** 2) / np.nansum(
+        landscapes[held_out] ** 2
+    )
     print(f"it explains {1 - residual:.3%} of the {held_out.sum()} samples that were held out")
 
     # Calibrate color on the training scores, and predict it from the new ones.
-    known, new = (np.column_stack([part, np.ones(len(part))]) for part in (model.factors[0], scores))
+    known, new = (
+        np.column_stack([part, np.ones(len(part))]) for part in (model.factors[0], scores)
+    )
     predicted = new @ np.linalg.lstsq(known, color[~held_out])[0]
     correlation = np.corrcoef(predicted, color[held_out])[0, 1]
     print(f"their predicted color correlates {correlation:.2f} with the laboratory's")

@@ -95,8 +95,13 @@ def test_fits_never_copy_or_read_the_data(count, rng, fit, order):
 def test_the_device_cadence_gives_the_same_model(count, rng):
     x, models = low_rank(rng, (9, 8, 7), 3, 0.1), []
     count(lambda data: models.append(nmode.cp_als(data, 3, tol=0, max_iter=25)), x)
-    np.testing.assert_allclose(models[0].info.history, nmode.cp_als(x, 3, tol=0, max_iter=25).info.history)
+    np.testing.assert_allclose(
+        models[0].info.history, nmode.cp_als(x, 3, tol=0, max_iter=25).info.history
+    )
 
 
 def test_saboteur_multiplies_no_integers(count, rng):
-    assert count(lambda x: nmode.saboteur(x, 3), rng.random((20, 18, 9)) < 0.3)["integer products"] == 0
+    assert (
+        count(lambda x: nmode.saboteur(x, 3), rng.random((20, 18, 9)) < 0.3)["integer products"]
+        == 0
+    )

@@ -26,7 +26,9 @@ def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "Agg")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
 def test_page_runs(page):
     if page.name == "gpu.md" and not (find_target("cupy") and find_target("torch-cuda")):
         pytest.skip("needs a GPU")

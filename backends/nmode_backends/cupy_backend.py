@@ -52,6 +52,9 @@ class CupyBackend(Backend):
     def strides(self, x: Array) -> Sequence[int]:
         return tuple(x.strides)
 
+    def is_contiguous(self, x: Array) -> bool:
+        return bool(x.flags.c_contiguous)
+
     def contiguous(self, x: Array) -> Array:
         return cupy.asarray(x, order="C")
 

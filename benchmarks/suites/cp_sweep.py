@@ -79,4 +79,6 @@ def run(bench: Bench) -> Iterator[Row]:
         if bench.wants(case):
             x = problems.planted(shape, rank, dtype=np.finfo(dtype).dtype).astype(dtype, order)
             large = math.prod(shape) > 10**6 and target > 2
-            yield _row(bench, case, x, rank, sweeps, 4 if large and bench.name == "torch" else target)
+            yield _row(
+                bench, case, x, rank, sweeps, 4 if large and bench.name == "torch" else target
+            )

@@ -55,7 +55,9 @@ def cp_answer(bench: Bench, shape, rank: int, missing: float = 0) -> Row:
     parafac(x, rank, init=init, n_iter_max=1, tol=0, mask=mask)
     total, reached, sweeps = 0.0, np.inf, 0
     while reached > 1.003 * goal and sweeps < 200:
-        seconds, init = bench.once(lambda m=init: parafac(x, rank, init=m, n_iter_max=10, tol=0, mask=mask))
+        seconds, init = bench.once(
+            lambda m=init: parafac(x, rank, init=m, n_iter_max=10, tol=0, mask=mask)
+        )
         total, reached, sweeps = total + seconds, error(x, nmode.CPTensor(*init), seen), sweeps + 10
     note = f"{model.info.iterations} sweeps against {sweeps}"
     return Row("", Timing(ours, goal), {"TensorLy": Timing(total, reached)}, 1, note)
@@ -66,10 +68,15 @@ def tucker(bench: Bench, shape, rank: int, fit=nmode.hooi) -> Row:
     ours, model = bench.time(lambda: fit(x, rank))
     row = Row("", Timing(ours, error(x, model)), target=3 if fit is nmode.hooi else 1)
     sweeps = {} if fit is nmode.hooi else {"n_iter_max": 0}
-    for name, options in [("randomized", {"svd": "randomized_svd"}), ("random start", {"init": "random"})]:
+    for name, options in [
+        ("randomized", {"svd": "randomized_svd"}),
+        ("random start", {"init": "random"}),
+    ]:
         if fit is nmode.hooi or name == "randomized":
             seconds, peer = bench.time(
-                lambda o=options: tensorly.decomposition.tucker(x, rank, random_state=0, **o, **sweeps)
+                lambda o=options: tensorly.decomposition.tucker(
+                    x, rank, random_state=0, **o, **sweeps
+                )
             )
             row.peers[f"TensorLy {name}"] = Timing(seconds, error(x, nmode.TuckerTensor(*peer)))
     return row
@@ -96,7 +103,9 @@ def sparse(bench: Bench) -> Row:
     coords = np.stack([(size * rng.random(10**7) ** 3).astype(np.int64) for size in shape])
     values = rng.random(10**7, np.float32)
     x = nmode.SparseTensor(bench.array(coords), bench.array(values), shape)
-    seconds, model = bench.time(lambda: nmode.cp_als(x, 16, accelerate=False, tol=0, max_iter=sweeps))
+    seconds, model = bench.time(
+        lambda: nmode.cp_als(x, 16, accelerate=False, tol=0, max_iter=sweeps)
+    )
     return Row("", Timing(seconds, model.info.error))
 
 
@@ -125,7 +134,9 @@ CASES = {
     "CP sweep 900x500x700, rank 16": lambda bench: cp_sweep(bench, (900, 500, 700), 16),
     "CP sweep 150x170x160x140, rank 32": lambda bench: cp_sweep(bench, (150, 170, 160, 140), 32),
     "cp_als 800x700x600, rank 16": lambda bench: cp_answer(bench, (800, 700, 600), 16),
-    "cp_als 400x300x350, 40% missing, rank 8": lambda bench: cp_answer(bench, (400, 300, 350), 8, 0.4),
+    "cp_als 400x300x350, 40% missing, rank 8": lambda bench: cp_answer(
+        bench, (400, 300, 350), 8, 0.4
+    ),
     "hooi 900x700x800, ranks 32": lambda bench: tucker(bench, (900, 700, 800), 32),
     "hooi 150x130x140x120, ranks 16": lambda bench: tucker(bench, (150, 130, 140, 120), 16),
     "hosvd 900x700x800, ranks 32": lambda bench: tucker(bench, (900, 700, 800), 32, nmode.hosvd),

@@ -96,7 +96,9 @@ class Record:
         """The last error of each item, which must have had a sweep."""
         return self._errors[self.sweeps - 1, np.arange(len(self.sweeps))]
 
-    def info(self, errors: np.ndarray, items: np.ndarray, rounding: float = 0.0, **fields: Any) -> FitInfo:
+    def info(
+        self, errors: np.ndarray, items: np.ndarray, rounding: float = 0.0, **fields: Any
+    ) -> FitInfo:
         """Report on `items`, an array of the batch's shape, with `errors` as the final errors.
 
         A squared error that is below a later one by less than `rounding` was an underestimate.

@@ -24,7 +24,9 @@ def unfolded(x, mode):
 
 def design_matrix(factors, mode):
     others = [factor for n, factor in enumerate(factors) if n != mode]
-    return np.stack([cp_dense([f[:, [r]] for f in others]).ravel() for r in range(others[0].shape[1])], 1)
+    return np.stack(
+        [cp_dense([f[:, [r]] for f in others]).ravel() for r in range(others[0].shape[1])], 1
+    )
 
 
 def host(model):

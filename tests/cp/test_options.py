@@ -45,7 +45,8 @@ def test_an_unobserved_slice_gets_a_zero_row(on, positive, options):
 @pytest.mark.parametrize("holes", [False, True])
 @pytest.mark.parametrize("ridge", [0, 0.02])
 @pytest.mark.parametrize(
-    ("nonnegative", "fixed_modes"), [(True, ()), ([0], ()), ([1], [2]), (False, [0, 2]), (False, ())]
+    ("nonnegative", "fixed_modes"),
+    [(True, ()), ([0], ()), ([1], [2]), (False, [0, 2]), (False, ())],
 )
 def test_options_meet_the_optimality_conditions(
     on, positive, observed, holes, ridge, nonnegative, fixed_modes
@@ -69,7 +70,9 @@ def test_options_meet_the_optimality_conditions(
     for n in fixed_modes:
         np.testing.assert_array_equal(model.factors[n], start[n])
     for n in range(3):
-        on.assert_close(fitted.transform(on(x), n, mask=observed), model.factors[n], 1e-4 if n in free else 1)
+        on.assert_close(
+            fitted.transform(on(x), n, mask=observed), model.factors[n], 1e-4 if n in free else 1
+        )
 
 
 def test_a_ridge_does_not_collapse_a_random_start(rng):
@@ -114,7 +117,9 @@ def test_starts_in_several_groups(on, rng, monkeypatch):
 )
 @pytest.mark.parametrize("holes", [False, True])
 def test_each_item_of_a_batch_is_fitted_as_if_alone(on, rng, observed, options, holes):
-    items = [low_rank(rng, SHAPE, 2, noise) * scale for noise, scale in [(0.1, 1), (0.3, 1e3), (0.01, 9)]]
+    items = [
+        low_rank(rng, SHAPE, 2, noise) * scale for noise, scale in [(0.1, 1), (0.3, 1e3), (0.01, 9)]
+    ]
     x = np.stack([*items, np.zeros(SHAPE)]).reshape(2, 2, *SHAPE)
     x = np.where(observed | (not holes), x, np.nan)
     model = nmode.cp_als(on(x), 2, batch_dims=2, **options)
@@ -124,4 +129,8 @@ def test_each_item_of_a_batch_is_fitted_as_if_alone(on, rng, observed, options, 
         alone = nmode.cp_als(on(x[index]), 2, **options)
         on.assert_close(model[index], dense(alone), 1e-5)
         assert model.info.error[index] == pytest.approx(alone.info.error)
-    on.assert_close(model.transform(on(x), -1), host(model).factors[2] * (host(model).weights > 0)[..., None, :], 1e-3)
+    on.assert_close(
+        model.transform(on(x), -1),
+        host(model).factors[2] * (host(model).weights > 0)[..., None, :],
+        1e-3,
+    )

@@ -53,7 +53,9 @@ def test_progress(x, capsys):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("shape", "rank"), [((20, 22, 18), 5), ((20, 22, 18), 9), ((9, 8, 7, 6), 4)])
+@pytest.mark.parametrize(
+    ("shape", "rank"), [((20, 22, 18), 5), ((20, 22, 18), 9), ((9, 8, 7, 6), 4)]
+)
 def test_a_swamp_is_crossed_and_the_error_never_rises(on, rng, shape, rank, dtype):
     x = collinear(rng, shape, rank, 0.9, 0.005).astype(dtype)
     model = nmode.cp_als(on(x), rank, init="random")

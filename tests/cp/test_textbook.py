@@ -59,7 +59,9 @@ def test_blocks_give_the_same_iterates(on, rng, monkeypatch):
 
 def test_svd_start_is_the_leading_singular_vectors(on, rng):
     x = low_rank(rng, (8, 7, 6), 3, 0.2)
-    start = [np.linalg.svd(np.moveaxis(x, n, 0).reshape(x.shape[n], -1))[0][:, :3] for n in range(3)]
+    start = [
+        np.linalg.svd(np.moveaxis(x, n, 0).reshape(x.shape[n], -1))[0][:, :3] for n in range(3)
+    ]
     model = nmode.cp_als(on(x), 3, init="svd", accelerate=False, tol=0, max_iter=1)
     on.assert_close(model.to_dense(), cp_dense(textbook_sweep(x, start)), 1e-8)
 

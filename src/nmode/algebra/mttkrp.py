@@ -43,7 +43,9 @@ class Partial:
         return xp.reshape(values, (*lead, -1))
 
 
-def contract(xp: Any, x: Array, factors: Sequence[Array], axes: range, gain: Array = None) -> Partial:
+def contract(
+    xp: Any, x: Array, factors: Sequence[Array], axes: range, gain: Array = None
+) -> Partial:
     """One pass over `x`, whose last axes are those of `factors`. `gain` is (*batch, 1, 1)."""
     batch, shape = x.shape[: -len(factors)], x.shape[-len(factors) :]
     used = list(factors[axes.start : axes.stop])

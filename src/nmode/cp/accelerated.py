@@ -67,7 +67,7 @@ class AcceleratedALS(ALS):
 
     def _guess(self, newton: GaussNewton | None) -> list[Array]:
         xp, problem, guess = self.xp, self.problem, list(self.factors)
-        momentum = (self.streak / (self.streak + (5 if newton else 3)))[..., None, None]
+        momentum = (self.streak / (self.streak + (5 if newton else 1.5)))[..., None, None]
         steps = newton and newton.steps(problem, guess, self.damping, _RESTRAINT * self.gain)
         # Least squares would discard a guess of the first free factor.
         for n in problem.free[0 if problem.nonnegative else 1 :]:

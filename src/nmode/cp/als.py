@@ -12,7 +12,7 @@ from nmode.driver import State, read
 from nmode_backends import Array
 
 # On an accelerator, reading the errors drains its queue, so it is done once in this many sweeps.
-_DEVICE_INTERVAL = 10
+_INTERVAL = 10
 
 
 class ALS:
@@ -33,7 +33,10 @@ class ALS:
         self.problem, self.factors, self.tol, self.xp = problem, list(factors), tol, operand.xp
         self.update = Updates(problem, factors[0].shape[-2])
         self.on_host = operand.backend.on_host(factors[0])
-        self.interval = 1 if self.on_host else 2 if warm else _DEVICE_INTERVAL
+        # With tol=0 nothing depends on a look, and on a small tensor it costs as much as a mode.
+        looks_often = self.on_host and (tol != 0 or operand.pass_cost > 10**6)
+        self._usual_interval = 1 if looks_often else _INTERVAL
+        self.interval = min(self._usual_interval, 2) if warm else self._usual_interval
         self.sweeps = 0
         self.squared_error: Array = None
         self._eps, self._warm = operand.eps, warm
@@ -68,12 +71,14 @@ class ALS:
         elif not self._uses_residual and self._lost_in(noise, values[1::2], self.tol):
             self._uses_residual = True
             self.squared_error = self.problem.squared_residual(self.factors)
-            exact = read([self.problem.objective(self.squared_error, self.factors), self.squared_error])
+            exact = read(
+                [self.problem.objective(self.squared_error, self.factors), self.squared_error]
+            )
             values = np.maximum(values, exact[1])
             values[-2:] = exact
             if self.sweeps > 1:  # the values before these cannot be compared with them
                 values[-2] = np.nan
-        self.interval = 1 if self.on_host else _DEVICE_INTERVAL
+        self.interval = self._usual_interval
         roots = np.sqrt(values)
         return roots[1::2], roots[::2]
 

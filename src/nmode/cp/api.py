@@ -8,7 +8,7 @@ from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan
 from nmode.cp.gradient import with_gradient
 from nmode.cp.problem import Constraints
-from nmode.cp.result import best_model
+from nmode.cp.result import best_model, current_model
 from nmode.cp.starts import given_start
 from nmode.driver import Stopping, warn_if_unfinished
 from nmode.models.cp import CPTensor
@@ -86,11 +86,13 @@ def cp_als(
         checks.dense_size((*operand.batch, starts, max(*operand.shape, rank), rank), "the factors")
         constraints = Constraints.checked(operand, nonnegative, ridge, fixed_modes)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
-        stopping = Stopping.checked(tol, max_iter, 1e-8 if operand.eps < 1e-10 else 1e-5, operand.eps)
+        stopping = Stopping.checked(
+            tol, max_iter, 1e-8 if operand.eps < 1e-10 else 1e-5, operand.eps
+        )
         plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints)
         with operand.backend.fitting(operand.device):
             fit = Fit(operand, plan, bar)
-            runs = fit.run(callback and (lambda runs: callback(best_model(intake, fit, runs))))
+            runs = fit.run(callback and (lambda runs: callback(current_model(intake, fit, runs))))
             model = best_model(intake, fit, runs)
             warn_of_unobserved(fit.unobserved, fit.problem.free)
             warn_if_unfinished("cp_als", model.info, stopping, runs.record)

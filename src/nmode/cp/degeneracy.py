@@ -20,7 +20,13 @@ def warn_if_degenerate(model: CPTensor) -> None:
     """Warn if a fitted model is on its way to a limit that has a higher rank."""
     info, backend, xp = model.info, model.backend, model.backend.xp
     free_signs = len(model.factors) - len(info.nonnegative)
-    if len(model.factors) < 3 or model.rank < 2 or info.ridge or not free_signs or not info.iterations:
+    if (
+        len(model.factors) < 3
+        or model.rank < 2
+        or info.ridge
+        or not free_signs
+        or not info.iterations
+    ):
         return
     weights = model.weights / peak(backend, model.weights, (-1,))
     parts = [model.factors[0] * weights[..., None, :], *model.factors[1:]]
@@ -31,7 +37,9 @@ def warn_if_degenerate(model: CPTensor) -> None:
         cosines = products / (norms[:, :, None] * norms[:, None, :])
         sizes = norms / np.sqrt(np.abs(products.sum(axis=(1, 2))))[:, None]
     lighter = np.minimum(sizes[:, :, None], sizes[:, None, :])
-    cancels = ((cosines < _OPPOSITE) & (lighter > _HEAVY)) | ((cosines < 0) & (lighter > _HEAVY_ALONE))
+    cancels = ((cosines < _OPPOSITE) & (lighter > _HEAVY)) | (
+        (cosines < 0) & (lighter > _HEAVY_ALONE)
+    )
     # An exact fit has reached its minimum, so nothing diverges.
     cancels &= np.reshape(info.error, (-1, 1, 1)) > 100 * float(xp.finfo(model.dtype).eps)
     if not cancels.any():

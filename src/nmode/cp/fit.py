@@ -74,7 +74,9 @@ class Fit:
         if constraints.ridge:
             root = math.sqrt(constraints.ridge) * self.scale ** (1 / len(free)) / operand.scale
             # Any ridge above 1 in these units makes zero the best model.
-            ridge = xp.astype(xp.clip(root, max=1e3) ** 2, xp.abs(xp.zeros((), dtype=operand.dtype)).dtype)
+            ridge = xp.astype(
+                xp.clip(root, max=1e3) ** 2, xp.abs(xp.zeros((), dtype=operand.dtype)).dtype
+            )
         self.problem = Problem(operand, free, constraints.nonnegative, ridge)
         self.given = None
         if isinstance(plan.init, CPTensor):
@@ -96,7 +98,9 @@ class Fit:
             self.xp.concat([self.xp.reshape(part, (-1, *part.shape[-2:])) for part in parts])
             for parts in zip(*factors, strict=True)
         ]
-        return Runs(stacks, np.concatenate(errors), np.concatenate(objectives), Record.joined(records))
+        return Runs(
+            stacks, np.concatenate(errors), np.concatenate(objectives), Record.joined(records)
+        )
 
     def _groups_of_starts(self) -> Iterator[list[Array]]:
         operand, plan = self.core or self.operand, self.plan
@@ -105,7 +109,11 @@ class Fit:
         size = 1 if operand.batch else max(1, temporary_budget(operand.pass_cost) // per_start)
         for first in range(0, plan.starts, size):
             group = [self._start(index) for index in range(first, min(first + size, plan.starts))]
-            yield group[0] if len(group) == 1 else [self.xp.stack(parts) for parts in zip(*group, strict=True)]
+            yield (
+                group[0]
+                if len(group) == 1
+                else [self.xp.stack(parts) for parts in zip(*group, strict=True)]
+            )
 
     def _start(self, index: int) -> list[Array]:
         """The first start is the one asked for, and the others are random in the free modes."""
@@ -141,7 +149,9 @@ class Fit:
                 floor = 10 * self.operand.eps**0.5
                 rough = Stopping(max(_CORE_TOL, stopping.tol), stopping.max_iter, floor)
                 solver: ALS = AcceleratedALS(replace(problem, operand=self.core), factors, None)
-                factors = self._out_of_core(iterate(solver, rough, record, observers(self._out_of_core)))
+                factors = self._out_of_core(
+                    iterate(solver, rough, record, observers(self._out_of_core))
+                )
             algorithm = AcceleratedALS if self.plan.accelerate else ALS
             solver = algorithm(problem, factors, stopping.tol, self.warm)
             factors = iterate(solver, stopping, record, observers(list))
@@ -156,7 +166,9 @@ class Fit:
         operand, init = self.operand, self.plan.init
         if isinstance(init, CPTensor) and self.plan.stopping.max_iter == 0:
             scale = self.xp.astype(operand.scale, operand.dtype)[..., None]
-            return np.sqrt(read([operand.squared_residual(CPTensor(init.weights / scale, init.factors))])[0])
+            return np.sqrt(
+                read([operand.squared_residual(CPTensor(init.weights / scale, init.factors))])[0]
+            )
         if record.sweeps.all():
             errors = record.errors
             cancelled = read([squared_weights(self.problem, factors)])[0]
@@ -175,13 +187,19 @@ class Fit:
         ranks = [width if size > 1.25 * width else None for size in operand.shape]
         core_size = math.prod(rank or size for rank, size in zip(ranks, operand.shape, strict=True))
         nonnegative, _, fixed_modes = plan.constraints
-        applies = plan.accelerate and plan.stopping.max_iter > 0 and not (nonnegative or fixed_modes)
-        pays = operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank) and self.problem.is_dense
+        applies = (
+            plan.accelerate and plan.stopping.max_iter > 0 and not (nonnegative or fixed_modes)
+        )
+        pays = (
+            operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank) and self.problem.is_dense
+        )
         if applies and pays and not operand.missing and not self.warm:
             core, bases = compress(operand, ranks)
             data, gain = operand.backend.contiguous(core), operand.xp.ones_like(operand.scale)
             order = range(len(ranks))
-            return DenseOperand(operand.backend, data, order, gain, operand.scale, operand.energy), bases
+            return DenseOperand(
+                operand.backend, data, order, gain, operand.scale, operand.energy
+            ), bases
         return None, [None] * len(ranks)
 
     def _into_core(self, factors: Sequence[Array]) -> list[Array]:

@@ -126,7 +126,9 @@ class GaussNewton:
             seen = xp.mean(real(xp, xp.linalg.trace(equations[0].gram)), axis=-1)
             whole = real(xp, xp.sum(first_diagonal, axis=(-2, -1)))
             observed = ((seen + self._tiny) / (whole + self._tiny))[..., None, None]
-        return [each.residual(factors[n]) for n, each in zip(modes, equations, strict=True)], observed
+        return [
+            each.residual(factors[n]) for n, each in zip(modes, equations, strict=True)
+        ], observed
 
     def _solve_directly(self, system: _System) -> Array:
         """Solve U_n + sum_m C_nm * (G_m (D_m^-1 U_m)^T) = right_n, and return Y = D^-1 U."""

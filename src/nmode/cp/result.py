@@ -7,6 +7,7 @@ import numpy as np
 
 from nmode.cp.fit import Fit, Runs
 from nmode.models.cp import CPTensor, normal_form
+from nmode.models.info import FitInfo
 from nmode.operands.intake import Intake
 from nmode_backends import Array, Backend
 
@@ -16,8 +17,24 @@ _SAME_ERROR = 1e-4
 
 def best_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
     """For each tensor its best start, in normal form and in the user's units and batch shape."""
+    return _model(intake, fit, runs, *_best(intake, fit, runs))
+
+
+def current_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
+    """The same for a callback, which often reads only `info`: the rest is built on demand."""
+    items, info = _best(intake, fit, runs)
+
+    def build() -> CPTensor:
+        with fit.operand.backend.fitting(fit.operand.device):
+            return _model(intake, fit, runs, items, info)
+
+    return CPTensor._deferred(info, build)
+
+
+def _best(intake: Intake, fit: Fit, runs: Runs) -> tuple[np.ndarray, FitInfo]:
+    """Which item is best for each tensor, and the report on those."""
     operand, batch_shape, constraints = intake.operand, intake.batch_shape, fit.plan.constraints
-    xp, tensors = operand.xp, math.prod(batch_shape)
+    tensors = math.prod(batch_shape)
     objectives = runs.objectives.reshape(-1, tensors)
     items = objectives.argmin(axis=0) * tensors + np.arange(tensors)
     reached = objectives <= objectives.min(axis=0) * (1 + _SAME_ERROR) + 1000 * operand.eps
@@ -31,9 +48,13 @@ def best_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
         starts_at_best=at_best if batch_shape else int(at_best),
         **constraints._asdict(),
     )
+    return items, info
 
+
+def _model(intake: Intake, fit: Fit, runs: Runs, items: np.ndarray, info: FitInfo) -> CPTensor:
+    operand, batch_shape, xp = intake.operand, intake.batch_shape, fit.xp
     factors, init = runs.factors, fit.plan.init
-    if len(objectives) > 1:
+    if info.starts > 1:
         chosen = operand.backend.from_numpy(items, operand.device)
         factors = [xp.take(factor, chosen, axis=0) for factor in factors]
         factors = factors if operand.batch else [factor[0, ...] for factor in factors]
@@ -42,7 +63,9 @@ def best_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
     else:
         weights, factors = normalized(fit, factors)
     if len(batch_shape) > 1:
-        weights, *factors = (xp.reshape(a, (*batch_shape, *a.shape[1:])) for a in (weights, *factors))
+        weights, *factors = (
+            xp.reshape(a, (*batch_shape, *a.shape[1:])) for a in (weights, *factors)
+        )
     return CPTensor(weights, factors, info=info, **intake.labels._asdict())
 
 

@@ -24,7 +24,9 @@ _AUTO_NOISE = 0.1
 _WARM = 0.995
 
 
-def given_start(init: Any, intake: Intake, rank: int, fixed_modes: Sequence[int]) -> CPTensor | None:
+def given_start(
+    init: Any, intake: Intake, rank: int, fixed_modes: Sequence[int]
+) -> CPTensor | None:
     """The user's start, beside the data and with its batch axes as one; None for a method."""
     if isinstance(init, str) and init in METHODS:
         if fixed_modes:
@@ -32,9 +34,13 @@ def given_start(init: Any, intake: Intake, rank: int, fixed_modes: Sequence[int]
         return None
     if hasattr(init, "weights") and hasattr(init, "factors"):  # ours or TensorLy's
         init = init.weights, init.factors
-    if not (isinstance(init, tuple | list) and len(init) == 2 and isinstance(init[1], tuple | list)):
+    if not (
+        isinstance(init, tuple | list) and len(init) == 2 and isinstance(init[1], tuple | list)
+    ):
         got = repr(init) if isinstance(init, str) else f"a {type(init).__name__}"
-        raise ValueError(f"init must be one of {METHODS}, a CPTensor or (weights, factors), got {got}")
+        raise ValueError(
+            f"init must be one of {METHODS}, a CPTensor or (weights, factors), got {got}"
+        )
 
     operand, (weights, factors) = intake.operand, init
     if len(factors) != len(operand.shape):
@@ -70,7 +76,9 @@ def _checked(array: Any, intake: Intake, shape: tuple[int, ...], name: str, fixe
     array = xp.astype(backend.detach(array), operand.dtype)
     if not operand.batch:
         return array
-    return xp.reshape(xp.broadcast_to(array, (*intake.batch_shape, *shape)), (*operand.batch, *shape))
+    return xp.reshape(
+        xp.broadcast_to(array, (*intake.batch_shape, *shape)), (*operand.batch, *shape)
+    )
 
 
 def unit_rows(operand: Operand, rows: Array) -> Array:
@@ -103,7 +111,11 @@ def singular_factors(operand: Operand, random: list[Array], perturbed: bool) -> 
         count = vectors.shape[-2]
         if perturbed:
             vectors = vectors + _AUTO_NOISE * rows[..., :count, :]
-        factors[mode] = xp.concat([vectors, rows[..., count:, :]], axis=-2) if count < rows.shape[-2] else vectors
+        factors[mode] = (
+            xp.concat([vectors, rows[..., count:, :]], axis=-2)
+            if count < rows.shape[-2]
+            else vectors
+        )
     return factors
 
 
@@ -125,7 +137,11 @@ def unweighted(problem: Problem, start: CPTensor, gains: Array) -> list[Array]:
     peak = nonzero_or_one(xp, xp.max(xp.abs(weights), axis=-1))
     factors[first] = factors[first] * (weights / peak[..., None])[..., None]
     (gram,) = operand.normal_matrices(factors, [first])
-    size = xp.sqrt(nonzero_or_one(xp, xp.abs(real_dot(xp, factors[first], times(gram, factors[first]), axes=2))))
+    size = xp.sqrt(
+        nonzero_or_one(
+            xp, xp.abs(real_dot(xp, factors[first], times(gram, factors[first]), axes=2))
+        )
+    )
     with np.errstate(all="ignore"):
         gain = xp.astype(peak * gains / operand.scale, size.dtype)
         gain = xp.where((0.25 < gain * size) & (gain * size < 4), gain, 1 / size)
@@ -139,7 +155,9 @@ def largest_norm(operand: Operand, rows: Array) -> Array:
     return nonzero_or_one(operand.xp, operand.xp.max(norms, axis=-1))
 
 
-def feasible(problem: Problem, factors: list[Array], unobserved: Sequence[np.ndarray]) -> list[Array]:
+def feasible(
+    problem: Problem, factors: list[Array], unobserved: Sequence[np.ndarray]
+) -> list[Array]:
     """Make factors non-negative where they must be, and zero where the data says nothing."""
     operand, factors = problem.operand, list(factors)
     xp, first = operand.xp, problem.free[0]

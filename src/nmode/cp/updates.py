@@ -29,9 +29,8 @@ class Updates:
             return factor
         # Passes over the components are worth repeating if the data costs far more than they do.
         rank, size = factor.shape[-2:]
-        for _ in range(min(1 + self.problem.operand.pass_cost // (4 * rank * size + 10**5), 4)):
-            factor = self.hals(equations, factor)
-        return factor
+        passes = min(1 + self.problem.operand.pass_cost // (4 * rank * size + 10**5), 4)
+        return self.hals(equations, factor, passes)
 
     def penalized(self, equations: Equations) -> Equations:
         """The equations with the ridge on their diagonal."""
@@ -52,21 +51,22 @@ class Updates:
             return factor + self.backend.solve(gram, residual.mT[..., None])[..., 0].mT
         return factor + self.backend.inverse(gram) @ residual
 
-    def hals(self, equations: Equations, factor: Array) -> Array:
+    def hals(self, equations: Equations, factor: Array, passes: int = 1) -> Array:
         """Give each component in turn its best non-negative values (Cichocki and Phan)."""
         xp, gram = self.xp, equations.gram + self._floor
-        gram = gram if equations.by_row else gram[..., None, :, :]
-        diagonal = xp.linalg.diagonal(gram)
-        coupling = xp.moveaxis(gram / diagonal[..., None], -3, -1)
-        # The best value of each component still to come, if it alone could move.
-        targets = factor + equations.residual(factor) / diagonal.mT
-        rows = []
-        for r in range(factor.shape[-2]):
-            rows.append(xp.maximum(targets[..., :1, :], self.zero))
-            if r + 1 < factor.shape[-2]:
-                change = rows[r] - factor[..., r : r + 1, :]
-                targets = targets[..., 1:, :] - coupling[..., r + 1 :, r, :] * change
-        return xp.concat(rows, axis=-2)
+        gram = xp.moveaxis(gram, -3, -1) if equations.by_row else gram[..., None]
+        diagonal = xp.sum(gram * self.eye[..., None], axis=-2)
+        couplings = xp.unstack(gram / diagonal[..., None, :], axis=-2)
+        # The best change of each component, if it alone could move and had no bound.
+        wanted = equations.residual(factor) / diagonal
+        for _ in range(passes):
+            bounds, changes = -factor, []
+            for r, coupling in enumerate(couplings):
+                row = (..., slice(r, r + 1), slice(None))
+                changes.append(xp.maximum(wanted[row], bounds[row]))
+                wanted = wanted - coupling * changes[r]
+            factor = factor + xp.concat(changes, axis=-2)
+        return factor
 
     def balanced(self, factors: Sequence[Array]) -> list[Array]:
         """The same model with the least penalty: each weight spread evenly over the free modes."""

@@ -21,7 +21,11 @@ from nmode_backends import Array, Backend
 
 
 def in_memory_operand(
-    backend: Backend, x: Array, masks: Sequence[Any] = (), batch_dims: int = 0, origin: Sequence[int] | None = None
+    backend: Backend,
+    x: Array,
+    masks: Sequence[Any] = (),
+    batch_dims: int = 0,
+    origin: Sequence[int] | None = None,
 ) -> DenseOperand:
     """The operand of `x`, of whose entries only those that are True in all `masks` count.
 
@@ -89,7 +93,9 @@ def _refuse_infinity(backend: Backend, x: Array, shape: Sequence[int], origin: A
     xp = backend.xp
     (positions,) = xp.nonzero(xp.reshape(xp.isinf(x), (-1,)))
     if positions.shape[0]:
-        index = tuple(np.add(np.unravel_index(int(positions[0]), tuple(shape)), origin or 0).tolist())
+        index = tuple(
+            np.add(np.unravel_index(int(positions[0]), tuple(shape)), origin or 0).tolist()
+        )
         raise ValueError(f"x is infinite (inf) at {index}; correct it, or mark it missing with NaN")
 
 

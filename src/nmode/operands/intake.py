@@ -30,7 +30,9 @@ class Intake(NamedTuple):
     tracked: Array | None = None
 
 
-def take_in(x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0, keep_graph: bool = False) -> Intake:
+def take_in(
+    x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0, keep_graph: bool = False
+) -> Intake:
     """Check `x`, and choose its operand, which is outside any graph unless `keep_graph`."""
     x, labels = split_labels(x)
     mask = split_labels(aligned(mask, labels, "mask"))[0]
@@ -48,7 +50,9 @@ def take_in(x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0, k
     batch_dims = checks.tensor_shape(x.shape, batch_dims)
     tracked = x if backend.tracks_gradient(x) else None
     with backend.computing(x.device):
-        operand = in_memory_operand(backend, x if keep_graph else backend.detach(x), masks, batch_dims)
+        operand = in_memory_operand(
+            backend, x if keep_graph else backend.detach(x), masks, batch_dims
+        )
     return Intake(operand, tuple(x.shape[:batch_dims]), labels, tracked)
 
 

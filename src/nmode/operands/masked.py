@@ -46,5 +46,7 @@ class MaskedOperand(DenseOperand):
         if not self.batch:
             return self
         observed = self.xp.take(self.observed, items, axis=0)
-        missing = -(-self.missing * items.shape[0] // self.batch[0])  # near enough, and needs no read
+        missing = -(
+            -self.missing * items.shape[0] // self.batch[0]
+        )  # near enough, and needs no read
         return MaskedOperand(super().take(items), observed, missing)
