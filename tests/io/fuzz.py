@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import nmode
-from nmode.io import parsers
+from nmode.io import parsers, text
 from tests.io.models import models
 from tests.io.test_read import CLEAN, dense
 
@@ -60,11 +60,11 @@ def outcome(reader, path):
 
 
 def trial(rng, folder, archives):
-    text, archive = rng.choice(list(CLEAN.values()))[0].encode(), rng.choice(archives)
+    lines, archive = rng.choice(list(CLEAN.values()))[0].encode(), rng.choice(archives)
     name, reader, damage = rng.choice(
         [
-            *[("x.tns", nmode.read_tensor, lambda: mutated(rng, text))] * 4,
-            ("x.gz", nmode.read_tensor, lambda: mutated(rng, gzip.compress(text, mtime=0))),
+            *[("x.tns", nmode.read_tensor, lambda: mutated(rng, lines))] * 4,
+            ("x.gz", nmode.read_tensor, lambda: mutated(rng, gzip.compress(lines, mtime=0))),
             ("x.npz", nmode.load, lambda: mutated(rng, archive)),
             ("x.npz", nmode.load, lambda: with_mutated_member(rng, archive)),
         ]
@@ -76,6 +76,8 @@ def trial(rng, folder, archives):
         if name == "x.tns":
             with mock.patch.object(parsers, "_POLARS_FROM", 0):
                 assert outcome(reader, path) == result, "the two parsers disagree"
+            with mock.patch.object(text, "_BLOCK", rng.randrange(1, 20)):
+                assert outcome(reader, path) == result, "the size of blocks matters"
     except BaseException as error:
         error.add_note(f"{name} held {path.read_bytes()!r:.600}")
         raise

@@ -58,6 +58,11 @@ def test_frostt_gives_the_shape_to_any_reader(tmp_path):
     assert gzip.decompress((tmp_path / "x.gz").read_bytes()) == b"1 1 1\n2 3 0\n"
 
 
+def test_a_dask_array(tmp_path):
+    nmode.write_tensor(tmp_path / "x", pytest.importorskip("dask.array").eye(3, chunks=2))
+    np.testing.assert_array_equal(nmode.read_tensor(tmp_path / "x"), np.eye(3))
+
+
 def test_masked_entries_are_written_as_nan(tmp_path):
     nmode.write_tensor(tmp_path / "x", np.ma.masked_equal([[1, -999]], -999))
     np.testing.assert_array_equal(nmode.read_tensor(tmp_path / "x"), [[1, np.nan]])

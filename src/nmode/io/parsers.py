@@ -20,9 +20,10 @@ class Rows(NamedTuple):
 def parse(text: str, ndim: int) -> Rows | None:
     """Parse lines of `ndim` indices and a value, of which there is at least one; None if bad.
 
-    NumPy's parser defines what is right. Polars, if it is installed, only gets there sooner on
-    the plain text that programs write.
+    With no indices, a line may hold many values. NumPy's parser defines what is right. Polars,
+    if it is installed, only gets there sooner on the plain text that programs write.
     """
+    text = text if ndim else text.replace(" ", "\n")
     polars_pays = len(text) >= _POLARS_FROM and importlib.util.find_spec("polars")
     if polars_pays and (rows := _with_polars(text, ndim)):
         return rows
@@ -48,7 +49,7 @@ def _with_polars(text: str, ndim: int) -> Rows | None:
     columns = [pl.Int64] * ndim + [pl.Float64]
     try:
         table = pl.read_csv(
-            text.rstrip().encode(),
+            text.encode(),
             has_header=False,
             separator=" ",
             quote_char=None,

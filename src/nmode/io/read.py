@@ -1,14 +1,16 @@
 """Reads the text formats of FROSTT and of the Tensor Toolbox."""
 
 import math
+import re
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any, Literal
 
 import numpy as np
 
 from nmode import checks
 from nmode.io.atomic import PathLike, checked_path
-from nmode.io.text import Span, Text
+from nmode.io.text import Text
 from nmode.models.cp import CPTensor
 from nmode.models.sparse import SparseTensor
 from nmode.notices import warn
@@ -16,7 +18,7 @@ from nmode.notices import warn
 _MAX_ORDER = 64  # that of a NumPy array
 _KINDS = ("tensor", "sptensor", "ktensor", "matrix", "facmatrix")
 _STATED_BASES = {"indices-start-at-zero": 0, "indices-start-at-one": 1}
-_FACTOR_HEADER = "(fac)?matrix"
+_FACTOR_HEADER = re.compile("(fac)?matrix", re.IGNORECASE)
 
 IndexBase = int | Sequence[int] | None
 
@@ -50,12 +52,15 @@ def read_tensor(
     """
     if order not in (None, "C", "F"):
         raise ValueError(f"order must be 'C' (by rows) or 'F' (by columns), got {order!r}")
-    text = Text(checked_path(path))
-    fields, position = text.line("its first entry")
+    with closing(Text(checked_path(path))) as text:
+        if any(fields[0].lower() not in _KINDS for fields in text.peek(1)):
+            return _frostt(text, index_base)
+        return _toolbox(text, index_base, order)
+
+
+def _toolbox(text: Text, index_base: IndexBase, order: str | None) -> Any:
+    fields, position = text.line("its first line")
     kind, *remarks = (field.lower() for field in fields)
-    if kind not in _KINDS:
-        text.position = position
-        return _frostt(text, index_base)
     if remarks and (len(remarks) > 1 or remarks[0] not in _STATED_BASES):
         raise text.error(f"expected {kind!r} alone; begin a title or a remark with #", position)
     if kind == "sptensor":
@@ -71,8 +76,8 @@ def read_tensor(
     matrix = _dense(text, shape, order or "C")
     if order is None and not by_rows:
         warn(
-            f"{path} was read by rows, as pyttb writes a matrix; pass order='C' to confirm this, "
-            "or order='F' if MATLAB wrote it"
+            f"{text.path} was read by rows, as pyttb writes a matrix; pass order='C' to "
+            "confirm this, or order='F' if MATLAB wrote it"
         )
     return matrix
 
@@ -84,9 +89,9 @@ def _shape(text: Text) -> list[int]:
     return text.integers(ndim, "the sizes of the modes")
 
 
-def _dense(text: Text, shape: list[int], order: Any, until: str | None = None) -> np.ndarray:
+def _dense(text: Text, shape: list[int], order: Any, until: Any = None) -> np.ndarray:
     checks.dense_size([size or 1 for size in shape], f"{text.path}: the array")
-    values = text.entries(text.until(until), 0).values
+    values = text.entries(0, until).values
     _check_count(text, len(values), math.prod(shape), f"values for the shape {tuple(shape)}")
     return values.reshape(shape, order=order)
 
@@ -147,12 +152,12 @@ def _sparse(
     shape: list[int] | None = None,
     count: int | None = None,
 ) -> SparseTensor:
-    span = text.until()
-    coords, values = text.entries(span, ndim)
+    start = text.position
+    coords, values = text.entries(ndim)
     _check_count(text, len(values), count, "entries")
     low, high = coords.min(axis=1, initial=1), coords.max(axis=1, initial=0)
     if index_base is None:
-        index_base = _shown_base(text, span, coords, low, high, shape) if len(values) else 1
+        index_base = _shown_base(text, start, coords, low, high, shape) if len(values) else 1
     bases = _checked_bases(index_base, ndim)
     sizes = shape or [min(int(h) - b + 1, 2**63 - 1) for h, b in zip(high, bases, strict=True)]
     for mode, (base, size) in enumerate(zip(bases, sizes, strict=True)):
@@ -161,7 +166,8 @@ def _sparse(
             span_of_mode = f"from {base}" + (f" to {base + size - 1}" if shape else "")
             raise text.error(
                 f"index {coords[mode, row]} is out of range: mode {mode} runs {span_of_mode}",
-                text.position_of(int(row), span),
+                start,
+                int(row),
             )
     if shape is None and values[-1] == 0 and np.array_equal(coords[:, -1], high):
         coords, values = coords[:, :-1], values[:-1]  # it is there only to give the shape
@@ -170,7 +176,7 @@ def _sparse(
 
 
 def _shown_base(
-    text: Text, span: Span, coords: np.ndarray, low: np.ndarray, high: np.ndarray, shape: Any
+    text: Text, start: int, coords: np.ndarray, low: np.ndarray, high: np.ndarray, shape: Any
 ) -> int:
     """The first index, as far as an index of 0 or one equal to its mode's size shows it."""
     zero, full = low == 0, shape is not None and np.any(high >= shape)
@@ -188,7 +194,8 @@ def _shown_base(
             f"the index 0 occurs in the modes {np.flatnonzero(zero).tolist()} only; pass "
             "index_base=0 if all modes count from 0, or "
             f"index_base={tuple(low.tolist())} if only those do",
-            text.position_of(int(np.argmax(np.any(coords == 0, axis=0))), span),
+            start,
+            int(np.argmax(np.any(coords == 0, axis=0))),
         )
     return 0
 

@@ -14,6 +14,7 @@ from nmode.models.cp import CPTensor
 from nmode.models.labels import split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
 from nmode.notices import warn
+from nmode.operands.chunked import is_chunked
 from nmode_backends import backend_of
 
 _LINES_AT_ONCE = 2**14
@@ -72,7 +73,7 @@ def _on_host(x: Any) -> np.ndarray | SparseTensor | CPTensor:
         )
     if isinstance(x, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(x), np.nan, _exact(x.filled(0)))
-    array = backend_of(x).to_numpy(x)
+    array = np.asarray(x) if is_chunked(x) else backend_of(x).to_numpy(x)
     if array.ndim == 0:
         raise ValueError(f"x must be a tensor with at least 1 mode, got {x!r}")
     return array
