@@ -33,7 +33,9 @@ class Backend:
         self.name = name
         self.xp = xp
         self.array_type = array_type
-        self.working_types = frozenset([xp.float32, xp.float64, xp.complex64, xp.complex128])
+        # Scalar classes, which some namespaces give as their types, do not hash as the types do.
+        types = [xp.float32, xp.float64, xp.complex64, xp.complex128]
+        self.working_types = frozenset(np.dtype(t) if isinstance(t, type) else t for t in types)
         self.sparse = SparseKernels(self)
 
     def __repr__(self) -> str:
@@ -94,7 +96,7 @@ class Backend:
 
     def is_contiguous(self, x: Array) -> bool:
         """Whether `x` is in C order, or its layout is the library's own affair."""
-        return True
+        return bool(x.flags.c_contiguous) if hasattr(x, "flags") else True
 
     def contiguous(self, x: Array) -> Array:
         """Return `x` in C order, copied only if it is not."""

@@ -35,6 +35,7 @@ _XP = with_functions(
     stack=_stack,
     sum=lambda x, axis=None, **options: np.add.reduce(x, axis, **options),
     take=lambda x, indices, axis=None: x.take(indices, axis),
+    unstack=lambda x, axis=0: tuple(_moveaxis(x, axis, 0)),
 )
 _FLOAT64 = np.dtype(np.float64)
 
@@ -44,7 +45,6 @@ class NumpyBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__("numpy", _XP, np.ndarray)
-        self.working_types = frozenset(map(np.dtype, self.working_types))
         self.sparse = NumpySparseKernels(self)
 
     def adopt(self, x: Array) -> Array:
@@ -78,10 +78,6 @@ class NumpyBackend(Backend):
 
     def strides(self, x: Array) -> Sequence[int]:
         return tuple(x.strides)
-
-    def is_contiguous(self, x: Array) -> bool:
-        contiguous: bool = x.flags.c_contiguous
-        return contiguous
 
     def contiguous(self, x: Array) -> Array:
         return np.asarray(x, order="C")

@@ -2,20 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial, reduce
 from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import nmode
 from benchmarks.harness import Bench, Row, Timing
+from nmode.algebra.arrays import memory_order, permute_modes
 
 BACKENDS = ("numpy", "torch")
 
 Work = Callable[[], Any]
-Case = tuple[str, Work, dict[str, Work]]
+
+
+class Case(NamedTuple):
+    """A call, the same work by each peer, and the bare matmul or copy that the work needs."""
+
+    name: str
+    ours: Work
+    peers: dict[str, Work]
+    floor: Work | None = None
+
 
 # Name -> shape, rank, type and memory order.
 INPUTS = {
@@ -34,8 +44,23 @@ def draw(shape: tuple[int, ...], dtype: Any, order: str = "C") -> np.ndarray:
     return values.reshape(shape, order=order)
 
 
-def compare(bench: Bench, label: str, cases: Iterator[Case], small: bool) -> Iterator[Row]:
-    """Time each case, and each of its peers. Small calls are timed twenty at once."""
+def copy_of(bench: Bench, work: Work) -> Work:
+    """Copying an array of the size that `work` returns. It is made in the call that warms up."""
+    result = cache(lambda: bench.backend.contiguous(work()))
+    return lambda: bench.backend.xp.asarray(result(), copy=True)
+
+
+def matmul_of(bench: Bench, x: Any, factor: Any) -> Work:
+    """One matmul of all entries of `x`, as they lie in memory, with a factor."""
+    stored = permute_modes(bench.backend.xp, x, memory_order(bench.backend, x))
+    return lambda: factor.mT @ stored.reshape(len(factor), -1)
+
+
+def compare(bench: Bench, label: str, cases: Iterable[Any], small: bool) -> Iterator[Row]:
+    """Time cases and their peers. Small calls are timed twenty at once, and must match a peer.
+
+    Large ones must also be twice as fast as the peer, or within 1.2 times their floor.
+    """
     calls, budget = (20, 0.02) if small else (1, 0.04)
 
     def timing(work: Work) -> Timing:
@@ -45,12 +70,17 @@ def compare(bench: Bench, label: str, cases: Iterator[Case], small: bool) -> Ite
 
         return Timing(bench.time(repeated, budget)[0] / calls)
 
-    for name, ours, peers in cases:
-        if bench.wants(case := f"{name}, {label}"):
-            yield Row(case, timing(ours), {peer: timing(work) for peer, work in peers.items()})
+    for name, ours, peers, floor in (Case(*case) for case in cases):
+        if bench.wants(f"{name}, {label}"):
+            row = Row(f"{name}, {label}", timing(ours), {p: timing(w) for p, w in peers.items()})
+            if floor and not small:
+                excess = row.ours.seconds / timing(floor).seconds
+                row.target = 1 if excess <= 1.2 else 2
+                row.note = f"{excess:.2f}x the bare matmul or copy"
+            yield row
 
 
-def _by_mode(bench: Bench, x: Any, factors: list[Any], mode: int) -> Iterator[Case]:
+def _by_mode(bench: Bench, x: Any, factors: list[Any], mode: int) -> Iterator[Any]:
     tl, u = bench.tensorly(), bench.backend.contiguous(factors[mode].mT)
     products = {"tensorly": lambda: tl.tenalg.mode_dot(x, u, mode)}
     mttkrps = {"tensorly": lambda: tl.tenalg.unfolding_dot_khatri_rao(x, (None, factors), mode)}
@@ -60,11 +90,12 @@ def _by_mode(bench: Bench, x: Any, factors: list[Any], mode: int) -> Iterator[Ca
         tensor = pyttb.tensor(x)
         products["pyttb"] = lambda: tensor.ttm(u, mode)
         mttkrps["pyttb"] = lambda: tensor.mttkrp(factors, mode)
-    yield f"mode_product {mode}", lambda: nmode.mode_product(x, u, mode), products
-    yield f"mttkrp {mode}", lambda: nmode.mttkrp(x, factors, mode), mttkrps
+    floor = matmul_of(bench, x, factors[mode])
+    yield f"mode_product {mode}", lambda: nmode.mode_product(x, u, mode), products, floor
+    yield f"mttkrp {mode}", lambda: nmode.mttkrp(x, factors, mode), mttkrps, floor
 
 
-def _contractions(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Case]:
+def _contractions(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Any]:
     tl, vector, y = bench.tensorly(), factors[-2][:, 0], x + 1
     for mode in (0, x.ndim - 2, x.ndim - 1):
         yield from _by_mode(bench, x, factors, mode)
@@ -72,25 +103,29 @@ def _contractions(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Case]:
         "mode_product with a vector",
         lambda: nmode.mode_product(x, vector, -2),
         {"tensorly": lambda: tl.tenalg.mode_dot(x, vector, x.ndim - 2)},
+        matmul_of(bench, x, factors[-2][:, :1]),
     )
     yield (
         "multi_mode_product",
         lambda: nmode.multi_mode_product(x, factors, adjoint=True),
         {"tensorly": lambda: tl.tenalg.multi_mode_dot(x, factors, transpose=True)},
+        matmul_of(bench, x, factors[0]),
     )
     yield "norm", lambda: nmode.norm(x), {"tensorly": lambda: tl.norm(x)}
     yield "inner", lambda: nmode.inner(x, y), {"tensorly": lambda: tl.tenalg.inner(x, y)}
 
 
-def _rearrangements(bench: Bench, x: Any) -> Iterator[Case]:
+def _rearrangements(bench: Bench, x: Any) -> Iterator[Any]:
     tl, shape, index = bench.tensorly(), tuple(x.shape), (0,) * (x.ndim - 1)
     matrix = tl.unfold(x, 1)
-    yield "unfold", lambda: nmode.unfold(x, 1, order="C"), {"tensorly": lambda: tl.unfold(x, 1)}
+    copy, unfold = copy_of(bench, lambda: x), partial(nmode.unfold, x, 1, order="C")
+    yield "unfold", unfold, {"tensorly": lambda: tl.unfold(x, 1)}, copy
     columns = [mode for mode in reversed(range(x.ndim)) if mode != x.ndim - 1]
     yield (
         "unfold, Kolda's order",
         lambda: nmode.unfold(x, -1),
         {"tensorly": lambda: tl.base.matricize(x, x.ndim - 1, columns)},
+        copy,
     )
     yield (
         "fold",
@@ -98,19 +133,24 @@ def _rearrangements(bench: Bench, x: Any) -> Iterator[Case]:
         {"tensorly": lambda: tl.fold(matrix, 1, shape)},
     )
     yield "slices", lambda: nmode.slices(x, 1), {"tensorly": lambda: list(tl.moveaxis(x, 1, 0))}
-    yield "fiber", lambda: nmode.fiber(x, 0, index), {}
+    yield (
+        "fiber",
+        lambda: nmode.fiber(x, 0, index),
+        {"tensorly": lambda: tl.moveaxis(x, 0, -1)[index]},
+    )
 
 
-def _products(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Case]:
+def _products(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Any]:
     tenalg, vectors = bench.tensorly().tenalg, [factor[:, 0] for factor in factors]
     pair = [bench.backend.contiguous(factor[:200]) for factor in factors[-2:]]
     for name, given in [("khatri_rao", factors[1:]), ("kronecker", pair), ("outer", vectors)]:
         ours, theirs = getattr(nmode, name), getattr(tenalg, name)
-        yield name, lambda f=ours, a=given: f(a), {"tensorly": lambda f=theirs, a=given: f(a)}
+        work = partial(ours, given)
+        yield name, work, {"tensorly": partial(theirs, given)}, copy_of(bench, work)
     yield "hadamard", lambda: nmode.hadamard([x] * 3), {"x * x * x": lambda: reduce(mul, [x] * 3)}
 
 
-def _structure(bench: Bench, size: int, ndim: int) -> Iterator[Case]:
+def _structure(bench: Bench, size: int, ndim: int) -> Iterator[Any]:
     xp, x = bench.backend.xp, bench.array(draw((size,) * ndim, np.float64))
     orders = list(itertools.permutations(range(ndim)))
     values, symmetric = x[(0,) * (ndim - 1)], nmode.symmetrize(x)

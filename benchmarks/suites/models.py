@@ -8,19 +8,26 @@ import numpy as np
 
 import nmode
 from benchmarks.harness import Bench, Row
-from benchmarks.suites.algebra import INPUTS, Case, compare, draw
+from benchmarks.suites.algebra import INPUTS, compare, draw
 
 BACKENDS = ("numpy", "torch")
 
 
-def _shared(kind: str, model: Any, dense: Any, x: Any, factors: list[Any]) -> Iterator[Case]:
+def _last_matmul(model: Any, x: Any) -> Any:
+    """The one matmul that writes all entries, which any way of making a model dense ends with."""
+    xp, last = model.backend.xp, model.factors[-1]
+    rows = xp.ones((math.prod(model.shape[:-1]), last.shape[1]), dtype=x.dtype)
+    return lambda: rows @ last.mT
+
+
+def _shared(kind: str, model: Any, dense: Any, x: Any, factors: list[Any]) -> Iterator[Any]:
     """What both kinds do, beside TensorLy's way: make the tensor dense first."""
     import tensorly as tl
 
     rng = np.random.default_rng(0)
     count = math.prod(model.shape) // 300
     coords = tuple(nmode.asarray(rng.integers(0, n, count), model.backend) for n in model.shape)
-    yield f"{kind}.to_dense", model.to_dense, {"tensorly": dense}
+    yield f"{kind}.to_dense", model.to_dense, {"tensorly": dense}, _last_matmul(model, x)
     yield f"{kind}[..., 1]", lambda: model[..., 1], {"tensorly": lambda: dense()[..., 1]}
     yield f"{kind}.entries", lambda: model.entries(coords), {"tensorly": lambda: dense()[coords]}
     yield (
@@ -41,7 +48,7 @@ def _shared(kind: str, model: Any, dense: Any, x: Any, factors: list[Any]) -> It
     yield f"{kind}.to", lambda: model.to(dtype="complex128"), {}
 
 
-def _cp(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Case]:
+def _cp(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Any]:
     tl, pair = bench.tensorly(), (factors[0][0] + 1, factors)
     model = nmode.CPTensor(*pair)
     yield from _shared("cp", model, lambda: tl.cp_to_tensor(pair), x, factors)
@@ -57,7 +64,7 @@ def _cp(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Case]:
     yield "cp.to_tucker", model.to_tucker, {}
 
 
-def _tucker(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Case]:
+def _tucker(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Any]:
     tl, xp = bench.tensorly(), bench.backend.xp
     bases = [factor[:, : (len(factor) + 1) // 2] for factor in factors]
     bases = [bench.backend.contiguous(basis) for basis in bases]
@@ -87,7 +94,7 @@ def _tucker(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Case]:
     )
 
 
-def _with_pyttb(cases: Iterator[Case], x: Any, factors: list[Any]) -> Iterator[Case]:
+def _with_pyttb(cases: Iterator[Any], x: Any, factors: list[Any]) -> Iterator[Any]:
     """Add pyttb, which like nmode measures a CP model without making it dense."""
     import pyttb
 
@@ -99,8 +106,8 @@ def _with_pyttb(cases: Iterator[Case], x: Any, factors: list[Any]) -> Iterator[C
         "inner(cp, dense)": lambda: model.innerprod(tensor),
         "mttkrp(cp)": lambda: model.mttkrp(factors, 0),
     }
-    for name, ours, peers in cases:
-        yield name, ours, peers | ({"pyttb": theirs[name]} if name in theirs else {})
+    for name, ours, peers, *floor in cases:
+        yield name, ours, peers | ({"pyttb": theirs[name]} if name in theirs else {}), *floor
 
 
 def run(bench: Bench) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""The worked examples and identities of Kolda and Bader, "Tensor Decompositions and Applications"."""
+"""Examples and identities of Kolda and Bader, "Tensor Decompositions and Applications"."""
 
 import numpy as np
 import pytest

@@ -47,7 +47,7 @@ def nonzero_or_one(xp: Any, x: Array) -> Array:
 def working_dtype(backend: Backend, dtype: DType, device: Device, name: str = "x") -> DType:
     """The type that data of `dtype` is decomposed in."""
     xp = backend.xp
-    if dtype in backend.working_types:
+    if dtype in (xp.float64, xp.float32, xp.complex128, xp.complex64):
         return dtype
     if xp.isdtype(dtype, ("bool", "integral")):
         return backend.default_float(device)

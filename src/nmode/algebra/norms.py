@@ -43,7 +43,7 @@ def _sum_all(backend: Backend, total: Callable[..., Array], batch_dims: int, *xs
         return _sum_in_runs(backend, total, *xs)
     order = memory_order(backend, first, batch_dims)
     rows = [permute_modes(xp, x, order) for x in xs]
-    if all([backend.is_contiguous(x) for x in rows]) or rows[0].shape[-1] < _SHORTEST_ROW:
+    if all(backend.is_contiguous(x) for x in rows) or rows[0].shape[-1] < _SHORTEST_ROW:
         shape = (*first.shape[:batch_dims], math.prod(first.shape[batch_dims:]))
         return _sum_in_runs(backend, total, *[xp.reshape(x, shape) for x in rows])
     sums = _sum_in_runs(backend, total, *rows)  # row by row, since a flat form would be a copy

@@ -28,6 +28,9 @@ def unfold(x: Array, mode: int, *, order: str = "F") -> Array:
     mode = checks.mode(mode, len(sizes))
     axes = _unfolded_axes(len(sizes), mode, order)
     rows = sizes.pop(mode)
+    if order == "F" and mode == len(sizes) and backend.is_contiguous(x):
+        # The transpose is made of whole rows of x, which are copied several times faster.
+        return xp.reshape(xp.permute_dims(x, (*axes[1:], mode)), (math.prod(sizes), rows)).mT
     return xp.reshape(xp.permute_dims(x, axes), (rows, math.prod(sizes)))
 
 

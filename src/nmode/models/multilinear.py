@@ -66,8 +66,10 @@ class MultilinearModel(Model):
     if not TYPE_CHECKING:  # which would then accept any attribute
 
         def __getattr__(self, name: str) -> Any:
-            self.__getstate__()
-            return object.__getattribute__(self, name)
+            fields = self.__getstate__()
+            if name not in fields:
+                raise AttributeError(f"a {type(self).__name__} has no attribute {name!r}")
+            return fields[name]
 
     def _map(self, function: Callable[[Array], Array]) -> Self:
         factors = [None if factor is None else function(factor) for factor in self.factors]

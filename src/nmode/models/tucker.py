@@ -9,7 +9,7 @@ from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import adjoint, moved_to, permute_modes
 from nmode.algebra.contraction import dense_mttkrp
 from nmode.algebra.norms import dot, peak
-from nmode.algebra.products import multiply_modes
+from nmode.algebra.products import multiply_modes, row_khatri_rao
 from nmode.models.indexing import take_ranges, take_rows
 from nmode.models.info import FitInfo
 from nmode.models.multilinear import MultilinearModel, model_arrays
@@ -142,27 +142,25 @@ class TuckerTensor(MultilinearModel):
     @property
     def _entry_cost(self) -> int:
         ranks = [factor.shape[-1] for factor in _present(self.factors)]
-        shared = len(ranks) == self.ndim
-        return math.prod(ranks[1:]) + ranks[0] if shared else math.prod(ranks)
+        half = (len(ranks) + 1) // 2 if len(ranks) == self.ndim else 0
+        return 2 * (math.prod(ranks[:half]) + math.prod(ranks[half:]))
 
     def _entries(self, coords: Sequence[Array]) -> Array:
-        """Select each entry's part of the core, and contract it with one row of each factor."""
+        """Contract the core with the Kronecker product of one row of each factor."""
         xp, count, items = self.backend.xp, coords[0].shape[0], coords[: self.batch_dims]
         factors = dict(enumerate(self.factors, start=self.batch_dims))
         whole = [axis for axis in range(self.ndim) if factors.get(axis) is None]
         reduced = [axis for axis in range(self.ndim) if axis not in whole]
-        values = permute_modes(xp, self.core, [*whole, *reduced])
-        if whole:
-            values = take_rows(xp, values, [coords[axis] for axis in whole])
-        sizes = [self.core.shape[axis] for axis in reduced]
-        for step, axis in enumerate(reduced):
-            rows = take_rows(xp, factors[axis], [*items, coords[axis]])
-            matrix = (sizes[step], math.prod(sizes[step + 1 :]))
-            if whole or step:
-                values = xp.matmul(rows[:, None, :], xp.reshape(values, (count, *matrix)))
-            else:
-                values = xp.matmul(rows, xp.reshape(values, matrix))
-        return xp.reshape(values, (count,))
+        rows = [take_rows(xp, factors[axis], [*items, coords[axis]]) for axis in reduced]
+        if whole:  # each entry has its own part of the core
+            core = permute_modes(xp, self.core, [*whole, *reduced])
+            values = take_rows(xp, core, [coords[axis] for axis in whole])
+        else:  # half of the modes take one matmul for all entries
+            half = (len(rows) + 1) // 2
+            left, rows = row_khatri_rao(xp, rows[:half]), rows[half:]
+            values = xp.matmul(left, xp.reshape(self.core, (left.shape[1], -1)))
+        values = xp.reshape(values, (count, math.prod(values.shape[1:])))
+        return xp.sum(values * row_khatri_rao(xp, rows) if rows else values, axis=1)
 
     def _balanced(self) -> tuple[Array, Self]:
         backend, xp, factors = self.backend, self.backend.xp, list(self.factors)
