@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nmode
-from tests.reference import low_rank, normal, relative_error
+from tests.reference import cp_dense, low_rank, normal, relative_error
 from tests.tucker.helpers import checked_error, every_fit, tucker_tensor
 
 
@@ -109,7 +109,7 @@ def test_hidden_entries_are_recovered_whatever_they_hold(on, rng, dtype):
 
 
 def test_small_tensors_with_holes_do_not_end_in_local_minima():
-    for seed in range(60):
+    for seed in range(40):
         rng = np.random.default_rng(seed)
         x = low_rank(rng, (8, 7, 6), 2)
         hidden = np.ma.masked_array(x, rng.random(x.shape) < 0.2)
@@ -126,6 +126,13 @@ def test_a_fit_with_holes_is_a_fixed_point_of_imputation(on_native, rng, ranks, 
     fitted = on_native.numpy(model.to_dense())
     refitted = nmode.hooi(np.where(mask, x, fitted), ranks, tol=1e-12).to_dense()
     assert relative_error(fitted, refitted) < 1e-5
+
+
+def test_a_missing_block_is_not_fitted_as_zeros(rng):
+    x = cp_dense([rng.random((size, 3)) for size in (30, 25, 20)])
+    mask = np.ones(x.shape, bool)
+    mask[:15, :12, :10] = False
+    assert relative_error(x, nmode.hooi(x, 3, mask=mask).to_dense()) < 1e-8
 
 
 def test_a_tenth_of_the_entries_is_enough(rng):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from nmode.progress import Progress
 from nmode.tucker import starts
 from nmode.tucker.fit import Fit, noise_level, relative_errors, user_model
 from nmode.tucker.gradient import with_hooi_gradient
-from nmode.tucker.ranks import Ranks, checked_target, warn_if_missed
+from nmode.tucker.ranks import Ranks, checked_target, check_reached
 from nmode.tucker.subspaces import recompressed
 from nmode.tucker.sweeps import ImputingSweeps, Sweeps
 from nmode.tucker.target import Measured, searched
@@ -83,19 +83,20 @@ def hooi(
         with operand.backend.fitting(operand.device):
             run = _Run(intake, stopping, bar)
             given = starts.checked_model(init, intake)
-            unit = given and starts.unit_model(operand, given)
+            unit = None if given is None else starts.unit_model(operand, given)
             bounds = starts.checked_bounds(ranks, unit, operand.shape, target)
             if given and unit and max_iter == 0 and target is None:
                 return run.unchanged(given, unit)
             random = rng if given is None and init == "random" else None
             for start in run.starts(bounds, target, unit or random):
                 model = run.model_from(start, callback)
-                if run.record.interrupted or target is None or np.max(model.info.error) <= target:
+                info = cast(FitInfo, model.info)
+                if run.record.interrupted or target is None or np.max(info.error) <= target:
                     break
     warn_of_unobserved(run.unobserved)
-    warn_if_unfinished("hooi", model.info, stopping, run.record)
+    warn_if_unfinished("hooi", info, stopping, run.record)
     if not run.record.interrupted:
-        warn_if_missed(model.info.error, target, model.ranks)
+        check_reached(info.error, target, model.ranks, operand.eps)
     return model if intake.tracked is None else with_hooi_gradient(intake, model)
 
 

@@ -128,10 +128,11 @@ def _cheapest_drops(
     return drops
 
 
-def warn_if_missed(errors: Any, target: float | None, ranks: Sequence[int]) -> None:
-    """Say so if bounds on the ranks kept a fit from its target."""
-    if target is not None and np.max(errors) > target:
-        warn(
-            f"the error is {np.max(errors):.3g} at ranks {tuple(ranks)}, above max_error={target:g}"
-            "; raise the bounds in ranks, or max_error"
-        )
+def check_reached(errors: Any, target: float | None, ranks: Sequence[int], eps: float) -> None:
+    """Raise if rounding kept a fit from its target, and warn if bounds on the ranks did."""
+    if target is None or np.max(errors) <= target:
+        return
+    miss = f"the error is {np.max(errors):.3g} at ranks {tuple(ranks)}, above max_error={target:g}"
+    if np.max(errors) < 100 * eps:
+        raise ValueError(f"{miss}, and the type of x can reach no less; raise max_error")
+    warn(f"{miss}; raise the bounds in ranks, or max_error")

@@ -90,7 +90,7 @@ def _affordable_products(operand: Operand, mode: int, width: int) -> float:
 def _blurred(squares: np.ndarray, rank: int, eps: float) -> bool:
     """Whether rounding in a Gram matrix could add noticeably to the error of `rank` vectors."""
     kept = squares[..., :rank]
-    squared_error = (1 - 16 * eps) - kept.sum(axis=-1)
+    squared_error = np.maximum(1 - kept.sum(axis=-1), squares[..., rank:].sum(axis=-1)) - 16 * eps
     if squared_error.min() > 1e3 * rank * eps:
         return False
     noise = eps * kept[..., 0]

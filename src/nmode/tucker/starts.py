@@ -19,7 +19,7 @@ from nmode.tucker.sweeps import ImputingSweeps, observed_share, per_item, sweep
 from nmode_backends import Array
 
 _ACCURACY = 10 * ACCURACY
-_SWEEPS_PER_STAGE = 4
+_SWEEPS_PER_STAGE = 2
 _FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
 
 
@@ -135,7 +135,7 @@ def _widened(solver: ImputingSweeps, ranks: Ranks) -> Fit:
         size, rank = basis.shape[-2:]
         extra = random_columns(operand, rng, size, (widths[mode] or 0) - rank)
         bases[mode] = orthonormal(operand.backend, operand.xp.concat([basis, extra], axis=-1))
-    return sweep(solver.imputed, bases, solver.modes * 2, _ACCURACY)
+    return sweep(solver.imputed, bases, solver.modes, _ACCURACY)
 
 
 def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fit:

@@ -58,7 +58,7 @@ class Sweeps:
         """The errors less their rounding, so that noise does not pass for improvement."""
         squares, operand = errors**2, self.operand
         from_norms = (squares > noise_level(operand, rough=True)) & (not operand.missing)
-        return np.sqrt(squares - 3 * operand.eps * from_norms)
+        return np.asarray(np.sqrt(squares - 3 * operand.eps * from_norms))
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         before, self.errors = self.errors, self._sweep() if self.modes else self.errors
@@ -90,7 +90,7 @@ class ImputingSweeps(Sweeps):
         return self._norms(self.residual)
 
     def _norms(self, residual: Operand) -> np.ndarray:
-        return np.sqrt(self.operand.backend.to_numpy(residual.energy), dtype=np.float64)
+        return np.asarray(np.sqrt(self.operand.backend.to_numpy(residual.energy)), np.float64)
 
     def _sweep(self) -> np.ndarray:
         while True:

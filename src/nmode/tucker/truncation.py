@@ -14,7 +14,7 @@ from nmode.operands.intake import take_in
 from nmode.progress import Progress
 from nmode.tucker.fit import Fit, relative_errors, user_model
 from nmode.tucker.gradient import with_hosvd_gradient
-from nmode.tucker.ranks import Ranks, checked_ranks, checked_target, trimmed_ranks, warn_if_missed
+from nmode.tucker.ranks import Ranks, checked_ranks, checked_target, trimmed_ranks, check_reached
 from nmode.tucker.subspaces import (
     Truncation,
     at_ranks,
@@ -76,7 +76,7 @@ def hosvd(
     if kept != fit.ranks:  # after the gradient is attached, which knows only whole HOSVDs
         core, factors = Fit(model.core, list(model.factors)).cut(operand.xp, kept)
         model = TuckerTensor(core, factors, info=model.info, **intake.labels._asdict())
-    warn_if_missed(errors, target, model.ranks)
+    check_reached(errors, target, model.ranks, operand.eps)
     return model
 
 
