@@ -14,7 +14,7 @@ from nmode.driver import read
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
-from nmode.tucker.subspaces import leading_vectors
+from nmode.tucker.subspaces import compress, leading_vectors
 from nmode_backends import Array
 
 METHODS = ("auto", "svd", "random")
@@ -106,8 +106,12 @@ def singular_factors(operand: Operand, random: list[Array], perturbed: bool) -> 
     The first mode stays random, since the first update replaces it.
     """
     xp, factors = operand.xp, list(random)
+    ranks = [min(rows.shape[-2:]) for rows in random]
+    # Exact vectors would read stored data many times, and a sketch is as good under the noise.
+    sketched = compress(operand, ranks)[1] if perturbed and operand.streamed else None
     for mode, rows in list(enumerate(random))[1:]:
-        vectors = leading_vectors(operand, mode, min(rows.shape[-2:])).mT
+        basis: Array = sketched[mode] if sketched else leading_vectors(operand, mode, ranks[mode])
+        vectors = basis.mT
         count = vectors.shape[-2]
         if perturbed:
             vectors = vectors + _AUTO_NOISE * rows[..., :count, :]
