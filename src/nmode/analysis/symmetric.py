@@ -29,7 +29,7 @@ def symmetric_cp(
     x: Any,
     rank: int,
     *,
-    starts: int = 3,
+    starts: int = 5,
     seed: checks.Seed = 0,
     tol: float | None = None,
     max_iter: int = 1000,

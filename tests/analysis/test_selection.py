@@ -1,0 +1,148 @@
+import math
+
+import numpy as np
+import pytest
+
+import nmode
+from tests.reference import cp_dense, low_rank, normal, relative_error
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("shape", "rank", "noise"),
+    [
+        ((20, 20, 20), 4, 1.0),
+        ((20, 15, 10), 1, 0.5),
+        ((8, 7, 6), 2, 0.0),
+        ((8, 7, 6), 2, 0.2),
+        ((3, 30, 30), 4, 0.1),
+        ((8, 8, 8, 8), 3, 0.3),
+        ((50, 40), 3, 0.2),
+    ],
+)
+def test_planted_ranks_are_found(shape, rank, noise, seed):
+    x = low_rank(np.random.default_rng(seed), shape, rank, noise)
+    assert nmode.select_rank(x, range(1, rank + 3), seed=seed).best == rank
+
+
+@pytest.mark.parametrize("last", [3, 5])
+def test_minor_components_count_if_they_leave_only_noise(rng, last):
+    x = cp_dense([normal(rng, (20, 3)) for _ in range(3)], np.array([1, 0.01, 0.01]))
+    assert nmode.select_rank(x + 0.03 * normal(rng, x.shape), range(1, last + 1)).best == 3
+
+
+def test_minor_components_do_not_count_if_they_chase_a_ridge(rng):
+    i, j, _ = np.indices((40, 40, 8))
+    x = low_rank(rng, (40, 40, 8), 2) + 0.1 * np.exp(-((i - j) ** 2) / 20)
+    study = nmode.select_rank(x, range(1, 6))
+    assert study.rows[-1].held_out_error < 0.9 * study.rows[1].held_out_error
+    assert study.best == 2
+
+
+@pytest.mark.parametrize(("last", "seed"), [(4, 1), (6, 0)])
+def test_amino_has_three_components(data_dir, last, seed):
+    x = np.load(data_dir / "dense/amino.npz")["X"]
+    study = nmode.select_rank(x, range(1, last + 1), seed=seed)
+    assert study.best == 3
+    assert study.model.info.error == pytest.approx(0.0250485, rel=1e-5)
+    assert study.rows[2].core_consistency > 99
+
+
+def test_rows_hold_the_evidence(on, rng):
+    x = low_rank(rng, (20, 18, 16), 2, 0.3)
+    study = nmode.select_rank(on(x), [np.int64(3), 1, 2, 2])
+    assert (study.best, [row.rank for row in study.rows]) == (2, [1, 2, 3])
+    for row in study.rows:
+        assert row.error == pytest.approx(relative_error(x, on.numpy(row.model.to_dense())), rel=1e-4)
+        assert row.core_consistency == pytest.approx(nmode.core_consistency(on(x), row.model))
+    right = study.rows[1]
+    assert study.model is right.model
+    assert right.agreement > 0.99 > study.rows[2].agreement
+    assert right.held_out_error == pytest.approx(0.3 / math.hypot(1, 0.3), rel=0.1)
+    # The root mean square of n Gaussians has a relative standard error of 1 / sqrt(2 n).
+    assert right.standard_error == pytest.approx(right.held_out_error / math.sqrt(4000), rel=0.2)
+    assert str(study).splitlines()[2].endswith("<- best")
+
+
+def test_held_out_entries_are_never_seen(rng):
+    study = nmode.select_rank(normal(rng, (10, 10, 10)), [1, 4], starts=1, folds=10)
+    assert all(row.held_out_error > 1 > row.error for row in study.rows)
+    assert study.best == 1
+    assert math.isnan(study.rows[0].agreement)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "noise"),
+    [(np.float32, 1e-25, 0.1), (np.float32, 1, 0), (np.float64, 1e200, 0.1), (np.complex64, 1e20, 0.1)],
+)
+def test_any_type_and_scale(on_native, rng, dtype, scale, noise):
+    x = low_rank(rng, (15, 14, 13), 2, noise, dtype) * scale
+    study = nmode.select_rank(on_native(x), range(1, 4), folds=2)
+    assert study.best == 2
+    assert on_native.numpy(study.model.weights).dtype == dtype
+    assert study.rows[1].held_out_error == pytest.approx(noise, rel=0.25, abs=1e-4)
+
+
+def test_every_way_to_give_holes_and_layouts_makes_the_same_study(on_native, rng):
+    x, on = low_rank(rng, (15, 14, 13), 2, 0.1), on_native
+    observed = rng.random(x.shape) < 0.7
+    studies = [
+        nmode.select_rank(data, range(1, 3), folds=1, mask=mask)
+        for data, mask in [
+            (on(np.where(observed, x, np.nan)), None),
+            (on(np.asfortranarray(np.where(observed, x, -999))), observed),
+            (np.ma.masked_array(x, ~observed), None),
+            (nmode.SparseTensor(np.nonzero(observed), on(x[observed]), x.shape, fill_value=np.nan), None),
+        ]
+    ]
+    assert {study.best for study in studies} == {2}
+    errors = [study.rows[1].held_out_error for study in studies]
+    assert errors == pytest.approx([errors[0]] * 4, rel=1e-3)
+
+
+def test_few_entries_of_a_large_tensor(on_native, rng):
+    shape, coords = (170,) * 3, rng.integers(170, size=(3, 25_000))
+    coords = np.unique(coords, axis=1)
+    values = nmode.CPTensor(None, list(normal(rng, (3, 170, 2)))).entries(coords)
+    values = on_native(values + 0.1 * normal(rng, values.shape))
+    x = nmode.SparseTensor(coords, values, shape, fill_value=np.nan, mode_names=list("ijk"))
+    study = nmode.select_rank(x, range(1, 4), starts=2)
+    assert (study.best, study.model.mode_names) == (2, ("i", "j", "k"))
+
+
+def test_constraints_reach_every_model(rng):
+    x = cp_dense([rng.random((15, 2)) ** 3 for _ in range(3)]) + 0.01 * normal(rng, (15, 15, 15))
+    study = nmode.select_rank(x, range(1, 4), nonnegative=True, ridge=1e-3, folds=2)
+    assert study.best == 2
+    assert all(factor.min() >= 0 for row in study.rows for factor in row.model.factors)
+    assert {row.model.info.ridge for row in study.rows} == {1e-3}
+
+
+def test_zeros_have_the_least_rank_and_an_empty_slice_is_named_once(rng):
+    assert nmode.select_rank(np.zeros((4, 3, 2)), [1, 2]).best == 1
+    x = low_rank(rng, (8, 7, 6), 1, 0.1)
+    x[3] = np.nan
+    with pytest.warns(UserWarning, match="slice 3") as caught:
+        assert nmode.select_rank(x, [1, 2]).best == 1
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ranks": 3}, "ranks must be several"),
+        ({"ranks": []}, "ranks must hold"),
+        ({"ranks": range(1, 10**12)}, "limit"),
+        ({"ranks": [0, 1]}, "ranks must be at least 1"),
+        ({"ranks": [2.0]}, "ranks must be an integer"),
+        ({"ranks": [10**6]}, "limit"),
+        ({"starts": 0}, "starts"),
+        ({"folds": 11}, "folds"),
+        ({"x": np.ones((1, 1))}, "2 observed entries"),
+        ({"x": np.full((2, 2), np.inf)}, "inf"),
+        ({"x": nmode.SparseTensor([[0]] * 3, [1.0], (1000,) * 3)}, "limit"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nmode.select_rank(**{"x": np.ones((3, 3, 3)), "ranks": [1]} | options)
