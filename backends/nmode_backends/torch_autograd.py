@@ -1,6 +1,7 @@
 """Hooks a gradient written against the Array API into autograd."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,17 @@ from nmode_backends.base import Pullback
 def full_precision(device: torch.device) -> torch.autocast:
     """A context that turns autocast off."""
     return torch.autocast(device.type, enabled=False)
+
+
+def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, hidden from `torch.compile`: a fit branches on values, so it cannot be traced."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "nmode's fits do not run under torch.func; use torch.autograd for their gradients, "
+            "and batch_dims in place of vmap"
+        )
+    # Nothing is being compiled before dynamo is imported, and importing it takes a second.
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 class _Solution(torch.autograd.Function):
@@ -44,7 +56,7 @@ class _Gradient(torch.autograd.Function):
         ctx: Any, pullback: Pullback, x: torch.Tensor, *gradients: torch.Tensor
     ) -> torch.Tensor:
         with full_precision(x.device):
-            gradient: torch.Tensor = pullback(gradients).to(x.dtype)
+            gradient: torch.Tensor = eagerly(pullback)(gradients).to(x.dtype)
         return gradient
 
     @staticmethod

@@ -68,6 +68,7 @@ def compress(
         notes = {name: "not in ranks" for name in dense if name not in fits} | notes
     elif ratio is not None:
         fits = _fit_ratio(weights, ratio, _size(network))
+        notes |= {name: "not needed for the ratio" for name in weights if name not in fits}
     else:
         fits = _fit_error(weights, checks.non_negative(max_error, "max_error"))
 

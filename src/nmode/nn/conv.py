@@ -3,6 +3,8 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import reduce
+from operator import mul
 from typing import Any, Self
 
 import torch
@@ -22,6 +24,8 @@ Sizes = int | Sequence[int]
 _DENSE = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONVOLVE = (functional.conv1d, functional.conv2d, functional.conv3d)
 _OPTIONS = ("stride", "padding", "dilation", "groups", "padding_mode")
+# Up to this width, setting up a pointwise convolution takes longer than a matmul does in all.
+_FEW_CHANNELS = 32
 
 
 class _FactorizedConv(FactorizedLayer):
@@ -89,8 +93,13 @@ class _FactorizedConv(FactorizedLayer):
 
     def _pointwise(self, x: torch.Tensor, matrix: torch.Tensor, bias: Any = None) -> torch.Tensor:
         order = len(self.kernel_size)
-        kernel = matrix.view(*matrix.shape, *[1] * order)
-        return _CONVOLVE[order - 1](x, kernel, bias, groups=self.groups)
+        if self.groups > 1 or self.in_channels * self.out_channels > _FEW_CHANNELS**2:
+            kernel = matrix.view(matrix.shape + (1,) * order)
+            return _CONVOLVE[order - 1](x, kernel, bias, groups=self.groups)
+        y = matrix.expand(x.shape[: -order - 1] + matrix.shape) @ x.flatten(-order)
+        if bias is not None:
+            y = y + bias.to(y.dtype).unsqueeze(1)
+        return y.view(y.shape[:-1] + x.shape[-order:])
 
     def _spatial(
         self, x: torch.Tensor, kernel: torch.Tensor, groups: int, bias: Any = None
@@ -245,17 +254,22 @@ class CPConv(_FactorizedConv):
             >>> torch.allclose(nmode.nn.CPConv.from_module(conv, 1).weight, conv.weight)
             True
         """
-        model = cp_als(cls._checked_weight(conv, "conv"), rank, batch_dims=1, **options)
-        share = model.weights[:, None, :] ** (1 / len(model.factors))
+        weight = cls._checked_weight(conv, "conv")
+        model = cp_als(weight.squeeze(0), rank, batch_dims=int(len(weight) > 1), **options)
+        share = model.weights[..., None, :] ** (1 / len(model.factors))
         out_factor, in_factor, *filters = (factor * share for factor in model.factors)
         factors = {f"filter{axis}": factor.mT for axis, factor in enumerate(filters)}
         return cls.holding(conv, rank, dict(factors, in_factor=in_factor.mT, out_factor=out_factor))
 
     def _filters(self) -> torch.Tensor:
         """Each component's spatial kernel, as (groups * rank, 1, *kernel_size)."""
-        filters = [getattr(self, f"filter{axis}") for axis in range(len(self.kernel_size))]
-        kernels: torch.Tensor = row_khatri_rao(torch, filters)
-        return kernels.view(-1, 1, *self.kernel_size)
+        ones = (1,) * len(self.kernel_size)
+        filters = (
+            getattr(self, f"filter{axis}").view(-1, 1, *ones[:axis], size, *ones[axis + 1 :])
+            for axis, size in enumerate(self.kernel_size)
+        )
+        kernels: torch.Tensor = reduce(mul, filters)
+        return kernels
 
     @property
     def weight(self) -> torch.Tensor:
