@@ -82,7 +82,14 @@ def test_many_blocks_that_are_not_persisted_show_progress(client, x, monkeypatch
 def test_the_scheduler_forgets_finished_sweeps(client, spread):
     counts = []
     tasks = client.cluster.scheduler.tasks
-    nmode.cp_als(spread, 3, accelerate=False, tol=0, max_iter=20, callback=lambda model: counts.append(len(tasks)))
+    nmode.cp_als(
+        spread,
+        3,
+        accelerate=False,
+        tol=0,
+        max_iter=20,
+        callback=lambda model: counts.append(len(tasks)),
+    )
     assert max(counts[10:]) <= 5 * spread.npartitions
 
 
@@ -100,7 +107,9 @@ def test_a_failed_read_raises(client, x):
 
 def test_a_worker_that_dies_in_mid_fit_changes_nothing(client, spread, x):
     holders = client.who_has(spread)
-    victim = next(w for w in client.cluster.workers.values() if w.worker_address == min(holders.values())[0])
+    victim = next(
+        w for w in client.cluster.workers.values() if w.worker_address == min(holders.values())[0]
+    )
     address = victim.worker_address
 
     def kill_after_two_sweeps(model):

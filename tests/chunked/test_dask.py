@@ -99,10 +99,14 @@ def test_dask_is_not_imported_for_other_data(tmp_path):
 @pytest.mark.parametrize("fit", [nmode.cp_als, nmode.hosvd])
 @pytest.mark.parametrize("batch_dims", [0, 1])
 def test_a_model_builds_its_tensor_in_blocks(on, x, fit, batch_dims):
-    model = fit(on(x), 2, batch_dims=batch_dims, **{"tol": 0, "max_iter": 2} if fit is nmode.cp_als else {})
+    model = fit(
+        on(x), 2, batch_dims=batch_dims, **{"tol": 0, "max_iter": 2} if fit is nmode.cp_als else {}
+    )
     lazy = model.to_dask((9, 7, -1))
     assert lazy.chunks == ((9, 9, 4), (7, 7, 4), (16,))
-    np.testing.assert_allclose(nmode.asarray(lazy.compute(), "numpy"), on.numpy(model.to_dense()), atol=1e-12)
+    np.testing.assert_allclose(
+        nmode.asarray(lazy.compute(), "numpy"), on.numpy(model.to_dense()), atol=1e-12
+    )
 
 
 def test_a_tensor_beyond_any_memory_is_lazy():

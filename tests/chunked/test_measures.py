@@ -7,7 +7,9 @@ import nmode
 from tests.reference import cp_dense, normal
 
 
-@pytest.mark.parametrize(("dtype", "scale"), [("u1", 20), ("f4", 1e20), (">f8", 1e-200), ("c16", 1j)])
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("u1", 20), ("f4", 1e20), (">f8", 1e-200), ("c16", 1j)]
+)
 def test_norm(store, x, dtype, scale):
     x = (np.abs(x) * scale).astype(dtype)
     expected = np.linalg.norm(x.astype(complex) / scale) * abs(scale)
@@ -33,6 +35,11 @@ def test_inner_product_with_every_kind_of_tensor(store, store_as, rng):
     x, y = normal(rng, (22, 18, 16), np.complex128), cp_dense(factors)
     sparse = nmode.SparseTensor(np.array(np.nonzero(y)), y.ravel(), y.shape)
     chunked, expected = store(x), np.vdot(x, y)
-    for other in (y, nmode.CPTensor(None, factors), sparse, store_as("h5py", y, chunks=(5, 18, 16))):
+    for other in (
+        y,
+        nmode.CPTensor(None, factors),
+        sparse,
+        store_as("h5py", y, chunks=(5, 18, 16)),
+    ):
         assert nmode.inner(chunked, other) == pytest.approx(expected)
         assert nmode.inner(other, chunked) == pytest.approx(expected.conjugate())

@@ -65,9 +65,7 @@ def _in_turn(
         fit = sweep(partial(projected, operand), bases, modes, 0.0)
         bases, lost = fit.bases, lost_energy(operand, fit.core)
         in_spare_columns = lost_energy(operand, fit.core[(..., *map(slice, ranks))]) - lost
-        if in_spare_columns < _SLACK / 2 * lost or _is_nearly_exact(
-            operand, fit.core
-        ):
+        if in_spare_columns < _SLACK / 2 * lost or _is_nearly_exact(operand, fit.core):
             break
     return fit
 

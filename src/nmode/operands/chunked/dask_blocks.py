@@ -83,22 +83,16 @@ class DaskBlocks(Blocks):
     def _gathered(self, futures: list[Any], report: Report) -> Any:
         from distributed import as_completed
 
-        for done, future in enumerate(as_completed(futures, loop=self._client.loop), 1):
+        finished = as_completed(futures, loop=self._client.loop)  # type: ignore[no-untyped-call]
+        for done, future in enumerate(finished, 1):
             if future.status == "error":  # `gather` raises it, without waiting for the rest
                 break
             report(done / len(futures))
         return self._client.gather(futures)
 
 
-def dask_blocks(arrays: Sequence[Any], whole: int | None = None) -> DaskBlocks:
-    """The blocks of a Dask array, each in a list with the same region of the other `arrays`.
-
-    Args:
-        whole: An axis that every block must span. Dask then moves data between its workers.
-    """
-    x, *others = arrays
-    if whole is not None:
-        x = x.rechunk({axis: -1 if axis == whole else "auto" for axis in range(x.ndim)})
+def dask_blocks(x: Any, others: Sequence[Any]) -> DaskBlocks:
+    """The blocks of a Dask array, each in a list with the same region of the `others`."""
     arrays = [x, *(_chunked_as(other, x.chunks) for other in others)]
     aligned = optimize(*arrays)
     graph = {key: task for array in aligned for key, task in array.__dask_graph__().items()}

@@ -7,6 +7,7 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_dask_array
 
 from nmode import checks
 from nmode.algebra.arrays import conj
@@ -36,11 +37,11 @@ class ChunkedOperand(Operand):
         self._contractions, self._projections = Contractions(passes), Projections(passes)
 
     @cached_property
-    def scale(self) -> Array:  # type: ignore[override]
+    def scale(self) -> Array:
         return self._wide(self._passes.survey().norm or 1.0)
 
     @cached_property
-    def energy(self) -> Array:  # type: ignore[override]
+    def energy(self) -> Array:
         return self._wide(float(self._passes.survey().norm > 0))
 
     @cached_property
@@ -108,7 +109,9 @@ class ChunkedOperand(Operand):
         """basis^H @ X_(mode) as a tensor, if there is room. That spares cutting new blocks."""
         if self.pass_cost // self.shape[mode] * basis.shape[-1] > self.room:
             return None
-        return self.project_each([[basis if n == mode else None for n in range(len(self.shape))]])[0]
+        return self.project_each([[basis if n == mode else None for n in range(len(self.shape))]])[
+            0
+        ]
 
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
         return self._total(lambda region: methodcaller("squared_residual", _part(model, region)))
@@ -134,7 +137,7 @@ class _Residual(ChunkedOperand):
         self._passes.survey()
 
     @cached_property
-    def energy(self) -> Array:  # type: ignore[override]
+    def energy(self) -> Array:
         return self._data.squared_residual(self._model)
 
     def project(self, bases: Sequence[Array | None]) -> Array:
@@ -174,7 +177,7 @@ def chunked_operand(x: Any, masks: Sequence[Any], batch_dims: Any, progress: Pro
     for mask in masks:
         if storage.known_shape(mask, "mask") != shape:
             raise ValueError(f"mask must have the shape of x, {shape}, got {tuple(mask.shape)}")
-    if not batch_dims and (storage.is_dask_array(x) or math.prod(shape) > storage.BLOCK_ENTRIES):
+    if not batch_dims and (is_dask_array(x) or math.prod(shape) > storage.BLOCK_ENTRIES):
         return ChunkedOperand(Passes([x, *masks], progress), shape)
     if math.prod(shape) > storage.HELD_ENTRIES:
         raise ValueError(

@@ -82,8 +82,8 @@ class Contractions:
 def _trees(block: DenseOperand, count: int) -> list[DimensionTree]:
     trees = [DimensionTree(block.xp, block.data, block.order, block.gain)]
     if count > 1:
-        has_holes = isinstance(block, MaskedOperand)
-        pattern = block.observed if has_holes else block.xp.ones_like(block.data)
+        xp = block.xp
+        pattern = block.observed if isinstance(block, MaskedOperand) else xp.ones_like(block.data)
         trees.append(DimensionTree(block.xp, pattern, block.order))
     return trees
 

@@ -57,7 +57,9 @@ class Passes:
         """The results of one pass, whose blocks all span the mode `whole`."""
         self.survey()
         blocks = (
-            self._blocks if whole is None else storage.blocks_of(self._arrays, storage.HELD_ENTRIES // 2, whole)
+            self._blocks
+            if whole is None
+            else storage.blocks_of(self._arrays, storage.HELD_ENTRIES // 2, whole)
         )
         return self.finish(blocks, self._next_pass(job), layouts)
 

@@ -51,17 +51,18 @@ def blocks_of(
     """Cut arrays of one shape alike, along the chunks of the first. A block is a list of pieces.
 
     Args:
-        entries: How far chunks are merged. Those of a Dask array never are.
-        whole: An axis that every block must span.
+        entries: How far chunks are merged. Those of a Dask array are not, but for `whole`.
+        whole: An axis that every block must span. Dask then moves data between its workers.
     """
-    x = arrays[0]
+    x, entries = arrays[0], entries or BLOCK_ENTRIES
     if is_dask_array(x):
         from nmode.operands.chunked.dask_blocks import dask_blocks
 
-        return dask_blocks(arrays, whole)
+        x = x if whole is None else x.rechunk(tuple(_block_shape(x, entries, whole)))
+        return dask_blocks(x, arrays[1:])
     sizes = [[size] for size in x.shape]
     if math.prod(x.shape):
-        steps = zip(x.shape, _block_shape(x, entries or BLOCK_ENTRIES, whole), strict=True)
+        steps = zip(x.shape, _block_shape(x, entries, whole), strict=True)
         sizes = [[min(step, size - at) for at in range(0, size, step)] for size, step in steps]
     return LocalBlocks(grid(sizes), partial(read_all, arrays))
 
@@ -88,7 +89,7 @@ def unmasked(pieces: Sequence[Array]) -> tuple[Array, list[Array]]:
 def _block_shape(x: Any, entries: int, whole: int | None) -> list[int]:
     """Whole chunks, merged along the fastest axes first, so that reads are long and in order."""
     order = memory_order(backend_of(x), x) if isinstance(x, np.memmap) else range(len(x.shape))
-    chunks = getattr(x, "chunks", None) or [1] * len(x.shape)
+    chunks = x.chunksize if is_dask_array(x) else getattr(x, "chunks", None) or [1] * len(x.shape)
     steps = [min(chunk, size) for chunk, size in zip(chunks, x.shape, strict=True)]
     if whole is not None:
         steps[whole] = x.shape[whole]
