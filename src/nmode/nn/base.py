@@ -12,7 +12,6 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from nmode_backends import Device, DType
 
-
 # The factors by name, each shaped as the weight of the step that applies it, or None if absent.
 Shapes = Mapping[str, Sequence[int] | None]
 

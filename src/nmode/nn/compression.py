@@ -147,11 +147,12 @@ def _reasons_to_keep(
             return "skipped"
         if any(owners[id(p)] > 1 for p in layer.parameters()):
             return "tied to another module"
-        if not _kind(layer).stands_for(layer):
-            return "has its own forward"
         plain = set(layer.state_dict()) <= {"weight", "bias"} and type(layer.weight) is nn.Parameter
         if not plain or any(getattr(layer, hooks) for hooks in _HOOKS):
             return "has hooks, a parametrization or state of its own"
+        from_torch = type(layer).__module__.startswith("torch.nn.")
+        if not (from_torch and _kind(layer).stands_for(layer)):
+            return "is a subclass or has its own forward"
         return None
 
     return {name: note for name, layer in dense.items() if (note := reason(layer))}

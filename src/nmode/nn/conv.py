@@ -242,10 +242,11 @@ class CPConv(_FactorizedConv):
         }
 
     @classmethod
-    def from_module(cls, conv: nn.Module, rank: int, **options: Any) -> Self:
+    def from_module(cls, conv: nn.Module, rank: int, *, tol: float = 1e-3, **options: Any) -> Self:
         """Approximate a trained `Conv1d`, `Conv2d` or `Conv3d` by `cp_als`, which gets `options`.
 
-        Each component's weight is spread evenly over its factors, which suits fine-tuning.
+        Each component's weight is spread evenly over its factors, which suits fine-tuning. So does
+        the loose `tol`: later sweeps gain little, through large components that cancel each other.
 
         Example:
             >>> import torch, nmode.nn
@@ -255,7 +256,7 @@ class CPConv(_FactorizedConv):
             True
         """
         weight = cls._checked_weight(conv, "conv")
-        model = cp_als(weight.squeeze(0), rank, batch_dims=int(len(weight) > 1), **options)
+        model = cp_als(weight.squeeze(0), rank, tol=tol, batch_dims=int(len(weight) > 1), **options)
         share = model.weights[..., None, :] ** (1 / len(model.factors))
         out_factor, in_factor, *filters = (factor * share for factor in model.factors)
         factors = {f"filter{axis}": factor.mT for axis, factor in enumerate(filters)}

@@ -1,0 +1,215 @@
+"""Compression of whole networks."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+from nmode.nn import CPConv, LowRankLinear, TuckerConv, compress, load_compressed
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def convnet():
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3),
+        nn.BatchNorm2d(16),
+        nn.Sequential(nn.ReLU(), nn.Conv2d(16, 32, 3, groups=2), nn.Conv2d(32, 32, 1)),
+        nn.Conv2d(32, 32, 3, groups=32),
+        nn.Flatten(),
+        nn.Linear(128, 20),
+    )
+
+
+def size(network):
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
+def low_rank_linear(features=24):
+    linear = nn.Linear(features, features)
+    linear.weight.data = LowRankLinear(features, features, 2).weight.detach()
+    return linear
+
+
+@settings(max_examples=8)
+@given(st.floats(0, 0.9))
+def test_max_error_holds_in_every_layer_and_the_report_is_true(on_torch, max_error):
+    network = convnet().to(on_torch.device)
+    small, report = compress(network, max_error=max_error)
+    assert [row.name for row in report] == ["0", "2.1", "2.2", "3", "5"]
+    for row in report:
+        old, new = network.get_submodule(row.name), small.get_submodule(row.name)
+        error = float(((old.weight - new.weight).norm() / old.weight.norm()).detach())
+        assert row.error == pytest.approx(error, abs=1e-5)
+        assert error <= max_error
+        assert (row.parameters_before, row.parameters) == (size(old), size(new))
+        assert size(new) < size(old) if row.ranks else type(new) is type(old)
+    assert report["3"].note == "would not shrink"
+    assert report.ratio == size(network) / size(small)
+
+
+@settings(max_examples=8)
+@given(st.floats(1, 6))
+def test_ratio_is_met_with_little_to_spare(on_torch, ratio):
+    network = convnet().to(on_torch.device)
+    assert ratio <= size(network) / size(compress(network, ratio=ratio)[0]) < 1.15 * ratio
+
+
+def test_a_ratio_takes_from_large_layers_and_sacrifices_none():
+    network = nn.Sequential(nn.Linear(8, 8), nn.Linear(64, 64), nn.Linear(64, 64))
+    for linear in network:
+        nn.init.orthogonal_(linear.weight)
+    small, report = compress(network, ratio=2.5)
+    assert report[0].ranks is None
+    assert abs(small[1].rank - small[2].rank) <= 1
+
+
+def test_ranks_by_name_and_the_table():
+    small, report = compress(convnet(), ranks={"2.1": (4, 3), "2.2": 30, "5": 2})
+    assert (small[2][1].ranks, small[5].rank, type(small[2][2])) == ((4, 3), 2, nn.Conv2d)
+    lines = str(report).splitlines()
+    assert lines[1].split() == ["0", "448", "448", "not", "in", "ranks"]
+    assert lines[5].split()[:5] == ["5", "2,", "all", "2,580", "316"]
+
+
+def test_the_original_and_the_random_state_are_untouched():
+    network = convnet()
+    before, random_state = copy.deepcopy(network.state_dict()), torch.get_rng_state()
+    small, _ = compress(network, ratio=2)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    for tensor in small.state_dict().values():
+        tensor.zero_()
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_modes_types_and_frozen_parameters_carry_over(dtype):
+    network = convnet().to(dtype)
+    network[2].eval().requires_grad_(False)
+    with torch.autocast("cpu"):
+        small, _ = compress(network, ratio=4)
+    assert isinstance(small[2][1], TuckerConv)
+    for name, parameter in small.named_parameters():
+        assert (parameter.dtype, parameter.requires_grad) == (dtype, not name.startswith("2."))
+    assert (small[2][1].training, small[5].training) == (False, True)
+
+
+def test_tied_weights_and_shared_modules_stay_tied():
+    embedding, head, shared = nn.Embedding(24, 24), low_rank_linear(), low_rank_linear()
+    embedding.weight = head.weight
+    network = nn.Sequential(embedding, shared, shared, head)
+    small, report = compress(network, max_error=1e-3)
+    assert small[0].weight is small[3].weight
+    assert small[1] is small[2]
+    assert isinstance(small[1], LowRankLinear)
+    assert report["3"].note == "tied to another module"
+    loaded = load_compressed(network, small.state_dict())
+    assert loaded[1] is loaded[2]
+    torch.testing.assert_close(loaded(torch.arange(5)), network(torch.arange(5)))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_modules_that_read_a_weight_keep_working(training):
+    block = nn.TransformerEncoderLayer(24, 2, 24, dropout=0, batch_first=True)
+    for linear in (block.linear1, block.linear2, block.self_attn.out_proj):
+        linear.weight = low_rank_linear().weight
+    network, x = nn.TransformerEncoder(block, 2).train(training), torch.randn(2, 5, 24)
+    small, report = compress(network, max_error=1e-3)
+    assert [row.ranks for row in report] == [(2, None)] * 6
+    with torch.set_grad_enabled(training):  # without either, torch takes its fused path
+        torch.testing.assert_close(small(x), network(x))
+    small(x).square().sum().backward()
+    assert all(parameter.grad is not None for parameter in small.parameters())
+
+
+class Shifted(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+class Scaled(nn.Linear):
+    scale = 2  # for its parent to read
+
+
+def hooked(linear):
+    linear.register_forward_hook(lambda module, x, y: 2 * y)
+    return linear
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda linear: Shifted(24, 24),
+        lambda linear: Scaled(24, 24),
+        hooked,
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        lambda linear: prune.l1_unstructured(linear, "weight", 0.5),
+    ],
+)
+def test_layers_with_behaviour_of_their_own_are_left_alone(change):
+    network, x = nn.Sequential(change(nn.Linear(24, 24)), nn.Linear(24, 24)), torch.ones(24)
+    small, report = compress(network, ratio=1.3)
+    assert [bool(row.note) for row in report] == [True, False]
+    assert torch.equal(small[0](x), network[0](x))
+
+
+def test_skip_takes_names_parents_and_patterns():
+    _, report = compress(convnet(), max_error=0.9, skip=["2", "[05]"])
+    assert [row.name for row in report if row.note == "skipped"] == ["0", "2.1", "2.2", "5"]
+
+
+def test_a_checkpoint_loads_in_a_new_process(tmp_path):
+    network = nn.Sequential(nn.Conv1d(16, 16, 3), nn.Conv1d(16, 16, 3), nn.Linear(12, 30))
+    small, _ = compress(network, ratio=2, skip="1")
+    small[1], x = CPConv.from_module(small[1], 1), torch.randn(16, 16)
+    torch.save((small.state_dict(), x, small(x)), tmp_path / "saved.pt")
+    script = """
+import torch, nmode.nn
+from torch import nn
+state, x, y = torch.load("saved.pt")
+network = nn.Sequential(nn.Conv1d(16, 16, 3), nn.Conv1d(16, 16, 3), nn.Linear(12, 30))
+torch.testing.assert_close(nmode.nn.load_compressed(network, state)(x), y)
+"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+
+
+def test_a_checkpoint_of_another_network_is_refused():
+    small, _ = compress(convnet(), ratio=2)
+    with pytest.raises(RuntimeError, match="state_dict"):
+        load_compressed(convnet()[:3], small.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "give one of"),
+        ({"ratio": 2, "max_error": 0.1}, "give one of"),
+        ({"ratio": 0.5}, "at least 1"),
+        ({"ratio": 1000}, "ratio=1000 is out of reach"),
+        ({"max_error": -1}, "max_error"),
+        ({"ranks": {"1": 2}}, "ranks names"),
+        ({"ratio": 2, "skip": "head"}, "skip names 'head'"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        compress(convnet(), **options)
+
+
+def test_broken_weights_are_named():
+    network = convnet()
+    network[5].weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="layer '5' has NaN"):
+        compress(network, ratio=2)
