@@ -41,7 +41,9 @@ def _main(path, rank, sweeps):
     times = []
     while sum(times) < 0.5:
         start = time.perf_counter()
-        x = pygenten.Sptensor(tuple(data["shape"].tolist()), data["subs"], data["values"], copy=False)
+        x = pygenten.Sptensor(
+            tuple(data["shape"].tolist()), data["subs"], data["values"], copy=False
+        )
         history = pygenten.cp_als(x, rank=rank, maxiters=sweeps, tol=0.0, printitn=0)[2]
         times.append(time.perf_counter() - start)
     print(json.dumps([min(times), 1 - history.lastEntry().fit]), flush=True)

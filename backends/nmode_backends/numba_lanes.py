@@ -4,6 +4,8 @@ Numba's own loops over columns keep their sums in memory, which takes two to six
 Numba's cache does not notice a change to this file: touch the kernel's file after making one.
 """
 
+# mypy: disable-error-code="import-untyped, misc, untyped-decorator"
+
 from typing import Any
 
 import numba

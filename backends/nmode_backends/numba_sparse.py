@@ -4,7 +4,7 @@ Numba compiles it once for each type and order, and keeps the code on disk.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
@@ -71,7 +71,14 @@ def _readable(array: np.ndarray, dtype: Any) -> np.ndarray:
     return view
 
 
-@numba.njit(nogil=True, cache=True)
+def _compiled(function: Callable[..., None]) -> Any:
+    try:
+        return numba.njit(nogil=True, cache=True)(function)
+    except RuntimeError:  # Numba may write nowhere, as in a read-only container
+        return numba.njit(nogil=True)(function)
+
+
+@_compiled
 def _sum_runs(offsets: Any, values: Any, columns: Any, matrices: Any, far: bool, sums: Any) -> None:
     # Positions are unsigned, which spares each access the test for a negative index.
     last = np.uint64(len(columns[0]) - 1)

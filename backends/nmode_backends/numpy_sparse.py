@@ -18,10 +18,12 @@ _CACHE_LINE = 64
 @cache
 def _compiled_sum_runs() -> Callable[..., Array] | None:
     try:
+        import numba
+
         from nmode_backends.numba_sparse import sum_runs
     except ImportError:  # Numba is not installed, or does not support this NumPy
         return None
-    return sum_runs
+    return None if numba.config.DISABLE_JIT else sum_runs
 
 
 class NumpySparseKernels(WritableSparseKernels):

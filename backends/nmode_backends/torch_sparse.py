@@ -12,7 +12,7 @@ _BLOCK = 2**27
 
 
 class TorchSparseKernels(WritableSparseKernels):
-    """NumPy's kernels on shared memory for plain CPU tensors, and `embedding_bag` for all others."""
+    """NumPy's kernels on shared memory for plain CPU tensors, and `embedding_bag` for others."""
 
     def _shareable(self, *tensors: Array) -> bool:
         backend = self.backend
@@ -32,7 +32,7 @@ class TorchSparseKernels(WritableSparseKernels):
         if self._shareable(keys):
             ordered, order = NUMPY.sparse.sort(keys.numpy(), bound)
             return torch.from_numpy(ordered), torch.from_numpy(order)
-        return tuple(torch.sort(keys, stable=True))
+        return torch.sort(keys, stable=True)
 
     def segment_sum(self, index: Array, terms: Array, size: int) -> Array:
         if self._shareable(terms):

@@ -80,7 +80,7 @@ def cp_rows_without_numba(bench):
 
     cases = {name: CP_CASES[name] for name in ("order 3, 1e5", "order 5, 1e5")}
     for case, x, ours in tensors(bench, "sparse cp_als without Numba", cases):
-        with mock.patch.object(numpy_sparse, "_compiled_sum_runs", lambda: None):
+        with mock.patch.object(numpy_sparse, "_compiled_sum_runs", return_value=None):
             timing = timed_fit(bench, partial(nmode.cp_als, ours, RANK, tol=0, max_iter=SWEEPS))
         peer = partial(pyttb.cp_als, to_pyttb(x), RANK, stoptol=0, maxiters=SWEEPS, printitn=0)
         seconds, (_, _, output) = bench.once(peer)
@@ -153,6 +153,8 @@ def operation_rows(bench):
     for size, shape, count in [("1e3", (15, 15, 15), 1000), ("3e5", (400, 300, 200), 3 * 10**5)]:
         for name, (ours, peers) in operations(bench, shape, count).items():
             if bench.wants(case := f"sparse operation: {name}, {size}"):
+                for call in peers.values():
+                    call()  # pydata/sparse compiles on first use
                 timings = {peer: Timing(bench.time(f, 0.05)[0]) for peer, f in peers.items()}
                 yield Row(case, Timing(bench.time(ours, 0.05)[0]), timings)
 

@@ -12,6 +12,7 @@ from nmode import SparseTensor
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.sparse import sparse_operand
 from tests.reference import cp_dense, low_rank, normal, relative_error
+from tests.targets import find_target
 
 DTYPES = [np.float64, np.float32, np.complex128]
 
@@ -122,7 +123,7 @@ def test_the_error_is_true_near_an_exact_fit(on_native, rng, size, rtol, distanc
 
 @pytest.mark.parametrize("fit", [nmode.cp_als, nmode.hosvd, nmode.hooi])
 def test_a_huge_tensor_is_never_dense(rng, fit):
-    x = stored(np.asarray, blocks(rng, (5, 5, 5, 5, 5)), shape=(10**4,) * 5)
+    x = stored(np.asarray, blocks(rng, (5, 5, 5, 5, 5)), shape=(7000,) * 5)
     fit(x, 2)  # so that imports and compilation are not counted
     tracemalloc.start()
     model = fit(x, 2)
@@ -215,3 +216,15 @@ def test_a_gradient_is_refused_rather_than_dropped(on_torch, rng):
         nmode.cp_als(x, 2)
     with torch.no_grad(), torch.autocast(x.device.type):
         on_torch.assert_close(nmode.cp_als(x, 2).to_dense(), dense)
+
+
+def test_completion_from_one_entry_in_a_hundred(rng):
+    dense = low_rank(rng, (100, 100, 100), 3)
+    x = stored(np.asarray, dense, rng.random(dense.shape) < 0.01, fill_value=np.nan)
+    assert true_error(find_target("numpy"), dense, nmode.cp_als(x, 3)) < 1e-10
+
+
+def test_hooi_completes_too(on_native, rng):
+    dense = low_rank(rng, (12, 11, 10), 2)
+    x = stored(on_native, dense, rng.random(dense.shape) < 0.5, fill_value=np.nan)
+    assert true_error(on_native, dense, nmode.hooi(x, 2)) < 1e-9

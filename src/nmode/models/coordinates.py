@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from nmode_backends import Array, Backend
 
 MAX_INDEX = 2**63 - 1
@@ -96,3 +98,30 @@ def _merged(backend: Backend, groups: Array, values: Array, count: int) -> Array
     if xp.finfo(values.dtype).bits < 32:
         values = xp.astype(values, xp.float32)
     return backend.sparse.segment_sum(groups, values, count)
+
+
+def within_ranges(
+    backend: Backend, coords: Array, shape: Sequence[int], ranges: Sequence[range]
+) -> tuple[Array, Array]:
+    """The sorted entries that one range for each mode selects: their new coordinates and places."""
+    xp, device, low, high = backend.xp, coords.device, 0, coords.shape[1]
+    if 0 < len(ranges[0]) < shape[0]:  # the first mode's part is found without a pass over all
+        first, last = sorted((ranges[0][0], ranges[0][-1]))
+        ends = backend.from_numpy(np.array([first, last + 1]), device)
+        low, high = backend.to_numpy(xp.searchsorted(coords[0, :], ends)).tolist()
+    part = coords[:, low:high] if low < high else coords[:, :0]
+    inside = xp.ones(part.shape[1], dtype=xp.bool, device=device)
+    for row, span, size in zip(rows_of(part), ranges, shape, strict=True):
+        if len(span) < size:
+            inside = inside & _is_in(row, span)
+    (kept,) = xp.nonzero(inside)
+    grid = backend.from_numpy(np.array([[s.start, s.step] for s in ranges]), device)
+    return (xp.take(part, kept, axis=1) - grid[:, :1]) // grid[:, 1:], kept + low
+
+
+def _is_in(indices: Array, span: range) -> Array:
+    if len(span) < 2:
+        return indices == (span.start if span else -1)
+    first, last = sorted((span[0], span[-1]))
+    between = (indices >= first) & (indices <= last)
+    return between if abs(span.step) == 1 else between & ((indices - first) % span.step == 0)

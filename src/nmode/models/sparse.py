@@ -12,7 +12,14 @@ from nmode.algebra import norms
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import conj, memory_order, moved_to, permute_modes, working_dtype
 from nmode.models.base import Model
-from nmode.models.coordinates import MAX_INDEX, canonical, cell_keys, rows_of, stored_coords
+from nmode.models.coordinates import (
+    MAX_INDEX,
+    canonical,
+    cell_keys,
+    rows_of,
+    stored_coords,
+    within_ranges,
+)
 from nmode.models.cp import CPTensor
 from nmode.models.indexing import checked_coords, flat_positions
 from nmode.models.sparse_products import Pattern
@@ -116,28 +123,14 @@ class SparseTensor(Model):
         )
 
     def section(self, ranges: Sequence[range]) -> "SparseTensor":
-        xp, coords, values = self.backend.xp, self.coords, self.values
-        if ranges[0].step > 0:  # the first mode is sorted, so its part needs no pass over the rest
-            ends = self.backend.from_numpy(np.array([ranges[0].start, ranges[0].stop]), self.device)
-            start, stop = self.backend.to_numpy(xp.searchsorted(coords[0, :], ends)).tolist()
-            if start < stop:
-                coords, values = coords[:, start:stop], values[start:stop]
-            else:
-                coords, values = coords[:, :0], values[:0]
-        for mode, span in enumerate(ranges):
-            if span != range(self.shape[mode]):
-                distance = coords[mode, :] - span.start
-                steps = distance // span.step
-                on_step = steps * span.step == distance
-                (kept,) = xp.nonzero(on_step & (steps >= 0) & (steps < len(span)))
-                coords, values = xp.take(coords, kept, axis=1), xp.take(values, kept)
-        rows = [(row - s.start) // s.step for row, s in zip(rows_of(coords), ranges, strict=True)]
-        return SparseTensor(rows, values, [len(s) for s in ranges], fill_value=self.fill_value)
+        coords, kept = within_ranges(self.backend, self.coords, self.shape, ranges)
+        values = self.backend.sparse.take(self.values, kept)
+        return SparseTensor(coords, values, [len(s) for s in ranges], fill_value=self.fill_value)
 
     def _filled(self, size: int) -> Array:
-        xp, fill = self.backend.xp, self.fill_value
-        zeros = xp.zeros(size, dtype=self.dtype, device=self.device)
-        return xp.full_like(zeros, fill) if fill else zeros
+        xp = self.backend.xp
+        zeros = xp.zeros(size, dtype=self.values.dtype, device=self.values.device)
+        return xp.full_like(zeros, self.fill_value) if self.fill_value else zeros
 
     def _dense(self) -> Array:
         cells, size = cell_keys(self.backend, rows_of(self.coords), self.shape)
@@ -164,7 +157,7 @@ class SparseTensor(Model):
             found = xp.where(is_stored, xp.take(self.values, nearest), found)
         return xp.reshape(found, coords.shape[1:])
 
-    def _floats(self, name: str, *others: Array) -> list[Array]:
+    def _floats(self, name: str, *others: Array) -> Sequence[Array]:
         """The values and `others` in one floating type, for a sum over all entries."""
         if self.fill_value and self.nnz < math.prod(self.shape):
             raise ValueError(

@@ -52,9 +52,9 @@ class Pattern:
 
 
 class SparseProducts:
-    """A pattern with values, or with ones if `values` is None."""
+    """A pattern with values. For MTTKRPs alone, `values` may be None, which means ones."""
 
-    def __init__(self, pattern: Pattern, values: Array | None) -> None:
+    def __init__(self, pattern: Pattern, values: Array) -> None:
         self.pattern, self.values = pattern, values
         self.backend, self.xp, self.shape = pattern.backend, pattern.backend.xp, pattern.shape
         self._unfoldings: dict[tuple[int, ...], SparseRows] = {}

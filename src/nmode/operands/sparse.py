@@ -25,8 +25,8 @@ __all__ = ["as_sparse", "sparse_operand"]
 
 # A factor with more rows would take hundreds of gigabytes.
 MAX_MODE_SIZE = 2**31 - 1
-# Below this squared error, |x|^2 - 2<x, m> + |m|^2 has fewer than three digits in float64.
-_NOISE = 1e-12
+# Below this many eps, |x|^2 - 2<x, m> + |m|^2 has fewer than three digits.
+_MARGIN = 5e3
 # The residual of a tensor with at most this many cells may be formed.
 _SMALL = 2**22
 # The random vectors that measure a residual which is lost in that noise.
@@ -105,11 +105,13 @@ class SparseOperand(Operand):
         else:
             inner = dot(backend, model.core, data.multiply_modes(_adjoints(xp, model.factors)))
         squares = squared_norm(backend, data.values) - 2 * real(xp, inner) + model._norm() ** 2
-        noise = _NOISE * xp.finfo(squares.dtype).eps / np.finfo(float).eps
-        if math.prod(self.shape) <= _SMALL and float(squares) < 1e4 * noise:
+        if data is not self._products:  # double precision has digits to spare for single
+            return xp.abs(squares)
+        margin = float(squares) / self.eps
+        if margin < 1e4 * _MARGIN and math.prod(self.shape) <= _SMALL:
             residual = data.multiply_modes([None] * len(self.shape)) - model.to_dense()
             return squared_norm(backend, residual)
-        return squares if float(squares) > noise else self._probed_distance(model)
+        return squares if margin > _MARGIN else self._probed_distance(model)
 
     def _probed_distance(self, model: CPTensor | TuckerTensor) -> Array:
         """An unbiased estimate, in which entries are subtracted before anything is squared.
