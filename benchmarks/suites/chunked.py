@@ -90,9 +90,12 @@ def _load(path: Path, block_info: Any = None) -> np.ndarray:
 
 
 def _reconstruction(bench: Bench) -> Iterator[Row]:
-    if bench.wants(case := "to_dask: sum of a 2 GB CP model"):
-        model = nmode.CPTensor(None, FACTORS)
-        ours = bench.time(lambda: model.to_dask().sum().compute())[0]
-        yield Row(
-            case, Timing(ours), {"to_dense": Timing(bench.time(lambda: model.to_dense().sum())[0])}
-        )
+    import dask.array
+
+    if bench.wants(case := "to_dask: sum of a 0.5 GB CP model"):
+        factors = [factor[:400] for factor in FACTORS]
+        lazy = [dask.array.from_array(factor, (200, RANK)) for factor in factors]
+        ours = nmode.CPTensor(None, factors).to_dask(200)
+        peer = dask.array.einsum("ir,jr,kr->ijk", *lazy, optimize=True)
+        seconds = [bench.time(tensor.sum().compute)[0] for tensor in (ours, peer)]
+        yield Row(case, Timing(seconds[0]), {"dask.array.einsum": Timing(seconds[1])})

@@ -177,7 +177,7 @@ def test_new_slices_may_be_chunked(store, x, fit):
     [
         ((40, 36, 32), (2, 2, 2), 2**25),  # projections are held
         ((40, 36, 32), (2, 2, 2), 2000),  # no room for them
-        ((60, 56, 52), (2, None, None), 40_000),  # nor for whole modes
+        ((60, 56, 52), (2, None, None), 160_000),  # nor for whole modes
         ((900, 12, 10), (2, 2, 2), 2000),  # nor for a long mode
         ((900, 60), (None, 2), 4000),
     ],

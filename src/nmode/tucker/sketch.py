@@ -30,7 +30,7 @@ def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
     """A fit with columns to spare, if the operand is streamed and has room for its sketches."""
     if not operand.streamed:
         return None
-    choices = [widths for spare in _SPARE if (widths := _widths(operand, ranks, spare))]
+    choices = _choices(operand, ranks)
     if not choices:
         return _with_stand_ins(operand, ranks)
     held = operand.holdable_modes(choices[-1])[:2]
@@ -43,6 +43,15 @@ def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
     if sharp:
         return _in_turn(operand, ranks, sharp, *held)
     return _all_at_once(operand, _random_bases(operand, choices[0]))
+
+
+def sharpened(operand: Operand, fit: Fit) -> Fit:
+    """A sketched fit with all bases but the last updated, in a pass that the next sweep reuses."""
+    modes = _others(fit.bases)
+    if len(modes) < 2 or modes[-1] not in operand.holdable_modes(fit.ranks):
+        return fit
+    operand.hold(modes[-1], fit.bases[modes[-1]])
+    return sweep(partial(projected, operand), fit.bases, modes[:-1], 0.0)
 
 
 def _blur(operand: Operand, ranks: Ranks, widths: Ranks, first: int, second: int) -> float:
@@ -70,6 +79,11 @@ def _in_turn(
     return fit
 
 
+def _choices(operand: Operand, ranks: Ranks) -> list[Ranks]:
+    """The widths that have room, widest first."""
+    return [widths for spare in _SPARE if (widths := _widths(operand, ranks, spare))]
+
+
 def _widths(operand: Operand, ranks: Ranks, spare: float) -> list[int | None] | None:
     """Wider ranks, unless a projection on all of them but one would not fit."""
     shape = operand.shape
@@ -78,7 +92,8 @@ def _widths(operand: Operand, ranks: Ranks, spare: float) -> list[int | None] | 
     widths = lowered(widths, shape)
     sizes = core_shape(widths, shape)
     stretch = max(size / width for size, width in zip(shape, sizes, strict=True))
-    return widths if math.prod(sizes) * stretch <= operand.room else None
+    room = operand.room if spare == _SPARE[-1] else operand.room // 4  # wide ones are a luxury
+    return widths if math.prod(sizes) * stretch <= room else None
 
 
 def _random_bases(operand: Operand, widths: Ranks) -> Bases:
@@ -127,7 +142,7 @@ def _all_at_once(operand: Operand, bases: Bases) -> Fit:
 def _with_stand_ins(operand: Operand, ranks: Ranks) -> Fit | None:
     """Sketch even the modes that stay whole, if that makes room, and leaves enough columns."""
     largest = max(rank or 0 for rank in ranks)
-    widths = _widths(operand, [rank or largest for rank in ranks], _SPARE[0])
+    widths = next(iter(_choices(operand, [rank or largest for rank in ranks])), None)
     if widths is None or len(ranks) < 3:
         return None
     probes, modes = _random_bases(operand, widths), [n for n, rank in enumerate(ranks) if rank]

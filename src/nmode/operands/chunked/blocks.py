@@ -89,8 +89,18 @@ def ranges(region: Region) -> list[range]:
     return [range(span.start, span.stop) for span in region]
 
 
-def cut(arrays: Sequence[Array | None], region: Region, axis: int) -> list[Any]:
-    """One matrix or None for each mode, cut along `axis` to that mode's span in `region`."""
+def cutter(axis: int) -> Callable[[Sequence[Array | None], Region], list[Any]]:
+    """A function that cuts one matrix or None for each mode, along `axis`, to a region's spans.
+
+    Equal cuts are one object. So they are pickled once, and a block can share products with them.
+    """
     after = [slice(None)] * (-1 - axis)
-    pairs = zip(arrays, region, strict=True)
-    return [None if array is None else array[(..., span, *after)] for array, span in pairs]
+    cuts: dict[tuple[int, int, int], Array] = {}
+
+    def cut(matrix: Array, span: slice) -> Array:
+        return cuts.setdefault((id(matrix), span.start, span.stop), matrix[(..., span, *after)])
+
+    return lambda matrices, region: [
+        None if matrix is None else cut(matrix, span)
+        for matrix, span in zip(matrices, region, strict=True)
+    ]

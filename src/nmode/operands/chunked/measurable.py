@@ -10,7 +10,7 @@ from nmode.algebra.contraction import dense_mttkrp
 from nmode.algebra.norms import dot, norm
 from nmode.models.base import Model
 from nmode.models.measurable import Measurable
-from nmode.operands.chunked.blocks import Job, corner, cut, ranges
+from nmode.operands.chunked.blocks import Job, corner, cutter, ranges
 from nmode.operands.chunked.storage import blocks_of, known_shape
 from nmode.operands.chunked.tiles import Layout, assembled, tiled
 from nmode_backends import Array, backend_of
@@ -37,7 +37,8 @@ class ChunkedTensor(Measurable):
         return self._pass(lambda region: _dot, others=[other])
 
     def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
-        return self._pass(lambda at: partial(_mttkrp, cut(factors, at, -2), mode), [mode, None])
+        cut = cutter(-2)
+        return self._pass(lambda at: partial(_mttkrp, cut(factors, at), mode), [mode, None])
 
     def _pass(self, job: Job, layout: Layout = (), others: Sequence[Any] = ()) -> Array:
         terms = blocks_of([self.x, *others]).add_up(tiled(job, [layout]), _silent)

@@ -78,7 +78,7 @@ class ChunkedOperand(Operand):
 
     def project_each(self, choices: Sequence[Sequence[Array | None]]) -> list[Array]:
         layouts = [layout(bases) for bases in choices]
-        return self._passes.linear(self._job(partial(projecting, choices)), layouts)
+        return self._passes.linear(self._job(projecting(choices)), layouts)
 
     def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
         return self._projections.holdable_modes(ranks)

@@ -14,7 +14,7 @@ from nmode.algebra.arrays import adjoint, conj
 from nmode.algebra.mttkrp import DimensionTree, Partial, contract
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.tree_plan import plan_contraction
-from nmode.operands.chunked.blocks import Blocks, Region, cut
+from nmode.operands.chunked.blocks import Blocks, Job, cutter
 from nmode.operands.chunked.passes import Passes
 from nmode.operands.chunked.tiles import Layout
 from nmode.operands.dense import DenseOperand
@@ -58,11 +58,11 @@ class Contractions:
         return self._last[1]
 
     def _contract(self, factors: Matrices, sets: list[Any], mode: int) -> list[Array]:
-        passes, survey = self._passes, self._passes.survey()
+        passes, survey, cut = self._passes, self._passes.survey(), cutter(-1)
 
         def job(function: Callable[..., Any], needed: Sequence[int], *arguments: Any) -> Any:
             sent = [[f if n in needed else None for n, f in enumerate(rows)] for rows in sets]
-            return lambda region: partial(function, [cut(s, region, -1) for s in sent], *arguments)
+            return lambda region: partial(function, [cut(s, region) for s in sent], *arguments)
 
         modes, layouts = range(len(factors)), [[mode]] * len(sets)
         if not (self._kept and self._kept.serves(factors)):
@@ -129,7 +129,7 @@ class Projections:
         """Make the pass that projects on `bases`, for later calls to start from."""
         self._kept = None
         used = {mode: basis for mode, basis in enumerate(bases) if basis is not None}
-        self._kept = _Kept(used, *self._passes.keep(partial(projecting, [bases])))
+        self._kept = _Kept(used, *self._passes.keep(projecting([bases])))
 
     def __call__(self, bases: Matrices) -> Array:
         """x ×_n bases[n]^H, where None skips a mode."""
@@ -137,10 +137,10 @@ class Projections:
             self._kept = None
             self._hold_for_sweep(bases)
         if not self._kept:
-            return self._passes.linear(partial(projecting, [bases]), [layout(bases)])[0]
-        rest = self._kept.rest(bases)
+            return self._passes.linear(projecting([bases]), [layout(bases)])[0]
+        rest, cut = self._kept.rest(bases), cutter(-2)
         (result,) = self._passes.finish(
-            self._kept.blocks, lambda at: partial(_projected, cut(rest, at, -2)), [layout(bases)]
+            self._kept.blocks, lambda at: partial(_projected, cut(rest, at)), [layout(bases)]
         )
         return result * self._kept.gain
 
@@ -162,16 +162,10 @@ def layout(bases: Matrices) -> Layout:
     return [mode if basis is None else None for mode, basis in enumerate(bases)]
 
 
-def projecting(choices: Sequence[Matrices], region: Region) -> Callable[..., list[Array]]:
-    """The job that projects a block on each choice of bases."""
-    # A basis that several choices share stays one object, so that they share its product too.
-    rows = {
-        (mode, id(bases[mode])): part
-        for bases in choices
-        for mode, part in enumerate(cut(bases, region, -2))
-    }
-    shared = [[rows[mode, id(basis)] for mode, basis in enumerate(bases)] for bases in choices]
-    return methodcaller("project_each", shared)
+def projecting(choices: Sequence[Matrices]) -> Job:
+    """The job that projects each block on every choice of bases."""
+    cut = cutter(-2)
+    return lambda region: methodcaller("project_each", [cut(bases, region) for bases in choices])
 
 
 def _projected(bases: Matrices, kept: list[Array]) -> list[Array]:
