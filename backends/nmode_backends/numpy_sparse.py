@@ -29,8 +29,9 @@ def _compiled_sum_runs() -> Callable[..., Array] | None:
 class NumpySparseKernels(WritableSparseKernels):
     """Numba's loop where Numba is installed, and blocks of gathered rows where not."""
 
-    def longest_run(self, like: Array) -> int:
-        return 2**16
+    def longest_run(self, offsets: Array) -> int:
+        # The compiled loop holds no temporary, so its runs need not fit the cache.
+        return 2**16 if offsets[-1] >= _COMPILED_FROM and _compiled_sum_runs() else 2**11
 
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         bits = len(keys).bit_length()

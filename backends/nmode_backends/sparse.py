@@ -88,8 +88,8 @@ class SparseKernels:
             offsets = firsts
         yield offsets
 
-    def longest_run(self, like: Array) -> int:
-        """The most entries that `sum_runs` is given in one run, on the device of `like`."""
+    def longest_run(self, offsets: Array) -> int:
+        """The most entries that `sum_runs` is given in one run, for rows with these offsets."""
         return 32
 
     def take(self, vector: Array, order: Array) -> Array:

@@ -22,8 +22,8 @@ class TorchSparseKernels(WritableSparseKernels):
             if x is not None
         )
 
-    def longest_run(self, like: Array) -> int:
-        return NUMPY.sparse.longest_run(like) if like.is_cpu else 64
+    def longest_run(self, offsets: Array) -> int:
+        return NUMPY.sparse.longest_run(offsets.numpy()) if self._shareable(offsets) else 64
 
     def take(self, vector: Array, order: Array) -> Array:
         return vector.index_select(0, order)
