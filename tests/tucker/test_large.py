@@ -60,6 +60,13 @@ def test_a_sketch_that_cannot_hold_the_rank_is_rejected(rng):
     assert nmode.hosvd(x, 16).info.error < 1e-14
 
 
+@pytest.mark.parametrize("decay", [0.85, 0.97])
+def test_a_sketch_does_not_mix_up_components_of_similar_weight(decay):
+    weights = decay ** np.arange(130)
+    best = np.linalg.norm(weights[10:]) / np.linalg.norm(weights)
+    assert nmode.hosvd(nmode.diagonal_tensor(weights, 3), 10).info.error == pytest.approx(best)
+
+
 @pytest.mark.parametrize("skip", [0, 1, None])
 def test_projection_in_slabs(on, rng, skip):
     x = normal(rng, (2, 7, 6, 5), np.complex128)

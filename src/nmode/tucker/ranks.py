@@ -86,21 +86,21 @@ def trimmed_ranks(
     sizes, lost = core_shape(ranks, shape), np.reshape(errors, (-1, 1)) ** 2
     modes = [mode for mode, rank in enumerate(ranks) if rank is not None]
     while modes:
-        slices = {mode: _slice_energies(backend, core, mode, batch_dims) for mode in modes}
+        slices = {mode: slice_energies(backend, core, mode, batch_dims) for mode in modes}
         savings = {mode: math.prod(sizes) // sizes[mode] + shape[mode] for mode in modes}
         drops = _cheapest_drops(slices, savings, allowance(target, operand.eps) - lost)
         if not drops:
             break
         for count, mode in enumerate(sorted(set(drops))):
             sizes[mode] -= drops.count(mode)
-            energies = _slice_energies(backend, core, mode, batch_dims) if count else slices[mode]
+            energies = slice_energies(backend, core, mode, batch_dims) if count else slices[mode]
             lost = lost + energies[:, sizes[mode] :].sum(axis=1, keepdims=True)
             core = core[(*[slice(None)] * (batch_dims + mode), slice(sizes[mode]), ...)]
     kept = [None if rank is None else size for rank, size in zip(ranks, sizes, strict=True)]
     return kept, np.sqrt(lost).reshape(operand.batch)
 
 
-def _slice_energies(backend: Backend, core: Array, mode: int, batch_dims: int) -> np.ndarray:
+def slice_energies(backend: Backend, core: Array, mode: int, batch_dims: int) -> np.ndarray:
     """The squared norms of the slices along a mode, as a host array (items, size)."""
     xp, axis = backend.xp, batch_dims + mode
     inner = core.ndim - (2 if axis == core.ndim - 1 else 1)

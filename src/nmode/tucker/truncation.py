@@ -14,7 +14,7 @@ from nmode.operands.intake import take_in
 from nmode.progress import Progress
 from nmode.tucker.fit import Fit, relative_errors, user_model
 from nmode.tucker.gradient import with_hosvd_gradient
-from nmode.tucker.ranks import Ranks, checked_ranks, checked_target, trimmed_ranks, check_reached
+from nmode.tucker.ranks import Ranks, check_reached, checked_ranks, checked_target, trimmed_ranks
 from nmode.tucker.subspaces import (
     Truncation,
     at_ranks,
