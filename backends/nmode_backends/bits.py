@@ -13,6 +13,8 @@ _EXACT_IN_FLOAT32 = 2**24
 _PACKED_FROM = 2**21
 # Matrix products run fastest on a multiple of this many patterns.
 _LANES = 8
+# The cells that are turned into floats at once.
+_HOST_BLOCK, _DEVICE_BLOCK = 2**20, 2**26
 
 
 def counting_type(backend: Backend, device: Device, most: int) -> DType:
@@ -73,7 +75,7 @@ class ByteMatrix(BinaryMatrix):
     def __init__(self, backend: Backend, x: Array, row_axes: int) -> None:
         super().__init__(backend, x, row_axes)
         self._xp = xp = backend.xp
-        self._block = 2**20 if backend.on_host(x) else 2**26
+        self._block = _HOST_BLOCK if backend.on_host(x) else _DEVICE_BLOCK
         # Cut along the axis that is slowest in memory, a transposition stays in cache.
         strides = backend.strides(x) or [0]
         axis = max(range(len(strides)), key=lambda n: abs(strides[n]) * (x.shape[n] > 1))

@@ -11,7 +11,7 @@ def subset_bits(size: int, chosen: int) -> float:
     """The bits that tell how many of `size` things are chosen, and then which."""
     chosen = min(chosen, size - chosen)
     if chosen * 2**20 < size:  # there the two large log-gammas would cancel
-        ordered = chosen * math.log(size - (chosen - 1) / 2)
+        ordered = chosen * math.log(size - chosen // 2)
     else:
         ordered = math.lgamma(size + 1) - math.lgamma(size - chosen + 1)
     return math.log2(size + 1) + (ordered - math.lgamma(chosen + 1)) / math.log(2)

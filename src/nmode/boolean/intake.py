@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nmode import checks
 from nmode.algebra.arrays import inverse_order
 from nmode.boolean.dense import DenseSlices
@@ -16,6 +18,7 @@ from nmode.models.boolean import BooleanInfo, as_boolean
 from nmode.models.coordinates import cell_keys, numbered, rows_of
 from nmode.models.labels import Labels, named_mode, split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
+from nmode.operands.chunked import is_chunked
 from nmode_backends import Array, Backend, backend_of, common_backend
 
 # Up to this many cells, dense products are the fastest however few the ones are.
@@ -23,6 +26,7 @@ _ALWAYS_DENSE = 2**20
 # Comparing all pairs of more rows than this is slow, so a slice's columns may take their place.
 _MANY_ROWS = 1024
 _WEIGHTS = (1e-6, 1e6)
+MAX_MODE_SIZE = 10**9
 
 
 @dataclass(frozen=True)
@@ -43,14 +47,20 @@ class Intake:
 
     def model_factors(self, factors: Sequence[Array]) -> list[Array]:
         """The rank-first factors of `slices` as a model's."""
-        backend, xp, matrices = self.slices.backend, self.slices.xp, []
+        backend, matrices = self.slices.backend, []
         for factor, kept, mode in zip(factors, self.kept, self.order, strict=True):
             matrix = factor.mT
             if kept is not None:
-                counts = xp.astype(matrix, xp.float32)
-                matrix = backend.sparse.segment_sum(kept, counts, self.shape[mode]) > 0
+                matrix = self._spread(matrix, kept, self.shape[mode])
             matrices.append(backend.contiguous(matrix))
         return [matrices[position] for position in inverse_order(self.order)]
+
+    def _spread(self, matrix: Array, rows: Array, size: int) -> Array:
+        """`matrix` as these `rows` of `size`, of which the others are False."""
+        xp, rank = self.slices.xp, matrix.shape[1]
+        row, column = xp.nonzero(matrix)
+        ones = _filled(self.slices.backend, xp.take(rows, row) * rank + column, size * rank)
+        return xp.reshape(ones, (size, rank))
 
     def info(self, hits: int, covered: int, weight: float) -> BooleanInfo:
         """Report on a model that is True in `covered` cells, of which `hits` are ones."""
@@ -77,9 +87,19 @@ def checked_data(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
         x = sparse
     elif isinstance(x, Model):
         raise TypeError(f"{name} must be an array, got a {type(x).__name__}; pass its to_dense()")
+    elif is_chunked(x) and not isinstance(x, np.ndarray):
+        raise TypeError(
+            f"{name} must be in memory for a Boolean fit, got a chunked {type(x).__name__}; "
+            f"pass numpy.asarray({name}) or a SparseTensor"
+        )
     else:
         _, (x,) = common_backend([x])
     checks.tensor_shape(x.shape, name=name)
+    if max(x.shape) > MAX_MODE_SIZE:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, but factors are dense, so the limit for a mode is "
+            f"{MAX_MODE_SIZE:.0e}; number the indices that occur from 0"
+        )
     return x, labels
 
 
@@ -124,13 +144,17 @@ def take_in(
 
 def from_coordinates(backend: Backend, coords: Sequence[Array], shape: Sequence[int]) -> Slices:
     """The tensor with ones at `coords`, in the storage that is faster for it."""
-    xp = backend.xp
     if not _is_dense(shape, coords[0].shape[0]):
         return SparseSlices(backend, coords, shape)
-    cells, size = cell_keys(backend, coords, shape)
-    zeros = xp.zeros(size, dtype=xp.bool, device=cells.device)
-    flat = backend.sparse.scatter(cells, xp.ones_like(cells, dtype=xp.bool), zeros)
-    return DenseSlices(backend, xp.reshape(flat, tuple(shape)))
+    flat = _filled(backend, *cell_keys(backend, coords, shape))
+    return DenseSlices(backend, backend.xp.reshape(flat, tuple(shape)))
+
+
+def _filled(backend: Backend, index: Array, size: int) -> Array:
+    """A Boolean vector that is True at `index`."""
+    xp = backend.xp
+    zeros = xp.zeros(size, dtype=xp.bool, device=index.device)
+    return backend.sparse.scatter(index, xp.ones_like(index, dtype=xp.bool), zeros)
 
 
 def _is_dense(shape: Sequence[int], ones: int) -> bool:

@@ -6,6 +6,8 @@ Cells that lie in the same components form a region, and sparse or few component
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from nmode.algebra.arrays import block_entries, blocks
 from nmode.models.coordinates import cell_keys, group_numbers
 from nmode_backends import Array, Backend
@@ -68,7 +70,7 @@ def _merged(backend: Backend, source: Regions) -> Regions:
     xp, (count, rank) = backend.xp, source.patterns.shape
     if count < 2:
         return source
-    bits = 2 ** (xp.arange(rank, dtype=xp.int64, device=source.patterns.device) % _KEY_BITS)
+    bits = backend.from_numpy(1 << np.arange(rank) % _KEY_BITS, source.patterns.device)
     cuts = [cut for (cut,) in blocks((rank,), _KEY_BITS)]
     words = [xp.sum(xp.astype(source.patterns[:, c], xp.int64) * bits[c], axis=1) for c in cuts]
     keys, bound = cell_keys(backend, words, [2 ** (cut.stop - cut.start) for cut in cuts])

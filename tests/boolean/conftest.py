@@ -1,0 +1,14 @@
+import pytest
+
+from nmode.boolean import intake
+from nmode_backends import bits
+
+
+@pytest.fixture(params=["bytes", "bits", "coordinates"])
+def storage(request, monkeypatch):
+    """Hold data of any size and density in one way. Bits need Numba and the host's memory."""
+    if request.param == "bits":
+        pytest.importorskip("numba")
+    monkeypatch.setattr(intake, "_is_dense", lambda shape, ones: request.param != "coordinates")
+    monkeypatch.setattr(bits, "_PACKED_FROM", 0 if request.param == "bits" else float("inf"))
+    return request.param

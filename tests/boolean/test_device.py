@@ -1,0 +1,18 @@
+"""Host reads and integer products, on CPU tensors that nmode takes for a GPU's."""
+
+import nmode
+from tests.boolean.definitions import planted
+from tests.test_device_budgets import count  # noqa: F401
+
+
+def test_reads_grow_with_neither_samples_nor_slices(count, rng):  # noqa: F811
+    for slices, samples in [(12, 5), (60, 200)]:
+        x, _ = planted(rng, (200, 150, slices), 4, noise=0.02)
+        counts = count(lambda data, samples=samples: nmode.saboteur(data, 4, samples=samples), x)
+        assert counts["reads"] <= 25
+        assert counts["largest read"] <= 2 * 200 * slices  # counts of rows, and never the cells
+
+
+def test_no_storage_multiplies_integers(count, storage, rng):  # noqa: F811
+    x, _ = planted(rng, (20, 15, 10), 4, noise=0.1)
+    assert count(lambda data: nmode.boolean_cp(data, 3), x)["integer products"] == 0
