@@ -34,9 +34,13 @@ def test_counts_are_the_mttkrp(on, storage, rng, shape):
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_every_layout_holds_the_same_rows(on_native, storage, rng, order):
     x = rng.random((3, 10, 131)) < 0.5
-    laid_out = on_native.xp.permute_dims(on_native(x.transpose(order).copy()), np.argsort(order).tolist())
+    laid_out = on_native.xp.permute_dims(
+        on_native(x.transpose(order).copy()), np.argsort(order).tolist()
+    )
     matrix = bits.binary_matrix(on_native.backend, laid_out, 2)
-    np.testing.assert_array_equal(on_native.numpy(matrix.rows(on_native(range(30)))), x.reshape(30, -1))
+    np.testing.assert_array_equal(
+        on_native.numpy(matrix.rows(on_native(range(30)))), x.reshape(30, -1)
+    )
 
 
 def awkward_slices(rng):
@@ -77,16 +81,16 @@ def test_storages_and_backends_agree(on, storage, rng, monkeypatch):
             np.testing.assert_array_equal(on.numpy(ours), plain)
 
 
-@pytest.mark.parametrize("shape", [(3, 5_600_001, 1), (2**24 + 3, 1)])
 @pytest.mark.parametrize("packed_from", [0, float("inf")])
-def test_counts_above_float32s_integers(on_native, monkeypatch, shape, packed_from):
+def test_counts_above_float32s_integers(on_native, monkeypatch, packed_from):
     monkeypatch.setattr(bits, "_PACKED_FROM", packed_from)
-    x = np.ones(shape, bool)
+    x = np.ones((33, 508_401, 1), bool)
     x.flat[[5, 77]] = False
     info = nmode.saboteur(on_native(x), 1, samples=1, refine=False).info
-    assert info.ones == x.size - 2 > 2**24
-    assert info.ones % 2 == 1
-    assert (info.mismatches, info.missed) == ((2, 0) if len(shape) == 3 else (0, 0))
+    assert (info.ones, info.mismatches, info.missed) == (2**24 + 15, 2, 0)
+    row = on_native(x.reshape(1, -1))
+    overlap = bits.binary_matrix(on_native.backend, row, 1).row_overlaps(row)
+    assert on_native.numpy(overlap).item() == 2**24 + 15
 
 
 def test_a_tall_slice_is_fitted_from_its_columns(rng):

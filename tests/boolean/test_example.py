@@ -10,7 +10,9 @@ FACTS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "opener", "end"), [("g.tsv", open, "\n"), ("g.tsv.gz", gzip.open, "\r\n")])
+@pytest.mark.parametrize(
+    ("name", "opener", "end"), [("g.tsv", open, "\n"), ("g.tsv.gz", gzip.open, "\r\n")]
+)
 def test_prints_each_cluster_by_name(tmp_path, capsys, name, opener, end):
     with opener(tmp_path / name, "wb") as file:
         file.write("".join("\t".join(fact) + end for fact in [*FACTS, FACTS[0], ()]).encode())
@@ -18,7 +20,9 @@ def test_prints_each_cluster_by_name(tmp_path, capsys, name, opener, end):
     printed = " ".join(capsys.readouterr().out.split())
     assert "11 facts" in printed
     assert "0 mismatches" in printed
-    assert "relations (2): eats, hunts subjects (2): cat, fox objects (2): mouse, sea bird" in printed
+    assert (
+        "relations (2): eats, hunts subjects (2): cat, fox objects (2): mouse, sea bird" in printed
+    )
     assert "relations (1): lives in subjects (3): fox, mouse, owl objects (1): wood" in printed
 
 

@@ -24,7 +24,9 @@ def similarity(matrix, **options):
 
 
 def matrices(rng, count, low, high):
-    return [rng.random(rng.integers(low, high + 1, 2)) < rng.uniform(0.3, 0.8) for _ in range(count)]
+    return [
+        rng.random(rng.integers(low, high + 1, 2)) < rng.uniform(0.3, 0.8) for _ in range(count)
+    ]
 
 
 def test_rank_one_is_the_best_row_and_within_its_ratio(rng):

@@ -74,7 +74,9 @@ def test_mdl_finds_one_cluster_in_noise(rng):
 
 @pytest.mark.parametrize(("size", "chosen"), [(0, 0), (9, 9), (50, 20), (10**7, 3), (10**30, 500)])
 def test_subset_bits(size, chosen):
-    assert subset_bits(size, chosen) == pytest.approx(math.log2((size + 1) * math.comb(size, chosen)))
+    assert subset_bits(size, chosen) == pytest.approx(
+        math.log2((size + 1) * math.comb(size, chosen))
+    )
 
 
 def test_the_search_for_k_finds_the_bottom_of_any_valley():
@@ -90,10 +92,11 @@ def test_weight_sets_the_density_that_is_worth_covering(on):
     assert nmode.saboteur(on(x), 1, weight=1.6).info.missed == 0
 
 
-def test_a_pool_too_small_for_all_draws_gives_the_same_sample(rng, monkeypatch):
+@pytest.mark.parametrize("pool_bytes", [1, 5000])
+def test_a_pool_too_small_for_all_draws_gives_the_same_sample(rng, monkeypatch, pool_bytes):
     x, _ = planted(rng, (9, 8, 30), 6, noise=0.1)
     expected = nmode.saboteur(x, 4, refine=False).info
-    monkeypatch.setattr(centroids, "_POOL_ENTRIES", 100)
+    monkeypatch.setattr(centroids, "_POOL_BYTES", pool_bytes)
     assert nmode.saboteur(x, 4, refine=False).info == expected
     assert nmode.saboteur(x, 4).info.mismatches <= expected.mismatches
 

@@ -4,7 +4,7 @@ A missed one costs `weight` and a false one costs 1. Against leaving a slice X e
 a o b then gains (1 + weight) a^T X b - |a| |b|, so no centroid is ever built.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import mul
@@ -16,8 +16,10 @@ from nmode.boolean.slices import Slices, gain
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
 
-# The most numbers that the centroids which a search chooses from may take.
-_POOL_ENTRIES = 2**25
+# The memory of the fits that are kept for a search to choose from, where a gain counts as 16 bytes.
+_POOL_BYTES = 2**27
+# The most numbers in the factors of the centroids that are fitted at once.
+_BATCH_ENTRIES = 2**24
 
 
 class Centroids(NamedTuple):
@@ -60,6 +62,8 @@ class Centroids(NamedTuple):
 
 def joined(*parts: Centroids) -> Centroids:
     """All centroids of `parts`, in order."""
+    if len(parts) == 1:
+        return parts[0]
     xp = backend_of(parts[0].factors[0]).xp
     factors, cells, gains = zip(*parts, strict=True)
     stacked = [xp.concat(same_mode) for same_mode in zip(*factors, strict=True)]
@@ -97,6 +101,8 @@ class Objective:
         of higher order the best row is itself a tensor, and b is its rank-one fit.
         """
         slices, rest = self.slices, []
+        if 2 * len(chosen) < slices.shape[0]:
+            return Objective(slices.take(chosen), self.weight).rank_one_fits(np.arange(len(chosen)))
         if len(slices.shape) > 2:
             rows = Objective(slices.best_rows(chosen, self.weight), self.weight)
             rest = rows.rank_one_fits(np.arange(len(chosen)))
@@ -116,30 +122,37 @@ class Objective:
 
 
 class SliceFits:
-    """The rank-one fits of slices. Each is computed when first asked for, and kept if it fits.
+    """The rank-one fits of slices, which are computed once if there is room to keep them.
 
     Attributes:
-        capacity: How many centroids may be held at once.
+        capacity: How many fits are kept.
+        batch: How many centroids may be worked on at once.
     """
 
     def __init__(self, objective: Objective, progress: Progress) -> None:
         self.objective, self.progress = objective, progress
-        self.capacity = _POOL_ENTRIES // sum(objective.slices.shape) + 1
+        count, *sizes = objective.slices.shape
+        self.capacity = _POOL_BYTES // (16 * count + sum(sizes))
+        self.batch = min(self.capacity, _BATCH_ENTRIES // (count + sum(sizes))) + 1
         self._places: dict[int, int] = {}
         self._kept: list[Centroids] = []
 
-    def prepare(self, chosen: np.ndarray) -> None:
-        """Fit these slices together, which is faster than a few at a time."""
-        if len(self._places.keys() | set(chosen.tolist())) > self.capacity:
-            self._places, self._kept = {}, []
-        new = [n for n in dict.fromkeys(chosen.tolist()) if n not in self._places]
-        if new:
-            fits = self.objective.scored(self.objective.rank_one_fits(np.array(new)))
-            self._kept = [joined(*self._kept, fits)]
-            self._places |= {n: place for place, n in enumerate(new, len(self._places))}
-            self.progress.update()
-
     def of(self, chosen: np.ndarray) -> Centroids:
-        """The fits of these slices."""
-        self.prepare(chosen)
-        return self._kept[0].take(np.array([self._places[n] for n in chosen.tolist()]))
+        """The fits of these distinct slices. Many at once take less time than a few at a time."""
+        is_new = np.array([n not in self._places for n in chosen.tolist()])
+        new, old = chosen[is_new], chosen[~is_new]
+        parts = [self._kept[0].take(np.array([self._places[n] for n in old]))] if len(old) else []
+        if not len(new):
+            return parts[0]
+        fits = joined(*self._fitted(new))
+        if len(self._places) + len(new) <= self.capacity:
+            self._kept = [joined(*self._kept, fits)]
+            self._places |= {n: place for place, n in enumerate(new.tolist(), len(self._places))}
+        if not len(old):
+            return fits
+        return joined(*parts, fits).take(np.argsort(np.argsort(is_new, kind="stable")))
+
+    def _fitted(self, chosen: np.ndarray) -> Iterator[Centroids]:
+        for some in np.array_split(chosen, -(-len(chosen) // self.batch)):
+            yield self.objective.scored(self.objective.rank_one_fits(some))
+            self.progress.update(1)

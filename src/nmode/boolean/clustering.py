@@ -92,10 +92,10 @@ def cluster(
     if samples > _MAX_SAMPLES:
         raise ValueError(f"samples must be at most the limit of {_MAX_SAMPLES}, got {samples}")
     draws = np.stack([rng.choice(count, k, replace=False) for _ in range(samples)])
-    pool = first_pool(fits, draws) if refine else np.unique(draws)[: fits.capacity]
-    fits.prepare(pool)
+    tried = first_pool(fits, draws) if refine else np.unique(draws)[: max(fits.capacity, 1)]
+    pool = fits.of(tried)
     best = sample(fits, draws)
-    return refined(fits, pool, draws, best) if refine else best
+    return refined(fits, pool, tried, draws, best) if refine else best
 
 
 def _described_best(

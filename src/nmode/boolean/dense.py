@@ -83,6 +83,14 @@ class DenseSlices(Slices):
             partial = xp.concat([xp.sum(term, axis=axes) for term in terms])
         return xp.astype(partial, self.wide)
 
+    def take(self, chosen: np.ndarray) -> "DenseSlices":
+        rows = self._row_sizes.shape[1]
+        return self._of_rows(chosen[:, None] * rows + np.arange(rows), self.shape[1:])
+
+    def _of_rows(self, rows: np.ndarray, shape: Sequence[int]) -> "DenseSlices":
+        taken = self._matrix.rows(self.beside(rows.ravel()))
+        return DenseSlices(self.backend, self.xp.reshape(taken, (len(rows), *shape)))
+
     def best_rows(self, chosen: np.ndarray, weight: float) -> "DenseSlices":
         """Compare only the fullest rows of a slice, and then more until no other row can win."""
         rows = chosen[:, None] * self.shape[1] + np.argsort(-self._row_sizes[chosen], axis=1)
@@ -97,8 +105,7 @@ class DenseSlices(Slices):
                 compared[group] = depth
             needed = np.max(reach * (bounds >= gains.max(axis=1, keepdims=True)), axis=1)
         best = np.where(gains == gains.max(axis=1, keepdims=True), rows, rows.max()).min(axis=1)
-        taken = self._matrix.rows(self.beside(best))
-        return DenseSlices(self.backend, self.xp.reshape(taken, (len(chosen), *self.shape[2:])))
+        return self._of_rows(best, self.shape[2:])
 
     def _gains(self, rows: np.ndarray, sizes: np.ndarray, weight: float) -> np.ndarray:
         """What each of `rows`, (slices, depth), gains from those of the same slice."""

@@ -18,6 +18,7 @@ _SPARE_WORK = 2**27
 _FULLEST = 64
 # So many of the starts' results take centroids from each other.
 _LEADERS = 5
+_CACHED_GAINS = 2**17
 
 _total = attrgetter("total")
 
@@ -30,14 +31,19 @@ def first_pool(fits: SliceFits, draws: np.ndarray) -> np.ndarray:
     return np.sort(wanted[: max(fits.capacity, k)])
 
 
-def refined(fits: SliceFits, tried: np.ndarray, draws: np.ndarray, sampled: Centroids) -> Centroids:
-    """A clustering that is at least as good as `sampled`, and as the empty model."""
+def refined(
+    fits: SliceFits, pool: Centroids, tried: np.ndarray, draws: np.ndarray, sampled: Centroids
+) -> Centroids:
+    """A clustering that is at least as good as `sampled`, and as the empty model.
+
+    `pool` holds the fits of the `tried` slices, and `draws` are further starts.
+    """
     objective, k = fits.objective, draws.shape[1]
-    spare = min(_SPARE_WORK // objective.slices.pass_cost, fits.capacity)
-    pool = joined(fits.of(tried), objective.empty())
+    spare = min(_SPARE_WORK // objective.slices.pass_cost, fits.batch)
     if spare >= len(tried):
         own = tried[:, None] == np.arange(objective.slices.shape[0])
-        pool = joined(pool, _moved(objective, _moved(objective, fits.of(tried), own), own))
+        pool = joined(pool, _moved(objective, _moved(objective, pool, own), own))
+    pool = joined(pool, objective.empty())
 
     greedy = pool.take(swapped(pool.gains, chosen_greedily(pool.gains, k)))
     starts = [max(greedy, sampled, key=_total), *map(fits.of, draws[: spare // k])]
@@ -46,7 +52,7 @@ def refined(fits: SliceFits, tried: np.ndarray, draws: np.ndarray, sampled: Cent
     leaders = sorted(leaders, key=_total, reverse=True)[:_LEADERS]
     best, pool = leaders[0], joined(pool, results)
     for _ in range(_MAX_ROUNDS):
-        fits.progress.update()
+        fits.progress.update(1)
         if len(fresh := _worst_served(objective, best, tried, k)):
             pool, tried = joined(pool, fits.of(fresh)), np.union1d(tried, fresh)
         pool = joined(*leaders, pool)
@@ -71,7 +77,8 @@ def chosen_greedily(gains: np.ndarray, k: int) -> np.ndarray:
     """k rows of a table of gains, each of which adds most to those before it."""
     chosen, served = [], np.full(gains.shape[1], -np.inf)
     for _ in range(k):
-        chosen.append(np.maximum(gains, served).sum(axis=1).argmax())
+        totals = [np.maximum(part, served).sum(axis=1) for part in _in_cache(gains)]
+        chosen.append(np.concatenate(totals).argmax())
         served = np.maximum(served, gains[chosen[-1]])
     return np.array(chosen)
 
@@ -80,16 +87,24 @@ def swapped(gains: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """Exchange one of the chosen rows for another, the best exchange first, until none helps."""
     total, clusters = gains[chosen].max(axis=0).sum(), np.arange(len(chosen))
     while True:
-        members = gains[chosen].argmax(axis=0)[:, None] == clusters
+        members = gains[chosen].argmax(axis=0) == clusters[:, None]
         served = gains[chosen].max(axis=0)
-        second = np.where(members.T, -np.inf, gains[chosen]).max(axis=0)
-        added = np.maximum(gains, served)
-        totals = added.sum(axis=1)[:, None] + (np.maximum(gains, second) - added) @ members
-        row, cluster = np.unravel_index(totals.argmax(), totals.shape)
+        second = np.where(members, -np.inf, gains[chosen]).max(axis=0)
+        totals, by_cluster = [], members.T.astype(float)
+        for part in _in_cache(gains):
+            added = np.maximum(part, served)
+            lost = (added - np.maximum(part, second)) @ by_cluster
+            totals.append(added.sum(axis=1, keepdims=True) - lost)
+        row, cluster = divmod(np.concatenate(totals).argmax(), len(chosen))
         rival = np.where(clusters == cluster, row, chosen)
-        if not (better := gains[rival].max(axis=0).sum()) > total:
+        if (better := gains[rival].max(axis=0).sum()) <= total:
             return chosen
         chosen, total = rival, better
+
+
+def _in_cache(table: np.ndarray) -> list[np.ndarray]:
+    step = _CACHED_GAINS // table.shape[1] + 1
+    return [table[start : start + step] for start in range(0, len(table), step)]
 
 
 def alternated(objective: Objective, centroids: Centroids, k: int) -> Centroids:

@@ -44,6 +44,10 @@ class Slices(ABC):
         """For each component and each index of `mode`, the ones within the other modes' factors."""
 
     @abstractmethod
+    def take(self, chosen: np.ndarray) -> "Slices":
+        """The tensor of these distinct slices."""
+
+    @abstractmethod
     def best_rows(self, chosen: np.ndarray, weight: float) -> "Slices":
         """The best row of each chosen slice, as a tensor without this one's second mode.
 
@@ -62,7 +66,9 @@ class Slices(ABC):
 
 def gain(hits: Any, cells: Any, weight: float) -> Any:
     """What covering `cells`, of which `hits` are ones, saves over leaving them empty."""
-    return (1 + weight) * hits - cells
+    saved = (1 + weight) * hits
+    saved -= cells
+    return saved
 
 
 def least_overlap(sizes: np.ndarray, weight: float) -> np.ndarray:

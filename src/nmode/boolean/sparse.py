@@ -47,17 +47,22 @@ class SparseSlices(Slices):
         matrices = [xp.astype(self.backend.contiguous(factor.mT), dtype) for factor in others]
         return xp.astype(self._unfoldings[mode].multiply(matrices).mT, self.wide)
 
-    def best_rows(self, chosen: np.ndarray, weight: float) -> "SparseSlices":
-        xp, backend = self.xp, self.backend
-        places = np.full(self.shape[0], -1)
+    def take(self, chosen: np.ndarray) -> "SparseSlices":
+        xp, places = self.xp, np.full(self.shape[0], -1)
         places[chosen] = np.arange(len(chosen))
         slices = xp.take(self.beside(places), self._coords[0])
-        (kept,) = xp.nonzero(slices >= 0)
-        slices, index, *rest = (xp.take(part, kept) for part in (slices, *self._coords[1:]))
-        shape = (len(chosen), *self.shape[2:])
-        if kept.shape[0]:
-            rows, _ = numbered(backend, *cell_keys(backend, [slices, index], self.shape[:2]))
-            columns, _ = numbered(backend, *cell_keys(backend, [slices, *rest], shape))
-            winners = self.beside(RowSearch(self, slices, rows, columns, weight).winners())
-            (kept,) = xp.nonzero(xp.take(winners, rows))
-        return SparseSlices(backend, [xp.take(part, kept) for part in (slices, *rest)], shape)
+        return self._where(slices >= 0, [slices, *self._coords[1:]], (len(chosen), *self.shape[1:]))
+
+    def _where(self, kept: Array, coords: Sequence[Array], shape: Sequence[int]) -> "SparseSlices":
+        (entries,) = self.xp.nonzero(kept)
+        return SparseSlices(self.backend, [self.xp.take(index, entries) for index in coords], shape)
+
+    def best_rows(self, chosen: np.ndarray, weight: float) -> "SparseSlices":
+        backend, shape = self.backend, (len(chosen), *self.shape[2:])
+        slices, index, *rest = self.take(chosen).coordinates()
+        if not slices.shape[0]:
+            return SparseSlices(backend, [slices, *rest], shape)
+        rows, _ = numbered(backend, *cell_keys(backend, [slices, index], self.shape[:2]))
+        columns, _ = numbered(backend, *cell_keys(backend, [slices, *rest], shape))
+        winners = self.beside(RowSearch(self, slices, rows, columns, weight).winners())
+        return self._where(self.xp.take(winners, rows), [slices, *rest], shape)
