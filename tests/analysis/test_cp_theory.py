@@ -76,6 +76,7 @@ def test_the_generic_condition_gives_uniqueness_where_kruskals_does_not():
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 4), (3, 2, 2, 2)])
+@pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
 def test_the_bound_on_the_maximum_rank_is_enough(rng, shape):
     assert nmode.cp_als(normal(rng, shape), nmode.max_rank_bound(shape)).info.error < 1e-10
 
@@ -90,7 +91,9 @@ def test_the_best_rank_one_model_is_no_part_of_the_exact_one():
 def test_rank_two_tensors_converge_to_one_of_rank_three(on, alpha):
     a, b, c = factors = random_factors((4, 3, 5), 2)
     x = cp_dense([a[:, [0, 0, 1]], b[:, [0, 1, 0]], c[:, [1, 0, 0]]])
-    rest = cp_dense([a[:, [1, 1, 0, 1]], b[:, [1, 0, 1, 1]], c[:, [0, 1, 1, 1]]], [1, 1, 1, 1 / alpha])
+    rest = cp_dense(
+        [a[:, [1, 1, 0, 1]], b[:, [1, 0, 1, 1]], c[:, [0, 1, 1, 1]]], [1, 1, 1, 1 / alpha]
+    )
     columns = [on(f @ np.array([[1, 1], [1 / alpha, 0]])) for f in factors]
     y = nmode.CPTensor(on([alpha, -alpha]), columns).to_dense()
     assert float(nmode.norm(on(x) - y)) == pytest.approx(np.linalg.norm(rest) / alpha)

@@ -81,7 +81,9 @@ def test_hidden_values_have_no_effect_and_an_empty_slice_has_no_residual(on, rng
     observed = rng.random(x.shape) < 0.8
     observed[2] = False
     holes, masked = on(np.where(observed, x, np.nan)), on(np.where(observed, x, -999))
-    assert nmode.core_consistency(masked, pair, mask=observed) == nmode.core_consistency(holes, pair)
+    assert nmode.core_consistency(masked, pair, mask=observed) == nmode.core_consistency(
+        holes, pair
+    )
     found = nmode.slice_diagnostics(masked, pair, mask=observed)
     assert on.numpy(found.observed).tolist() == observed.sum(axis=(1, 2)).tolist()
     assert np.flatnonzero(np.isnan(on.numpy(found.residual))).tolist() == [2]
@@ -104,7 +106,9 @@ def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, shape, fi
     factors = [normal(rng, (size, 2), np.complex128) for size in shape]
     cp, dense = nmode.CPTensor(None, factors), x.to_dense()
     assert nmode.core_consistency(x, cp) == pytest.approx(nmode.core_consistency(dense, cp))
-    tucker = nmode.TuckerTensor(normal(rng, (2, 7, 2), np.complex128), [factors[0], None, factors[2]])
+    tucker = nmode.TuckerTensor(
+        normal(rng, (2, 7, 2), np.complex128), [factors[0], None, factors[2]]
+    )
     for model, mode in [(cp, 0), (tucker, 0), (tucker, 1)]:
         found, expected = (nmode.slice_diagnostics(y, model, mode).residual for y in (x, dense))
         np.testing.assert_allclose(on_native.numpy(found), on_native.numpy(expected))
@@ -125,7 +129,9 @@ def test_labelled_data_is_matched_by_name_and_label(rng):
     model = nmode.CPTensor(*pair, mode_names=list("ijk"), mode_labels=[None, None, list("abcdef")])
     shuffled = data.transpose("k", "i", "j")[::-1]
     assert nmode.core_consistency(shuffled, model) == pytest.approx(defined_consistency(x, pair))
-    for found in (nmode.slice_diagnostics(*both, "k") for both in [(shuffled, model), (data, pair)]):
+    for found in (
+        nmode.slice_diagnostics(*both, "k") for both in [(shuffled, model), (data, pair)]
+    ):
         assert (found.mode, found.mode_name, list(found.labels)) == (2, "k", list("abcdef"))
         np.testing.assert_allclose(found.residual, defined_residuals(x, model.to_dense(), 2))
 

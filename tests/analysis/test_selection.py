@@ -53,7 +53,9 @@ def test_rows_hold_the_evidence(on, rng):
     study = nmode.select_rank(on(x), [np.int64(3), 1, 2, 2])
     assert (study.best, [row.rank for row in study.rows]) == (2, [1, 2, 3])
     for row in study.rows:
-        assert row.error == pytest.approx(relative_error(x, on.numpy(row.model.to_dense())), rel=1e-4)
+        assert row.error == pytest.approx(
+            relative_error(x, on.numpy(row.model.to_dense())), rel=1e-4
+        )
         assert row.core_consistency == pytest.approx(nmode.core_consistency(on(x), row.model))
     right = study.rows[1]
     assert study.model is right.model
@@ -73,7 +75,12 @@ def test_held_out_entries_are_never_seen(rng):
 
 @pytest.mark.parametrize(
     ("dtype", "scale", "noise"),
-    [(np.float32, 1e-25, 0.1), (np.float32, 1, 0), (np.float64, 1e200, 0.1), (np.complex64, 1e20, 0.1)],
+    [
+        (np.float32, 1e-25, 0.1),
+        (np.float32, 1, 0),
+        (np.float64, 1e200, 0.1),
+        (np.complex64, 1e20, 0.1),
+    ],
 )
 def test_any_type_and_scale(on_native, rng, dtype, scale, noise):
     x = low_rank(rng, (15, 14, 13), 2, noise, dtype) * scale
@@ -92,7 +99,12 @@ def test_every_way_to_give_holes_and_layouts_makes_the_same_study(on_native, rng
             (on(np.where(observed, x, np.nan)), None),
             (on(np.asfortranarray(np.where(observed, x, -999))), observed),
             (np.ma.masked_array(x, ~observed), None),
-            (nmode.SparseTensor(np.nonzero(observed), on(x[observed]), x.shape, fill_value=np.nan), None),
+            (
+                nmode.SparseTensor(
+                    np.nonzero(observed), on(x[observed]), x.shape, fill_value=np.nan
+                ),
+                None,
+            ),
         ]
     ]
     assert {study.best for study in studies} == {2}

@@ -1,8 +1,9 @@
 import math
-from itertools import combinations_with_replacement
+from itertools import combinations
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import nmode
 from nmode.analysis.exact_fits import ExactFits
@@ -32,7 +33,7 @@ def estimates(x):
 
 
 def ranks_of(on, tensors, lowest):
-    fits = ExactFits(on.backend, on(tensors), np.finfo(float).eps, np.random.default_rng(1))
+    fits = ExactFits(on.backend, on(tensors), 2e-16, np.random.default_rng(1))
     ranks = np.zeros(len(tensors), dtype=int)
     for rank, exact, _ in climb(fits, lowest, Progress("", None, False)):
         ranks[exact] = rank
@@ -48,15 +49,17 @@ def hyperdeterminant(x):
 def real_rank_one_matrices(x):
     """Five 3 x 3 slices span six complex rank-one matrices a b^T; count the real ones.
 
-    They solve four bilinear equations. Multiplied by each entry of b, those are linear in the
-    monomials a_i b_j b_k, and shifting the null space by b_1 / b_0 is an eigenvalue problem.
+    They solve four bilinear equations, so b is a root of four cubic minors. The cubes of the roots
+    span the symmetric tensors orthogonal to those, where b_1 / b_0 is an eigenvalue problem.
     """
     equations = np.linalg.svd(x.reshape(9, 5))[0][:, 5:].T.reshape(4, 3, 3)
-    pairs = list(combinations_with_replacement(range(3), 2))
-    products = np.array([[np.eye(6)[pairs.index((min(j, k), max(j, k)))] for k in range(3)] for j in range(3)])
-    null = np.linalg.svd(np.einsum("eij,jkp->ekip", equations, products).reshape(12, 18))[2][12:]
-    shifted = np.einsum("nip,jkp->kijn", null.reshape(6, 3, 6), products).reshape(3, 9, 6)
-    return np.isreal(np.linalg.eigvals(np.linalg.lstsq(shifted[0], shifted[1])[0])).sum()
+    sign = np.cross(np.eye(3)[:, None], np.eye(3))
+    minors = [np.einsum("ijk,ip,jq,kr", sign, *rows).ravel() for rows in combinations(equations, 3)]
+    basis = scipy.linalg.orth(
+        nmode.symmetrize(np.eye(27).reshape(3, 3, 3, 27), (0, 1, 2)).reshape(27, 27)
+    )
+    cubes = (basis @ scipy.linalg.null_space(minors @ basis)).reshape(3, 9, 6)
+    return np.isreal(np.linalg.eigvals(np.linalg.lstsq(cubes[0], cubes[1])[0])).sum()
 
 
 def test_a_tensor_of_rank_three_over_the_reals_and_two_over_the_complex_numbers(on):
@@ -138,7 +141,14 @@ def test_shapes_with_two_typical_ranks(shape, share):
 
 @pytest.mark.parametrize(
     ("shape", "rank"),
-    [((2, 2, 3), 3), ((2, 3, 4), 4), ((3, 3, 3), 5), ((3, 3, 4), 5), ((2, 2, 9), 4), ((40, 30), 30)],
+    [
+        ((2, 2, 3), 3),
+        ((2, 3, 4), 4),
+        ((3, 3, 3), 5),
+        ((3, 3, 4), 5),
+        ((2, 2, 9), 4),
+        ((40, 30), 30),
+    ],
 )
 def test_shapes_with_one_typical_rank(shape, rank):
     assert nmode.typical_ranks(shape, samples=20) == {rank: 1.0}
@@ -150,7 +160,9 @@ def test_complex_tensors_have_one_typical_rank():
 
 def test_every_backend_draws_the_same_tensors(on):
     tensors = np.random.default_rng(5).standard_normal((100, 2, 2, 2))
-    shares = nmode.typical_ranks((2, 2, 2), samples=100, seed=5, backend=on.backend, device=on.device)
+    shares = nmode.typical_ranks(
+        (2, 2, 2), samples=100, seed=5, backend=on.backend, device=on.device
+    )
     assert shares[2] == np.mean(hyperdeterminant(tensors) > 0)
 
 

@@ -1,6 +1,8 @@
 """Fits to a tensor with some entries held out, and their errors on those entries."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +31,17 @@ class Trial(NamedTuple):
 
     Attributes:
         squares: The squared error of each held-out entry, over their mean square.
-        agreement: The mean factor match of the other starts with the best, in the fold of `model`.
-        model: The best start of the fold that predicted best.
+        objective: What the fits minimized, summed over the folds.
+        models: The best start of each fold.
+        model: The one of them that predicted best.
+        agreement: The mean factor match with it of the other starts of its fold.
     """
 
     squares: np.ndarray
-    agreement: float
+    objective: float
+    models: list[CPTensor]
     model: CPTensor
+    agreement: float
 
 
 class Folds:
@@ -60,26 +66,35 @@ class Folds:
 
     def trial(self, plan: Plan, progress: Progress) -> Trial:
         """Fit every fold from every start, and predict with the start that fitted it best."""
-        folds = [fold for operand in self.operands for fold in _starts(operand, plan, progress)]
-        squares = np.stack(
-            [
-                self._squares(values - best.entries(coords))
-                for (best, *_), coords, values in zip(folds, self.coords, self.values, strict=True)
-            ]
+        return self._scored([Fit(operand, plan, progress) for operand in self.operands])
+
+    def pruned(self, larger: Trial, plan: Plan, progress: Progress) -> Trial:
+        """Fit every fold from the heaviest components of its model of a higher rank."""
+        starts = [[a[..., : plan.rank] for a in (m.weights, *m.factors)] for m in larger.models]
+        if self.operands[0].batch:
+            starts = [[self.xp.stack(parts) for parts in zip(*starts, strict=True)]]
+        plans = [replace(plan, init=CPTensor(first, rest), starts=1) for first, *rest in starts]
+        return self._scored(
+            [Fit(*pair, progress) for pair in zip(self.operands, plans, strict=True)]
         )
+
+    def _scored(self, fits: list[Fit]) -> Trial:
+        objectives, folds = zip(*(fold for fit in fits for fold in _outcomes(fit)), strict=True)
+        models = [starts[0] for starts in folds]
+        held_out = zip(models, self.coords, self.values, strict=True)
+        squares = np.stack([self._squares(x - model.entries(at)) for model, at, x in held_out])
         best, *others = folds[squares.sum(axis=1).argmin()]
         scores = [factor_match(best, other).score for other in others]
         agreement = float(np.mean(scores)) if scores else math.nan
-        return Trial(squares.ravel() / self.mean_square, agreement, best)
+        return Trial(squares.ravel() / self.mean_square, sum(objectives), models, best, agreement)
 
 
-def _starts(operand: Operand, plan: Plan, progress: Progress) -> list[list[CPTensor]]:
-    """For each tensor of an operand the model of each start, the best first."""
-    fit, xp = Fit(operand, plan, progress), operand.xp
-    runs, tensors = fit.run(), math.prod(operand.batch)
-    rows = [xp.reshape(f, (plan.starts, tensors, *f.shape[-2:])) for f in runs.factors]
+def _outcomes(fit: Fit) -> Iterator[tuple[float, list[CPTensor]]]:
+    """For each tensor of a fit the least objective, and the model of each start, the best first."""
+    runs, layout = fit.run(), (fit.plan.starts, math.prod(fit.operand.batch))
+    rows = [fit.xp.reshape(part, (*layout, *part.shape[-2:])) for part in runs.factors]
     weights, factors = normalized(fit, rows)
-    return [
-        [CPTensor._of(weights[s, t, ...], [f[s, t, ...] for f in factors]) for s in order.tolist()]
-        for t, order in enumerate(runs.objectives.reshape(-1, tensors).T.argsort(axis=1))
-    ]
+    for n, objectives in enumerate(runs.objectives.reshape(layout).T):
+        order = objectives.argsort().tolist()
+        models = [CPTensor._of(weights[s, n, ...], [f[s, n, ...] for f in factors]) for s in order]
+        yield objectives.min(), models

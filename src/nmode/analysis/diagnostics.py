@@ -98,7 +98,9 @@ class SliceDiagnostics:
     labels: np.ndarray | None
 
 
-def slice_diagnostics(x: Any, model: Any, mode: int | str = 0, *, mask: Any = None) -> SliceDiagnostics:
+def slice_diagnostics(
+    x: Any, model: Any, mode: int | str = 0, *, mask: Any = None
+) -> SliceDiagnostics:
     """Return the residual and the leverage of each slice along a mode, to find outliers.
 
     A slice with a large residual does not follow the model. One with a leverage near 1 has bent
@@ -162,4 +164,6 @@ def for_operand(model: Any, operand: Operand, mode_names: Any = None) -> Any:
 
     factors = [None if factor is None else beside(factor) for factor in model.factors]
     first = beside(model.weights if isinstance(model, CPTensor) else model.core)
-    return type(model)(first / xp.astype(operand.scale, operand.dtype), factors, mode_names=mode_names)
+    return type(model)(
+        first / xp.astype(operand.scale, operand.dtype), factors, mode_names=mode_names
+    )

@@ -99,7 +99,9 @@ class DenseObservations(Observations):
         size, wide = operand.shape[mode], operand.scale.dtype
         squares = xp.zeros(size, dtype=wide, device=operand.device)
         for block, residual in operand.residual_blocks(model):
-            runs = xp.reshape(residual, (math.prod(residual.shape[:axis]), residual.shape[axis], -1))
+            runs = xp.reshape(
+                residual, (math.prod(residual.shape[:axis]), residual.shape[axis], -1)
+            )
             sums = real_dot(xp, runs, runs) if runs.shape[-1] > 1 else xp.abs(runs[..., 0]) ** 2
             squares[block[axis]] += xp.sum(sums, axis=0, dtype=wide)
         if not operand.missing:
@@ -112,8 +114,12 @@ class DenseObservations(Observations):
         kept = backend.to_numpy(self._observed()).flatten()
         cells = np.flatnonzero(kept)[numbers] if self.operand.missing else numbers
         kept[cells] = False
-        values = xp.reshape(self._values(), (-1,)) * xp.astype(self.operand.scale, self.operand.dtype)
-        rest = xp.where(backend.from_numpy(kept, device), values, xp.full_like(values[:1], math.nan))
+        values = xp.reshape(self._values(), (-1,)) * xp.astype(
+            self.operand.scale, self.operand.dtype
+        )
+        rest = xp.where(
+            backend.from_numpy(kept, device), values, xp.full_like(values[:1], math.nan)
+        )
         coords = backend.from_numpy(np.stack(np.unravel_index(cells, shape)), device)
         return xp.reshape(rest, shape), coords, xp.take(values, backend.from_numpy(cells, device))
 
@@ -173,4 +179,6 @@ def _slice_energies(model: CPTensor | TuckerTensor, mode: int) -> Array:
         others = [n for n in range(model.ndim) if n != mode]
         weighted = multiply_modes(model.backend, model.core, grams)
         middle = xp.tensordot(conj(xp, model.core), weighted, axes=(others, others))
-    return real(xp, xp.linalg.diagonal(middle) if rows is None else xp.vecdot(rows, rows @ middle.mT))
+    return real(
+        xp, xp.linalg.diagonal(middle) if rows is None else xp.vecdot(rows, rows @ middle.mT)
+    )

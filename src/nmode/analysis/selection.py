@@ -11,6 +11,7 @@ import numpy as np
 from nmode import checks
 from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency, for_operand
+from nmode.analysis.matching import factor_match
 from nmode.analysis.observations import Observations, SparseObservations, observe, operand_of
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan
@@ -24,9 +25,11 @@ from nmode.progress import Progress
 _MAX_RANKS = 1000
 # Zeros are held out like any entry, so a sparse tensor of zeros is made dense, up to this size.
 _MAX_DENSE_CELLS = 2 * 10**8
-# Fits that are only compared need the error to about four digits.
-_STUDY_TOL, _STUDY_SWEEPS = 1e-4, 200
+# Fits that are only compared need the error to about three digits.
+_STUDY_TOL, _STUDY_SWEEPS = 3e-4, 60
 _FINAL_SWEEPS = 1000
+# A fit has found a better minimum, and not just converged further, below this share of the error.
+_BETTER_MINIMUM = 0.99
 # A minor component explains under this share of the data's squares, and of those left before it.
 _MINOR_OF_DATA, _MINOR_OF_REST = 1e-3, 0.5
 # A residual has structure if one more component explains this many times what it would of noise.
@@ -132,11 +135,8 @@ def select_rank(
     rough = Stopping(_STUDY_TOL, _STUDY_SWEEPS, _exact(operand.eps) / 10)
     plans = [Plan(rank, rough, rng, starts=starts, constraints=constraints) for rank in ranks]
     with Progress("select_rank", None, progress) as bar, operand.backend.fitting(operand.device):
-        held_out = Folds(data, folds, rng)
-        trials = [held_out.trial(plan, bar) for plan in plans]
-        del held_out
+        trials, best = _cross_validate(Folds(data, folds, rng), plans, operand.eps, bar)
         models = [_refit(data, plan, t.model, bar) for plan, t in zip(plans, trials, strict=True)]
-        best = _least_within_error(trials, operand.eps)
         major = _last_major(ranks[: best + 1], [trial.squares.mean() for trial in trials])
         if major < best and _leaves_structure(data, models[best], replace(plans[0], rank=1), bar):
             best = major
@@ -173,6 +173,24 @@ def _checked_data(x: Any, mask: Any) -> Observations:
 def _exact(eps: float) -> float:
     """The error below which a fit is exact for all that a comparison can tell."""
     return float(eps**0.75)
+
+
+def _cross_validate(
+    folds: Folds, plans: Sequence[Plan], eps: float, progress: Progress
+) -> tuple[list[Trial], int]:
+    """The trial of each plan, and the index of the one that wins.
+
+    Spare components help a fit out of local minima, so a rank may win only because all starts
+    failed at the one before. That one therefore gets a further start, from the winner.
+    """
+    trials = [folds.trial(plan, progress) for plan in plans]
+    while best := _least_within_error(trials, eps):
+        pruned = folds.pruned(trials[best], plans[best - 1], progress)
+        if not pruned.objective < _BETTER_MINIMUM * trials[best - 1].objective:
+            break
+        agreement = factor_match(pruned.model, trials[best - 1].model).score
+        trials[best - 1] = pruned._replace(agreement=agreement)
+    return trials, best
 
 
 def _refit(data: Observations, plan: Plan, start: CPTensor, progress: Progress) -> CPTensor:

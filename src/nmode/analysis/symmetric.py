@@ -80,8 +80,12 @@ def symmetric_cp(
             errors = np.sqrt(read([point.squared_error])[0])
             best = int(errors.argmin())
             info = record.info(errors, np.array(best), missing=operand.missing, starts=len(errors))
-            weights, factor = _in_normal_form(operand, point.weights[best, :, 0], point.rows[best, ...])
-            model = CPTensor(weights, [factor] * len(operand.shape), info=info, **intake.labels._asdict())
+            weights, factor = _in_normal_form(
+                operand, point.weights[best, :, 0], point.rows[best, ...]
+            )
+            model = CPTensor(
+                weights, [factor] * len(operand.shape), info=info, **intake.labels._asdict()
+            )
             warn_if_unfinished("symmetric_cp", info, stopping, record)
             warn_if_degenerate(model)
     return model
@@ -99,7 +103,9 @@ def _run_starts(operand: Operand, plan: Plan, progress: Progress) -> tuple[Point
     rows = _shared_rows(operand, normalized(fit, free.factors)[1], plan.rng)
     record = Record(rows.shape[0])
     observers = Observers(progress, lambda _: has_exact(record))
-    return Point(*iterate(SymmetricSteps(fit.problem, rows), plan.stopping, record, observers)), record
+    return Point(
+        *iterate(SymmetricSteps(fit.problem, rows), plan.stopping, record, observers)
+    ), record
 
 
 def _check_symmetric(operand: Operand, rng: np.random.Generator) -> None:
@@ -116,7 +122,9 @@ def _check_symmetric(operand: Operand, rng: np.random.Generator) -> None:
     for order in orders:
         permuted = [vectors[n] for n in order]
         values.append(xp.vecdot(permuted[0], next(operand.mttkrps(permuted, [0]))))
-    size, *changes = read([xp.abs(values[0]), *(xp.abs(v - values[0]) for v in values[1:])]).sum(axis=1)
+    size, *changes = read([xp.abs(values[0]), *(xp.abs(v - values[0]) for v in values[1:])]).sum(
+        axis=1
+    )
     if max(changes) > operand.eps**0.5 * size:
         raise ValueError(
             "x must be symmetric, but permuting its modes changes it; pass nmode.symmetrize(x), "

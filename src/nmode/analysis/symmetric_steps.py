@@ -82,7 +82,10 @@ class SymmetricSteps:
         xp, old = self.xp, self.point
         # Each weight's phase is divided out, so that the old weights suit the new rows.
         sizes = xp.abs(old.weights) + self.operand.eps**2
-        new = self._point(self.ndim * sizes * old.rows + self._direction() * conj(xp, old.weights) / sizes, old.weights)
+        new = self._point(
+            self.ndim * sizes * old.rows + self._direction() * conj(xp, old.weights) / sizes,
+            old.weights,
+        )
         better = new.squared_error <= old.squared_error
         self.point = Point(
             *(
@@ -92,9 +95,17 @@ class SymmetricSteps:
         )
         damping = xp.where(better[:, None, None], self.damping / 5, self.damping * 10)
         self.damping = xp.clip(damping, self.operand.eps**0.6, _MOST_DAMPING)
-        errors, tried, used = read([self.point.squared_error, new.squared_error, xp.astype(damping[:, 0, 0], old.squared_error.dtype)])
+        errors, tried, used = read(
+            [
+                self.point.squared_error,
+                new.squared_error,
+                xp.astype(damping[:, 0, 0], old.squared_error.dtype),
+            ]
+        )
         # A bold step that overshot is no sign of convergence, and NaN tells the driver so.
-        overshot = ~(tried <= errors) & (used < _MOST_DAMPING) & (errors > (100 * self.operand.eps) ** 2)
+        overshot = (
+            ~(tried <= errors) & (used < _MOST_DAMPING) & (errors > (100 * self.operand.eps) ** 2)
+        )
         return np.sqrt(errors)[None], np.where(overshot, np.nan, np.sqrt(errors))[None]
 
     def state(self) -> State:

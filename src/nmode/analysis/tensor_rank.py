@@ -80,7 +80,9 @@ def _check_search(shape: Sequence[int], lowest: int, affordable: bool) -> None:
         )
 
 
-def climb(fits: ExactFits, lowest: int, bar: Progress) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+def climb(
+    fits: ExactFits, lowest: int, bar: Progress
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Yield each rank, the tensors that first have an exact model there, and those that tend to."""
     count, *shape = fits.tensors.shape
     pending, highest = np.arange(count), max_rank_bound(shape)
