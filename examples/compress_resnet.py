@@ -93,7 +93,7 @@ def measure(name: str, network: nn.Module, images: torch.Tensor, expected: torch
     }
     print(
         f"{name:11} {row['parameters']:11,} parameters {row['latency']:6.1f} ms an image  "
-        f"same top class {row['same_class']:4.0%}  logits off by {row['distance']:.2f} of their spread"
+        f"same top class {row['same_class']:4.0%}  logits off by {row['distance']:.2f} deviations"
     )
     return row
 

@@ -38,7 +38,7 @@ class _Solution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _Gradient.apply(ctx.pullback, *ctx.saved_tensors, *gradients), None, None
+        return _gradient(ctx.pullback, *ctx.saved_tensors, *gradients), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -66,8 +66,12 @@ class _Gradient(torch.autograd.Function):
         )
 
 
+_solution: Callable[..., tuple[torch.Tensor, ...]] = _Solution.apply
+_gradient: Callable[..., torch.Tensor] = _Gradient.apply
+
+
 def attach_gradient(
     x: torch.Tensor, outputs: Sequence[torch.Tensor], pullback: Pullback
 ) -> list[torch.Tensor]:
     """Return `outputs` as functions of `x`, whose gradients `pullback` maps to that of `x`."""
-    return list(_Solution.apply(x, outputs, pullback))
+    return list(_solution(x, outputs, pullback))

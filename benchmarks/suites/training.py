@@ -49,15 +49,15 @@ def _saved_megabytes(work) -> float:
     return sum(storages.values()) / 1e6
 
 
-def _peer_fits(name: str, rank) -> dict:
+def _peer_fit(name: str, rank):
     import tensorly as tl
     from tensorly.decomposition import parafac, tucker
 
     # Random starts and svd="symeig_svd" are several times slower on these cases.
     if name == "cp_als":
-        return {"tensorly": lambda x: tl.cp_to_tensor(parafac(x, rank, n_iter_max=1000))}
+        return lambda x: tl.cp_to_tensor(parafac(x, rank, n_iter_max=1000))
     sweeps = 100 if name == "hooi" else 0
-    return {"tensorly": lambda x: tl.tucker_to_tensor(tucker(x, rank, n_iter_max=sweeps))}
+    return lambda x: tl.tucker_to_tensor(tucker(x, rank, n_iter_max=sweeps))
 
 
 def _through_fit(bench: Bench, x, reconstruct) -> Timing:
@@ -72,20 +72,27 @@ def _through_fit(bench: Bench, x, reconstruct) -> Timing:
     return Timing(seconds, relative_error(x, fitted))
 
 
+def _fit_row(bench: Bench, case: str, name: str, data: np.ndarray, rank) -> Row:
+    x, fit = bench.array(np.ascontiguousarray(data)).requires_grad_(), getattr(nmode, name)
+    ours = _through_fit(bench, x, lambda x: fit(x, rank).to_dense())
+    peers = {"tensorly": _through_fit(bench, x, _peer_fit(name, rank))}
+    if name == "hosvd":
+        return Row(case, ours, peers, target=2)
+    kept = [_saved_megabytes(partial(fit, x, rank, tol=0, max_iter=n)) for n in (2, 20)]
+    note = "graph holds {:.2f} MB after 2 sweeps, {:.2f} MB after 20".format(*kept)
+    return Row(case, ours, peers, target=5, note=note)
+
+
 def _fits(bench: Bench) -> Iterator[Row]:
     for name, shape, rank, dtype in FITS:
         case = f"backward through {name} {'x'.join(map(str, shape))} {dtype.__name__}"
-        if not bench.wants(case):
-            continue
-        data = low_rank(np.random.default_rng(0), shape, np.max(rank), 0.2, dtype)
-        x, fit = bench.array(np.ascontiguousarray(data)).requires_grad_(), getattr(nmode, name)
-        ours = _through_fit(bench, x, lambda x, fit=fit, rank=rank: fit(x, rank).to_dense())
-        peers = {key: _through_fit(bench, x, peer) for key, peer in _peer_fits(name, rank).items()}
-        note = ""
-        if name != "hosvd":
-            kept = [_saved_megabytes(partial(fit, x, rank, tol=0, max_iter=n)) for n in (2, 20)]
-            note = "graph holds {:.2f} MB after 2 sweeps, {:.2f} MB after 20".format(*kept)
-        yield Row(case, ours, peers, target=1 if name == "hosvd" else 5, note=note)
+        if bench.wants(case):
+            data = low_rank(np.random.default_rng(0), shape, np.max(rank), 0.2, dtype)
+            yield _fit_row(bench, case, name, data, rank)
+    for name, source, rank in [("cp_als", "amino", 3), ("hooi", "indian_pines", (20, 20, 10))]:
+        case = f"backward through {name} {source}"
+        if bench.wants(case) and (path := bench.data(f"dense/{source}.npz")):
+            yield _fit_row(bench, case, name, np.load(path)["X"].astype(np.float64), rank)
 
 
 def _layer_row(bench: Bench, case: str, x, ours: nn.Module, peers: dict[str, nn.Module]) -> Row:

@@ -102,7 +102,7 @@ def test_cp_gradients_with_options(on_torch, rng, option):
 
 def test_holes_and_unobserved_slices_get_no_gradient(on_torch, rng):
     x = low_rank(rng, (6, 5, 4), 2, noise=0.1)
-    x[1], x[0, 0, 0] = np.nan, np.nan
+    x[1], x[2], x[0, 0, 0] = np.nan, 0, np.nan
     with pytest.warns(UserWarning, match="nothing is observed"):
         assert_gradients(on_torch, lambda x: cp(x, 2), x)
     x = on_torch(x).requires_grad_()
@@ -129,6 +129,13 @@ def test_fits_of_a_matrix_have_the_gradient_of_its_svd(on_torch, rows, columns, 
     (expected,) = torch.autograd.grad(dot(probe, u[:, :rank] * s[:rank] @ vh[:rank]), x)
     (actual,) = torch.autograd.grad(dot(probe, FITS[fit](x, rank).to_dense()), x)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("fit", FITS)
+def test_gradcheck_accepts_a_fit(on_torch, rng, fit):
+    x = on_torch(low_rank(rng, (6, 5, 4), 2, noise=0.1)).requires_grad_()
+    options = {"atol": 1e-6, "rtol": 1e-5, "nondet_tol": 1e-9, "fast_mode": True}
+    assert torch.autograd.gradcheck(lambda x: FITS[fit](x, 2).to_dense(), x, **options)
 
 
 @pytest.mark.parametrize("fit", ["hooi", "cp"])

@@ -11,6 +11,7 @@ loss with respect to `a`.
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 from nmode.algebra.arrays import (
     adjoint,
@@ -31,6 +32,7 @@ from nmode.algebra.implicit import (
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import safe_norm
 from nmode.models.cp import CPTensor
+from nmode.models.info import FitInfo
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode.operands.masked import MaskedOperand
@@ -44,39 +46,40 @@ _PAIR_SHARE = 2
 
 def with_gradient(intake: Intake, model: CPTensor) -> CPTensor:
     """Return the result of `cp_als`, which is in normal form, as a function of `intake.tracked`."""
-    free = [n for n in range(len(model.factors)) if n not in model.info.fixed_modes]
+    info = cast(FitInfo, model.info)
+    free = [n for n in range(len(model.factors)) if n not in info.fixed_modes]
 
     def x_bar(gradients: Sequence[Array]) -> Array:
-        solution = _Solution(intake.operand, model, free)
+        solution = _Solution(intake.operand, model, info, free)
         return solution.pullback(gradients[0], [bar.mT for bar in gradients[1:]])
 
     outputs = [model.weights, *(model.factors[n] for n in free)]
     weights, *tracked = model.backend.with_gradient(intake.tracked, outputs, x_bar)
     factors = [tracked.pop(0) if n in free else factor for n, factor in enumerate(model.factors)]
-    return CPTensor(weights, factors, info=model.info, **intake.labels._asdict())
+    return CPTensor(weights, factors, info=info, **intake.labels._asdict())
 
 
 class _Solution:
     """The objective of a fit to x / scale, to second order around `model`."""
 
-    def __init__(self, operand: Operand, model: CPTensor, free: Sequence[int]) -> None:
+    def __init__(
+        self, operand: Operand, model: CPTensor, info: FitInfo, free: Sequence[int]
+    ) -> None:
         backend, xp = operand.backend, operand.xp
         self.backend, self.xp, self.model, self.free = backend, xp, model, free
-        self.modes = range(len(model.factors))
+        self.modes, self.nonnegative = range(len(model.factors)), info.nonnegative
         self.rows = [backend.contiguous(factor.mT) for factor in model.factors]
         sizes = model.weights
-        for n in model.info.fixed_modes:
+        for n in info.fixed_modes:
             norms = safe_norm(backend, self.rows[n], model.batch_dims + 1)
             self.rows[n] = self.rows[n] / nonzero_or_one(xp, norms)[..., None]
             sizes = sizes * norms
         self.conjugates = [conj(xp, rows) for rows in self.rows]
         grams = [c @ rows.mT for c, rows in zip(self.conjugates, self.rows, strict=True)]
+        ones = xp.ones_like(grams[0])
         self.grams_but = {
-            (n, m): math.prod(
-                (gram for k, gram in enumerate(grams) if k not in (n, m)),
-                start=xp.ones_like(grams[0]),
-            )
-            for n, m in itertools.product(free, free)
+            pair: math.prod((grams[k] for k in self.modes if k not in pair), start=ones)
+            for pair in itertools.product(free, free)
         }
 
         # Each component's norm, in the user's scale and as a share of the data's.
@@ -86,7 +89,7 @@ class _Solution:
         self.alive = significant(xp, self.shares**2)
         self.inverse_shares = self._inverse(self.shares)[..., None]
         spread = xp.abs(model.weights) ** (1 / len(free)) * self._inverse(self.sizes)
-        self.ridge = (math.sqrt(model.info.ridge) * spread[..., None]) ** 2
+        self.ridge = (math.sqrt(info.ridge) * spread[..., None]) ** 2
 
         x = xp.reshape(operand.project([None] * len(self.modes)), model.shape)
         self.residual = self._dense(self.rows, -self.shares)
@@ -96,7 +99,7 @@ class _Solution:
             observed = permute_modes(xp, operand.observed, inverse_order(operand.order))
             self.observed = xp.reshape(observed, model.shape)
             self.residual *= self.observed
-        self.movable = [self._movable(n, operand) for n in free]
+        self.movable = [self._movable(n) for n in free]
         self.tree = DimensionTree(xp, self.residual, self.modes)
         self.pairs = self._contract_pairs()
 
@@ -106,13 +109,14 @@ class _Solution:
     def _dense(self, rows: Sequence[Array], weights: Array = None) -> Array:
         return CPTensor(weights, [matrix.mT for matrix in rows]).to_dense()
 
-    def _movable(self, mode: int, operand: Operand) -> Array:
+    def _movable(self, mode: int) -> Array:
         """Ones but for the entries that stay zero: dead, at their bound, or never observed."""
         movable = self.alive[..., None]
-        if mode in self.model.info.nonnegative:
+        if mode in self.nonnegative:
             movable = movable & (self.rows[mode] > 0)
-        if operand.missing:
-            movable = movable & self.xp.any(self.rows[mode] != 0, axis=-2, keepdims=True)
+        if self.observed is not None:
+            others = tuple(self.model.batch_dims + n for n in self.modes if n != mode)
+            movable = movable & (self.xp.sum(self.observed, axis=others) != 0)[..., None, :]
         return self.xp.astype(movable, self.rows[mode].dtype)
 
     def pullback(self, weights_bar: Array, rows_bar: Sequence[Array]) -> Array:
@@ -149,7 +153,7 @@ class _Solution:
             bar + (along - xp.vecdot(u, bar))[..., None] * u
             for u, bar in zip(rows, bars, strict=True)
         ]
-        if len(self.modes) == len(self.free) == 2 and not self.model.info.nonnegative:
+        if len(self.modes) == len(self.free) == 2 and not self.nonnegative:
             bars = self._through_svd(bars)
         return [bar * self._inverse(self.sizes)[..., None] for bar in bars]
 

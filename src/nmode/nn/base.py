@@ -42,8 +42,8 @@ class FactorizedLayer(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def _build(cls, dense: Any, ranks: Any, **placement: Any) -> Self:
-        """A layer with the settings of `dense`."""
+    def _build(cls, dense: Any, ranks: Any) -> Self:
+        """A layer with the settings of `dense`, on the meta device so that nothing is drawn."""
 
     def reset_parameters(self) -> None:
         """Draw factors whose product has the variance of a fresh dense layer, 1 / (3 fan_in)."""
@@ -80,8 +80,7 @@ class FactorizedLayer(nn.Module, ABC):
     def blank(cls, dense: Any, ranks: Any) -> Self:
         """A layer with no values yet, which is set up, placed and frozen as `dense` is."""
         stored = next(p for name, p in dense.named_parameters() if "weight" in name)
-        # On the meta device nothing is drawn, so the caller's random state stays as it is.
-        layer = cls._build(dense, ranks, device="meta")
+        layer = cls._build(dense, ranks)
         for name, parameter in list(layer.named_parameters()):
             like = dense.bias if name == "bias" else stored
             setattr(layer, name, nn.Parameter(like.new_empty(parameter.shape), like.requires_grad))
@@ -105,4 +104,4 @@ def grouped_weight(dense: Any, name: str) -> torch.Tensor:
         raise ValueError(f"{name} has no weight values yet; run or load it first")
     if not torch.isfinite(weight).all():
         raise ValueError(f"{name} has NaN or infinite weights; repair or skip it")
-    return weight.detach().unflatten(0, (getattr(dense, "groups", 1), -1))
+    return torch.unflatten(weight.detach(), 0, (getattr(dense, "groups", 1), -1))

@@ -93,7 +93,7 @@ class RankTable:
         cells = np.argsort(self.parameters, axis=None, kind="stable")
         errors = self.errors.flat[cells]
         cells = cells[errors < np.minimum.accumulate(np.r_[np.inf, errors[:-1]])]
-        return cells[np.diff(self.parameters.flat[cells], append=np.inf) > 0]
+        return np.extract(np.diff(self.parameters.flat[cells], append=np.inf) > 0, cells)
 
     def smallest(self, max_error: float, bounds: Ranks = (None, None)) -> Ranks:
         """The fewest parameters that meet `max_error`, with ranks of at most `bounds`."""

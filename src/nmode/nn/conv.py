@@ -82,10 +82,10 @@ class _FactorizedConv(FactorizedLayer):
         """Check and record the ranks, and return the shapes of the factors."""
 
     @classmethod
-    def _build(cls, dense: Any, ranks: Any, **placement: Any) -> Self:
-        sizes = (dense.in_channels, dense.out_channels, dense.kernel_size)
+    def _build(cls, dense: Any, ranks: Any) -> Self:
         options = {name: getattr(dense, name) for name in _OPTIONS}
-        return cls(*sizes, ranks, bias=dense.bias is not None, **options, **placement)
+        options.update(bias=dense.bias is not None, device="meta")
+        return cls(dense.in_channels, dense.out_channels, dense.kernel_size, ranks, **options)
 
     @property
     def _fan_in(self) -> int:
@@ -190,7 +190,7 @@ class TuckerConv(_FactorizedConv):
         )
         factors = [matrices[0], None if matrices[1] is None else matrices[1].mT]
         model = TuckerTensor(core, [*factors, *[None] * len(self.kernel_size)])
-        return model.to_dense().flatten(0, 1)
+        return torch.flatten(model.to_dense(), 0, 1)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input if self.in_factor is None else self._pointwise(input, self.in_factor)

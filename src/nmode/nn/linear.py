@@ -69,9 +69,9 @@ class LowRankLinear(FactorizedLayer):
         return cls.holding(linear, *fit_channels(weight, *requested_fit(weight, rank, max_error)))
 
     @classmethod
-    def _build(cls, dense: Any, ranks: Any, **placement: Any) -> Self:
+    def _build(cls, dense: Any, ranks: Any) -> Self:
         bias = dense.bias is not None
-        return cls(dense.in_features, dense.out_features, ranks[0], bias, **placement)
+        return cls(dense.in_features, dense.out_features, ranks[0], bias, device="meta")
 
     @property
     def _fan_in(self) -> int:
