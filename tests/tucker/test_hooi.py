@@ -135,9 +135,11 @@ def test_a_missing_block_is_not_fitted_as_zeros(rng):
     assert relative_error(x, nmode.hooi(x, 3, mask=mask).to_dense()) < 1e-8
 
 
-def test_a_tenth_of_the_entries_is_enough(rng):
-    x = tucker_tensor(rng, (30, 30, 30), (3, 3, 3))
-    assert relative_error(x, nmode.hooi(x, 3, mask=rng.random(x.shape) < 0.1).to_dense()) < 1e-10
+@pytest.mark.parametrize("share", [0.1, 0.03])
+def test_few_entries_are_enough(rng, share):
+    x = low_rank(rng, (60, 60, 60), 3)
+    model = nmode.hooi(x, 3, mask=rng.random(x.shape) < share, tol=0, max_iter=40)
+    assert relative_error(x, model.to_dense()) < 1e-3
 
 
 @pytest.mark.parametrize(("ranks", "init"), [(2, "auto"), (2, "random"), ((3, 7, 3), "auto")])

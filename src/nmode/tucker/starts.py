@@ -14,12 +14,12 @@ from nmode.operands.intake import Intake
 from nmode.tucker.bases import orthonormal, overlaps, random_columns
 from nmode.tucker.fit import Fit, core_scale, stacked
 from nmode.tucker.ranks import Ranks, checked_ranks, lowered, trimmed_ranks
+from nmode.tucker.sketch import sharpened
 from nmode.tucker.subspaces import ACCURACY, recompressed, truncated
 from nmode.tucker.sweeps import ImputingSweeps, observed_share, per_item, sweep
 from nmode_backends import Array
 
 _ACCURACY = 10 * ACCURACY
-_SWEEPS_PER_STAGE = 2
 _FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
 
 
@@ -110,20 +110,38 @@ def _with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
 def hosvd_start(operand: Operand, ranks: Ranks) -> Fit:
     """The sequentially truncated HOSVD, no more accurate than sweeps need it.
 
-    Zeros in the holes would drown weak components and lead to poor local minima. So the strongest
-    are fitted first, and the others are taken from the data with that model in its holes.
+    With holes, that of the zero-filled data leads to poor local minima, so it is built in stages.
     """
-    if not operand.missing:
-        return truncated(operand, ranks, _ACCURACY)
+    if operand.streamed or not operand.missing:  # streamed data shows its holes in the first pass
+        fit = truncated(operand, ranks, _ACCURACY)
+        if not operand.missing:
+            return sharpened(operand, fit)
+    scarce = operand.missing > 0.92 * math.prod((*operand.batch, *operand.shape))
+    return _from_above(operand, ranks) if scarce else _from_below(operand, ranks)
+
+
+def _from_below(operand: Operand, ranks: Ranks) -> Fit:
+    """Fit the strongest components, and take more from the data with those in its holes."""
     stages = [lowered([r and math.ceil(r / n) for r in ranks], operand.shape) for n in (4, 2, 1)]
     fit = _rescaled(operand, truncated(operand, stages[0], _ACCURACY))
     for stage in stages[1:]:
         if stage != fit.ranks:
-            solver = ImputingSweeps(operand, fit, _ACCURACY)
-            for _ in range(_SWEEPS_PER_STAGE):
-                solver.advance(1)
-            fit = recompressed(operand, _widened(solver, stage), stage)
+            fit = recompressed(operand, _widened(_swept(operand, fit, 2), stage), stage)
     return fit
+
+
+def _from_above(operand: Operand, ranks: Ranks) -> Fit:
+    """Fit spare components, which take up the spikes of scarce data, and drop them."""
+    wider = lowered([rank and rank + 3 for rank in ranks], operand.shape)
+    fit = _rescaled(operand, truncated(operand, wider, _ACCURACY))
+    return recompressed(operand, _swept(operand, fit, 20).fit, ranks)
+
+
+def _swept(operand: Operand, fit: Fit, sweeps: int) -> ImputingSweeps:
+    solver = ImputingSweeps(operand, fit, _ACCURACY)
+    for _ in range(sweeps):
+        solver.advance(1)
+    return solver
 
 
 def _widened(solver: ImputingSweeps, ranks: Ranks) -> Fit:
