@@ -68,6 +68,18 @@ def models():
     }
 
 
+def pandas_model():
+    import pandas as pd
+
+    labels = [
+        pd.Timestamp("2024-01-01 00:00:00.000000001", tz="Asia/Tokyo"),
+        pd.Timedelta(1, "ns"),
+        pd.Period("2024Q1"),
+        pd.Interval(0, 5),
+    ]
+    return nmode.CPTensor(None, [ramp(4), ramp(1)], mode_labels=[labels, None])
+
+
 def assert_same(actual, expected):
     """Compare models attribute by attribute, with their types."""
     assert type(actual) is type(expected)
