@@ -49,7 +49,7 @@ class Backend:
 
     def to_numpy(self, x: Array) -> np.ndarray:
         """Return the values of `x` on the host."""
-        return np.from_dlpack(x, device="cpu")
+        return np.from_dlpack(x, device="cpu") if hasattr(x, "__dlpack__") else np.asarray(x)
 
     def to_float(self, x: Array) -> float:
         """Return the value of a real array without axes."""

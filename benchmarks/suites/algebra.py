@@ -73,7 +73,7 @@ def compare(bench: Bench, label: str, cases: Iterable[Any], small: bool) -> Iter
     for name, ours, peers, floor in (Case(*case) for case in cases):
         if bench.wants(f"{name}, {label}"):
             row = Row(f"{name}, {label}", timing(ours), {p: timing(w) for p, w in peers.items()})
-            if floor and not small:
+            if floor and row.ours.seconds > 1e-4:
                 excess = row.ours.seconds / timing(floor).seconds
                 row.target = 1 if excess <= 1.2 else 2
                 row.note = f"{excess:.2f}x the bare matmul or copy"

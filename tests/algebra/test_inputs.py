@@ -97,6 +97,21 @@ def test_mttkrp_of_larger_tensors(on, rng, shape, rank):
         on.assert_close(result, reference_mttkrp(x, factors, mode))
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_products_of_larger_tensors(on, rng, order):
+    x = np.asarray(normal(rng, (40, 50, 60), np.complex128), order=order)
+    us = [normal(rng, (3, size)) for size in x.shape]
+    expected = np.einsum("ijk,ai,bj,ck->abc", x, *us, optimize=True)
+    on.assert_close(nmode.multi_mode_product(on(x), [on(u) for u in us]), expected)
+    for mode, u in enumerate(us):
+        on.assert_close(nmode.mode_product(on(x), on(u), mode), reference_product(x, u, mode))
+        on.assert_close(nmode.mode_product(on(x), on(u[0]), mode), reference_product(x, u[0], mode))
+    a, b = x[0, :, :9], x[:, 0, :5]
+    on.assert_close(nmode.kronecker([on(a), on(b)]), np.kron(a, b))
+    columns = np.einsum("ri,rj,rk->ijkr", *us).reshape(-1, 3)
+    on.assert_close(nmode.khatri_rao([on(u.T) for u in us]), columns)
+
+
 def test_no_full_khatri_rao_product_is_formed(rng):
     x = rng.random((3, 150, 150))
     factors = [rng.random((size, 20)) for size in x.shape]

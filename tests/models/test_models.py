@@ -165,6 +165,8 @@ def test_a_model_is_immutable_and_does_not_unpack(model):
         model[0, 0] = 1
     with pytest.raises(TypeError):
         _, _ = model
+    with pytest.raises(TypeError, match="to_dense"):
+        np.sum(model)
 
 
 def test_tensorly_takes_the_arrays(rng):

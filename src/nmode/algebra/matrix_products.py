@@ -9,9 +9,13 @@ from typing import Any
 
 from nmode import checks
 from nmode.algebra.arguments import as_numbers
-from nmode_backends import Array
+from nmode.algebra.products import row_khatri_rao
+from nmode_backends import Array, Backend
 
 Product = Callable[[Array, Array], Array]
+
+# From this size on, the length of the innermost loop matters more than the number of calls.
+_LARGE = 2**13
 
 
 def outer(vectors: Sequence[Array]) -> Array:
@@ -58,14 +62,21 @@ def kronecker(arrays: Sequence[Array]) -> Array:
             slow, fast, merged = [a, 1, *slow], [b, 1, *fast], [a * b, *merged]
         left = xp.reshape(backend.contiguous(x), tuple(slow))
         right = xp.reshape(backend.contiguous(product), tuple(fast[:-1]))
+        if math.prod(merged) > _LARGE and min(math.prod(slow[:-2]), math.prod(fast[:-2])) > 8:
+            # Spelling out the last pair of axes gives the innermost loop whole rows.
+            left, right = (_filled(backend, part, (slow[-2], fast[-2])) for part in (left, right))
         product = xp.reshape(times(left, right), tuple(merged))
     return product
+
+
+def _filled(backend: Backend, x: Array, last: tuple[int, int]) -> Array:
+    return backend.contiguous(backend.xp.broadcast_to(x, (*x.shape[:-2], *last)))
 
 
 def khatri_rao(matrices: Sequence[Array]) -> Array:
     """Return A ⊙ B ⊙ ..., whose column r is the Kronecker product of the matrices' columns r.
 
-    The rows of the last matrix vary fastest. Vectors count as single columns, and give a vector.
+    The rows of the last matrix vary fastest. Of vectors, it is the Kronecker product.
 
     Example:
         >>> import nmode
@@ -86,7 +97,11 @@ def khatri_rao(matrices: Sequence[Array]) -> Array:
             )
         rows *= shape[0]
     checks.dense_size((rows, *columns), "the Khatri-Rao product")
-    return column_khatri_rao(xp, arrays, _times(xp, arrays))
+    times = _times(xp, arrays)
+    if rows > _LARGE and len(arrays) > 1 and columns and 2 * columns[0] < arrays[-1].shape[0] and times is mul:
+        # Rank-first, the innermost loop runs down the long columns.
+        return row_khatri_rao(xp, [backend.contiguous(x.mT) for x in arrays]).mT
+    return column_khatri_rao(xp, arrays, times)
 
 
 def column_khatri_rao(xp: Any, matrices: Sequence[Array], times: Product = mul) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import is_complex, is_double, memory_order, nonzero_or_one, permute_modes
+from nmode.algebra.arrays import is_complex, is_double, memory_order, permute_modes
 from nmode_backends import Array, Backend, DType
 
 # Sums are taken in runs, and the runs are added up in double precision. At these lengths the
@@ -73,10 +73,11 @@ def safe_root(xp: Any, squares: Array) -> Array:
 
 
 def peak(backend: Backend, x: Array, axes: tuple[int, ...]) -> Array:
-    """A constant divisor that brings the largest magnitude along `axes` to 1, if it is finite."""
+    """A constant divisor that brings the largest magnitude along `axes` near 1, if it is finite."""
     xp = backend.xp
     largest = xp.max(xp.abs(backend.detach(x)), axis=axes, keepdims=True)
-    return xp.where(xp.isfinite(largest), nonzero_or_one(xp, largest), 1)
+    least = float(xp.finfo(largest.dtype).smallest_normal)  # whose reciprocal is still finite
+    return xp.where(xp.isfinite(largest), xp.clip(largest, min=least), 1)
 
 
 def safe_norm(backend: Backend, x: Array, batch_dims: int = 0) -> Array:

@@ -7,7 +7,6 @@ from typing import Any
 from nmode import checks
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import (
-    block_entries,
     blocks,
     conj,
     inverse_order,
@@ -16,10 +15,10 @@ from nmode.algebra.arrays import (
 )
 from nmode_backends import Array, Backend
 
-# A matmul with this few columns, such as the channels of an image, runs far below full speed.
+# A side of a matmul is narrow at this many columns, or this many times fewer than it sums over.
 _SLIVER = 4
-# A product of fewer multiplications needs no plan.
-_SMALL = 2**20
+# An array of fewer entries stays in cache, and needs no plan.
+_SMALL = 2**16
 
 
 def row_khatri_rao(xp: Any, rows: Sequence[Array]) -> Array:
@@ -52,32 +51,40 @@ def multiply_mode(xp: Any, x: Array, matrix: Array, mode: int, batch_dims: int =
     return xp.reshape(xp.matmul(matrix, xp.reshape(x, (*batch, left, size, right))), result)
 
 
-def _multiply_axis(backend: Backend, x: Array, matrix: Array, axis: int, batch_dims: int) -> Array:
-    """`multiply_mode`, but where its matmuls would be slivers, through transposed blocks."""
-    xp, shape = backend.xp, tuple(x.shape)
-    size, right = shape[batch_dims + axis], math.prod(shape[batch_dims + axis + 1 :])
-    if not 1 < right <= _SLIVER < size or batch_dims or matrix.ndim != 2:
-        return multiply_mode(xp, x, matrix, axis, batch_dims)
-    left, step = math.prod(shape[:axis]), max(1, block_entries(backend, x) // (4 * size * right))
-    if left <= step or backend.tracks_gradient(x) or backend.is_traced(x):
-        return multiply_mode(xp, x, matrix, axis)
-    stack = xp.reshape(x, (left, size, right))
-    parts = [multiply_mode(xp, stack[cut, ...].mT, matrix, 2).mT for (cut,) in blocks([left], step)]
-    return xp.reshape(xp.concat(parts), (*shape[:axis], matrix.shape[0], *shape[axis + 1 :]))
-
-
 def multiply_modes(backend: Backend, x: Array, matrices: Sequence[Array | None]) -> Array:
     """Multiply each of the last `len(matrices)` modes by its matrix (..., J_n, I_n), if any.
 
-    The modes that shrink most go first, and no layout of `x` is copied.
+    The modes that shrink most go first, and no permuted layout of `x` is copied.
     """
     xp, batch_dims = backend.xp, x.ndim - len(matrices)
-    order = None if backend.is_contiguous(x) else memory_order(backend, x, batch_dims)
-    if order is not None:
-        x, matrices = permute_modes(xp, x, order), [matrices[mode] for mode in order]
-    for axis in _cheapest_first(matrices):
-        x = _multiply_axis(backend, x, matrices[axis], axis, batch_dims)
-    return x if order is None else permute_modes(xp, x, inverse_order(order))
+    for mode in _cheapest_first(matrices):
+        if backend.is_contiguous(x):
+            x = _multiply_stored(backend, x, matrices[mode], mode, batch_dims)
+        else:
+            order = memory_order(backend, x, batch_dims)
+            stored, axis = permute_modes(xp, x, order), order.index(mode)
+            product = _multiply_stored(backend, stored, matrices[mode], axis, batch_dims)
+            x = permute_modes(xp, product, inverse_order(order))
+    return x
+
+
+def _multiply_stored(backend: Backend, x: Array, u: Array, mode: int, batch_dims: int) -> Array:
+    """`multiply_mode`, but for two shapes of matmul that BLAS takes at half its speed or less."""
+    xp, shape = backend.xp, tuple(x.shape)
+    if batch_dims or math.prod(shape) < _SMALL or not backend.on_host(x):
+        return multiply_mode(xp, x, u, mode, batch_dims)
+    before, (rows, size), after = shape[:mode], u.shape, shape[mode + 1 :]
+    left, right = math.prod(before), math.prod(after)
+    if right == 1 and _SLIVER * rows <= size:  # a tall, narrow result: form its transpose
+        product = xp.matmul(u, xp.reshape(x, (left, size)).mT).mT
+    elif 1 < right <= _SLIVER < size and left > 1 and not backend.tracks_gradient(x):
+        # Many narrow results, as for the channels of an image: transpose blocks within the cache.
+        stack, step = xp.reshape(x, (left, size, right)), _SMALL // (size * right)
+        parts = [multiply_mode(xp, stack[cut, ...].mT, u, 2).mT for (cut,) in blocks([left], step)]
+        product = xp.concat(parts)
+    else:
+        return multiply_mode(xp, x, u, mode)
+    return xp.reshape(product, (*before, rows, *after))
 
 
 def _cheapest_first(matrices: Sequence[Array | None]) -> list[int]:
@@ -120,7 +127,7 @@ def mode_product(x: Array, u: Array, mode: int) -> Array:
     shape = x.shape
     mode = checks.mode(mode, len(shape))
     _check_multiplier(u, shape, mode, "u")
-    if backend.is_contiguous(x) and math.prod(shape) * u.shape[0] < _SMALL:
+    if backend.is_contiguous(x) and math.prod(shape) + u.shape[0] < _SMALL:
         return multiply_mode(backend.xp, x, u, mode)
     return _multiply(backend, x, {mode: u})
 

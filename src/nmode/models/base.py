@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -55,6 +55,10 @@ class Model(Measurable):
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        # NumPy would otherwise wrap the model as an object, and np.sum would return it.
+        raise TypeError(f"a {type(self).__name__} is not an array; call to_dense() to build one")
 
     def __repr__(self) -> str:
         parts = [f"shape={self.shape}", self._summary()]

@@ -142,11 +142,11 @@ class TuckerTensor(MultilinearModel):
     @property
     def _entry_cost(self) -> int:
         ranks = [factor.shape[-1] for factor in _present(self.factors)]
-        half = (len(ranks) + 1) // 2 if len(ranks) == self.ndim else 0
-        return 2 * (math.prod(ranks[:half]) + math.prod(ranks[half:]))
+        half = len(ranks) // 2 if len(ranks) == self.ndim else 0
+        return int(math.prod(ranks[:half]) + math.prod(ranks[half:]))
 
     def _entries(self, coords: Sequence[Array]) -> Array:
-        """Contract the core with the Kronecker product of one row of each factor."""
+        """Contract the core with one row of each factor, for each entry."""
         xp, count, items = self.backend.xp, coords[0].shape[0], coords[: self.batch_dims]
         factors = dict(enumerate(self.factors, start=self.batch_dims))
         whole = [axis for axis in range(self.ndim) if factors.get(axis) is None]
@@ -156,11 +156,13 @@ class TuckerTensor(MultilinearModel):
             core = permute_modes(xp, self.core, [*whole, *reduced])
             values = take_rows(xp, core, [coords[axis] for axis in whole])
         else:  # half of the modes take one matmul for all entries
-            half = (len(rows) + 1) // 2
+            half = max(1, len(rows) // 2)
             left, rows = row_khatri_rao(xp, rows[:half]), rows[half:]
             values = xp.matmul(left, xp.reshape(self.core, (left.shape[1], -1)))
-        values = xp.reshape(values, (count, math.prod(values.shape[1:])))
-        return xp.sum(values * row_khatri_rao(xp, rows) if rows else values, axis=1)
+        for row in rows:
+            matrices = (count, row.shape[1], math.prod(values.shape[1:]) // row.shape[1])
+            values = xp.matmul(row[:, None, :], xp.reshape(values, matrices))
+        return xp.reshape(values, (count,))
 
     def _balanced(self) -> tuple[Array, Self]:
         backend, xp, factors = self.backend, self.backend.xp, list(self.factors)
