@@ -148,6 +148,10 @@ class Backend:
         """A `computing` context in which no graph is recorded."""
         return self.computing(device)
 
+    def eagerly(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, hidden from the library's compiler, which cannot trace a fit."""
+        return function
+
     def tracks_gradient(self, x: Array) -> bool:
         """Whether results computed from `x` are expected to carry a gradient."""
         return False

@@ -145,7 +145,7 @@ def common_backend(arrays: Sequence[Any]) -> tuple[Backend, list[Array]]:
     return backend, [backend.adopt(x) for x in arrays]
 
 
-def _read(x: Any) -> np.ndarray:
+def _read(x: Any) -> Array:
     """The values of nested lists, a number, or anything else that NumPy can read."""
     if isinstance(x, list | tuple):
         return np.asarray(x)

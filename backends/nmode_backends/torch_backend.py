@@ -1,6 +1,6 @@
 """The PyTorch adapter."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nmode_backends.base import Array, Backend, Device, DType, Pullback
-from nmode_backends.torch_autograd import attach_gradient, full_precision
+from nmode_backends.torch_autograd import attach_gradient, eagerly, full_precision
 from nmode_backends.torch_namespace import XP
 from nmode_backends.torch_sparse import TorchSparseKernels
 
@@ -104,6 +104,9 @@ class TorchBackend(Backend):
     def fitting(self, device: Device) -> Iterator[None]:
         with torch.no_grad(), self.computing(device):
             yield
+
+    def eagerly(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return eagerly(function)
 
     def tracks_gradient(self, x: Array) -> bool:
         if x.requires_grad and torch.is_grad_enabled():

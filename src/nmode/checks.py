@@ -20,13 +20,13 @@ class OutOfRangeError(ValueError, IndexError):
 
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
     """Return `value` as an int. Booleans and floats are refused."""
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = int(value)
+    if type(value) is not int and (
+        isinstance(value, bool) or not isinstance(value, numbers.Integral)
+    ):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
     if minimum is not None and value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
-    return value
+    return int(value)
 
 
 def non_negative(value: Any, name: str) -> float:

@@ -123,9 +123,10 @@ def _beside(x: Any, other: Any) -> Any:
     """`x` as an array or a `Measurable`. Lists and NumPy models move to the library of `other`."""
     anchor = getattr(other, "_first_array", other)
     target = None if isinstance(anchor, Measurable) else find_backend(anchor)
+    if target and target.name != "numpy" and isinstance(x, Model) and x.backend.name == "numpy":
+        return x.to(target, device=anchor.device)
     if isinstance(x, Measurable):
-        moves = target and target.name != "numpy" and isinstance(x, Model)
-        return x.to(target, device=anchor.device) if moves and x.backend.name == "numpy" else x
+        return x
     if target and not find_backend(x):
         return as_floats((x, anchor), "x")[1][0]
     return adopt(x)[1]

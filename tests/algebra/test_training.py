@@ -80,6 +80,16 @@ def test_gradients_at_zero_are_finite(on_torch, rng, name):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
+@pytest.mark.parametrize("build", [cp, tucker])
+def test_gradient_of_a_model_norm_at_a_zero_column(on_torch, rng, build):
+    x, a, b, c = inputs(on_torch, rng)
+    a[:, 0] = 0
+    expected = torch.func.grad(lambda a: build(x, a, b, c).to_dense().norm())(a)
+    torch.testing.assert_close(
+        torch.func.grad(lambda a: nmode.norm(build(x, a, b, c)))(a), expected
+    )
+
+
 @pytest.mark.parametrize("size", [5, 100_001])
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e20])
 def test_gradient_of_the_norm_at_any_scale(on_torch, rng, scale, size):

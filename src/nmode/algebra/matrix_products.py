@@ -57,7 +57,7 @@ def kronecker(arrays: Sequence[Array]) -> Array:
         # Axes of the two alternate, so that each pair merges into one axis of the result.
         slow: list[int] = []
         fast: list[int] = []
-        merged = []
+        merged: list[int] = []
         for a, b in zip_longest(reversed(x.shape), reversed(product.shape), fillvalue=1):
             slow, fast, merged = [a, 1, *slow], [b, 1, *fast], [a * b, *merged]
         left = xp.reshape(backend.contiguous(x), tuple(slow))
@@ -98,7 +98,13 @@ def khatri_rao(matrices: Sequence[Array]) -> Array:
         rows *= shape[0]
     checks.dense_size((rows, *columns), "the Khatri-Rao product")
     times = _times(xp, arrays)
-    if rows > _LARGE and len(arrays) > 1 and columns and 2 * columns[0] < arrays[-1].shape[0] and times is mul:
+    if (
+        rows > _LARGE
+        and len(arrays) > 1
+        and columns
+        and 2 * columns[0] < arrays[-1].shape[0]
+        and times is mul
+    ):
         # Rank-first, the innermost loop runs down the long columns.
         return row_khatri_rao(xp, [backend.contiguous(x.mT) for x in arrays]).mT
     return column_khatri_rao(xp, arrays, times)

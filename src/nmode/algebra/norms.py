@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import is_complex, is_double, memory_order, permute_modes
+from nmode.algebra.arrays import is_complex, is_double, memory_order, nonzero_or_one, permute_modes
 from nmode_backends import Array, Backend, DType
 
 # Sums are taken in runs, and the runs are added up in double precision. At these lengths the
@@ -77,7 +77,7 @@ def peak(backend: Backend, x: Array, axes: tuple[int, ...]) -> Array:
     xp = backend.xp
     largest = xp.max(xp.abs(backend.detach(x)), axis=axes, keepdims=True)
     least = float(xp.finfo(largest.dtype).smallest_normal)  # whose reciprocal is still finite
-    return xp.where(xp.isfinite(largest), xp.clip(largest, min=least), 1)
+    return xp.where(xp.isfinite(largest), xp.clip(nonzero_or_one(xp, largest), min=least), 1)
 
 
 def safe_norm(backend: Backend, x: Array, batch_dims: int = 0) -> Array:

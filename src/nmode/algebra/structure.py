@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
 from operator import and_
-from typing import Any
+from typing import Any, cast
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
@@ -130,6 +130,6 @@ def _swapped(xp: Any, x: Array, a: int, b: int) -> Array:
     return xp.permute_dims(x, tuple(axes))
 
 
-def _truth(backend: Backend, flag: Array) -> Any:
+def _truth(backend: Backend, flag: Array) -> bool:
     """A Python bool, unless a compiler or vmap hides the value."""
-    return flag if backend.is_traced(flag) else bool(flag)
+    return cast(bool, flag) if backend.is_traced(flag) else bool(flag)

@@ -164,14 +164,17 @@ class Model(Measurable):
         if isinstance(coords, list | tuple) and backend.is_traced(self._first_array):
             coords = common_backend([self._first_array, *coords])[1][1:]  # NumPy is not traced
         xp, coords = backend.xp, checked_coords(coords, self.shape, backend, self.device)
-        count = math.prod(coords.shape[1:])
-        flat = xp.reshape(coords, (self.ndim, count))
-        step = max(1, block_entries(backend, flat) // max(1, self._entry_cost))
+        flat = xp.reshape(coords, (self.ndim, math.prod(coords.shape[1:])))
+        return xp.reshape(self._entries_in_blocks(flat), coords.shape[1:])
+
+    def _entries_in_blocks(self, coords: Array) -> Array:
+        """The entries at checked (ndim, n) positions, with temporaries of a bounded size."""
+        backend, count = self.backend, coords.shape[1]
+        xp, step = backend.xp, max(1, block_entries(backend, coords) // max(1, self._entry_cost))
         if count <= step:
-            return xp.reshape(self._entries(xp.unstack(flat)), coords.shape[1:])
-        model = self._map(backend.contiguous)
-        parts = [model._entries(xp.unstack(flat[:, cut])) for (cut,) in blocks((count,), step)]
-        return xp.reshape(xp.concat(parts), coords.shape[1:])
+            return self._entries(xp.unstack(coords))
+        model, cuts = self._map(backend.contiguous), blocks((count,), step)
+        return xp.concat([model._entries(xp.unstack(coords[:, cut])) for (cut,) in cuts])
 
     # Any model can be measured a block at a time. Most know a shorter way.
 
