@@ -7,7 +7,9 @@ import nmode
 def test_importing_loads_no_optional_library():
     optional = {"torch", "cupy", "scipy", "numba", "dask", "matplotlib", "pandas", "narwhals"}
     script = f"import sys; sys.path[:] = {sys.path!r}; import nmode; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
     assert "nmode" in loaded.stdout.split()
     assert optional.isdisjoint(loaded.stdout.split())
 

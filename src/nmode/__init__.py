@@ -1,15 +1,135 @@
-"""Tensor decompositions, written once for NumPy, PyTorch and CuPy."""
+"""Tensor decompositions, written once for NumPy, PyTorch and CuPy.
 
-from nmode.algebra import *
-from nmode.analysis import *
-from nmode.boolean import *
-from nmode.cp import *
-from nmode.io import *
-from nmode.measures import *
+Start from `cp_als`, `hooi` and `saboteur`. `nmode.nn` has factorized layers for PyTorch, and
+`nmode.plot` draws models.
+"""
+
+import importlib
+from types import ModuleType
+
+from nmode.algebra import (
+    diagonal_tensor,
+    fiber,
+    fold,
+    hadamard,
+    is_diagonal,
+    is_symmetric,
+    khatri_rao,
+    kronecker,
+    mode_product,
+    multi_mode_product,
+    outer,
+    slices,
+    symmetrize,
+    unfold,
+)
+from nmode.analysis import (
+    FactorMatch,
+    RankEstimate,
+    RankRow,
+    RankSelection,
+    SliceDiagnostics,
+    Uniqueness,
+    core_consistency,
+    estimate_rank,
+    factor_match,
+    k_rank,
+    max_rank_bound,
+    multilinear_rank,
+    select_rank,
+    slice_diagnostics,
+    symmetric_cp,
+    typical_ranks,
+    uniqueness,
+)
+from nmode.boolean import (
+    BooleanClustering,
+    BooleanCP,
+    BooleanInfo,
+    boolean_cp,
+    boolean_rank_one,
+    hypercube_segmentation,
+    saboteur,
+)
+from nmode.cp import cp_als
+from nmode.io import factor_table, from_table, load, read_tensor, save, write_tensor
+from nmode.measures import inner, mttkrp, norm
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
-from nmode.models.sparse import *
+from nmode.models.sparse import SparseTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.notices import ConvergenceWarning, DegeneracyWarning
-from nmode.tucker import *
+from nmode.tucker import hooi, hosvd
 from nmode_backends import Backend, asarray, available_backends, register_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backend",
+    "BooleanCP",
+    "BooleanClustering",
+    "BooleanInfo",
+    "CPTensor",
+    "ConvergenceWarning",
+    "DegeneracyWarning",
+    "FactorMatch",
+    "FitInfo",
+    "RankEstimate",
+    "RankRow",
+    "RankSelection",
+    "SliceDiagnostics",
+    "SparseTensor",
+    "TuckerTensor",
+    "Uniqueness",
+    "asarray",
+    "available_backends",
+    "boolean_cp",
+    "boolean_rank_one",
+    "core_consistency",
+    "cp_als",
+    "diagonal_tensor",
+    "estimate_rank",
+    "factor_match",
+    "factor_table",
+    "fiber",
+    "fold",
+    "from_table",
+    "hadamard",
+    "hooi",
+    "hosvd",
+    "hypercube_segmentation",
+    "inner",
+    "is_diagonal",
+    "is_symmetric",
+    "k_rank",
+    "khatri_rao",
+    "kronecker",
+    "load",
+    "max_rank_bound",
+    "mode_product",
+    "mttkrp",
+    "multi_mode_product",
+    "multilinear_rank",
+    "norm",
+    "outer",
+    "read_tensor",
+    "register_backend",
+    "saboteur",
+    "save",
+    "select_rank",
+    "slice_diagnostics",
+    "slices",
+    "symmetric_cp",
+    "symmetrize",
+    "typical_ranks",
+    "unfold",
+    "uniqueness",
+    "write_tensor",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These two import torch and matplotlib, so they load on first use.
+    if name in ("nn", "plot"):
+        return importlib.import_module(f"nmode.{name}")
+    raise AttributeError(f"module 'nmode' has no attribute {name!r}")

@@ -15,6 +15,6 @@ class DegeneracyWarning(UserWarning):
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the first line outside nmode."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "nmode":
+    while frame and frame.f_globals.get("__name__", "").startswith(("nmode.", "torch._dynamo")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

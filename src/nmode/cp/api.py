@@ -12,10 +12,11 @@ from nmode.cp.result import best_model, current_model
 from nmode.cp.starts import given_start
 from nmode.driver import Stopping, warn_if_unfinished
 from nmode.models.cp import CPTensor
-from nmode.operands.intake import take_in, warn_of_unobserved
+from nmode.operands.intake import take_in, untraced, warn_of_unobserved
 from nmode.progress import Progress
 
 
+@untraced
 def cp_als(
     x: Any,
     rank: int,

@@ -128,6 +128,8 @@ class Fit:
             factors = completion_start(operand, self.plan.rank, self.plan.rng)
         elif index == 0 and (init == "svd" or (init == "auto" and problem.is_dense)):
             factors = starts.singular_factors(operand, factors, perturbed=init == "auto")
+        elif index == 0 and init == "auto":
+            factors = starts.separated_factors(operand, factors)
         if problem.ridge is not None:
             factors = starts.turned_to_data(replace(problem, operand=operand), factors)
         return starts.feasible(problem, factors, self.unobserved)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
+from nmode.algebra.arrays import adjoint, is_complex, moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import safe_norm
 from nmode.cp.problem import Problem, times
 from nmode.cp.updates import Updates
@@ -120,6 +120,21 @@ def singular_factors(operand: Operand, random: list[Array], perturbed: bool) -> 
             if count < rows.shape[-2]
             else vectors
         )
+    return factors
+
+
+def separated_factors(operand: Operand, random: list[Array]) -> list[Array]:
+    """One sweep of orthogonalized ALS (Sharan and Valiant), where singular vectors cost too much.
+
+    From a random start on sparse data, two components often take one block and miss another.
+    """
+    xp, factors, modes = operand.xp, list(random), range(len(random))
+    eye = xp.eye(random[0].shape[-2], dtype=operand.dtype, device=operand.device)
+    for mode, rows in zip(modes, operand.mttkrps(factors, modes), strict=True):
+        gram = rows @ adjoint(xp, rows)
+        boost = operand.eps**0.5 * xp.linalg.trace(gram) + operand.eps**4
+        lower = xp.linalg.cholesky(gram + boost[..., None, None] * eye)
+        factors[mode] = xp.linalg.inv(lower) @ rows + _AUTO_NOISE * random[mode]
     return factors
 
 

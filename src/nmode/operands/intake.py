@@ -1,6 +1,8 @@
 """Turns whatever a user passes as data into an operand."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -13,7 +15,19 @@ from nmode.operands.chunked import chunked_operand, is_chunked
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.sparse import as_sparse, sparse_operand
 from nmode.progress import Progress
-from nmode_backends import Array, common_backend
+from nmode_backends import Array, backend_of, common_backend
+
+Fitter = TypeVar("Fitter", bound=Callable[..., Any])
+
+
+def untraced(fit: Fitter) -> Fitter:
+    """Make a fit run as plain Python, between the graphs of a compiled function."""
+
+    @functools.wraps(fit)
+    def call(x: Any, *arguments: Any, **options: Any) -> Any:
+        return backend_of(x).eagerly(fit)(x, *arguments, **options)
+
+    return cast(Fitter, call)
 
 
 class Intake(NamedTuple):
