@@ -10,7 +10,7 @@ from nmode import checks
 from nmode.driver import Observers, Record, State, Stopping, iterate, warn_if_unfinished
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
-from nmode.operands.intake import Intake, take_in, warn_of_unobserved
+from nmode.operands.intake import Intake, take_in, untraced, warn_of_unobserved
 from nmode.progress import Progress
 from nmode.tucker import starts
 from nmode.tucker.fit import Fit, noise_level, relative_errors, user_model
@@ -25,6 +25,7 @@ from nmode.tucker.unobserved import with_zero_rows
 Callback = Callable[[TuckerTensor], Any]
 
 
+@untraced
 def hooi(
     x: Any,
     ranks: int | Sequence[int | None] | None = None,

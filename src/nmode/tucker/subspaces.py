@@ -73,7 +73,10 @@ def truncation_order(ranks: Ranks, shape: tuple[int, ...]) -> list[int]:
     def priority(mode: int) -> tuple[bool, float]:
         rank, size = ranks[mode] or 0, shape[mode]
         probe = plan_probe(shape, mode, rank)
-        work = (48 + 2 * probe.width if probe else min(size, 12 * (rank + 8))) + 2 * rank + 16
+        # Multiplications for each entry: a small Gram matrix is no quicker than one of size 64.
+        basis = 48 + 2 * probe.width if probe else min(max(size, 64), 12 * (rank + 8))
+        work = basis + 2 * rank + 16
+        # A projection that keeps more than a fifth has no room, so the next mode gains little.
         shrink = (1.001 - rank / size) / (1 if 5 * rank <= size else 4)
         # A mode whose rank is the product of the others loses nothing if it comes last.
         return rank * rank >= entries, work / shrink

@@ -10,7 +10,7 @@ import numpy as np
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode.operands.intake import take_in
+from nmode.operands.intake import take_in, untraced
 from nmode.progress import Progress
 from nmode.tucker.fit import Fit, relative_errors, user_model
 from nmode.tucker.gradient import with_hosvd_gradient
@@ -27,6 +27,7 @@ from nmode.tucker.subspaces import (
 from nmode.tucker.target import Budget, Measured, has_spectra, searched
 
 
+@untraced
 def hosvd(
     x: Any,
     ranks: int | Sequence[int | None] | None = None,
