@@ -134,3 +134,12 @@ def test_each_item_of_a_batch_is_fitted_as_if_alone(on, rng, observed, options, 
         host(model).factors[2] * (host(model).weights > 0)[..., None, :],
         1e-3,
     )
+
+
+def test_a_labelled_start_in_another_order_is_refused(rng):
+    xarray = pytest.importorskip("xarray")
+    x = xarray.DataArray(low_rank(rng, (3, 3, 3), 2), {"site": list("cab")}, ("site", "b", "c"))
+    model = nmode.cp_als(x, 2)
+    for other in (x.T, x.sortby("site")):
+        with pytest.raises(ValueError, match=r"init.*another order"):
+            nmode.cp_als(other, 2, init=model, fixed_modes=[0])

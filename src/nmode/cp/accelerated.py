@@ -49,7 +49,10 @@ class AcceleratedALS(ALS):
         trial, trial_error = self.sweep(self._guess(newton))
         before = problem.objective(self.squared_error, self.factors)
         after = problem.objective(trial_error, trial)
-        better = after <= before
+        # With tol=0 a fit goes on below the rounding of its errors. There it keeps its sweeps but
+        # stops guessing, and so converges to the last digit.
+        tie = 4 * problem.operand.eps if self.tol == 0 and not self.uses_residual else 0.0
+        kept, better = after <= before + tie, after <= before - tie
 
         bold = self.damping < 1 if newton else self.streak > 0
         if newton:
@@ -57,10 +60,10 @@ class AcceleratedALS(ALS):
             self.damping = xp.minimum(xp.maximum(damping, newton.least), newton.most)
         self.streak = where(better, self.streak + 1, self.streak * 0)
         self.previous = self.factors
-        self.factors = [where(better, *pair) for pair in zip(trial, self.factors, strict=True)]
-        self.squared_error = where(better, trial_error, self.squared_error)
-        objective = where(better, after, before)
-        self.gain = xp.astype(before - objective, self.streak.dtype)
+        self.factors = [where(kept, *pair) for pair in zip(trial, self.factors, strict=True)]
+        self.squared_error = where(kept, trial_error, self.squared_error)
+        objective = where(kept, after, before)
+        self.gain = xp.astype(before - where(better, after, before), self.streak.dtype)
         # A bold step that overshot is no sign of convergence, and NaN tells the driver so.
         overshot = bold & ~(after <= before * (1 + (self.tol or 0)))
         return where(overshot, objective * xp.nan, objective)

@@ -40,7 +40,7 @@ class ALS:
         self.sweeps = 0
         self.squared_error: Array = None
         self._eps, self._warm = operand.eps, warm
-        self._uses_residual = False
+        self.uses_residual = False
         self._last_errors = np.array(np.inf)
 
     def sweep(self, factors: Sequence[Array]) -> tuple[list[Array], Array]:
@@ -53,7 +53,7 @@ class ALS:
         for mode, equations in zip(modes, problem.equations(factors, modes), strict=True):
             factors[mode] = self.update(mode, equations, factors[mode], raw=self.sweeps == 0)
         self.sweeps += 1
-        if self._uses_residual:
+        if self.uses_residual:
             return factors, problem.squared_residual(factors)
         return factors, problem.squared_error(equations, factors[mode])
 
@@ -68,8 +68,8 @@ class ALS:
         values, noise = values[:-1], self._eps * (1 + values[-1])
         if self.tol is None:
             values = np.maximum(values, noise)
-        elif not self._uses_residual and self._lost_in(noise, values[1::2], self.tol):
-            self._uses_residual = True
+        elif not self.uses_residual and self._lost_in(noise, values[1::2], self.tol):
+            self.uses_residual = True
             self.squared_error = self.problem.squared_residual(self.factors)
             exact = read(
                 [self.problem.objective(self.squared_error, self.factors), self.squared_error]

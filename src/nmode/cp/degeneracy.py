@@ -41,7 +41,7 @@ def warn_if_degenerate(model: CPTensor) -> None:
         (cosines < 0) & (lighter > _HEAVY_ALONE)
     )
     # An exact fit has reached its minimum, so nothing diverges.
-    cancels &= np.reshape(info.error, (-1, 1, 1)) > 100 * float(xp.finfo(model.dtype).eps)
+    cancels &= np.reshape(info.error, (-1, 1, 1)) > float(xp.finfo(model.dtype).eps) ** 0.72
     if not cancels.any():
         return
     item, r, s = np.unravel_index(np.where(cancels, cosines, 0).argmin(), cancels.shape)

@@ -12,6 +12,7 @@ from nmode.cp.problem import Problem, times
 from nmode.cp.updates import Updates
 from nmode.driver import read
 from nmode.models.cp import CPTensor
+from nmode.models.labels import Labels, aligned
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode.tucker.subspaces import compress, leading_vectors
@@ -32,6 +33,11 @@ def given_start(
         if fixed_modes:
             raise ValueError(f"fixed_modes needs their factors: pass a model as init, not {init!r}")
         return None
+    # The other factors are only a start, so their labels may differ from the data's.
+    names, labels = intake.labels
+    fixed_axes = [len(intake.batch_shape) + mode for mode in fixed_modes]
+    labels = labels and tuple(part if n in fixed_axes else None for n, part in enumerate(labels))
+    aligned(init, Labels(names, labels), "init")
     if hasattr(init, "weights") and hasattr(init, "factors"):  # ours or TensorLy's
         init = init.weights, init.factors
     if not (
