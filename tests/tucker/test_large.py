@@ -37,6 +37,16 @@ def test_iteration_reaches_rounding_on_exact_data(on, rng, true_rank, decay):
     assert checked_error(on, nmode.hooi(on(x), 5), x) < 2e-14
 
 
+@pytest.mark.parametrize("shape", [(900, 20, 22), (20, 900, 22)])
+def test_iteration_on_the_short_side_of_a_long_mode(on, rng, shape):
+    x = tucker_tensor(rng, shape, (20, 20, 20), 0.01, np.complex128, decay=0.7)
+    mode = shape.index(900)
+    ranks = [5 if n == mode else None for n in range(3)]
+    best = best_error(unfolded(x, mode), 5)
+    for model in (nmode.hosvd(on(x), ranks), nmode.hooi(on(x), ranks, init="random")):
+        assert checked_error(on, model, x) < 1.0005 * best
+
+
 def test_items_of_a_batch_iterate_as_they_would_alone(on_native, rng):
     x = np.stack([tucker_tensor(rng, (500, 520), (40, 40), decay=d) for d in (0.5, 0.95)])
     model = nmode.hosvd(on_native(x), (4, None), batch_dims=1)

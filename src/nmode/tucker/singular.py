@@ -30,6 +30,29 @@ class Spectrum(NamedTuple):
     vectors: Callable[[int], Array]
 
 
+class _ShortSide:
+    """An unfolding or, if that is tall and in memory, its transpose."""
+
+    def __init__(self, operand: Operand, mode: int) -> None:
+        self.operand, self.mode, self.matrix = operand, mode, operand.unfolding(mode)
+        tall = self.matrix and self.matrix.rows > self.matrix.columns
+        self.turned = self.matrix.transpose() if self.matrix and tall else None
+        side = self.turned or self.matrix
+        self.rows = side.rows if side else operand.shape[mode]
+        self.gram = side.gram if side else partial(operand.gram, mode)
+        self.gram_product = side.gram_product if side else partial(operand.gram_product, mode)
+
+    def to_left(self, vectors: Array) -> Array:
+        """The unfolding's left singular vectors, from this side's."""
+        if self.turned is None:
+            return vectors
+        return orthonormal(self.operand.backend, self.turned.project(vectors).mT)
+
+    def from_left(self, vectors: Array) -> Array:
+        """Vectors of this side that capture no less than `vectors` of the unfolding."""
+        return self.matrix.project(vectors).mT if self.matrix and self.turned else vectors
+
+
 def singular_vectors(
     operand: Operand, mode: int, rank: int, accuracy: float = 0.0, guess: Array | None = None
 ) -> Array:
@@ -41,10 +64,10 @@ def singular_vectors(
     """
     products = _affordable_products(operand, mode, rank + _EXTRA_COLUMNS)
     if guess is not None and accuracy and products >= 2.5:  # later sweeps finish the work
-        return _iterated(operand, mode, rank, accuracy, guess, 1 + (products >= 8))[0]
+        return _iterated(_ShortSide(operand, mode), rank, accuracy, guess, 1 + (products >= 8))[0]
     if products >= (4 if accuracy else 100):
         steps = int(min(products / 2, _MOST_STEPS))
-        vectors, converged = _iterated(operand, mode, rank, accuracy, guess, steps)
+        vectors, converged = _iterated(_ShortSide(operand, mode), rank, accuracy, guess, steps)
         if converged or steps == _MOST_STEPS:
             return vectors
     return spectrum(operand, mode, partial(_blurred, rank=rank, eps=operand.eps)).vectors(rank)
@@ -52,20 +75,12 @@ def singular_vectors(
 
 def spectrum(operand: Operand, mode: int, is_blurred: Callable[[np.ndarray], bool]) -> Spectrum:
     """All singular values of X_(mode), refined if `is_blurred` says so of their squares."""
-    backend, xp, matrix = operand.backend, operand.xp, operand.unfolding(mode)
-    turned = matrix.transpose() if matrix and matrix.rows > matrix.columns else None
-    side = turned or matrix
-    gram = side.gram if side else partial(operand.gram, mode)
-    values, vectors = eigenpairs(backend, gram(None))
+    backend, xp, side = operand.backend, operand.xp, _ShortSide(operand, mode)
+    values, vectors = eigenpairs(backend, side.gram(None))
     squares = backend.to_numpy(values)
     if is_blurred(squares):
-        squares, vectors = _refined(operand, gram, xp.astype(vectors, operand.dtype))
-
-    def leading(rank: int) -> Array:
-        kept = xp.astype(vectors[..., :rank], operand.dtype)
-        return orthonormal(backend, turned.project(kept).mT) if turned else kept
-
-    return Spectrum(squares, leading)
+        squares, vectors = _refined(side, xp.astype(vectors, operand.dtype))
+    return Spectrum(squares, lambda r: side.to_left(xp.astype(vectors[..., :r], operand.dtype)))
 
 
 def has_spectrum(operand: Operand, mode: int) -> bool:
@@ -76,13 +91,13 @@ def has_spectrum(operand: Operand, mode: int) -> bool:
 def _affordable_products(operand: Operand, mode: int, width: int) -> float:
     """How many Krylov steps cost as much as the spectrum, counting slow factorizations dearly."""
     rows = operand.shape[mode]
+    if rows > _SMALL:
+        rows = _ShortSide(operand, mode).rows
     if rows <= max(_SMALL, 3 * width):
         return 0
     if not has_spectrum(operand, mode):
         return math.inf
-    matrix = operand.unfolding(mode)
-    side = min(rows, matrix.columns) if matrix else rows
-    direct = side * operand.pass_cost + 25 * side**3
+    direct = rows * operand.pass_cost + 25 * rows**3
     step = 4 * width * operand.pass_cost + 40 * rows * width**2 + 100 * width**3 + 10**7
     return 0 if operand.streamed else direct / step
 
@@ -99,16 +114,14 @@ def _blurred(squares: np.ndarray, rank: int, eps: float) -> bool:
     return bool((loss > 1e-3 * np.maximum(squared_error, 0) + (20 * eps) ** 2).any())
 
 
-def _refined(
-    operand: Operand, gram: Callable[[Array], Array], vectors: Array
-) -> tuple[np.ndarray, Array]:
+def _refined(side: _ShortSide, vectors: Array) -> tuple[np.ndarray, Array]:
     """Rotate nearly singular vectors to full accuracy, at the cost of one more Gram matrix.
 
     The rows of Z = vectors^H X are nearly orthogonal, so scaled to unit length they have a
     well-conditioned Gram matrix. It gives the small factor R of Z = R Q, and the SVD of R has
     the accuracy of one of X itself.
     """
-    backend, xp, graded = operand.backend, operand.xp, gram(vectors)
+    backend, xp, graded = side.operand.backend, side.operand.xp, side.gram(vectors)
     lengths = xp.sqrt(xp.abs(xp.linalg.diagonal(graded)))[..., :, None]
     divisors = nonzero_or_one(xp, lengths)
     values, rotation = eigenpairs(backend, graded / divisors / divisors.mT)
@@ -119,18 +132,16 @@ def _refined(
 
 
 def _iterated(
-    operand: Operand, mode: int, rank: int, accuracy: float, guess: Array | None, steps: int
+    side: _ShortSide, rank: int, accuracy: float, guess: Array | None, steps: int
 ) -> tuple[Array, bool]:
     """The vectors by a Krylov method, and whether they reached the accuracy."""
-    backend, product = operand.backend, partial(operand.gram_product, mode)
+    operand, backend, product = side.operand, side.operand.backend, side.gram_product
     count = _EXTRA_COLUMNS + (rank if guess is None else 0)
-    start = random_columns(operand, np.random.default_rng(mode), operand.shape[mode], count)
+    start = random_columns(operand, np.random.default_rng(side.mode), side.rows, count)
     if guess is not None:
-        start = operand.xp.concat([guess, start], axis=-1)
+        start = operand.xp.concat([side.from_left(guess), start], axis=-1)
     squares, vectors, converged = krylov_vectors(backend, product, start, rank, accuracy, steps)
-    if not _blurred(squares, rank, operand.eps):
-        return vectors[..., :rank], converged
-    for _ in range(3):  # plain subspace iteration keeps each vector's digits, however weak it is
-        vectors = orthonormal(backend, product(vectors))
-        vectors = _refined(operand, partial(operand.gram, mode), vectors)[1]
-    return vectors[..., :rank], converged
+    # Plain subspace iteration keeps each vector's digits, however weak it is.
+    for _ in range(3 if _blurred(squares, rank, operand.eps) else 0):
+        vectors = _refined(side, orthonormal(backend, product(vectors)))[1]
+    return side.to_left(vectors[..., :rank]), converged
