@@ -25,8 +25,8 @@ from nmode.progress import Progress
 _MAX_RANKS = 1000
 # Zeros are held out like any entry, so a sparse tensor of zeros is made dense, up to this size.
 _MAX_DENSE_CELLS = 2 * 10**8
-# Fits that are only compared need the error to about three digits.
-_STUDY_TOL, _STUDY_SWEEPS = 3e-4, 60
+# Fits that are only compared need the error less precisely than the held-out entries measure it.
+_STUDY_TOL, _STUDY_SWEEPS = 3e-3, 60
 _FINAL_SWEEPS = 1000
 # A fit has found a better minimum, and not just converged further, below this share of the error.
 _BETTER_MINIMUM = 0.99
