@@ -17,8 +17,8 @@ BACKENDS = ("numpy", "torch")
 SAME_ERROR = 0.003
 SWEEPS = (1, 2, 3, 5, 8, 13, 21, 34, 55, 89)
 
-# Runs a peer, and returns its core and factors.
-Setting = Callable[[], tuple[Any, Any]]
+# Runs a peer for the number of sweeps in its first argument, and returns its core and factors.
+Setting = partial[tuple[Any, Any]]
 
 
 class Case(NamedTuple):
@@ -174,21 +174,23 @@ class Peers:
         return float(nmode.norm(self.x - fitted) / nmode.norm(self.x))
 
     def reaching(self, error: float) -> dict[str, Timing]:
-        """For each library, the quickest setting that reaches `error`, or its last try."""
+        """For each library, the quickest setting that reaches `error`, or its closest."""
         best: dict[str, tuple[bool, float, str, Timing]] = {}
         for name in self.ladders:
             library = name.partition(",")[0]
             missed, fastest = best.get(library, (True, math.inf))[:2]
-            for timing in self._climb(name):
+            for sweeps, timing in self._climb(name):
                 short = timing.error > error * (1 + SAME_ERROR)
+                label = f"{name}, {sweeps} sweep{'s' * (sweeps != 1)}"
+                entry = (short, timing.error if short else timing.seconds, label, timing)
+                best[library] = min(best.get(library, entry), entry)
                 if not short or (not missed and timing.seconds > fastest):
                     break
-            entry = (short, timing.error if short else timing.seconds, name, timing)
-            best[library] = min(best.get(library, entry), entry)
         return {name: timing for _, _, name, timing in best.values()}
 
     def _climb(self, name: str) -> Iterable[Any]:
-        for rung, setting in enumerate(self.ladders[name]):
+        for setting in self.ladders[name]:
+            rung = setting.args[0]
             if (name, rung) not in self.timings:
                 with warnings.catch_warnings(action="ignore"):
                     seconds, model = self.bench.once(setting)
@@ -197,7 +199,7 @@ class Peers:
                     if seconds < 0.02:
                         seconds = self.bench.time(setting, budget=0.04)[0]
                 self.timings[name, rung] = Timing(seconds, self.error(*model))
-            yield self.timings[name, rung]
+            yield rung, self.timings[name, rung]
 
 
 def to_a_target(bench: Bench, name: str) -> Iterator[Row]:
@@ -242,6 +244,17 @@ def classic(bench: Bench, name: str) -> Iterator[Row]:
     yield Row(name, Timing(ours), {"TensorLy": Timing(peer)}, 2)
 
 
+def same_sweeps(bench: Bench, name: str) -> Iterator[Row]:
+    """Equal work on a tiny tensor: the HOSVD and three sweeps, TensorLy's fewest by default."""
+    from tensorly.decomposition import tucker
+
+    x = tensor(bench, Case((15, 15, 15), (4, 4, 4)))
+    bench.tensorly()
+    peer = bench.time(lambda: tucker(x, [4] * 3, n_iter_max=3))[0]
+    ours = bench.time(lambda: nmode.hooi(x, 4, tol=0, max_iter=3))[0]
+    yield Row(name, Timing(ours), {"TensorLy": Timing(peer)})
+
+
 def transform(bench: Bench, name: str) -> Iterator[Row]:
     """No peer has it, so the baseline is TensorLy's products and a pseudo-inverse."""
     tensorly = bench.tensorly()
@@ -260,6 +273,7 @@ EXTRAS = {
     "hooi Indian Pines max_error 0.05": to_a_target,
     "hooi 60x50x40 ranks 5,5,5 with holes": with_holes,
     "hooi batch of 16x16x16 ranks 4,4,4": batch,
+    "hooi three sweeps 15x15x15 ranks 4,4,4": same_sweeps,
     "hosvd classic 120x100x80 ranks 10,10,10": classic,
     "TuckerTensor.transform 200x150x100 ranks 10,10,10": transform,
 }
