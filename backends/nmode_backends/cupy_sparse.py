@@ -1,12 +1,11 @@
 """Contractions of sparse data on CuPy."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import cupy
 
-from nmode_backends.sparse import Array, WritableSparseKernels
+from nmode_backends.sparse import Array, Arrays, WritableSparseKernels
 
 
 @cache
@@ -33,11 +32,7 @@ class CupySparseKernels(WritableSparseKernels):
         return 64
 
     def sum_runs(
-        self,
-        offsets: Array,
-        values: Array | None,
-        columns: Sequence[Array],
-        matrices: Sequence[Array],
+        self, offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays
     ) -> Array:
         width, dtype = matrices[0].shape[1], matrices[0].dtype
         with offsets.device:

@@ -1,12 +1,12 @@
 """Contractions of sparse data on NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
-from nmode_backends.sparse import Array, WritableSparseKernels
+from nmode_backends.sparse import Array, Arrays, WritableSparseKernels
 
 # With fewer gathered numbers than this, a whole fit takes less time than importing Numba.
 _COMPILED_FROM = 2**14
@@ -64,11 +64,7 @@ class NumpySparseKernels(WritableSparseKernels):
         return aligned
 
     def sum_runs(
-        self,
-        offsets: Array,
-        values: Array | None,
-        columns: Sequence[Array],
-        matrices: Sequence[Array],
+        self, offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays
     ) -> Array:
         width, dtype = matrices[0].shape[1], matrices[0].dtype
         large = offsets[-1] * width * len(matrices) >= _COMPILED_FROM

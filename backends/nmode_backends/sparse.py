@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nmode_backends.base import Backend
 
 Array: TypeAlias = Any
+Arrays: TypeAlias = Sequence[Array]
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class SparseRows:
     """
 
     kernels: "SparseKernels"
-    columns: Sequence[Array]
+    columns: Arrays
     values: Array | None
     order: Array | None
-    levels: Sequence[Array]
+    levels: Arrays
 
     def with_values(self, values: Array | None) -> "SparseRows":
         """The matrix with other values, in the order in which the entries were given."""
@@ -40,7 +41,7 @@ class SparseRows:
             values = self.kernels.take(values, self.order)
         return replace(self, values=values)
 
-    def multiply(self, matrices: Sequence[Array]) -> Array:
+    def multiply(self, matrices: Arrays) -> Array:
         """The product with the Khatri-Rao product of `matrices`, each (size of its mode, R).
 
         That is result[row, r] = sum of value * prod_n matrices[n][columns[n], r] over the row.
@@ -63,9 +64,7 @@ class SparseKernels:
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
 
-    def by_row(
-        self, rows: Array, columns: Sequence[Array], values: Array | None, size: int
-    ) -> SparseRows:
+    def by_row(self, rows: Array, columns: Arrays, values: Array | None, size: int) -> SparseRows:
         """Sort entries into a matrix of `size` rows, once for many products. Repeats add up."""
         xp, order = self.backend.xp, None
         if rows.shape[0] > 1 and bool(xp.any(rows[1:] < rows[:-1])):
@@ -107,11 +106,7 @@ class SparseKernels:
         return self.backend.contiguous(matrix)
 
     def sum_runs(
-        self,
-        offsets: Array,
-        values: Array | None,
-        columns: Sequence[Array],
-        matrices: Sequence[Array],
+        self, offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays
     ) -> Array:
         """For each run of entries e, the sum of values[e] * prod_n matrices[n][columns[n][e], :].
 

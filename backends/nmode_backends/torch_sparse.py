@@ -1,11 +1,9 @@
 """Contractions of sparse data on PyTorch."""
 
-from collections.abc import Sequence
-
 import torch
 
 from nmode_backends.numpy_backend import BACKEND as NUMPY
-from nmode_backends.sparse import Array, WritableSparseKernels
+from nmode_backends.sparse import Array, Arrays, WritableSparseKernels
 
 # The most gathered numbers that are held at once.
 _BLOCK = 2**27
@@ -47,11 +45,7 @@ class TorchSparseKernels(WritableSparseKernels):
         return super().for_gathering(matrix)
 
     def sum_runs(
-        self,
-        offsets: Array,
-        values: Array | None,
-        columns: Sequence[Array],
-        matrices: Sequence[Array],
+        self, offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays
     ) -> Array:
         if not self._shareable(values, *matrices):
             return sum_bags(offsets, values, columns, matrices)
@@ -65,9 +59,7 @@ class TorchSparseKernels(WritableSparseKernels):
         return torch.from_numpy(sums)
 
 
-def sum_bags(
-    offsets: Array, values: Array | None, columns: Sequence[Array], matrices: Sequence[Array]
-) -> Array:
+def sum_bags(offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays) -> Array:
     """`sum_runs` in torch's own operations: differentiable, and with no read from the device."""
     first, count = matrices[0], len(columns[0])
     if not count or not first.shape[1]:

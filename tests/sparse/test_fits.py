@@ -228,3 +228,16 @@ def test_hooi_completes_too(on_native, rng):
     dense = low_rank(rng, (12, 11, 10), 2)
     x = stored(on_native, dense, rng.random(dense.shape) < 0.5, fill_value=np.nan)
     assert true_error(on_native, dense, nmode.hooi(x, 2)) < 1e-9
+
+
+def test_the_default_start_mostly_finds_all_blocks():
+    """From plain random factors, nearly all of these fits miss a block."""
+    found = 0
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        places = rng.permuted(np.tile(np.arange(600), (3, 1)), axis=1)[:, :60].reshape(3, 10, 6)
+        coords = [np.meshgrid(*places[:, block], indexing="ij") for block in range(10)]
+        values = [cp_dense(list(rng.random((3, 6, 1)) + 0.2)) for _ in range(10)]
+        x = SparseTensor(np.stack(coords, axis=1).reshape(3, -1), np.ravel(values), (600,) * 3)
+        found += nmode.cp_als(x, 10, tol=0, max_iter=15).info.error < 1e-3
+    assert found >= 3

@@ -78,8 +78,11 @@ class SparseOperand(Operand):
     def gram_product(self, mode: int, vectors: Array) -> Array:
         return self._fibers_of(mode).gram_product(vectors)
 
+    def _stored_residual(self, model: CPTensor | TuckerTensor) -> Array:
+        return self.values - model._entries_in_blocks(self.pattern.coords)
+
     def residual(self, model: TuckerTensor) -> "SparseOperand":
-        values = self.values - model.entries(self.pattern.coords)
+        values = self._stored_residual(model)
         return SparseOperand(self.pattern, values, self.scale, squared_norm(self.backend, values))
 
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
@@ -146,7 +149,7 @@ class ObservedOperand(SparseOperand):
             yield self._pairs.matrices(self._ones.mttkrp(self._pairs.products(factors, mode), mode))
 
     def _squared_distance(self, model: CPTensor | TuckerTensor) -> Array:
-        return squared_norm(self.backend, self.values - model.entries(self.pattern.coords))
+        return squared_norm(self.backend, self._stored_residual(model))
 
     def unobserved_slices(self) -> Sequence[np.ndarray]:
         lasts = [self.pattern.unfolding(n).levels[-1] for n in range(len(self.shape))]
