@@ -61,7 +61,7 @@ def compare(bench: Bench, label: str, cases: Iterable[Any], small: bool) -> Iter
 
     Large ones must also be twice as fast as the peer, or within 1.2 times their floor.
     """
-    calls, budget = (20, 0.02) if small else (1, 0.04)
+    calls, budget = (20, 0.02) if small else (1, 0.08)
 
     def timing(work: Work) -> Timing:
         def repeated() -> None:

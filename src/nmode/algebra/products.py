@@ -19,6 +19,8 @@ from nmode_backends import Array, Backend
 _SLIVER = 4
 # An array of fewer entries stays in cache, and needs no plan.
 _SMALL = 2**16
+# Writing an entry to memory takes as long as about this many multiplications.
+_WRITE_COST = 32
 
 
 def row_khatri_rao(xp: Any, rows: Sequence[Array]) -> Array:
@@ -88,7 +90,7 @@ def _multiply_stored(backend: Backend, x: Array, u: Array, mode: int, batch_dims
 
 
 def _cheapest_first(matrices: Sequence[Array | None]) -> list[int]:
-    """The order of products that needs the fewest multiplications: by rising 1/I - 1/J.
+    """The order of products that costs least, if each entry of a result costs I + `_WRITE_COST`.
 
     Of equal modes, those that grow go from the last and the others from the first, so that the
     largest product is a single matmul. It is sorted by comparisons, which a compiler can trace.
@@ -97,8 +99,8 @@ def _cheapest_first(matrices: Sequence[Array | None]) -> list[int]:
     keys: list[float] = []
     for axis, matrix in enumerate(matrices):
         if matrix is not None:
-            shape = matrix.shape
-            key = 1 / (shape[-1] or 1) - 1 / (shape[-2] or 1)
+            size, rows = matrix.shape[-1], matrix.shape[-2]
+            key = (1 - size / (rows or 1)) / (size + _WRITE_COST)
             place = len(keys)
             while place and (keys[place - 1] > key or keys[place - 1] == key > 0):
                 place -= 1
