@@ -92,6 +92,13 @@ def test_low_rank_linear_is_the_truncated_svd(on_torch):
     assert LowRankLinear.from_module(dense, 100).rank == 9
 
 
+def test_a_large_linear_layer_gets_its_best_approximation_too(on_torch):
+    dense = nn.Linear(500, 600, device=on_torch.device, dtype=torch.float64)
+    s = torch.linalg.svdvals(dense.weight.detach())
+    best = float(s[8:].norm() / s.norm())
+    assert error(LowRankLinear.from_module(dense, 8), dense) == pytest.approx(best, rel=1e-9)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 @given(st.floats(0.02, 0.9), st.sampled_from([1, 2]), st.sampled_from([1, 3]))
 def test_max_error_is_met_by_the_stored_factors(on_torch, dtype, max_error, groups, kernel):

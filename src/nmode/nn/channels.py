@@ -148,7 +148,7 @@ def fit_channels(
     elif table:  # with one mode, truncation is the best fit
         model = table.truncated(weight, ranks)
     else:
-        model = hosvd(weight, all_ranks, batch_dims=1, progress=False)
+        model = hosvd(weight, all_ranks, sequential=False, batch_dims=1, progress=False)
     out_factor, in_factor = model.factors[:2]
     factors = {"core": model.core, "out_factor": out_factor}
     factors["in_factor"] = None if in_factor is None else in_factor.mT
