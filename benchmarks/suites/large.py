@@ -5,15 +5,16 @@ It needs Linux, 8 GB of disk, and as much free memory to cache the file.
 
 import resource
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import nmode
-from benchmarks.harness import Bench, Row, Timing, peak_bytes
+from benchmarks.harness import Bench, Row, Timing
 from benchmarks.stored import RANK, stored_tensor
 
 BACKENDS = ("numpy",)
@@ -37,7 +38,7 @@ def run(bench: Bench) -> Iterator[Row]:
             seconds, model = bench.once(lambda fit=fit: fit(x, RANK))
             ours, peak = capped[fit]
             peers = {"in memory": Timing(seconds, model.info.error)}
-            yield Row(case, ours, peers, target=1 / 1.3, note=f"peak {peak / 1e6:.0f} MB in arrays")
+            yield Row(case, ours, peers, target=1 / 1.3, note=f"{peak / 1e6:.0f} MB of its own")
 
 
 def _cap_memory() -> None:
@@ -50,8 +51,12 @@ def _cap_memory() -> None:
     raise RuntimeError("this system does not enforce RLIMIT_DATA")
 
 
-def _measured(fit, path: Path) -> tuple[Timing, int]:
-    x, models = np.load(path, mmap_mode="r"), []
-    start = time.perf_counter()
-    peak = peak_bytes(lambda: models.append(fit(x, RANK)))
-    return Timing(time.perf_counter() - start, models[0].info.error), peak
+def _measured(fit: Callable[..., Any], path: Path) -> tuple[Timing, int]:
+    """The fit, and the most memory of its own that the process was seen to hold."""
+    peak, start = 0, time.perf_counter()
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(fit, np.load(path, mmap_mode="r"), RANK)
+        while wait([running], timeout=0.02).not_done:
+            status = Path("/proc/self/status").read_text()
+            peak = max(peak, 1024 * int(status.partition("RssAnon:")[2].split()[0]))
+    return Timing(time.perf_counter() - start, running.result().info.error), peak

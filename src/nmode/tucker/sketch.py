@@ -24,15 +24,21 @@ from nmode_backends import Array
 _SPARE = (2.0, 1.0, 0.5, 0.25)
 # The share of the squared error that is not worth another pass.
 _SLACK = 6e-3
+# A sketch of this many entries is cheap, however small the tensor is.
+_SMALL = 2**20
 
 
 def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
     """A fit with columns to spare, if the operand is streamed and has room for its sketches."""
     if not operand.streamed:
         return None
-    choices = _choices(operand, ranks)
+    modest = min(operand.room // 3, max(operand.pass_cost // 8, _SMALL))
+    choices = _choices(operand, ranks, modest)
+    if not choices and (fit := _with_stand_ins(operand, ranks)):
+        return fit
+    choices = choices or _choices(operand, ranks, operand.room)[-1:]
     if not choices:
-        return _with_stand_ins(operand, ranks)
+        return None
     held = operand.holdable_modes(choices[-1])[:2]
     sharp = [
         widths
@@ -79,21 +85,19 @@ def _in_turn(
     return fit
 
 
-def _choices(operand: Operand, ranks: Ranks) -> list[Ranks]:
-    """The widths that have room, widest first."""
-    return [widths for spare in _SPARE if (widths := _widths(operand, ranks, spare))]
-
-
-def _widths(operand: Operand, ranks: Ranks, spare: float) -> list[int | None] | None:
-    """Wider ranks, unless a projection on all of them but one would not fit."""
-    shape = operand.shape
-    wider = [None if rank is None else rank + int(spare * (rank + 8)) for rank in ranks]
-    widths = [w if w and w < size else None for w, size in zip(wider, shape, strict=True)]
-    widths = lowered(widths, shape)
-    sizes = core_shape(widths, shape)
-    stretch = max(size / width for size, width in zip(shape, sizes, strict=True))
-    room = operand.room if spare == _SPARE[-1] else operand.room // 4  # wide ones are a luxury
-    return widths if math.prod(sizes) * stretch <= room else None
+def _choices(
+    operand: Operand, ranks: Ranks, room: int, spares: Sequence[float] = _SPARE
+) -> list[Ranks]:
+    """Wider ranks, widest first, at which a projection on all bases but one has room."""
+    shape, choices = operand.shape, list[Ranks]()
+    for spare in spares:
+        wider = [rank and rank + int(spare * (rank + 8)) for rank in ranks]
+        widths = [w if w and w < size else None for w, size in zip(wider, shape, strict=True)]
+        sizes = core_shape(widths := lowered(widths, shape), shape)
+        stretch = max(size / width for size, width in zip(shape, sizes, strict=True))
+        if math.prod(sizes) * stretch <= room:
+            choices.append(widths)
+    return choices
 
 
 def _random_bases(operand: Operand, widths: Ranks) -> Bases:
@@ -142,10 +146,11 @@ def _all_at_once(operand: Operand, bases: Bases) -> Fit:
 def _with_stand_ins(operand: Operand, ranks: Ranks) -> Fit | None:
     """Sketch even the modes that stay whole, if that makes room, and leaves enough columns."""
     largest = max(rank or 0 for rank in ranks)
-    widths = next(iter(_choices(operand, [rank or largest for rank in ranks])), None)
-    if widths is None or len(ranks) < 3:
+    choices = _choices(operand, [rank or largest for rank in ranks], operand.room, _SPARE[:2])
+    if not choices or None not in ranks or len(ranks) < 3:
         return None
-    probes, modes = _random_bases(operand, widths), [n for n, rank in enumerate(ranks) if rank]
+    probes = _random_bases(operand, choices[0])
+    modes = [mode for mode, rank in enumerate(ranks) if rank]
     sketches = operand.project_each([without(probes, mode) for mode in modes])
     bases: Bases = [None] * len(ranks)
     for mode, sketch in zip(modes, sketches, strict=True):

@@ -58,7 +58,7 @@ class ChunkedOperand(Operand):
 
     @property
     def room(self) -> int:
-        return storage.HELD_ENTRIES
+        return storage.HELD_ENTRIES * 3 // 4  # factorizing an array takes a few copies of it
 
     def unobserved_slices(self) -> Sequence[np.ndarray]:
         seen = self._passes.survey().seen
@@ -78,7 +78,7 @@ class ChunkedOperand(Operand):
 
     def project_each(self, choices: Sequence[Sequence[Array | None]]) -> list[Array]:
         layouts = [layout(bases) for bases in choices]
-        return self._passes.linear(self._job(projecting(choices)), layouts)
+        return self._passes.linear(projecting(choices), layouts)
 
     def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
         return self._projections.holdable_modes(ranks)
@@ -103,7 +103,7 @@ class ChunkedOperand(Operand):
             facing = (*region[:mode], slice(None), *region[mode + 1 :])
             return partial(_times_adjoint, rows[facing], mode)
 
-        return self._passes.add_up(self._job(job), [[mode, None]])[0]
+        return self._passes.add_up(job, [[mode, None]])[0]
 
     def _rows(self, mode: int, basis: Array) -> Array | None:
         """basis^H @ X_(mode) as a tensor, if there is room. That spares cutting new blocks."""
@@ -121,33 +121,23 @@ class ChunkedOperand(Operand):
 
     def _total(self, job: Job, whole: int | None = None) -> Array:
         """The sum of one array from each block."""
-        job = self._job(job)
         return self._passes.add_up(lambda region: partial(_listed, job(region)), [()], whole)[0]
-
-    def _job(self, job: Job) -> Job:
-        return job
 
 
 class _Residual(ChunkedOperand):
     """The tensor minus a model, which each pass forms anew, a block at a time."""
 
     def __init__(self, data: ChunkedOperand, model: TuckerTensor) -> None:
-        super().__init__(data._passes, data.shape)
+        super().__init__(data._passes.through(partial(_subtracting, model)), data.shape)
         self._data, self._model = data, model
-        self._passes.survey()
 
     @cached_property
     def energy(self) -> Array:
         return self._data.squared_residual(self._model)
 
-    def project(self, bases: Sequence[Array | None]) -> Array:
-        return self.project_each([bases])[0]
 
-    def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
-        return []
-
-    def _job(self, job: Job) -> Job:
-        return lambda region: partial(_on_residual, _part(self._model, region), job(region))
+def _subtracting(model: TuckerTensor, region: Region) -> Callable[[DenseOperand], Operand]:
+    return methodcaller("residual", _part(model, region))
 
 
 def _part(model: Any, region: Region) -> Any:
@@ -163,10 +153,6 @@ def _times_adjoint(rows: Array, mode: int, block: DenseOperand) -> list[Array]:
     xp, others = block.xp, [n for n in range(rows.ndim) if n != mode]
     x = block.project([None] * rows.ndim)
     return [xp.tensordot(x, conj(xp, rows), axes=(others, others))]
-
-
-def _on_residual(model: TuckerTensor, function: Callable[..., Any], block: DenseOperand) -> Any:
-    return function(block.residual(model))
 
 
 def chunked_operand(x: Any, masks: Sequence[Any], batch_dims: Any, progress: Progress) -> Operand:

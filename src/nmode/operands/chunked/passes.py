@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
+from itertools import count
 from operator import itemgetter
 from typing import Any, cast
 
@@ -35,7 +37,9 @@ class Passes:
         self.xp, self.like = backend.xp, backend.xp.empty(0, dtype=dtype, device=empty.device)
         self._blocks = storage.blocks_of(arrays)
         self._room = storage.HELD_ENTRIES * self._blocks.processes
-        self._arrays, self._progress, self._count = arrays, progress, 0
+        self._arrays, self._progress = arrays, progress
+        self._numbers, self._count = count(1), 0
+        self._steps: tuple[Job, ...] = ()
         self._reader = Reader(self.like)
         self._survey: Survey | None = None
 
@@ -75,15 +79,26 @@ class Passes:
         """The results of `job` on what a pass has kept."""
         return assembled(self.xp, blocks.add_up(tiled(job, layouts), self._report))
 
+    def through(self, step: Job) -> "Passes":
+        """The same passes, in which `step` turns each block's operand into another first."""
+        self.survey()
+        passes = copy(self)
+        passes._steps = (*self._steps, step)
+        return passes
+
     def largest_block(self) -> tuple[tuple[int, ...], int]:
         """Its shape, and how many entries may be kept for it."""
         regions = self._blocks.regions
         return max(map(extent, regions), key=math.prod), self._room // len(regions)
 
     def _next_pass(self, job: Job) -> Job:
-        self._count += 1
-        run = _on_operand if self._survey else _surveying
-        return lambda region: partial(run, self._reader, region, job(region))
+        self._count = next(self._numbers)
+        reader, jobs = self._reader, (*self._steps, job)
+        if self._survey is None:
+            return lambda region: partial(_surveying, reader, region, job(region))
+        return lambda region: partial(
+            _chained, [partial(reader, region), *(f(region) for f in jobs)]
+        )
 
     def _report(self, share: float) -> None:
         self._progress.update(0, f"pass {self._count}: {share:.0%}")
@@ -101,8 +116,10 @@ class Passes:
             self._blocks = storage.blocks_of([x], storage.VIEWED_ENTRIES)
 
 
-def _on_operand(reader: Reader, region: Region, function: Function, pieces: Any) -> list[Any]:
-    return function(reader(region, pieces))
+def _chained(functions: Sequence[Callable[[Any], Any]], block: Any) -> Any:
+    for function in functions:
+        block = function(block)
+    return block
 
 
 def _surveying(reader: Reader, region: Region, function: Function, pieces: Any) -> list[Any]:
