@@ -17,7 +17,9 @@ def held(on, x):
     return take_in(on(x), Labels(), 0, "x", compact=False)
 
 
-@pytest.mark.parametrize("shape", [(5, 9), (4, 70, 300), (600, 2, 3), (3, 4, 1, 5)])
+@pytest.mark.parametrize(
+    "shape", [(5, 9), (4, 70, 300), (600, 2, 3), (3, 4, 1, 5), (300, 1), (2, 300, 3)]
+)
 def test_counts_are_the_mttkrp(on, storage, rng, shape):
     x = rng.random(shape) < 0.4
     factors = [rng.random((3, size)) < 0.9 for size in shape]

@@ -52,7 +52,7 @@ def test_the_scheme_succeeds_where_single_rows_do_not():
 
 
 def loss(sampled, shares):
-    """The share of a column's similarity that the majority of a sample loses; ties count as lost."""
+    """The share of a column's similarity that the majority of an odd sample loses."""
     return (2 - 1 / shares) * binom.cdf(sampled // 2, sampled, shares)
 
 

@@ -41,7 +41,11 @@ def test_norm_inner_and_mttkrp(on, pair, rng):
     for form in (on(y), cp, cp.to_tucker()):
         on.assert_close(nmode.inner(model, form), np.sum(x * y))
         on.assert_close(nmode.inner(form, model), np.sum(x * y.conj()))
-    for form in (nmode.BooleanCP([on(f) for f in other]), sparse(on, dense(other))):
+    for form in (
+        nmode.BooleanCP([on(f) for f in other]),
+        sparse(on, dense(other)),
+        on(dense(other)),
+    ):
         on.assert_close(nmode.inner(model, form), np.sum(x & dense(other)))
     expected = np.einsum("ijk,ir,kr->jr", x, numbers[0], numbers[2])
     on.assert_close(nmode.mttkrp(model, [on(factor) for factor in numbers], 1), expected)

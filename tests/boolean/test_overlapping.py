@@ -31,3 +31,9 @@ def test_a_rank_above_the_number_of_slices(on, rank):
     model = nmode.boolean_cp(on(x), rank)
     np.testing.assert_array_equal(checked(on, model, x), x)
     assert model.rank == rank
+
+
+def test_spare_components_replace_false_ones(rng):
+    x = rng.random((5, 4, 3)) < 0.8
+    assert nmode.saboteur(x, 3).info.mismatches > 0
+    assert nmode.boolean_cp(x, 60).info.mismatches == 0

@@ -36,6 +36,9 @@ def test_invariants(on_native, shape, density, weight, seed):
     overlapping = checked(on, nmode.boolean_cp(on(x), k, **options), x)
     costs = [cost(x, fit, weight) for fit in (overlapping, refined, sampled, np.zeros_like(x))]
     assert costs[0] - 1e-9 <= costs[1] <= min(costs[2:]) + 1e-9
+    assert list(dict.fromkeys(on.numpy(model.labels))) == list(
+        range(len(set(on.numpy(model.labels))))
+    )
     assert (model.rank, model.mode) == (k, mode)
     np.testing.assert_array_equal(on.numpy(model.predict(on(x))), on.numpy(model.labels))
 

@@ -4,7 +4,7 @@ A missed one costs `weight` and a false one costs 1. Against leaving a slice X e
 a o b then gains (1 + weight) a^T X b - |a| |b|, so no centroid is ever built.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import mul
@@ -59,6 +59,15 @@ class Centroids(NamedTuple):
         factors = [backend.xp.take(factor, index, axis=0) for factor in self.factors]
         return Centroids(factors, self.cells[chosen], self.gains[chosen])
 
+    def in_order_of_use(self) -> "Centroids":
+        """The same centroids, numbered by their first slice. Those without any come last."""
+        nearest = self.gains == self.gains.max(axis=0)
+        waiting, order = np.ones(nearest.shape[1], dtype=bool), []
+        while waiting.any():
+            order.append(nearest[:, waiting.argmax()].argmax())
+            waiting &= ~nearest[order[-1]]
+        return self.take(np.array([*order, *np.setdiff1d(np.arange(len(nearest)), order)]))
+
 
 def joined(*parts: Centroids) -> Centroids:
     """All centroids of `parts`, in order."""
@@ -93,6 +102,13 @@ class Objective:
     def best_response(self, others: Sequence[Array], mode: int) -> Array:
         """The best factor of `mode` given all others: True for each index that gains from it."""
         return self.slices.counts(others, mode) * (1 + self.weight) > self._cells(others)
+
+    def swept(self, factors: Sequence[Array], modes: Iterable[int]) -> list[Array]:
+        """Replace the factor of each of `modes` in turn by its best response."""
+        factors = list(factors)
+        for mode in modes:
+            factors[mode] = self.best_response([*factors[:mode], *factors[mode + 1 :]], mode)
+        return factors
 
     def rank_one_fits(self, chosen: np.ndarray) -> list[Array]:
         """For each chosen slice, b is its best row and a the best response to b.

@@ -1,6 +1,7 @@
 """SaBoTeur: Boolean tensor clustering by sampling (Metzler and Miettinen, 2015)."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -65,16 +66,16 @@ def saboteur(
 
 
 def sample(fits: SliceFits, draws: np.ndarray) -> Centroids:
-    """The published algorithm, for `draws` of k distinct slices each."""
-    best = None
-    for slices in draws:
-        centroids = fits.of(slices)  # make each drawn slice rank one
-        # Each slice joins its nearest centroid. Keep the sample that is most similar to the data.
-        if best is None or centroids.total > best.total:
-            best = centroids
-        fits.progress.update(1)
-    assert best is not None
-    return best
+    """The published algorithm. Each row of `draws` holds k slices, drawn at random."""
+
+    def clusterings() -> Iterator[Centroids]:
+        for drawn in draws:
+            # The centroids are the rank-one fits of the drawn slices: `Objective.rank_one_fits`.
+            yield fits.of(drawn)
+            fits.progress.update(1)
+
+    # Each slice joins its nearest centroid, and the sample most similar to the data wins.
+    return max(clusterings(), key=lambda centroids: centroids.gains.max(axis=0).sum())
 
 
 def cluster(

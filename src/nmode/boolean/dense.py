@@ -1,8 +1,8 @@
-"""A binary tensor held cell by cell: the rows of all its slices form one matrix."""
+"""A binary tensor held cell by cell."""
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import is_, mul
 
 import numpy as np
@@ -11,20 +11,31 @@ from nmode.algebra.arrays import block_entries, blocks
 from nmode.algebra.products import row_khatri_rao
 from nmode.boolean.slices import Slices, gain, least_overlap
 from nmode_backends import Array, Backend
-from nmode_backends.bits import binary_matrix, counting_type
+from nmode_backends.bits import BinaryMatrix, binary_matrix, counting_type
 
 
 class DenseSlices(Slices):
-    """A Boolean array of any layout."""
+    """A Boolean array of any layout.
+
+    It is counted as a matrix that has a row for each row of each slice or, if that would leave
+    larger partial results, one for each slice.
+    """
 
     def __init__(self, backend: Backend, x: Array) -> None:
         self.backend, self.device, self.shape = backend, x.device, tuple(x.shape)
-        self._x, self._row_modes = x, min(2, x.ndim - 1)
+        self._x, self._row_modes = x, 2 if math.prod(x.shape[2:]) > x.shape[0] else 1
         self._matrix = binary_matrix(backend, x, self._row_modes)
         self._last_overlaps: tuple[Sequence[Array], Array] | None = None
-        everything = self.xp.ones((1, self._matrix.width), dtype=x.dtype, device=x.device)
-        sizes = backend.to_numpy(self._matrix.row_overlaps(everything))
-        self._row_sizes = sizes.astype(np.int64).reshape(self.shape[0], -1)
+
+    @cached_property
+    def _row_sizes(self) -> np.ndarray:
+        return self._sizes(self._matrix)
+
+    def _sizes(self, matrix: BinaryMatrix) -> np.ndarray:
+        """The ones in each row of `matrix`, (slices, rows of a slice)."""
+        everything = self.xp.ones((1, matrix.width), dtype=self.xp.bool, device=self.device)
+        sizes = self.backend.to_numpy(matrix.row_overlaps(everything))
+        return sizes.astype(np.int64).reshape(self.shape[0], -1)
 
     @property
     def ones(self) -> np.ndarray:
@@ -84,37 +95,49 @@ class DenseSlices(Slices):
         return xp.astype(partial, self.wide)
 
     def take(self, chosen: np.ndarray) -> "DenseSlices":
-        rows = self._row_sizes.shape[1]
-        return self._of_rows(chosen[:, None] * rows + np.arange(rows), self.shape[1:])
-
-    def _of_rows(self, rows: np.ndarray, shape: Sequence[int]) -> "DenseSlices":
-        taken = self._matrix.rows(self.beside(rows.ravel()))
-        return DenseSlices(self.backend, self.xp.reshape(taken, (len(rows), *shape)))
+        each = self._matrix.height // self.shape[0]
+        return self._of_rows(self._matrix, chosen[:, None] * each + np.arange(each), self.shape[1:])
 
     def best_rows(self, chosen: np.ndarray, weight: float) -> "DenseSlices":
-        """Compare only the fullest rows of a slice, and then more until no other row can win."""
-        rows = chosen[:, None] * self.shape[1] + np.argsort(-self._row_sizes[chosen], axis=1)
-        sizes = np.take(self._row_sizes, rows)
-        reach, bounds = _reach_and_bounds(sizes, weight)
-        gains = np.zeros(sizes.shape)
-        compared, needed = np.zeros_like(chosen), reach[:, 0]
-        while np.any(needed > compared):
-            for group, depth in _alike(np.flatnonzero(needed > compared), needed):
-                fullest = np.s_[group, :depth]
-                gains[fullest] = self._gains(rows[fullest], sizes[fullest], weight)
-                compared[group] = depth
-            needed = np.max(reach * (bounds >= gains.max(axis=1, keepdims=True)), axis=1)
-        best = np.where(gains == gains.max(axis=1, keepdims=True), rows, rows.max()).min(axis=1)
-        return self._of_rows(best, self.shape[2:])
+        matrix, sizes = self._matrix, self._row_sizes
+        if self._row_modes == 1:
+            matrix = binary_matrix(self.backend, self._x, 2)
+            sizes = self._sizes(matrix)
+        return self._of_rows(matrix, _best_rows(matrix, sizes, chosen, weight), self.shape[2:])
 
-    def _gains(self, rows: np.ndarray, sizes: np.ndarray, weight: float) -> np.ndarray:
-        """What each of `rows`, (slices, depth), gains from those of the same slice."""
-        totals = self._matrix.neighbours(
-            self.beside(rows), self.beside(least_overlap(sizes, weight))
-        )
-        hits, members = self.backend.to_numpy(totals).astype(np.float64)
-        gains: np.ndarray = gain(hits, members * sizes, weight)
-        return gains
+    def _of_rows(
+        self, matrix: BinaryMatrix, rows: np.ndarray, shape: Sequence[int]
+    ) -> "DenseSlices":
+        taken = matrix.rows(self.beside(rows.ravel()))
+        return DenseSlices(self.backend, self.xp.reshape(taken, (len(rows), *shape)))
+
+
+def _best_rows(
+    matrix: BinaryMatrix, sizes: np.ndarray, chosen: np.ndarray, weight: float
+) -> np.ndarray:
+    """Compare only the fullest rows of each slice, and then more until no other row can win."""
+    rows = chosen[:, None] * sizes.shape[1] + np.argsort(-sizes[chosen], axis=1)
+    sizes = np.take(sizes, rows)
+    reach, bounds = _reach_and_bounds(sizes, weight)
+    gains = np.zeros(sizes.shape)
+    compared, needed = np.zeros_like(chosen), reach[:, 0]
+    while np.any(needed > compared):
+        for group, depth in _alike(np.flatnonzero(needed > compared), needed):
+            fullest = np.s_[group, :depth]
+            gains[fullest] = _gains(matrix, rows[fullest], sizes[fullest], weight)
+            compared[group] = depth
+        needed = np.max(reach * (bounds >= gains.max(axis=1, keepdims=True)), axis=1)
+    best: np.ndarray = np.where(gains == gains.max(axis=1)[:, None], rows, rows.max()).min(axis=1)
+    return best
+
+
+def _gains(matrix: BinaryMatrix, rows: np.ndarray, sizes: np.ndarray, weight: float) -> np.ndarray:
+    """What each of `rows`, (slices, depth), gains from those of the same slice."""
+    backend, least = matrix.backend, least_overlap(sizes, weight)
+    totals = matrix.neighbours(*(backend.from_numpy(a, matrix.device) for a in (rows, least)))
+    hits, members = backend.to_numpy(totals).astype(np.float64)
+    gains: np.ndarray = gain(hits, members * sizes, weight)
+    return gains
 
 
 def _alike(slices: np.ndarray, depths: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:

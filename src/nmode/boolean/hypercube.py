@@ -8,10 +8,10 @@ import numpy as np
 
 from nmode import checks
 from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
+from nmode.boolean.clustering import as_model, cluster
 from nmode.boolean.intake import checked_matrix, take_in
 from nmode.boolean.majorities import checked_eps, planned, refuse_above_limit
 from nmode.boolean.refinement import alternated
-from nmode.boolean.clustering import as_model, cluster
 from nmode.models.boolean import BooleanClustering
 from nmode.progress import Progress
 
@@ -58,7 +58,7 @@ def hypercube_segmentation(
         if eps is not None:
             scheme = _best_majorities(objective, k, eps, None if seed is None else rng)
             best = max(best, alternated(objective, scheme, k), key=lambda fit: fit.total)
-        return as_model(data, objective, best)
+        return as_model(data, objective, best.in_order_of_use())
 
 
 def _best_majorities(
@@ -66,7 +66,7 @@ def _best_majorities(
 ) -> Centroids:
     """The best k of the scheme's candidates, by trying all choices."""
     search, shape = planned(objective, k, eps, seed), objective.slices.shape
-    refuse_above_limit(search.count * sum(shape) * _STEPS_TO_HOLD, eps)
+    refuse_above_limit(search.sets * sum(shape) * _STEPS_TO_HOLD, eps)
     pool = joined(*search.centroids(objective))
     pool = pool.take(np.unique(pool.gains, axis=0, return_index=True)[1])
     count = len(pool.cells)

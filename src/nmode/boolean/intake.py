@@ -25,7 +25,7 @@ from nmode_backends import Array, Backend, backend_of, common_backend
 _ALWAYS_DENSE = 2**20
 # Comparing all pairs of more rows than this is slow, so a slice's columns may take their place.
 _MANY_ROWS = 1024
-_WEIGHTS = (1e-6, 1e6)
+LEAST_WEIGHT = 1e-6
 MAX_MODE_SIZE = 10**9
 
 
@@ -73,8 +73,10 @@ class Intake:
 def checked_weight(weight: Any) -> float:
     """Return the cost of a missed one."""
     value = checks.non_negative(weight, "weight")
-    if not _WEIGHTS[0] <= value <= _WEIGHTS[1]:
-        raise ValueError(f"weight must be from {_WEIGHTS[0]:g} to {_WEIGHTS[1]:g}, got {weight}")
+    if not LEAST_WEIGHT <= value <= 1 / LEAST_WEIGHT:
+        raise ValueError(
+            f"weight must be from {LEAST_WEIGHT:g} to {1 / LEAST_WEIGHT:g}, got {weight}"
+        )
     return value
 
 

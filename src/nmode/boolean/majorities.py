@@ -27,7 +27,7 @@ class Search(NamedTuple):
     size: int
 
     @property
-    def count(self) -> int:
+    def sets(self) -> int:
         """The number of sets, or a number past any limit."""
         return sum(math.comb(len(self.rows), n) for n in range(1, min(self.size, 64) + 1))
 
@@ -67,8 +67,8 @@ def planned(objective: Objective, k: int, eps: float, seed: checks.Seed | None) 
     if seed is not None:
         size = min(sample_size(eps, k), rows)
         sample = np.sort(checks.generator(seed).choice(rows, size, replace=False))
-        search = min(search, Search(sample, size), key=lambda option: option.count)
-    refuse_above_limit(search.count * (500 + 10 * sum(slices.shape) + slices.pass_cost // 32), eps)
+        search = min(search, Search(sample, size), key=lambda option: option.sets)
+    refuse_above_limit(search.sets * (500 + 10 * sum(slices.shape) + slices.pass_cost // 32), eps)
     return search
 
 

@@ -9,8 +9,14 @@ import numpy as np
 
 from nmode import checks
 from nmode.boolean.centroids import Objective, SliceFits
-from nmode.boolean.intake import checked_data, checked_weight, from_coordinates, take_in
 from nmode.boolean.clustering import cluster
+from nmode.boolean.intake import (
+    LEAST_WEIGHT,
+    checked_data,
+    checked_weight,
+    from_coordinates,
+    take_in,
+)
 from nmode.boolean.slices import gain
 from nmode.models.boolean import BooleanCP
 from nmode.models.coverage import Regions, covered_weights, regions
@@ -20,8 +26,8 @@ from nmode_backends import Array
 _MAX_SWEEPS = 30
 # The search ends after this many exchanges of a component in a row have not helped.
 _PATIENCE = 3
-# A new component is the best of the rank-one fits of this many slices of what is not covered.
-_TRIED_SLICES = 8
+# A new component is the best of those that grow from this many ones that are not covered.
+_SEEDS = 32
 MAX_RANK = 10**4
 
 
@@ -66,8 +72,14 @@ def boolean_cp(
         start = cluster(SliceFits(objective, bar), k, samples, True, rng)
         factors = [data.slices.beside(start.members), *start.factors]
         best = _Search(objective, rng, bar).run(factors, rank)
+        if best.rank < rank and best.cells > best.hits:
+            # No one is missed, so the spare components can only help by replacing false ones.
+            strict = _Search(Objective(data.slices, LEAST_WEIGHT), rng, bar).run(best.factors, rank)
+            best = strict if strict.beats(best, objective.weight) else best
+        xp, spare = data.slices.xp, rank - best.rank
+        padded = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in best.factors]
         return BooleanCP(
-            data.model_factors(best.factors),
+            data.model_factors(padded),
             info=data.info(best.hits, best.cells, objective.weight),
             **labels._asdict(),
         )
@@ -81,6 +93,13 @@ class _Fit(NamedTuple):
     cells: int
     weakest: int
 
+    @property
+    def rank(self) -> int:
+        return int(self.factors[0].shape[0])
+
+    def beats(self, other: "_Fit", weight: float) -> bool:
+        return bool(gain(self.hits - other.hits, self.cells - other.cells, weight) > 0)
+
 
 class _Search:
     """Local search over the coordinates of the ones."""
@@ -90,68 +109,64 @@ class _Search:
         self._xp, self._backend = self._slices.xp, self._slices.backend
         self._rng, self._progress = rng, progress
         self._coords = self._slices.coordinates()
-        each = self._xp.arange(self._coords[0].shape[0], device=self._slices.device)
-        self._by_index = [
-            self._backend.sparse.by_row(index, [each], None, size)
-            for index, size in zip(self._coords, self._slices.shape, strict=True)
-        ]
 
     def run(self, factors: list[Array], rank: int) -> _Fit:
-        """Grow `factors` to `rank` components, and improve them."""
+        """Add components to `factors` while ones are missed, up to `rank`, and improve them."""
         xp, best = self._xp, self._descended(factors)
-        while best.factors[0].shape[0] < rank and (grown := self._grown(best.factors)):
-            best = best._replace(factors=grown)
-        if best.factors[0].shape[0] > factors[0].shape[0]:
-            best = self._descended(best.factors)
+        factors = best.factors
+        while factors[0].shape[0] < rank and (grown := self._grown(factors)):
+            factors = grown
+        best = best if factors is best.factors else self._descended(factors)
         failures = 0
         while failures < _PATIENCE and (grown := self._grown(best.factors)):
             rival = self._descended(grown)
-            if grown[0].shape[0] > rank:
-                kept = self._slices.beside(np.delete(np.arange(rank + 1), rival.weakest))
+            if rival.rank > rank:
+                kept = self._slices.beside(np.delete(np.arange(rival.rank), rival.weakest))
                 rival = self._descended([xp.take(f, kept, axis=0) for f in rival.factors])
-            helps = gain(rival.hits - best.hits, rival.cells - best.cells, self._weight) > 0
-            best, failures = (rival, 0) if helps else (best, failures + 1)
-        spare = rank - best.factors[0].shape[0]
-        padded = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in best.factors]
-        return best._replace(factors=padded)
+            best, failures = (rival, 0) if rival.beats(best, self._weight) else (best, failures + 1)
+        return best
 
-    def _inside(self, factors: Sequence[Array], modes: Sequence[int]) -> Array:
-        """Whether each one lies within each component's factors of `modes`, (R, ones)."""
-        return reduce(and_, (self._xp.take(factors[n], self._coords[n], axis=1) for n in modes))
+    def _along(self, factors: Sequence[Array]) -> list[Array]:
+        """For each mode, whether each component's factor includes each one, (R, ones)."""
+        pairs = zip(factors, self._coords, strict=True)
+        return [self._xp.take(factor, index, axis=1) for factor, index in pairs]
 
     def _grown(self, factors: Sequence[Array]) -> list[Array] | None:
         """`factors` with a further component for ones that they miss, if there are any."""
         xp, slices = self._xp, self._slices
-        (missed,) = xp.nonzero(~xp.any(self._inside(factors, range(len(factors))), axis=0))
+        (missed,) = xp.nonzero(~xp.any(reduce(and_, self._along(factors)), axis=0))
         if not missed.shape[0]:
             return None
         coords = [xp.take(index, missed) for index in self._coords]
         rest = Objective(from_coordinates(self._backend, coords, slices.shape), self._weight)
-        ones = rest.slices.ones
-        chosen = np.unique(self._rng.choice(len(ones), _TRIED_SLICES, p=ones / ones.sum()))
-        fits = rest.scored(rest.rank_one_fits(chosen))
-        best = fits.take(fits.gains.clip(min=0).sum(axis=1).argmax(keepdims=True))
+        seeds = slices.beside(self._rng.integers(missed.shape[0], size=_SEEDS))
+        cells = [
+            xp.take(index, seeds)[:, None] == xp.arange(size, device=slices.device)
+            for index, size in zip(coords, slices.shape, strict=True)
+        ]
+        modes = self._rng.permutation(len(cells)).tolist()
+        blocks = rest.scored(rest.swept(cells, 2 * modes)[1:])
+        best = blocks.take(blocks.gains.clip(min=0).sum(axis=1).argmax(keepdims=True))
         component = [slices.beside(best.gains > 0), *best.factors]
         return [xp.concat(pair) for pair in zip(factors, component, strict=True)]
 
     def _descended(self, factors: Sequence[Array]) -> _Fit:
         """Update one mode after another, until each is the best for all the others."""
-        xp, factors, order = self._xp, list(factors), len(factors)
-        settled = 0
+        xp, factors, along = self._xp, list(factors), self._along(factors)
+        order, settled = len(factors), 0
         for step in range(_MAX_SWEEPS * order):
             mode = step % order
-            others = [n for n in range(order) if n != mode]
-            inside, zones = (
-                self._inside(factors, others),
-                self._regions([factors[n] for n in others]),
-            )
-            factor, uses = self._updated(factors[mode], mode, inside, zones)
-            settled = settled + 1 if xp.all(factor == factors[mode]) else 0
-            factors[mode] = factor
+            inside = reduce(and_, along[:mode] + along[mode + 1 :])
+            zones = self._regions(factors[:mode] + factors[mode + 1 :])
+            factor, uses = self._updated(factors[mode], mode, inside, along[mode], zones)
             self._progress.update(1)
+            settled += 1
+            if not xp.all(factor == factors[mode]):
+                factors[mode], settled = factor, 0
+                along[mode] = xp.take(factor, self._coords[mode], axis=1)
             if settled == order:
                 break
-        hits = xp.count_nonzero(xp.any(inside & self._inside(factors, [mode]), axis=0))
+        hits = xp.count_nonzero(xp.any(inside & along[mode], axis=0))
         cells = xp.sum(covered_weights(self._backend, factor.mT, zones))
         return _Fit(factors, int(hits), int(cells), int(np.argmin(uses)))
 
@@ -161,24 +176,26 @@ class _Search:
         return regions(self._backend, matrices, weights)
 
     def _updated(
-        self, factor: Array, mode: int, inside: Array, zones: Regions
+        self, factor: Array, mode: int, inside: Array, along: Array, zones: Regions
     ) -> tuple[Array, np.ndarray]:
         """Refit each component's `factor` in turn to the cells that no other component covers.
 
+        `inside` tells which ones lie within its other factors, and `along` within this one.
         Also return what each component then gains from those cells.
         """
-        xp, wide, index = self._xp, self._slices.wide, self._coords[mode]
-        rows, uses = list(xp.unstack(factor)), []
-        covers = inside & xp.take(factor, index, axis=1)
+        xp, wide, kernels = self._xp, self._slices.wide, self._backend.sparse
+        rows, uses, covers = list(xp.unstack(factor)), [], inside & along
         depth = xp.sum(xp.astype(covers, xp.int16), axis=0, dtype=xp.int16)
         for r in range(len(rows)):
-            depth = depth - xp.astype(covers[r, :], xp.int16)
-            alone = xp.astype(inside[r, :] & (depth == 0), wide)
-            hits = self._by_index[mode].multiply([alone[:, None]])[:, 0]
-            rows[r] = xp.zeros_like(rows[r])
-            cells = self._free_cells(xp.stack(rows, axis=1), zones, r, hits > 0)
+            depth -= xp.astype(covers[r, :], xp.int16)
+            (alone,) = xp.nonzero(inside[r, :] & (depth == 0))
+            index = xp.take(self._coords[mode], alone)
+            hits = kernels.segment_sum(index, xp.ones_like(index, dtype=wide), factor.shape[1])
+            before, rows[r] = rows[r], xp.zeros_like(rows[r])
+            cells = self._free_cells(xp.stack(rows), zones, r, hits > 0)
             rows[r] = gain(hits, cells, self._weight) > 0
-            depth = depth + xp.astype(inside[r, :] & xp.take(rows[r], index), xp.int16)
+            now = along[r, :] if xp.all(rows[r] == before) else xp.take(rows[r], self._coords[mode])
+            depth += xp.astype(inside[r, :] & now, xp.int16)
             uses.append(xp.sum(xp.stack([hits, cells]) * xp.astype(rows[r], wide), axis=1))
         totals = self._backend.to_numpy(xp.stack(uses, axis=1))
         return xp.stack(rows), gain(totals[0], totals[1], self._weight)
@@ -188,6 +205,6 @@ class _Search:
         xp = self._xp
         (rows,), (own,) = xp.nonzero(wanted), xp.nonzero(zones.patterns[:, component])
         zones = Regions(*(xp.take(field, own, axis=0) for field in zones))
-        taken = covered_weights(self._backend, xp.take(factor, rows, axis=0), zones)[:, 0]
+        taken = covered_weights(self._backend, xp.take(factor, rows, axis=1).mT, zones)[:, 0]
         zeros = xp.zeros_like(wanted, dtype=taken.dtype)
         return xp.sum(zones.weights) - self._backend.sparse.scatter(rows, taken, zeros)

@@ -14,11 +14,13 @@ _MAX_SWEEPS = 50
 _MAX_ROUNDS = 10
 # Further starts are taken while one pass over the data for all of them costs less than this.
 _SPARE_WORK = 2**27
+# What a start's exchanges cost for each slice, in the same unit.
+_SWAP_COST = 2**13
 # The pool starts with the fits of this many of the fullest slices, beside those that were drawn.
 _FULLEST = 64
 # So many of the starts' results take centroids from each other.
 _LEADERS = 5
-_CACHED_GAINS = 2**17
+_CACHED_GAINS = 2**15
 
 _total = attrgetter("total")
 
@@ -39,7 +41,8 @@ def refined(
     `pool` holds the fits of the `tried` slices, and `draws` are further starts.
     """
     objective, k = fits.objective, draws.shape[1]
-    spare = min(_SPARE_WORK // objective.slices.pass_cost, fits.batch)
+    work = objective.slices.pass_cost + _SWAP_COST * objective.slices.shape[0]
+    spare = min(_SPARE_WORK // work, fits.batch)
     if spare >= len(tried):
         own = tried[:, None] == np.arange(objective.slices.shape[0])
         pool = joined(pool, _moved(objective, _moved(objective, pool, own), own))
@@ -48,8 +51,9 @@ def refined(
     greedy = pool.take(swapped(pool.gains, chosen_greedily(pool.gains, k)))
     starts = [max(greedy, sampled, key=_total), *map(fits.of, draws[: spare // k])]
     results = alternated(objective, joined(*starts), k)
-    leaders = list(map(results.take, np.arange(len(starts) * k).reshape(-1, k)))
-    leaders = sorted(leaders, key=_total, reverse=True)[:_LEADERS]
+    clusterings = map(results.take, np.arange(len(starts) * k).reshape(-1, k))
+    distinct = {clustering.total: clustering for clustering in clusterings}
+    leaders = sorted(distinct.values(), key=_total, reverse=True)[:_LEADERS]
     best, pool = leaders[0], joined(pool, results)
     for _ in range(_MAX_ROUNDS):
         fits.progress.update(1)
@@ -62,15 +66,14 @@ def refined(
             break
         best = alternated(objective, rival, k)
         leaders = [best]
-    return best
+    return best.in_order_of_use()
 
 
 def _worst_served(objective: Objective, best: Centroids, tried: np.ndarray, k: int) -> np.ndarray:
     """Up to k slices that have not been fitted, and cost most."""
     costs = objective.weight * objective.slices.ones - best.gains.max(axis=0)
     costs[tried] = 0
-    worst = np.argsort(-costs, kind="stable")[:k]
-    return worst[costs[worst] > 0]
+    return np.argsort(-costs, kind="stable")[: min(k, int(np.count_nonzero(costs > 0)))]
 
 
 def chosen_greedily(gains: np.ndarray, k: int) -> np.ndarray:
@@ -129,9 +132,7 @@ def alternated(objective: Objective, centroids: Centroids, k: int) -> Centroids:
 def _moved(objective: Objective, centroids: Centroids, members: np.ndarray) -> Centroids:
     """Replace each factor in turn by the best one for the centroid's `members`."""
     factors = [objective.slices.beside(members), *centroids.factors]
-    for mode in reversed(range(1, len(factors))):
-        factors[mode] = objective.best_response([*factors[:mode], *factors[mode + 1 :]], mode)
-    return objective.scored(factors[1:])
+    return objective.scored(objective.swept(factors, range(len(factors) - 1, 0, -1))[1:])
 
 
 def _members(centroids: Centroids, k: int) -> tuple[np.ndarray, float]:

@@ -14,7 +14,7 @@ from nmode.models.coverage import covered_weights, regions
 from nmode.models.cp import CPTensor
 from nmode.models.indexing import take_ranges
 from nmode.models.labels import aligned
-from nmode_backends import Array, Backend, Device, DType, common_backend
+from nmode_backends import Array, Backend, Device, DType, common_backend, find_backend
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,10 @@ class BooleanCP(Model):
         if isinstance(other, CPTensor) and self.ndim > 1 and not other.batch_dims:
             first, *others = other.factors
             return xp.sum(other.weights * first * self._mttkrp([None, *others], 0))
+        if find_backend(other) and other.dtype == xp.bool:
+            pairs = (common_backend([part, other[block]])[1] for block, part in self._blocks())
+            shared = xp.stack([xp.count_nonzero(a & b) for a, b in pairs])
+            return xp.sum(xp.astype(shared, self.backend.widest_float(self.device)))
         return super()._inner(other)
 
     def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
