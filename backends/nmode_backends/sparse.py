@@ -133,6 +133,10 @@ class SparseKernels:
         positions = xp.arange(index.shape[0], dtype=index.dtype, device=index.device)
         return self.by_row(index, [positions], None, size).multiply([terms])
 
+    def zeros(self, size: int, like: Array) -> Array:
+        """A vector to scatter into, with the type and device of `like`."""
+        return self.backend.xp.zeros(size, dtype=like.dtype, device=like.device)
+
     def scatter(self, index: Array, values: Array, background: Array) -> Array:
         """The vector `background`, which may be overwritten, with `values` at distinct `index`."""
         xp = self.backend.xp

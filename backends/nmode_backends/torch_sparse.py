@@ -1,5 +1,6 @@
 """Contractions of sparse data on PyTorch."""
 
+import numpy as np
 import torch
 
 from nmode_backends.numpy_backend import BACKEND as NUMPY
@@ -38,6 +39,11 @@ class TorchSparseKernels(WritableSparseKernels):
                 NUMPY.sparse.segment_sum(index.numpy(), self.backend.to_numpy(terms), size)
             )
         return super().segment_sum(index, terms, size)
+
+    def zeros(self, size: int, like: Array) -> Array:
+        if self._shareable(like):  # NumPy takes zeroed pages from the system, and writes none
+            return torch.from_numpy(np.zeros(size, self.backend.to_numpy(like).dtype))
+        return super().zeros(size, like)
 
     def for_gathering(self, matrix: Array) -> Array:
         if self._shareable(matrix):

@@ -128,9 +128,8 @@ class SparseTensor(Model):
         return SparseTensor(coords, values, [len(s) for s in ranges], fill_value=self.fill_value)
 
     def _filled(self, size: int) -> Array:
-        xp = self.backend.xp
-        zeros = xp.zeros(size, dtype=self.values.dtype, device=self.values.device)
-        return xp.full_like(zeros, self.fill_value) if self.fill_value else zeros
+        zeros = self.backend.sparse.zeros(size, self.values)
+        return self.backend.xp.full_like(zeros, self.fill_value) if self.fill_value else zeros
 
     def _dense(self) -> Array:
         cells, size = cell_keys(self.backend, rows_of(self.coords), self.shape)

@@ -83,7 +83,7 @@ class SparseProducts:
         given = {n: u for n, u in enumerate(matrices) if u is not None}
         if not given:
             cells, size = self.pattern.keys(range(len(shape)))
-            zeros = xp.zeros(size, dtype=self.values.dtype, device=cells.device)
+            zeros = self.backend.sparse.zeros(size, self.values)
             return xp.reshape(self.backend.sparse.scatter(cells, self.values, zeros), shape)
         last: list[Array | None] = [None] * len(shape)
         if len(given) == len(shape):  # one mode makes the rows, and is multiplied when dense
