@@ -105,3 +105,19 @@ def test_saboteur_multiplies_no_integers(count, rng):
         count(lambda x: nmode.saboteur(x, 3), rng.random((20, 18, 9)) < 0.3)["integer products"]
         == 0
     )
+
+
+@pytest.mark.parametrize("fill_value", [0, np.nan])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
+def test_sparse_sweeps_seldom_read(rng, dtype, fill_value, count):
+    def fit(sweeps):
+        def run(dense):
+            cells = dense.nonzero().T
+            x = nmode.SparseTensor(cells, dense[tuple(cells)], dense.shape, fill_value=fill_value)
+            nmode.cp_als(x, 3, init="random", tol=0, max_iter=sweeps)
+
+        return count(run, dense)["reads"]
+
+    dense = (rng.random((30, 25, 20)) * (rng.random((30, 25, 20)) < 0.3)).astype(dtype)
+    assert fit(60) - fit(20) <= 0.25 * 40
