@@ -39,7 +39,8 @@ def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
     choices = choices or _choices(operand, ranks, operand.room)[-1:]
     if not choices:
         return None
-    held = operand.holdable_modes(choices[-1])[:2]
+    # The second is found least well. If it is not the last mode, `sharpened` mends it.
+    held = sorted(operand.holdable_modes(choices[-1])[:2], reverse=True)
     sharp = [
         widths
         for widths in choices
