@@ -1,7 +1,8 @@
 """Boolean fits and models. The error of a fit is its mismatches over the data's ones.
 
 No installable package clusters Boolean tensors, so the baselines are the published algorithm in
-benchmarks/popcount.py and plain NumPy.
+benchmarks/popcount.py and plain NumPy. The published algorithm does not refine, so it stops at a
+higher error than the default.
 """
 
 from collections.abc import Iterator

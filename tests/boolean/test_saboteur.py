@@ -40,7 +40,7 @@ def test_invariants(on_native, shape, density, weight, seed):
         range(len(set(on.numpy(model.labels))))
     )
     assert (model.rank, model.mode) == (k, mode)
-    np.testing.assert_array_equal(on.numpy(model.predict(on(x))), on.numpy(model.labels))
+    np.testing.assert_array_equal(on.numpy(model.predict(x.tolist())), on.numpy(model.labels))
 
 
 @pytest.mark.parametrize("shape", [(60, 50, 24), (80, 40), (12, 13, 14, 12), (30, 30, 400)])

@@ -123,6 +123,8 @@ def as_model(data: Intake, objective: Objective, centroids: Centroids) -> Boolea
 
 @nearest_clusters.register
 def _predict(model: BooleanClustering, x_new: Any) -> Array:
+    if isinstance(x_new, list | tuple):
+        x_new = moved_to(x_new, model.backend, model.device)
     x, labels = checked_data(x_new, "x_new")
     wanted = ["any" if mode == model.mode else size for mode, size in enumerate(model.shape)]
     if x.ndim != model.ndim or any(

@@ -12,7 +12,7 @@ from nmode import checks
 from nmode.algebra.arrays import inverse_order
 from nmode.boolean.dense import DenseSlices
 from nmode.boolean.slices import Slices
-from nmode.boolean.sparse import GATHER_COST, SparseSlices
+from nmode.boolean.sparse import SparseSlices
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo, as_boolean
 from nmode.models.coordinates import cell_keys, numbered, rows_of
@@ -23,6 +23,8 @@ from nmode_backends import Array, Backend, backend_of, common_backend
 
 # Up to this many cells, dense products are the fastest however few the ones are.
 _ALWAYS_DENSE = 2**20
+# So they are with up to this many cells for each one.
+_CELLS_PER_ONE = 256
 # Comparing all pairs of more rows than this is slow, so a slice's columns may take their place.
 _MANY_ROWS = 1024
 LEAST_WEIGHT = 1e-6
@@ -132,7 +134,8 @@ def take_in(
             coords = rows_of(xp.take(x.coords, ones, axis=1))
         else:
             x = as_boolean(backend, x, name)
-            if _is_dense(shape, int(xp.count_nonzero(x))):
+            parts = (x[: shape[0] // 8, ...], x)  # the first often holds enough ones
+            if any(_is_dense(shape, int(xp.count_nonzero(part))) for part in parts):
                 slices = DenseSlices(backend, xp.permute_dims(x, order))
                 yield Intake(slices, shape, order, kept, labels)
                 return
@@ -160,7 +163,7 @@ def _filled(backend: Backend, index: Array, size: int) -> Array:
 
 
 def _is_dense(shape: Sequence[int], ones: int) -> bool:
-    return math.prod(shape) <= max(_ALWAYS_DENSE, GATHER_COST * ones)
+    return math.prod(shape) <= max(_ALWAYS_DENSE, _CELLS_PER_ONE * ones)
 
 
 def _mode_order(shape: Sequence[int], mode: int) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from nmode_backends.bits import counting_type
 from nmode_backends.sparse import SparseRows
 
 # A gathered multiplication takes about as long as this many within a dense matrix product.
-GATHER_COST = 64
+_GATHER_COST = 64
 
 
 class SparseSlices(Slices):
@@ -32,7 +32,7 @@ class SparseSlices(Slices):
 
     @property
     def pass_cost(self) -> int:
-        return GATHER_COST * (int(self._coords[0].shape[0]) + sum(self.shape))
+        return _GATHER_COST * (int(self._coords[0].shape[0]) + sum(self.shape))
 
     def coordinates(self) -> list[Array]:
         return self._coords
