@@ -113,7 +113,7 @@ def rank_estimates(bench: Bench) -> Iterator[Row]:
             )
             tensors = bench.array(np.random.default_rng(0).standard_normal((tried, *shape)))
             loop, _ = bench.once(
-                lambda xs=tensors, r=min(shares): [tensorly_rank(bench, x, r) for x in xs]
+                partial(list, map(partial(tensorly_rank, bench, lowest=min(shares)), tensors))
             )
             peer = {f"tensorly loop, scaled from {tried}": Timing(loop * samples / tried)}
             yield Row(

@@ -1,4 +1,4 @@
-"""The identities and examples of CP in Kolda and Bader, "Tensor Decompositions and Applications"."""
+"""Identities and examples of CP in Kolda and Bader, "Tensor Decompositions and Applications"."""
 
 import numpy as np
 import pytest

@@ -131,8 +131,7 @@ def slice_diagnostics(
         model = for_operand(model, operand, names)
         mode = mode_index(model, mode)
         squares, observed = observations.slice_squares(model, mode)
-        counts = xp.astype(observed, squares.dtype)
-        means = squares / xp.where(counts == 0, xp.full_like(counts, math.nan), counts)
+        means = squares / xp.where(observed == 0, math.nan, xp.astype(observed, squares.dtype))
         leverage = _leverage(xp, model, mode)
         residual = xp.astype(xp.sqrt(means) * operand.scale, leverage.dtype)
     name, slice_labels = (part[mode] if part else None for part in (names, labels))
@@ -157,13 +156,14 @@ def for_operand(model: Any, operand: Operand, mode_names: Any = None) -> Any:
         raise TypeError("model is complex and x is real; pass x as a complex array")
 
     def beside(array: Array) -> Array:
-        array = operand.backend.detach(moved_to(array, operand.backend, operand.device))
-        if not bool(xp.all(xp.isfinite(array))):
-            raise ValueError("model must hold finite numbers, got NaN or inf")
-        return xp.astype(array, operand.dtype, copy=False)
+        array = array if nearby else moved_to(array, operand.backend, operand.device)
+        return xp.astype(operand.backend.detach(array), operand.dtype, copy=False)
 
+    nearby = model.backend is operand.backend and model.device == operand.device
     factors = [None if factor is None else beside(factor) for factor in model.factors]
     first = beside(model.weights if isinstance(model, CPTensor) else model.core)
-    return type(model)(
-        first / xp.astype(operand.scale, operand.dtype), factors, mode_names=mode_names
-    )
+    numbers = xp.concat([part for part in (first, *factors) if part is not None], axis=None)
+    if not bool(xp.all(xp.isfinite(numbers))):
+        raise ValueError("model must hold finite numbers, got NaN or inf")
+    scaled = first / xp.astype(operand.scale, operand.dtype)
+    return model._of(scaled, factors, None, mode_names, None)

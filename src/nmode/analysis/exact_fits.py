@@ -15,10 +15,11 @@ from nmode.models.cp import CPTensor
 from nmode.progress import Progress
 from nmode_backends import Array, Backend
 
-_WHITENING_SWEEPS = 20
+# Whitening ends after this many sweeps, or once no step changes a tensor by more than this.
+_WHITENING_SWEEPS, _WHITE = 20, 0.03
 # Tensors that are still without an exact model get further starts, in rounds of this many.
 _ROUNDS = (1, 3, 12)
-# A first stage with this ridge steers a start away from diverging components.
+# After the first round, a stage with this ridge steers each start away from diverging components.
 _RIDGE = 1e-3
 _TOL, _RIDGE_SWEEPS, _SWEEPS = 1e-3, 20, 300
 # On the way to a limit of higher rank, rounding stops a fit below this error and above this weight.
@@ -61,6 +62,7 @@ class ExactFits:
         xp, x = self.xp, x / self._norms(x)
         noise = gaussian(self.backend, self.rng, x.shape, x)
         noise = noise * (rounding / self._norms(noise))
+        settled = 0
         for mode in [*range(x.ndim - 1)] * _WHITENING_SWEEPS:
             rows = xp.reshape(xp.moveaxis(x, mode + 1, 1), (x.shape[0], x.shape[mode + 1], -1))
             squares, vectors = xp.linalg.eigh(rows @ adjoint(xp, rows))
@@ -69,29 +71,35 @@ class ExactFits:
             new_x, new_noise = (multiply_mode(xp, part, matrix, mode, 1) for part in (x, noise))
             safe = self._norms(new_noise) <= math.sqrt(rounding) / 10
             x, noise = xp.where(safe, new_x, x), xp.where(safe, new_noise, noise)
+            moved = bool(xp.any(xp.reshape(safe, (-1, 1)) & (xp.abs(gains - 1) > _WHITE)))
+            settled = 0 if moved else settled + 1
+            if settled == x.ndim - 1:
+                break
         return x, read([self._norms(noise)])[0]
 
     def search(self, items: np.ndarray, rank: int, bar: Progress) -> tuple[np.ndarray, np.ndarray]:
-        """For each of `items`, whether a model of this rank is exact, and whether one tends to be."""
+        """For each of `items`, whether a model of this rank is exact, and whether it nearly is."""
         exact, approached = np.zeros((2, len(items)), dtype=bool)
         for starts in _ROUNDS:
             (pending,) = np.nonzero(~exact)
             if not len(pending):
                 break
             copies = np.repeat(items[pending], starts)
-            errors, weights = self._fit(copies, rank, bar)
+            errors, weights = self._fit(copies, rank, starts > 1, bar)
             diverging = weights > _DIVERGING
             reached = (errors <= self.eps**0.65) | ((errors <= self.noise[copies]) & ~diverging)
             exact[pending] = reached.reshape(-1, starts).any(axis=1)
             approached[pending] |= (diverging & (errors < _NEAR)).reshape(-1, starts).any(axis=1)
         return exact, approached | exact
 
-    def _fit(self, items: np.ndarray, rank: int, bar: Progress) -> tuple[np.ndarray, np.ndarray]:
+    def _fit(
+        self, items: np.ndarray, rank: int, steered: bool, bar: Progress
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The error and the largest weight that each item reaches from a random start."""
         backend, xp, x = self.backend, self.xp, self.tensors
         operand = operand_of(xp.take(x, backend.from_numpy(items, x.device), axis=0), batch_dims=1)
         rows = [gaussian(backend, self.rng, (len(items), rank, size), x) for size in operand.shape]
-        for ridge, sweeps in [(_RIDGE, _RIDGE_SWEEPS), (0.0, _SWEEPS)]:
+        for ridge, sweeps in [(_RIDGE, _RIDGE_SWEEPS)] * steered + [(0.0, _SWEEPS)]:
             stopping, start = Stopping(_TOL, sweeps, self.eps**0.7), [part.mT for part in rows]
             constraints = Constraints.checked(operand, False, ridge, ())
             plan = Plan(rank, stopping, self.rng, CPTensor(None, start), constraints=constraints)

@@ -108,8 +108,14 @@ def _verdict(conditions: dict[str, Condition]) -> bool | None:
 def _necessary(factors: list[np.ndarray], found: list[KRank], rtol: float) -> dict[str, Condition]:
     rank, ranks = factors[0].shape[1], [k.rank for k in found]
     others = ([*factors[:n], *factors[n + 1 :]] for n in range(len(factors)))
-    full = all(numerical_rank(_merged(rest, rank), rtol) == rank for rest in others)
-    differences = sum(_not_parallel(factor, rtol).astype(int) for factor in factors)
+    # A Khatri-Rao product has rank R if one of its factors has.
+    full = ranks.count(rank) > 1 or all(
+        numerical_rank(_merged(rest, rank), rtol) == rank for rest in others
+    )
+    differences = sum(
+        1 if k.low > 1 else _not_parallel(factor, rtol).astype(int)
+        for factor, k in zip(factors, found, strict=True)
+    )
     conditions = {
         "rank product": Condition(
             "necessary",

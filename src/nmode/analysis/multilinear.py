@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nmode.algebra.arrays import adjoint, conj
+from nmode.algebra.arrays import adjoint, inverse_order, permute_modes
 from nmode.analysis.arguments import checked_shape, complete_array, tolerance
 from nmode_backends import Array, Backend
 
@@ -32,31 +32,40 @@ def multilinear_rank(x: Any, *, rtol: float | None = None) -> tuple[int, ...]:
 
 def concise_core(backend: Backend, x: Array, rounding: float, rtol: float | None = None) -> Array:
     """The core of an exact Tucker model of `x` with orthonormal factors and the least ranks."""
-    xp, size = backend.xp, math.prod(x.shape)
-    eps, shape = float(xp.finfo(x.dtype).eps), list(x.shape)
-    for length in tuple(shape):
+    xp, size, eps = backend.xp, math.prod(x.shape), float(backend.xp.finfo(x.dtype).eps)
+    # Short modes are cheap and go first, since each may shrink the tensor for the next.
+    order = sorted(range(x.ndim), key=x.shape.__getitem__)
+    x, ranks = permute_modes(xp, x, order), []
+    for length in tuple(x.shape):
         # Each pass takes the first mode and puts it last, so that no unfolding is a copy.
-        fibers = xp.reshape(x, (length, -1)).mT
-        summation = eps * max(length, size // length)
-        x = _in_row_basis(backend, fibers, tolerance(rtol, max(rounding, summation)), eps)
-        shape = [*shape[1:], x.shape[1]]
-        if not x.shape[1]:
-            return xp.reshape(x, (0,) * len(shape))
-    return xp.reshape(x, tuple(shape))
+        x = xp.reshape(x, (length, -1)).mT
+        least = tolerance(rtol, max(rounding, eps * max(length, size // length)))
+        if math.prod(x.shape) < size or not _is_clearly_full(backend, x, least**2 + eps**0.5):
+            x = _in_row_basis(backend, x, least)
+        elif length > x.shape[0]:
+            x = xp.linalg.qr(x.mT)[1].mT
+        ranks.append(x.shape[1])
+        if not ranks[-1]:
+            return xp.reshape(x, (0,) * len(order))
+    return permute_modes(xp, xp.reshape(x, tuple(ranks)), inverse_order(order))
 
 
-def _in_row_basis(backend: Backend, rows: Array, rtol: float, eps: float) -> Array:
+def _is_clearly_full(backend: Backend, matrix: Array, least_square: float) -> bool:
+    """A Gram matrix has half the digits, which is enough to show that nothing is near zero."""
+    xp, tall = backend.xp, matrix if matrix.shape[0] >= matrix.shape[1] else matrix.mT
+    squares = backend.to_numpy(xp.linalg.eigvalsh(adjoint(xp, tall) @ tall))
+    return bool(squares.min() > least_square * squares.max())
+
+
+def _in_row_basis(backend: Backend, rows: Array, rtol: float) -> Array:
     """The coordinates of the rows of a matrix in an orthonormal basis of their span."""
-    xp, (count, length) = backend.xp, rows.shape
-    if length > count:
+    xp = backend.xp
+    if rows.shape[0] < rows.shape[1]:
         rows = xp.linalg.qr(rows.mT)[1].mT
-    # A Gram matrix has half the digits, which is enough to show that nothing is near zero.
-    squares = backend.to_numpy(xp.linalg.eigvalsh(adjoint(xp, rows) @ rows))
-    if squares.min() > (rtol**2 + eps**0.5) * squares.max():
-        return rows
-    _, values, basis = xp.linalg.svd(xp.linalg.qr(rows)[1], full_matrices=False)
+    square = xp.linalg.qr(rows)[1] if rows.shape[0] > rows.shape[1] else rows
+    _, values, basis = xp.linalg.svd(square, full_matrices=False)
     values = backend.to_numpy(values)
-    return rows @ conj(xp, basis[: int((values > rtol * values[0]).sum()), :]).mT
+    return rows @ adjoint(xp, basis[: int((values > rtol * values[0]).sum()), :])
 
 
 def max_rank_bound(shape: Sequence[int]) -> int:

@@ -37,11 +37,12 @@ def observe(x: Any, mask: Any, dense_cells: int = SMALL_CELLS) -> "Observations"
     x = np.asarray(x) if isinstance(x, np.memmap) else x
     mask = split_labels(aligned(mask, labels, "mask"))[0]
     if (sparse := as_sparse(x)) is not None:
-        if math.prod(sparse.shape) > (SMALL_CELLS if sparse.fill_value else dense_cells):
+        limit = SMALL_CELLS if sparse.fill_value else dense_cells
+        if math.prod(sparse.shape) > max(limit, 2 * sparse.nnz):
             return SparseObservations(sparse, operand_of(sparse, mask), labels)
         x = sparse.to_dense()
     if is_chunked(x):
-        raise TypeError("x must be in memory for this analysis; pass x.compute(), or a part of it")
+        raise TypeError("x must be in memory for this analysis; load it, or a part of it, first")
     return DenseObservations(operand_of(x, mask), labels)
 
 
@@ -132,8 +133,6 @@ class SparseObservations(Observations):
         xp = self.xp
         values = xp.astype(self.backend.detach(x.values), operand.dtype)
         (stored,) = xp.nonzero(~xp.isnan(values))
-        if not x.fill_value and operand.missing:
-            raise ValueError("x is sparse with both zeros and NaN; give it fill_value=nan instead")
         self.coords = xp.take(x.coords, stored, axis=1)
         self.given = xp.take(values, stored)
         self.values = self.given / xp.astype(operand.scale, operand.dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.analysis.arguments import default_tol
 from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency, for_operand
 from nmode.analysis.matching import factor_match
@@ -27,7 +28,8 @@ _MAX_RANKS = 1000
 _MAX_DENSE_CELLS = 2 * 10**8
 # Fits that are only compared need the error less precisely than the held-out entries measure it.
 _STUDY_TOL, _STUDY_SWEEPS = 3e-3, 60
-_FINAL_SWEEPS = 1000
+# The models of the rows are fitted further, and the chosen one as far as `cp_als` would.
+_ROW_TOL, _FINAL_SWEEPS = 3e-4, 1000
 # A fit has found a better minimum, and not just converged further, below this share of the error.
 _BETTER_MINIMUM = 0.99
 # A minor component explains under this share of the data's squares, and of those left before it.
@@ -136,12 +138,15 @@ def select_rank(
     plans = [Plan(rank, rough, rng, starts=starts, constraints=constraints) for rank in ranks]
     with Progress("select_rank", None, progress) as bar, operand.backend.fitting(operand.device):
         trials, best = _cross_validate(Folds(data, folds, rng), plans, operand.eps, bar)
-        models = [_refit(data, plan, t.model, bar) for plan, t in zip(plans, trials, strict=True)]
+        models = [
+            _refit(data, plan, t.model, _ROW_TOL, bar)
+            for plan, t in zip(plans, trials, strict=True)
+        ]
         major = _last_major(ranks[: best + 1], [trial.squares.mean() for trial in trials])
         if major < best and _leaves_structure(data, models[best], replace(plans[0], rank=1), bar):
             best = major
-        final = Stopping.checked(None, _FINAL_SWEEPS, operand.eps**0.5, operand.eps)
-        models[best] = _refit(data, replace(plans[best], stopping=final), models[best], bar)
+        final = replace(plans[best], stopping=Stopping(0, _FINAL_SWEEPS, 4 * operand.eps))
+        models[best] = _refit(data, final, models[best], default_tol(operand.eps), bar)
         warn_of_unobserved(operand.unobserved_slices())
         warn_if_degenerate(models[best])
         rows = tuple(_row(data, *pair) for pair in zip(trials, models, strict=True))
@@ -162,8 +167,8 @@ def _checked_data(x: Any, mask: Any) -> Observations:
     data = observe(x, mask, _MAX_DENSE_CELLS)
     if isinstance(data, SparseObservations) and not data.operand.missing:
         raise ValueError(
-            f"x has shape {data.operand.shape}, above the limit of {_MAX_DENSE_CELLS:.0e} cells for "
-            "a sparse tensor whose zeros are data; pass a part, or fill_value=nan if they are not"
+            f"x has shape {data.operand.shape}, above the limit of {_MAX_DENSE_CELLS:.0e} cells "
+            "for sparse data whose zeros count; pass a part, or fill_value=nan if they do not"
         )
     if data.count < 2:
         raise ValueError("x must have at least 2 observed entries, to hold one out")
@@ -193,8 +198,14 @@ def _cross_validate(
     return trials, best
 
 
-def _refit(data: Observations, plan: Plan, start: CPTensor, progress: Progress) -> CPTensor:
-    fit = Fit(data.operand, replace(plan, init=start, starts=1), progress)
+def _refit(
+    data: Observations, plan: Plan, start: CPTensor, tol: float, progress: Progress
+) -> CPTensor:
+    fit = Fit(
+        data.operand,
+        replace(plan, init=start, starts=1, stopping=replace(plan.stopping, tol=tol)),
+        progress,
+    )
     return best_model(Intake(data.operand, (), data.labels), fit, fit.run())
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import is_complex, nonzero_or_one
+from nmode.analysis.arguments import default_tol
 from nmode.analysis.exact_fits import gaussian
 from nmode.analysis.symmetric_steps import Point, SymmetricSteps
 from nmode.cp.degeneracy import warn_if_degenerate
@@ -47,7 +48,7 @@ def symmetric_cp(
         rank: The number of components.
         starts: How many starts to run; the best is returned.
         seed: Fixes the starts.
-        tol: As in `cp_als`.
+        tol: The relative improvement at which to stop: about 1e-8, or 1e-5 in single precision.
         max_iter: The most steps.
         mask: True where `x` is observed.
         progress: Show a bar; by default after two seconds, in a terminal or notebook.
@@ -73,7 +74,7 @@ def symmetric_cp(
         intake = take_in(x, bar, mask)
         operand = intake.operand
         checks.dense_size((starts, max(*operand.shape, rank), rank), "the factors")
-        stopping = Stopping.checked(tol, max_iter, operand.eps**0.5, operand.eps)
+        stopping = Stopping.checked(tol, max_iter, default_tol(operand.eps), operand.eps)
         with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
             _check_symmetric(operand, rng)
             point, record = _run_starts(operand, Plan(rank, stopping, rng, starts=starts), bar)

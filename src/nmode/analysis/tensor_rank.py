@@ -75,8 +75,8 @@ def estimate_rank(x: Any, *, seed: checks.Seed = 0, progress: bool | None = None
 def _check_search(shape: Sequence[int], lowest: int, affordable: bool) -> None:
     if not affordable:
         raise ValueError(
-            f"x has n-ranks {tuple(shape)} and a rank of at least about {lowest}, which is past the "
-            "limit of a search for exact models; if x holds noise, use select_rank"
+            f"x has n-ranks {tuple(shape)} and a rank of at least about {lowest}, which is past "
+            "the limit of a search for exact models; if x holds noise, use select_rank"
         )
 
 
