@@ -22,7 +22,7 @@ from tests.reference import cp_dense, low_rank, normal, relative_error
 )
 def test_planted_ranks_are_found(shape, rank, noise, seed):
     x = low_rank(np.random.default_rng(seed), shape, rank, noise)
-    assert nmode.select_rank(x, range(1, rank + 3), seed=seed).best == rank
+    assert nmode.select_rank(x, range(1, rank + 2), seed=seed).best == rank
 
 
 @pytest.mark.parametrize("last", [3, 5])

@@ -89,11 +89,13 @@ def test_sparse_data(on_native):
     on_native.assert_close(nmode.symmetric_cp(x, 2).weights, [2, 1], 1e-6)
 
 
-def test_max_iter_warns(rng):
+def test_max_iter_warns_and_a_model_can_be_the_start(rng):
     x = nmode.symmetrize(normal(rng, (6, 6, 6)))
     with pytest.warns(nmode.ConvergenceWarning, match="symmetric_cp"):
         assert not nmode.symmetric_cp(x, 1, max_iter=1).info.converged
-    start = nmode.symmetric_cp(x, 1, max_iter=0)
+    given = nmode.CPTensor(None, [normal(rng, 6)] * 3)
+    start = nmode.symmetric_cp(x, 1, init=given, starts=1, max_iter=0)
+    assert nmode.factor_match(start, given, weights=False).score == pytest.approx(1)
     assert start.info.error == pytest.approx(relative_error(x, start.to_dense()))
 
 

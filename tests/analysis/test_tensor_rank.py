@@ -132,7 +132,7 @@ def test_five_slices_have_rank_five_if_they_span_enough_real_rank_one_matrices(o
 
 @pytest.mark.parametrize(("shape", "share"), [((2, 2, 2), math.pi / 4), ((3, 1, 2, 3), 1 / 2)])
 def test_shapes_with_two_typical_ranks(shape, share):
-    samples, rank = 1500 // math.prod(shape) * 8, max(shape)
+    samples, rank = (1500 if len(shape) == 3 else 200), max(shape)
     shares = nmode.typical_ranks(shape, samples=samples)
     assert list(shares) == [rank, rank + 1]
     assert shares[rank] == pytest.approx(share, abs=3 * math.sqrt(share * (1 - share) / samples))

@@ -61,8 +61,8 @@ class Folds:
         self.mean_square = float(np.mean([self._squares(values) for values in self.values])) or 1.0
 
     def _squares(self, values: Array) -> np.ndarray:
-        magnitudes: np.ndarray = read([self.xp.abs(values)])[0] / self.scale
-        return magnitudes**2
+        squares: np.ndarray = (read([self.xp.abs(values)])[0] / self.scale) ** 2
+        return squares
 
     def trial(self, plan: Plan, progress: Progress) -> Trial:
         """Fit every fold from every start, and predict with the start that fitted it best."""

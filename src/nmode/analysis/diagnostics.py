@@ -134,7 +134,7 @@ def slice_diagnostics(
         means = squares / xp.where(observed == 0, math.nan, xp.astype(observed, squares.dtype))
         leverage = _leverage(xp, model, mode)
         residual = xp.astype(xp.sqrt(means) * operand.scale, leverage.dtype)
-    name, slice_labels = (part[mode] if part else None for part in (names, labels))
+    name, slice_labels = names[mode] if names else None, labels[mode] if labels else None
     return SliceDiagnostics(mode, residual, leverage, observed, name, slice_labels)
 
 

@@ -67,7 +67,9 @@ def unit_columns(matrix: Any, name: str) -> tuple[np.ndarray, float]:
 
 def without_spare_rows(columns: np.ndarray) -> np.ndarray:
     """A matrix with the same Gram matrix, and no more rows than columns."""
-    return np.linalg.qr(columns, mode="r") if len(columns) > columns.shape[1] else columns
+    return (
+        np.asarray(np.linalg.qr(columns, mode="r")) if len(columns) > columns.shape[1] else columns
+    )
 
 
 def numerical_rank(columns: np.ndarray, rtol: float) -> int:

@@ -73,7 +73,7 @@ def _pair_scores(a: CPTensor, b: CPTensor, weights: bool) -> np.ndarray:
         if weights:
             scores *= np.exp(-np.abs(left_norms[:, None] - right_norms))
     scores[np.maximum.outer(left_norms, right_norms) == -np.inf] = 1  # both are zero
-    return np.minimum(scores, 1, out=scores)
+    return scores.clip(max=1)
 
 
 def _normalized(model: CPTensor, name: str) -> tuple[list[np.ndarray], np.ndarray]:

@@ -249,4 +249,5 @@ def _row(data: Observations, trial: Trial, model: CPTensor) -> RankRow:
     error = math.sqrt(trial.squares.mean())
     spread = _standard_error(trial.squares) / (2 * error) if error else 0.0
     core = consistency(data, for_operand(model, data.operand))
+    assert model.info is not None
     return RankRow(model.rank, model.info.error, error, spread, core, trial.agreement, model)

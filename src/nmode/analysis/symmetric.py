@@ -14,11 +14,11 @@ from nmode.analysis.symmetric_steps import Point, SymmetricSteps
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan
 from nmode.cp.result import normalized
-from nmode.cp.starts import random_factors
+from nmode.cp.starts import given_start, random_factors
 from nmode.driver import Observers, Record, Stopping, iterate, read, warn_if_unfinished
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
-from nmode.operands.intake import take_in
+from nmode.operands.intake import Intake, take_in
 from nmode.progress import Progress
 from nmode_backends import Array
 
@@ -30,6 +30,7 @@ def symmetric_cp(
     x: Any,
     rank: int,
     *,
+    init: Any = "auto",
     starts: int = 5,
     seed: checks.Seed = 0,
     tol: float | None = None,
@@ -46,6 +47,7 @@ def symmetric_cp(
         x: A dense, sparse or labelled tensor that no permutation of its modes changes. NaN marks
             a hole; the holes need not be symmetric.
         rank: The number of components.
+        init: The first start, as in `cp_als`. Of a model, the first factor is used.
         starts: How many starts to run; the best is returned.
         seed: Fixes the starts.
         tol: The relative improvement at which to stop: about 1e-8, or 1e-5 in single precision.
@@ -74,20 +76,15 @@ def symmetric_cp(
         intake = take_in(x, bar, mask)
         operand = intake.operand
         checks.dense_size((starts, max(*operand.shape, rank), rank), "the factors")
+        init = given_start(init, intake, rank, ()) or init
         stopping = Stopping.checked(tol, max_iter, default_tol(operand.eps), operand.eps)
         with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
             _check_symmetric(operand, rng)
-            point, record = _run_starts(operand, Plan(rank, stopping, rng, starts=starts), bar)
-            errors = np.sqrt(read([point.squared_error])[0])
-            best = int(errors.argmin())
-            info = record.info(errors, np.array(best), missing=operand.missing, starts=len(errors))
-            weights, factor = _in_normal_form(
-                operand, point.weights[best, :, 0], point.rows[best, ...]
-            )
-            model = CPTensor(
-                weights, [factor] * len(operand.shape), info=info, **intake.labels._asdict()
-            )
-            warn_if_unfinished("symmetric_cp", info, stopping, record)
+            plan = Plan(rank, stopping, rng, init, starts)
+            point, record = _run_starts(operand, plan, bar)
+            model = _best_model(intake, point, record)
+            assert model.info is not None
+            warn_if_unfinished("symmetric_cp", model.info, stopping, record)
             warn_if_degenerate(model)
     return model
 
@@ -102,11 +99,20 @@ def _run_starts(operand: Operand, plan: Plan, progress: Progress) -> tuple[Point
     fit = Fit(operand, replace(plan, stopping=rough), progress)
     free = fit.run(lambda runs: has_exact(runs.record))
     rows = _shared_rows(operand, normalized(fit, free.factors)[1], plan.rng)
-    record = Record(rows.shape[0])
-    observers = Observers(progress, lambda _: has_exact(record))
-    return Point(
-        *iterate(SymmetricSteps(fit.problem, rows), plan.stopping, record, observers)
-    ), record
+    if isinstance(plan.init, CPTensor):
+        given = plan.init.normalize().factors[0].mT
+        rows = operand.xp.concat([given[None, ...], rows[1:, ...]])
+    record, solver = Record(rows.shape[0]), SymmetricSteps(fit.problem, rows)
+    state = iterate(solver, plan.stopping, record, Observers(progress, lambda _: has_exact(record)))
+    return Point(*state), record
+
+
+def _best_model(intake: Intake, point: Point, record: Record) -> CPTensor:
+    operand, errors = intake.operand, np.sqrt(read([point.squared_error])[0])
+    best = int(errors.argmin())
+    info = record.info(errors, np.array(best), missing=operand.missing, starts=len(errors))
+    weights, factor = _in_normal_form(operand, point.weights[best, :, 0], point.rows[best, ...])
+    return CPTensor(weights, [factor] * len(operand.shape), info=info, **intake.labels._asdict())
 
 
 def _check_symmetric(operand: Operand, rng: np.random.Generator) -> None:

@@ -95,18 +95,11 @@ class SymmetricSteps:
         )
         damping = xp.where(better[:, None, None], self.damping / 5, self.damping * 10)
         self.damping = xp.clip(damping, self.operand.eps**0.6, _MOST_DAMPING)
-        errors, tried, used = read(
-            [
-                self.point.squared_error,
-                new.squared_error,
-                xp.astype(damping[:, 0, 0], old.squared_error.dtype),
-            ]
-        )
-        # A bold step that overshot is no sign of convergence, and NaN tells the driver so.
-        overshot = (
-            ~(tried <= errors) & (used < _MOST_DAMPING) & (errors > (100 * self.operand.eps) ** 2)
-        )
-        return np.sqrt(errors)[None], np.where(overshot, np.nan, np.sqrt(errors))[None]
+        (used,) = read([self.damping])
+        errors, tried = np.sqrt(read([self.point.squared_error, new.squared_error]))
+        # A step that overshot is no sign of convergence, and NaN tells the driver so.
+        overshot = ~(tried <= errors + 100 * self.operand.eps) & (used < _MOST_DAMPING / 2)
+        return errors[None], np.where(overshot, np.nan, errors)[None]
 
     def state(self) -> State:
         return list(self.point)
