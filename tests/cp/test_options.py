@@ -127,7 +127,7 @@ def test_each_item_of_a_batch_is_fitted_as_if_alone(on, rng, observed, options, 
     assert model.weights.shape == (2, 2, 2)
     for index in np.ndindex(2, 2):
         alone = nmode.cp_als(on(x[index]), 2, **options)
-        on.assert_close(model[index], dense(alone), 1e-5)
+        on.assert_close(model[index], dense(alone), 1e-4)  # the root of tol
         assert model.info.error[index] == pytest.approx(alone.info.error)
     on.assert_close(
         model.transform(on(x), -1),

@@ -3,7 +3,7 @@ import pytest
 
 import nmode
 from tests.cp.helpers import collinear, dense, true_error
-from tests.reference import low_rank
+from tests.reference import cp_dense, low_rank
 
 
 @pytest.fixture
@@ -84,3 +84,10 @@ def test_amino_acids(on_native, data_dir, seed):
     assert 100 * (1 - model.info.error**2) == pytest.approx(99.937, abs=5e-4)
     correlations = np.corrcoef(on_native.numpy(model.factors[0]).T, data["concentrations"].T)
     assert correlations[:3, 3:].max(axis=0).min() > 0.998
+
+
+def test_the_default_start_finds_all_of_several_equal_components():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        factors = [np.linalg.qr(rng.standard_normal((size, 10)))[0] for size in (30, 32, 34)]
+        assert nmode.cp_als(cp_dense(factors), 10).info.error < 1e-12

@@ -12,7 +12,7 @@ import numpy as np
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.cp.problem import Equations, Problem, times
-from nmode.cp.starts import random_factors, singular_factors
+from nmode.cp.starts import perturbed, random_factors, singular_factors
 from nmode.cp.updates import Updates
 from nmode.operands.base import Operand
 from nmode_backends import Array
@@ -24,7 +24,8 @@ _SWEEPS = 16  # before the first spare component is dropped
 def completion_start(operand: Operand, rank: int, rng: np.random.Generator) -> list[Array]:
     """Fit more components than `rank`, then drop the weakest after each further sweep."""
     xp, problem = operand.xp, Problem(operand, range(len(operand.shape)))
-    factors = singular_factors(operand, random_factors(operand, rank + _SPARE, rng), perturbed=True)
+    random = random_factors(operand, rank + _SPARE, rng)
+    factors = perturbed(singular_factors(operand, random, exact=False), random)
     squared_error = operand.energy
     for sweep in range(_SWEEPS + _SPARE):
         factors, squared_error = _damped_sweep(problem, factors, squared_error)

@@ -124,15 +124,21 @@ class Fit:
         factors = starts.random_factors(operand, self.plan.rank, self.plan.rng)
         if given:
             factors = [new if n in problem.free else given[n] for n, new in enumerate(factors)]
-        elif index == 0 and init == "auto" and problem.observed_share < 0.25:
-            factors = completion_start(operand, self.plan.rank, self.plan.rng)
-        elif index == 0 and (init == "svd" or (init == "auto" and problem.is_dense)):
-            factors = starts.singular_factors(operand, factors, perturbed=init == "auto")
+        elif index == 0 and init == "svd":
+            factors = starts.singular_factors(operand, factors)
         elif index == 0 and init == "auto":
-            factors = starts.separated_factors(operand, factors)
+            factors = self._automatic(operand, factors)
         if problem.ridge is not None:
             factors = starts.turned_to_data(replace(problem, operand=operand), factors)
         return starts.feasible(problem, factors, self.unobserved)
+
+    def _automatic(self, operand: Operand, random: list[Array]) -> list[Array]:
+        if self.problem.observed_share < 0.25:
+            return completion_start(operand, self.plan.rank, self.plan.rng)
+        dense = self.problem.is_dense  # else singular vectors cost more than the fit
+        factors = starts.singular_factors(operand, random, exact=False) if dense else random
+        sweeps = 3 if dense and not operand.streamed else 1
+        return starts.perturbed(starts.separated_factors(operand, factors, sweeps), random)
 
     def _run_group(self, factors: list[Array], callback: Callable[[Runs], Any] | None) -> Runs:
         stopping, problem = self.plan.stopping, self.problem

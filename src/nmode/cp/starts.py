@@ -19,8 +19,7 @@ from nmode.tucker.subspaces import compress, leading_vectors
 from nmode_backends import Array
 
 METHODS = ("auto", "svd", "random")
-# Singular vectors alone can sit on a saddle point of a symmetric tensor.
-_AUTO_NOISE = 0.1
+_NOISE = 0.1
 # A warm start explains this share of what it does after one update.
 _WARM = 0.995
 
@@ -106,42 +105,38 @@ def random_factors(operand: Operand, rank: int, rng: np.random.Generator) -> lis
     return factors
 
 
-def singular_factors(operand: Operand, random: list[Array], perturbed: bool) -> list[Array]:
+def singular_factors(operand: Operand, random: list[Array], exact: bool = True) -> list[Array]:
     """The leading singular vectors of each unfolding, and random ones where those run out.
 
     The first mode stays random, since the first update replaces it.
     """
-    xp, factors = operand.xp, list(random)
-    ranks = [min(rows.shape[-2:]) for rows in random]
-    # Exact vectors would read stored data many times, and a sketch is as good under the noise.
-    sketched = compress(operand, ranks)[1] if perturbed and operand.streamed else None
+    factors, ranks = list(random), [min(rows.shape[-2:]) for rows in random]
+    # Exact vectors would read stored data many times.
+    sketched = compress(operand, ranks)[1] if operand.streamed and not exact else None
     for mode, rows in list(enumerate(random))[1:]:
         basis: Array = sketched[mode] if sketched else leading_vectors(operand, mode, ranks[mode])
-        vectors = basis.mT
-        count = vectors.shape[-2]
-        if perturbed:
-            vectors = vectors + _AUTO_NOISE * rows[..., :count, :]
-        factors[mode] = (
-            xp.concat([vectors, rows[..., count:, :]], axis=-2)
-            if count < rows.shape[-2]
-            else vectors
-        )
+        factors[mode] = operand.xp.concat([basis.mT, rows[..., basis.shape[-1] :, :]], axis=-2)
     return factors
 
 
-def separated_factors(operand: Operand, random: list[Array]) -> list[Array]:
-    """One sweep of orthogonalized ALS (Sharan and Valiant), where singular vectors cost too much.
+def separated_factors(operand: Operand, factors: list[Array], sweeps: int) -> list[Array]:
+    """Some sweeps of orthogonalized ALS (Sharan and Valiant).
 
-    From a random start on sparse data, two components often take one block and miss another.
+    Without them two components often take the same part of the data, and miss another.
     """
-    xp, factors, modes = operand.xp, list(random), range(len(random))
-    eye = xp.eye(random[0].shape[-2], dtype=operand.dtype, device=operand.device)
+    xp, factors, modes = operand.xp, list(factors), list(range(len(factors))) * sweeps
+    eye = xp.eye(factors[0].shape[-2], dtype=operand.dtype, device=operand.device)
     for mode, rows in zip(modes, operand.mttkrps(factors, modes), strict=True):
         gram = rows @ adjoint(xp, rows)
         boost = operand.eps**0.5 * xp.linalg.trace(gram) + operand.eps**4
         lower = xp.linalg.cholesky(gram + boost[..., None, None] * eye)
-        factors[mode] = xp.linalg.inv(lower) @ rows + _AUTO_NOISE * random[mode]
+        factors[mode] = operand.backend.inverse(lower) @ rows
     return factors
+
+
+def perturbed(factors: list[Array], random: list[Array]) -> list[Array]:
+    """Factors moved off the saddle points that a symmetric tensor has."""
+    return [rows + _NOISE * draw for rows, draw in zip(factors, random, strict=True)]
 
 
 def unweighted(problem: Problem, start: CPTensor, gains: Array) -> list[Array]:
