@@ -39,6 +39,13 @@ def test_a_sweep_of_hooi_shares_its_passes(rng):
     assert data.passes <= 2 + 1.5 * 8
 
 
+@pytest.mark.parametrize("shape", [(130, 120, 110), (110, 130, 120)])
+def test_hooi_starts_so_well_that_one_sweep_confirms_it(rng, shape):
+    data = Recorded(low_rank(rng, shape, 2, noise=0.1), [size // 2 for size in shape])
+    assert nmode.hooi(data, 2).info.iterations == 1
+    assert data.passes <= 5
+
+
 def test_cp_does_most_sweeps_on_a_core(rng):
     data = Recorded(low_rank(rng, (130, 120, 110), 5, noise=0.1), (65, 60, 55))
     model = nmode.cp_als(data, 5)

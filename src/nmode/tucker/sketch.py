@@ -121,8 +121,8 @@ def _first_pass(operand: Operand, bases: Bases, first: int, second: int) -> tupl
     operand.hold(first, bases[first])
     if others := _others(bases, first, second):
         bases = sweep(partial(projected, operand), bases, others, 0.0).bases
-    width = Fit(None, bases).ranks[second] or 0
-    sketch = projected(operand, without(bases, second))
+    old: Array = bases[second]
+    width, sketch = old.shape[-1], projected(operand, without(bases, second))
     squares, vectors = spectrum(sketch, second, lambda squares: False)
     bases[second] = vectors(width)
     return bases, bool(width * squares[width - 1] < squares[width:].sum())

@@ -126,7 +126,9 @@ def _bundles(blocks: list[tuple[Region, Any]], client: Any, futures: list[Any]) 
 
 
 def _client_of(get: Any) -> Any:
-    return getattr(get, "__self__", None)  # only a cluster's `get` is a method
+    """The cluster's client, if the scheduler is a method of one."""
+    owner = getattr(get, "__self__", None)
+    return owner if hasattr(owner, "futures_of") else None
 
 
 def _tasks(run: Callable[..., Any], job: Job, bundles: list[Bundle]) -> dict[Any, Any]:

@@ -109,9 +109,8 @@ class ChunkedOperand(Operand):
         """basis^H @ X_(mode) as a tensor, if there is room. That spares cutting new blocks."""
         if self.pass_cost // self.shape[mode] * basis.shape[-1] > self.room:
             return None
-        return self.project_each([[basis if n == mode else None for n in range(len(self.shape))]])[
-            0
-        ]
+        bases = [basis if n == mode else None for n in range(len(self.shape))]
+        return self.project_each([bases])[0]
 
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
         return self._total(lambda region: methodcaller("squared_residual", _part(model, region)))
@@ -126,6 +125,8 @@ class ChunkedOperand(Operand):
 
 class _Residual(ChunkedOperand):
     """The tensor minus a model, which each pass forms anew, a block at a time."""
+
+    missing = 0  # its holes hold zeros
 
     def __init__(self, data: ChunkedOperand, model: TuckerTensor) -> None:
         super().__init__(data._passes.through(partial(_subtracting, model)), data.shape)

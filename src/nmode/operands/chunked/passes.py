@@ -60,11 +60,9 @@ class Passes:
     def add_up(self, job: Job, layouts: Sequence[Layout], whole: int | None = None) -> list[Array]:
         """The results of one pass, whose blocks all span the mode `whole`."""
         self.survey()
-        blocks = (
-            self._blocks
-            if whole is None
-            else storage.blocks_of(self._arrays, storage.HELD_ENTRIES // 2, whole)
-        )
+        blocks = self._blocks
+        if whole is not None:
+            blocks = storage.blocks_of(self._arrays, storage.HELD_ENTRIES // 2, whole)
         return self.finish(blocks, self._next_pass(job), layouts)
 
     def keep(self, job: Job) -> tuple[Blocks, float]:
@@ -93,12 +91,11 @@ class Passes:
 
     def _next_pass(self, job: Job) -> Job:
         self._count = next(self._numbers)
-        reader, jobs = self._reader, (*self._steps, job)
+        reader = self._reader
         if self._survey is None:
             return lambda region: partial(_surveying, reader, region, job(region))
-        return lambda region: partial(
-            _chained, [partial(reader, region), *(f(region) for f in jobs)]
-        )
+        jobs: list[Job] = [lambda region: partial(reader, region), *self._steps, job]
+        return lambda region: partial(_chained, [make(region) for make in jobs])
 
     def _report(self, share: float) -> None:
         self._progress.update(0, f"pass {self._count}: {share:.0%}")
