@@ -69,3 +69,9 @@ def test_bad_models_are_named(rng):
         nmode.factor_match(a, (weights * np.nan, factors))
     with pytest.raises(TypeError, match="a must be a CPTensor"):
         nmode.factor_match(factors[0], a)
+
+
+def test_labels_in_another_order_are_refused():
+    a, b = (nmode.CPTensor(None, [np.eye(2)] * 2, mode_names=list(names)) for names in ("ij", "ji"))
+    with pytest.raises((TypeError, ValueError), match="order"):
+        nmode.factor_match(a, b)

@@ -158,3 +158,31 @@ def test_zeros_have_the_least_rank_and_an_empty_slice_is_named_once(rng):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nmode.select_rank(**{"x": np.ones((3, 3, 3)), "ranks": [1]} | options)
+
+
+def test_labels_follow_into_the_models_and_a_memory_map_is_an_array(rng, tmp_path):
+    xarray = pytest.importorskip("xarray")
+    x = low_rank(rng, (15, 14, 13), 2, 0.1)
+    np.save(tmp_path / "x.npy", x)
+    labelled, mapped = (
+        nmode.select_rank(data, [1, 2], folds=1)
+        for data in (
+            xarray.DataArray(x, dims=list("ijk")),
+            np.load(tmp_path / "x.npy", mmap_mode="r"),
+        )
+    )
+    assert labelled.model.mode_names == ("i", "j", "k")
+    assert labelled.rows == mapped.rows
+
+
+def test_autocast_and_gradients_change_no_analysis(on_torch, rng):
+    import torch
+
+    factor = normal(rng, (12, 2), np.float32)
+    x = on_torch(cp_dense([factor] * 3)).requires_grad_()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        study = nmode.select_rank(x, [1, 2, 3], folds=1)
+        assert study.best == nmode.estimate_rank(x).rank == nmode.multilinear_rank(x)[0] == 2
+        assert nmode.symmetric_cp(x, 2).info.error < 1e-5
+        assert nmode.core_consistency(x, study.model) > 99.99
+        assert nmode.slice_diagnostics(x, study.model).residual.max() < 1e-4
