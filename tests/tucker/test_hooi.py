@@ -128,6 +128,13 @@ def test_a_fit_with_holes_is_a_fixed_point_of_imputation(on_native, rng, ranks, 
     assert relative_error(fitted, refitted) < 1e-5
 
 
+def test_real_holes_converge_with_default_settings(data_dir):
+    x = np.load(data_dir / "dense/sugar.npz")["X"]
+    model = nmode.hooi(x, 4)
+    assert model.info.converged
+    assert model.info.error < 1.01 * nmode.hooi(x, init=model, tol=0, max_iter=100).info.error
+
+
 def test_a_missing_block_is_not_fitted_as_zeros(rng):
     x = cp_dense([rng.random((size, 3)) for size in (30, 25, 20)])
     mask = np.ones(x.shape, bool)

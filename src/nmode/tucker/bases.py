@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, nonzero_or_one
-from nmode.algebra.norms import is_double, wide_dtype
+from nmode.algebra.arrays import adjoint, is_double, nonzero_or_one
+from nmode.algebra.norms import wide_dtype
 from nmode.operands.base import Operand
 from nmode_backends import Array, Backend
 

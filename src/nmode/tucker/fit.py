@@ -32,6 +32,11 @@ class Fit(NamedTuple):
         """The widths of the bases."""
         return [None if basis is None else basis.shape[-1] for basis in self.bases]
 
+    def take(self, xp: Any, items: Array) -> "Fit":
+        """The fit of some items of a batch."""
+        bases = [None if basis is None else xp.take(basis, items, axis=0) for basis in self.bases]
+        return Fit(xp.take(self.core, items, axis=0), bases)
+
     def cut(self, xp: Any, ranks: Sequence[int | None]) -> "Fit":
         """The fit with only the first `ranks` columns of each basis, as copies."""
         pairs = zip(self.bases, ranks, strict=True)

@@ -15,9 +15,10 @@ from nmode.progress import Progress
 from nmode.tucker import starts
 from nmode.tucker.fit import Fit, noise_level, relative_errors, user_model
 from nmode.tucker.gradient import with_hooi_gradient
+from nmode.tucker.imputation import ImputingSweeps
 from nmode.tucker.ranks import Ranks, check_reached, checked_target
 from nmode.tucker.subspaces import recompressed
-from nmode.tucker.sweeps import ImputingSweeps, Sweeps
+from nmode.tucker.sweeps import Sweeps
 from nmode.tucker.target import Measured, searched
 from nmode.tucker.truncation import Hosvd
 from nmode.tucker.unobserved import with_zero_rows

@@ -13,10 +13,11 @@ from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode.tucker.bases import orthonormal, overlaps, random_columns
 from nmode.tucker.fit import Fit, core_scale, stacked
+from nmode.tucker.imputation import ImputingSweeps, observed_share, per_item
 from nmode.tucker.ranks import Ranks, checked_ranks, lowered, trimmed_ranks
 from nmode.tucker.sketch import sharpened
 from nmode.tucker.subspaces import ACCURACY, recompressed, truncated
-from nmode.tucker.sweeps import ImputingSweeps, observed_share, per_item, sweep
+from nmode.tucker.sweeps import sweep
 from nmode_backends import Array
 
 _ACCURACY = 10 * ACCURACY
@@ -153,7 +154,7 @@ def _widened(solver: ImputingSweeps, ranks: Ranks) -> Fit:
         size, rank = basis.shape[-2:]
         extra = random_columns(operand, rng, size, (widths[mode] or 0) - rank)
         bases[mode] = orthonormal(operand.backend, operand.xp.concat([basis, extra], axis=-1))
-    return sweep(solver.imputed, bases, solver.modes, _ACCURACY)
+    return sweep(solver.imputed(), bases, solver.modes, _ACCURACY)
 
 
 def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fit:
