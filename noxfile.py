@@ -89,7 +89,7 @@ def docs(session: nox.Session) -> None:
     session.run("pdoc", "-d", "google", "-o", "site", "nmode", "nmode.nn", "nmode.plot")
 
 
-@nox.session(python="3.11")
+@nox.session
 def oldest(session: nox.Session) -> None:
     """Run the tests on the oldest versions that pyproject.toml allows."""
     extras = PROJECT["project"]["optional-dependencies"]
