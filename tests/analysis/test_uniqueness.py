@@ -50,7 +50,10 @@ def test_k_rank_finds_a_planted_dependence_at_any_column_lengths(on, rng, dtype)
 
 
 def test_k_rank_of_large_matrices_is_found_or_refused(rng):
-    assert nmode.k_rank(normal(rng, (500, 100))) == 100
+    long = normal(rng, (500, 100))
+    assert nmode.k_rank(long) == 100
+    long[:, 0] = long[:, 1] - long[:, 2]
+    assert nmode.k_rank(long[:, :12]) == 2
     wide = normal(rng, (100, 200))
     with pytest.raises(ValueError, match=r"between \d+ and 100.*limit"):
         nmode.k_rank(wide)

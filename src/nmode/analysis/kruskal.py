@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nmode.algebra.arrays import adjoint
 from nmode.analysis.arguments import complete_array, tolerance
+from nmode_backends import Array, Backend
 
 # The most work that one k-rank may take, in entries of the submatrices tested: a few seconds.
 MAX_SEARCH = 10**8
 _CHUNK_ENTRIES = 2**17
+_LONG = 256
 # Rounding in a Gram matrix of unit columns cannot lift its determinant from zero to this.
 _CLEAR_DETERMINANT = 1e-12
 
@@ -57,12 +60,21 @@ def unit_columns(matrix: Any, name: str) -> tuple[np.ndarray, float]:
     backend, matrix, rounding = complete_array(matrix, name, scaled_axes=(0,))
     if matrix.ndim != 2:
         raise ValueError(f"{name} must have 2 modes, got shape {tuple(matrix.shape)}")
-    columns = backend.to_numpy(matrix)
-    columns = columns.astype(np.result_type(columns, np.float64), copy=False)
-    summation = np.finfo(np.float64).eps * max(columns.shape)
-    columns = without_spare_rows(columns)
+    summation = np.finfo(np.float64).eps * max(matrix.shape)
+    columns = _shortened(backend, matrix)
+    columns = without_spare_rows(columns.astype(np.result_type(columns, np.float64), copy=False))
     lengths = np.linalg.norm(columns, axis=0)
     return columns / np.where(lengths, lengths, 1), max(rounding, float(summation))
+
+
+def _shortened(backend: Backend, matrix: Array) -> np.ndarray:
+    """On the host, a long matrix's Cholesky factor if that loses no digits that matter, else it."""
+    if matrix.shape[0] > max(_LONG, matrix.shape[1]):
+        gram = backend.to_numpy(backend.xp.matmul(adjoint(backend.xp, matrix), matrix))
+        squares = np.linalg.eigvalsh(gram)
+        if squares[0] > np.finfo(gram.dtype).eps ** 0.5 * squares[-1]:
+            return np.linalg.cholesky(gram, upper=True)
+    return backend.to_numpy(matrix)
 
 
 def without_spare_rows(columns: np.ndarray) -> np.ndarray:

@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from functools import reduce
 from operator import mul
 from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real, real_dot
+from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real
+from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels, aligned, split_labels
@@ -97,14 +99,12 @@ class DenseObservations(Observations):
 
     def slice_squares(self, model: CPTensor | TuckerTensor, mode: int) -> tuple[Array, Array]:
         xp, operand, axis = self.xp, self.operand, self.operand.order.index(mode)
-        size, wide = operand.shape[mode], operand.scale.dtype
-        squares = xp.zeros(size, dtype=wide, device=operand.device)
+        size, spans = operand.shape[mode], defaultdict[int, Array](float)
         for block, residual in operand.residual_blocks(model):
-            runs = xp.reshape(
-                residual, (math.prod(residual.shape[:axis]), residual.shape[axis], -1)
-            )
-            sums = real_dot(xp, runs, runs) if runs.shape[-1] > 1 else xp.abs(runs[..., 0]) ** 2
-            squares[block[axis]] += xp.sum(sums, axis=0, dtype=wide)
+            runs = xp.reshape(residual, (math.prod(residual.shape[:axis]), residual.shape[axis], -1))
+            sums = squared_norm(self.backend, runs, 2) if runs.shape[2] > 1 else xp.abs(runs[..., 0]) ** 2
+            spans[block[axis].start] += xp.sum(sums, axis=0, dtype=operand.scale.dtype)
+        squares = xp.concat(list(spans.values()))
         if not operand.missing:
             return squares, xp.full_like(squares, self.count // size, dtype=xp.int64)
         others = tuple(n for n in range(len(operand.shape)) if n != mode)
