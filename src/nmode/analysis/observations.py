@@ -101,8 +101,14 @@ class DenseObservations(Observations):
         xp, operand, axis = self.xp, self.operand, self.operand.order.index(mode)
         size, spans = operand.shape[mode], defaultdict[int, Array](float)
         for block, residual in operand.residual_blocks(model):
-            runs = xp.reshape(residual, (math.prod(residual.shape[:axis]), residual.shape[axis], -1))
-            sums = squared_norm(self.backend, runs, 2) if runs.shape[2] > 1 else xp.abs(runs[..., 0]) ** 2
+            runs = xp.reshape(
+                residual, (math.prod(residual.shape[:axis]), residual.shape[axis], -1)
+            )
+            sums = (
+                squared_norm(self.backend, runs, 2)
+                if runs.shape[2] > 1
+                else xp.abs(runs[..., 0]) ** 2
+            )
             spans[block[axis].start] += xp.sum(sums, axis=0, dtype=operand.scale.dtype)
         squares = xp.concat(list(spans.values()))
         if not operand.missing:
