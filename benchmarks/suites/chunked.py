@@ -92,10 +92,10 @@ def _load(path: Path, block_info: Any = None) -> np.ndarray:
 def _reconstruction(bench: Bench) -> Iterator[Row]:
     import dask.array
 
-    if bench.wants(case := "to_dask: sum of a 0.5 GB CP model"):
-        factors = [factor[:400] for factor in FACTORS]
-        lazy = [dask.array.from_array(factor, (200, RANK)) for factor in factors]
-        ours = nmode.CPTensor(None, factors).to_dask(200)
+    if bench.wants(case := "to_dask: sum of a CP model of 160^3"):
+        factors = [factor[:160] for factor in FACTORS]
+        lazy = [dask.array.from_array(factor, (80, RANK)) for factor in factors]
+        ours = nmode.CPTensor(None, factors).to_dask(80)
         peer = dask.array.einsum("ir,jr,kr->ijk", *lazy, optimize=True)
         seconds = [bench.time(tensor.sum().compute)[0] for tensor in (ours, peer)]
         yield Row(case, Timing(seconds[0]), {"dask.array.einsum": Timing(seconds[1])})

@@ -25,7 +25,7 @@ _SPARE = (2.0, 1.0, 0.5, 0.25)
 # The share of the squared error that is not worth another pass.
 _SLACK = 6e-3
 # A sketch of this many entries is cheap, however small the tensor is.
-_SMALL = 2**20
+_SMALL = 2**22
 
 
 def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
