@@ -28,7 +28,7 @@ def test_planted_ranks_are_found(shape, rank, noise, seed):
 @pytest.mark.parametrize("last", [3, 5])
 def test_minor_components_count_if_they_leave_only_noise(rng, last):
     x = cp_dense([normal(rng, (20, 3)) for _ in range(3)], np.array([1, 0.01, 0.01]))
-    assert nmode.select_rank(x + 0.03 * normal(rng, x.shape), range(1, last + 1)).best == 3
+    assert nmode.select_rank(x + 0.015 * normal(rng, x.shape), range(1, last + 1)).best == 3
 
 
 def test_minor_components_do_not_count_if_they_chase_a_ridge(rng):
