@@ -86,6 +86,11 @@ def test_indices_past_the_digits_of_a_float(read, parser):
     assert (x.shape, x.coords.tolist()) == ((2**62 + 1, 1), [[2**62], [0]])
 
 
+def test_a_last_zero_is_kept_unless_it_only_gives_the_shape(read):
+    assert read("1 2 1\n2 1 1\n2 2 0\n").nnz == 3
+    assert read("1 1 1\n2 2 0\n").nnz == 1
+
+
 def test_repeated_entries_add_up(read):
     assert read("1 1 2\n1 1 3\n").to_dense().tolist() == [[5]]
 
@@ -115,6 +120,8 @@ def test_a_bad_line_is_named_by_its_number(read, parser, bad, row):
         ("Tensor of 2024\n" + ENTRIES, "line 1 .*title"),
         ("1 1 1,5\n2 2 2,5\n", "line 1 .*decimal point"),
         ("1,1,1\n2,2,#DIV/0!\n", "line 2 .'2,2,#DIV/0!'."),
+        ("# i, j, k, value\n1,1,2,\n2,2,1,\n", "line 2 .*last cell is empty"),
+        ('"1";"1";"2";""\n', "line 1 .*last cell is empty"),
         ("1;1;1,5\n2;2;2,5\n", "line 1 .*decimal point"),
         ('1,1,"1,5"\n2,2,"2,5"\n', "line 1 .*decimal point"),
         ("tensor\n2\n1 2\n1,5\n2,5\n", "line 4 .*decimal point"),
@@ -167,15 +174,28 @@ def test_an_ambiguous_first_index_says_what_to_pass(read):
         read(contents)
     assert read(contents, index_base=(1, 0)).to_dense().tolist() == [[0, 5], [6, 0]]
     assert read(contents, index_base=0).to_dense().tolist() == [[0, 0], [0, 5], [6, 0]]
-    with pytest.warns(UserWarning, match="index_base=0 if GenTen"):
-        assert read("sptensor\n2\n2 2\n1\n1 1 5\n").to_dense().tolist() == [[5, 0], [0, 0]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_indices_that_show_no_base_count_from_one_as_the_format_defines(read):
+    contents = "sptensor\n2\n2 2\n1\n1 1 5\n"
+    assert read(contents).to_dense().tolist() == [[5, 0], [0, 0]]
+    assert read(contents, index_base=0).to_dense().tolist() == [[0, 0], [0, 5]]
 
 
 def test_a_matrix_with_one_number_a_line_says_what_to_pass(read):
     contents = "matrix\n2\n2 2\n1\n2\n3\n4\n"
-    with pytest.warns(UserWarning, match="order='F' if MATLAB"):
-        assert read(contents).tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(ValueError, match=r"order='C' if pyttb .* order='F' if MATLAB"):
+        read(contents)
+    assert read(contents, order="C").tolist() == [[1, 2], [3, 4]]
     assert read(contents, order="F").tolist() == [[1, 3], [2, 4]]
+
+
+def test_a_matrix_with_only_one_reading_needs_no_order(read):
+    assert read("matrix\n2\n2 2\n1\n2\n2\n4\n").tolist() == [[1, 2], [2, 4]]
+    assert read("matrix\n2\n1 2\n1\n2\n").tolist() == [[1, 2]]
+    # Only pyttb calls an array of another order a matrix.
+    assert read("matrix\n3\n1 2 2\n1\n2\n3\n4\n").tolist() == [[[1, 2], [3, 4]]]
 
 
 @pytest.mark.parametrize("options", [{"index_base": 2}, {"index_base": (0, 1)}, {"order": "K"}])

@@ -13,7 +13,6 @@ from nmode.io.atomic import PathLike, checked_path
 from nmode.io.text import Text
 from nmode.models.cp import CPTensor
 from nmode.models.sparse import SparseTensor
-from nmode.notices import warn
 
 _MAX_ORDER = 64  # that of a NumPy array
 _KINDS = ("tensor", "sptensor", "ktensor", "matrix", "facmatrix")
@@ -36,7 +35,7 @@ def read_tensor(
         index_base: The first index of a sparse file, 0 or 1, for all modes or for each. By
             default 1, as both formats define, unless the indices show that it is 0.
         order: Whether a `matrix` with one number a line is listed by rows ("C"), as pyttb does,
-            or by columns ("F"), as MATLAB does.
+            or by columns ("F"), as MATLAB does. Such a file is refused without it.
 
     Returns:
         A `SparseTensor`, an array or a `CPTensor`, in float64 on NumPy.
@@ -72,14 +71,14 @@ def _toolbox(text: Text, index_base: IndexBase, order: str | None) -> Any:
     shape = _shape(text)
     if kind == "tensor":
         return _dense(text, shape, "F")
-    by_rows = kind == "facmatrix" or min(shape) < 2 or [len(f) for f in text.peek(1)] == [shape[-1]]
+    by_rows = kind == "facmatrix" or len(shape) != 2 or [len(f) for f in text.peek(1)] == shape[1:]
     matrix = _dense(text, shape, order or "C")
-    if order is None and not by_rows:
-        warn(
-            f"{text.path} was read by rows, as pyttb writes a matrix; pass order='C' to "
-            "confirm this, or order='F' if MATLAB wrote it"
-        )
-    return matrix
+    if order or by_rows or np.array_equal(matrix, matrix.ravel().reshape(shape, order="F"), True):
+        return matrix
+    raise text.error(
+        "this matrix does not show whether it is listed by rows or by columns; pass order='C' if "
+        "pyttb wrote it, or order='F' if MATLAB did"
+    )
 
 
 def _shape(text: Text) -> list[int]:
@@ -134,6 +133,12 @@ def _frostt(text: Text, index_base: IndexBase) -> SparseTensor:
             "a row of column names with #",
             text.position,
         )
+    if text.begins_with_an_open_row() and all(fields[-1].isdigit() for fields in lines):
+        raise text.error(
+            "the last cell is empty, so the number before it may be an index or the value; fill "
+            "in the values, or remove the separators at the ends of the lines",
+            text.position,
+        )
     # If the first line alone has another width, then it is the bad one.
     ndim = max(sorted(widths)[1] if len(widths) == 3 else widths[0], 2) - 1
     _check_order(text, ndim)
@@ -169,7 +174,8 @@ def _sparse(
                 start,
                 int(row),
             )
-    if shape is None and values[-1] == 0 and np.array_equal(coords[:, -1], high):
+    ends_in_a_corner = shape is None and values[-1] == 0 and np.array_equal(coords[:, -1], high)
+    if ends_in_a_corner and np.any(coords[:, :-1].max(axis=1, initial=-1) < high):
         coords, values = coords[:, :-1], values[:-1]  # it is there only to give the shape
     coords -= np.array(bases)[:, None]
     return SparseTensor(coords, values, sizes)
@@ -180,15 +186,8 @@ def _shown_base(
 ) -> int:
     """The first index, as far as an index of 0 or one equal to its mode's size shows it."""
     zero, full = low == 0, shape is not None and np.any(high >= shape)
-    if full or low.min() < 0:
+    if full or low.min() != 0:
         return int(low.max() > 0)  # the check of ranges names any line that disagrees
-    if not zero.any():
-        if shape is not None:
-            warn(
-                f"{text.path} was read with indices from 1, as the Tensor Toolbox writes them; "
-                "pass index_base=1 to confirm this, or index_base=0 if GenTen wrote it"
-            )
-        return 1
     if shape is None and not zero.all():
         raise text.error(
             f"the index 0 occurs in the modes {np.flatnonzero(zero).tolist()} only; pass "

@@ -17,6 +17,7 @@ from nmode.io.parsers import Rows, parse
 
 _BLOCK = 2**22
 _LINE = re.compile(r"\S.*")
+_NUMBERS = re.compile(r'^[ \t"]*\d[^#%/\n]*', re.MULTILINE)
 # A Matrix Market banner is no comment: the sizes below it would pass for an entry.
 _COMMENTS = {"#": r"#.*", "/": r"//.*", "%": r"%(?<!\S%)(?!%MatrixMarket).*"}
 _SEPARATOR = re.compile(r"[\d.](?:[ \t]*([,;])[ \t,;]*|[ \t]+)[-+.\d]")
@@ -33,6 +34,7 @@ class Text:
         self.path, self.position = path, 0
         self._blocks = _blocks(path)
         self._ahead = ""  # whole lines from `position` on
+        self._first_block = ""  # as it is written
 
     def close(self) -> None:
         """Close the file."""
@@ -45,6 +47,11 @@ class Text:
             lines = list(islice(_LINE.finditer(self._ahead), count))
             if len(lines) == count or not self._read_on():
                 return [line.group().split() for line in lines]
+
+    def begins_with_an_open_row(self) -> bool:
+        """Whether the first line of numbers, once peeked at, ends with a comma or a semicolon."""
+        row = _NUMBERS.search(self._first_block)
+        return bool(row and row.group().rstrip(' \t"').endswith((",", ";")))
 
     def line(self, what: str) -> tuple[list[str], int]:
         """Read the next line that is not blank; return its fields and its position."""
@@ -92,7 +99,9 @@ class Text:
         return ValueError(f"{self.path}, line {number} ({written[:80]!r}): {problem}")
 
     def _read_on(self) -> bool:
-        _, block = next(self._blocks, ("", ""))
+        written, block = next(self._blocks, ("", ""))
+        if not self._first_block and _LINE.search(block):
+            self._first_block = written
         self._ahead += block
         return bool(block)
 
