@@ -206,3 +206,20 @@ def test_a_gradient_after_a_call_in_inference_mode(on_torch):
         nmode.mttkrp(x, [factor, None], 1)
     nmode.mttkrp(x, [factor, None], 1).sum().backward()
     on_torch.assert_close(factor.grad, dense.sum(axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize("term", [2**62, -(2**63), 2**60 + 1])
+def test_repeated_large_integers_do_not_wrap_around(on, term):
+    x = nmode.SparseTensor([[0, 0]], on(np.array([term, term])), (1,))
+    assert nmode.asarray(x.values, "numpy").tolist() == [2 * term]
+
+
+def test_an_unobserved_repeat_does_not_hide_an_observation(on):
+    values = on(np.array([np.nan, 1.0, np.nan, np.nan, 2.0, 3.0]))
+    x = nmode.SparseTensor([[0, 0, 1, 1, 2, 2]], values, (3,), fill_value=np.nan)
+    np.testing.assert_array_equal(nmode.asarray(x.values, "numpy"), [1, np.nan, 5])
+
+
+def test_repeated_booleans_among_unobserved_entries_combine_with_or(on):
+    x = nmode.SparseTensor([[0, 0]], on(np.array([True, True])), (2,), fill_value=np.nan)
+    np.testing.assert_array_equal(nmode.asarray(x.to_dense(), "numpy"), [1, np.nan])

@@ -15,7 +15,7 @@ from nmode.boolean.slices import Slices
 from nmode.boolean.sparse import SparseSlices
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo, as_boolean
-from nmode.models.coordinates import cell_keys, numbered, rows_of
+from nmode.models.coordinates import cell_keys, numbered, rows_of, spread_rows
 from nmode.models.labels import Labels, named_mode, split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
 from nmode.operands.chunked import is_chunked
@@ -53,16 +53,9 @@ class Intake:
         for factor, kept, mode in zip(factors, self.kept, self.order, strict=True):
             matrix = factor.mT
             if kept is not None:
-                matrix = self._spread(matrix, kept, self.shape[mode])
+                matrix = spread_rows(backend, matrix, kept, self.shape[mode])
             matrices.append(backend.contiguous(matrix))
         return [matrices[position] for position in inverse_order(self.order)]
-
-    def _spread(self, matrix: Array, rows: Array, size: int) -> Array:
-        """`matrix` as these `rows` of `size`, of which the others are False."""
-        xp, rank = self.slices.xp, matrix.shape[1]
-        row, column = xp.nonzero(matrix)
-        ones = _filled(self.slices.backend, xp.take(rows, row) * rank + column, size * rank)
-        return xp.reshape(ones, (size, rank))
 
     def info(self, hits: int, covered: int, weight: float) -> BooleanInfo:
         """Report on a model that is True in `covered` cells, of which `hits` are ones."""
@@ -151,15 +144,10 @@ def from_coordinates(backend: Backend, coords: Sequence[Array], shape: Sequence[
     """The tensor with ones at `coords`, in the storage that is faster for it."""
     if not _is_dense(shape, coords[0].shape[0]):
         return SparseSlices(backend, coords, shape)
-    flat = _filled(backend, *cell_keys(backend, coords, shape))
-    return DenseSlices(backend, backend.xp.reshape(flat, tuple(shape)))
-
-
-def _filled(backend: Backend, index: Array, size: int) -> Array:
-    """A Boolean vector that is True at `index`."""
-    xp = backend.xp
-    zeros = xp.zeros(size, dtype=xp.bool, device=index.device)
-    return backend.sparse.scatter(index, xp.ones_like(index, dtype=xp.bool), zeros)
+    xp, (cells, size) = backend.xp, cell_keys(backend, coords, shape)
+    ones = xp.ones_like(cells, dtype=xp.bool)
+    flat = backend.sparse.scatter(cells, ones, backend.sparse.zeros(size, ones))
+    return DenseSlices(backend, xp.reshape(flat, tuple(shape)))
 
 
 def _is_dense(shape: Sequence[int], ones: int) -> bool:

@@ -138,7 +138,7 @@ class BooleanCP(Model):
         return xp.any(reduce(and_, members), axis=1)
 
     def count_ones(self) -> int:
-        """The number of True cells, without building the tensor.
+        """The number of True cells, exact up to 2^53, without building the tensor.
 
         Example:
             >>> import nmode

@@ -70,9 +70,9 @@ def group_numbers(backend: Backend, keys: Array) -> tuple[Array, Array]:
 
 
 def canonical(
-    backend: Backend, coords: Array, values: Array, shape: Sequence[int]
+    backend: Backend, coords: Array, values: Array, shape: Sequence[int], skip_nan: bool
 ) -> tuple[Array, Array]:
-    """Sort entries into C order, and merge those of one cell."""
+    """Sort entries into C order, and merge those of one cell, where NaN may give way to numbers."""
     xp = backend.xp
     if coords.shape[1] < 2:
         return coords, values
@@ -83,7 +83,8 @@ def canonical(
     values = xp.take(values, order)
     if bool(xp.any(keys[1:] == keys[:-1])):
         groups, firsts = group_numbers(backend, keys)
-        order, values = xp.take(order, firsts), _merged(backend, groups, values, firsts.shape[0])
+        merge = _merged_numbers if skip_nan else _merged
+        order, values = xp.take(order, firsts), merge(backend, groups, values, firsts.shape[0])
     return xp.take(coords, order, axis=1), values
 
 
@@ -91,6 +92,11 @@ def _merged(backend: Backend, groups: Array, values: Array, count: int) -> Array
     """Sums of `values` by group, in their own type unless that would wrap around."""
     xp = backend.xp
     if xp.isdtype(values.dtype, ("bool", "integral")):
+        floats = xp.astype(values, backend.widest_float(values.device))
+        if float(xp.max(xp.abs(floats))) * values.shape[0] >= 2**62:
+            rough = backend.sparse.segment_sum(groups, floats, count)
+            if float(xp.max(xp.abs(rough))) >= 2**63 - 2**40:  # too much even for int64
+                return rough
         sums = backend.sparse.segment_sum(groups, xp.astype(values, xp.int64), count)
         narrow = xp.astype(sums, values.dtype)
         fits = values.dtype == xp.bool or bool(xp.all(xp.astype(narrow, xp.int64) == sums))
@@ -98,6 +104,26 @@ def _merged(backend: Backend, groups: Array, values: Array, count: int) -> Array
     if xp.finfo(values.dtype).bits < 32:
         values = xp.astype(values, xp.float32)
     return backend.sparse.segment_sum(groups, values, count)
+
+
+def _merged_numbers(backend: Backend, groups: Array, values: Array, count: int) -> Array:
+    """As `_merged`, but a sum is NaN only if all of its terms are."""
+    xp = backend.xp
+    if not xp.isdtype(values.dtype, ("real floating", "complex floating")):
+        return _merged(backend, groups, values, count)
+    known = ~xp.isnan(values)
+    sums = _merged(backend, groups, xp.where(known, values, xp.zeros_like(values)), count)
+    return xp.where(_merged(backend, groups, known, count), sums, xp.full_like(sums, xp.nan))
+
+
+def spread_rows(backend: Backend, matrix: Array, rows: Array, size: int) -> Array:
+    """`matrix` as these `rows` of a matrix with `size` rows, of which the others are zero."""
+    xp, width = backend.xp, matrix.shape[1]
+    row, column = xp.nonzero(matrix)
+    values = xp.take(xp.reshape(matrix, (-1,)), row * width + column)
+    zeros = backend.sparse.zeros(size * width, values)
+    flat = backend.sparse.scatter(xp.take(rows, row) * width + column, values, zeros)
+    return xp.reshape(flat, (size, width))
 
 
 def within_ranges(

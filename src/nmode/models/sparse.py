@@ -78,8 +78,9 @@ class SparseTensor(Model):
                 f"got {tuple(values.shape)}"
             )
         floating = working_dtype(backend, values.dtype, values.device, "values")
-        values = backend.xp.astype(values, floating if fill_value else values.dtype, copy=True)
-        coords, values = canonical(backend, coords, values, shape)
+        values = backend.xp.astype(values, values.dtype, copy=True)
+        coords, values = canonical(backend, coords, values, shape, skip_nan=bool(fill_value))
+        values = backend.xp.astype(values, floating, copy=False) if fill_value else values
         self._freeze(
             shape,
             mode_names,
