@@ -20,6 +20,8 @@ State = list[Array | None]
 
 # Finished items are dropped from the solver once the others are this share of those it holds.
 _COMPACT_AT = 0.7
+# The `Stopping.drift` of a fit with a gradient, where rounding allows it.
+_DRIFT = 1e-8
 
 
 class Solver(Protocol):
@@ -49,17 +51,29 @@ class Stopping:
         tol: The relative improvement at which it has converged, or 0 for never.
         max_iter: The most sweeps.
         floor: An error that rounding keeps a fit from improving on.
+        drift: How much the squared error may have moved during the latter half of the sweeps.
     """
 
     tol: float
     max_iter: int
     floor: float
+    drift: float = np.inf
 
     @classmethod
-    def checked(cls, tol: Any, max_iter: Any, default_tol: float, eps: float) -> "Stopping":
-        """The rule for a user's arguments."""
-        tol = default_tol if tol is None else checks.non_negative(tol, "tol")
-        return cls(tol, checks.integer(max_iter, "max_iter", 0), 4 * eps)
+    def checked(
+        cls, tol: Any, max_iter: Any, default_tol: float, eps: float, tracked: bool = False
+    ) -> "Stopping":
+        """The rule for a user's arguments, and for a fit whose gradient is `tracked`.
+
+        A gradient needs the factors, of which a converged error has only half the digits, and
+        none on a plateau. As many sweeps again find the other half, or leave the plateau.
+        """
+        max_iter = checks.integer(max_iter, "max_iter", 0)
+        if tracked and max_iter == 0:
+            raise ValueError("a fit with max_iter=0 has no gradient; pass x.detach()")
+        if tol is not None:
+            return cls(checks.non_negative(tol, "tol"), max_iter, 4 * eps)
+        return cls(default_tol, max_iter, 4 * eps, max(4 * eps, _DRIFT) if tracked else np.inf)
 
 
 class Record:
@@ -96,6 +110,15 @@ class Record:
         """The last error of each item, which must have had a sweep."""
         return self._errors[self.sweeps - 1, np.arange(len(self.sweeps))]
 
+    def drift(self, items: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """How far the squared errors moved in the latter half of the sweeps after `first`.
+
+        It is zero for two sweeps: a start that converges within them was at the solution.
+        """
+        last, count = self.sweeps[items] - 1, self.sweeps[items] - first[items]
+        now, then = self._errors[last, items], self._errors[last - count // 2, items]
+        return np.where(count > 2, np.abs(then**2 - now**2), 0)
+
     def info(
         self, errors: np.ndarray, items: np.ndarray, rounding: float = 0.0, **fields: Any
     ) -> FitInfo:
@@ -130,7 +153,7 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
     held = np.arange(len(record.sweeps))  # the items in the solver, finished or not
     running = record.sweeps < (0 if record.interrupted else stopping.max_iter)
     record.converged[:] = False
-    result = solver.state()
+    result, first = solver.state(), record.sweeps.copy()
     recent = np.empty((0, len(held)))
     while running.any():
         items = held[running]
@@ -141,6 +164,8 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
         recent = np.concatenate([recent, values])[-solver.patience - 1 :]
         converged = _has_converged(recent, stopping)[running]
         record.converged[items] = converged
+        if stopping.drift < np.inf:
+            converged &= record.drift(items, first) <= stopping.drift
         finished = converged | (left == sweeps)
         observers.progress.update(sweeps, f"error {errors[-1].min():.3e}")
         if observers.callback or finished.any():

@@ -151,3 +151,22 @@ def test_a_compiled_step_runs_the_fit_between_its_graphs(fit, weight):
 def test_function_transforms_are_refused(fit, weight, transform):
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
         transform(lambda x: fit(x, 2).to_dense().sum())(weight)
+
+
+@each_iterative_fit
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 2e-2), (np.float64, 1e-4)])
+@pytest.mark.parametrize("seed", range(2))
+def test_default_gradients_are_those_of_the_solution_on_noise(fit, on_torch, dtype, bound, seed):
+    data, probe = normal(np.random.default_rng(seed), (2, 12, 11, 10))
+    x, wide = on_torch(data, dtype).requires_grad_(), on_torch(data).requires_grad_()
+    model = fit(x, 2)
+    solution = fit(wide, 2, init=model, tol=0, max_iter=200)
+    (found,) = torch.autograd.grad(model.to_dense(), x, on_torch(probe, dtype))
+    (exact,) = torch.autograd.grad(solution.to_dense(), wide, on_torch(probe))
+    assert (found - exact).norm() < bound * exact.norm()
+
+
+@each_iterative_fit
+def test_a_fit_without_sweeps_refuses_a_gradient(fit, weight):
+    with pytest.raises(ValueError, match="max_iter=0"):
+        fit(weight, 2, init=fit(weight, 2), max_iter=0)

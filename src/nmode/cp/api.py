@@ -87,9 +87,8 @@ def cp_als(
         checks.dense_size((*operand.batch, starts, max(*operand.shape, rank), rank), "the factors")
         constraints = Constraints.checked(operand, nonnegative, ridge, fixed_modes)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
-        stopping = Stopping.checked(
-            tol, max_iter, 1e-8 if operand.eps < 1e-10 else 1e-5, operand.eps
-        )
+        default_tol, tracked = 1e-8 if operand.eps < 1e-10 else 1e-5, intake.tracked is not None
+        stopping = Stopping.checked(tol, max_iter, default_tol, operand.eps, tracked)
         plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints)
         with operand.backend.fitting(operand.device):
             fit = Fit(operand, plan, bar)

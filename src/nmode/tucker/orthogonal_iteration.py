@@ -57,7 +57,8 @@ def hooi(
             are the default for `ranks`.
         seed: Draws the random start.
         tol: The relative improvement of the error at which to stop; 0 runs `max_iter` exact
-            sweeps. The default is 1e-4 in single precision and 5e-5 in double.
+            sweeps. The default is 1e-4 in single precision and 5e-5 in double, and a fit that
+            carries a gradient then goes on until its factors have settled.
         max_iter: The most sweeps.
         mask: True where x is observed.
         batch_dims: How many leading axes count independent tensors.
@@ -78,10 +79,8 @@ def hooi(
         intake = take_in(x, bar, mask, batch_dims)
         operand = intake.operand
         target = checked_target(max_error, operand.eps)
-        default_tol = 1e-4 if operand.eps > 1e-10 else 5e-5
-        stopping = Stopping.checked(tol, max_iter, default_tol, 4 * operand.eps)
-        if intake.tracked is not None and max_iter == 0:
-            raise ValueError("hooi has no gradient with max_iter=0; use hosvd, or pass x.detach()")
+        default_tol, tracked = 1e-4 if operand.eps > 1e-10 else 5e-5, intake.tracked is not None
+        stopping = Stopping.checked(tol, max_iter, default_tol, 4 * operand.eps, tracked)
         with operand.backend.fitting(operand.device):
             run = _Run(intake, stopping, bar)
             given = starts.checked_model(init, intake)
