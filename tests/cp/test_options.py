@@ -3,6 +3,7 @@ import pytest
 from scipy.optimize import nnls
 
 import nmode
+from benchmarks.harness import peak_bytes
 from tests.cp.helpers import dense, design_matrix, host, true_error, unfolded
 from tests.reference import cp_dense, low_rank
 
@@ -143,3 +144,27 @@ def test_a_labelled_start_in_another_order_is_refused(rng):
     for other in (x.T, x.sortby("site")):
         with pytest.raises(ValueError, match=r"init.*another order"):
             nmode.cp_als(other, 2, init=model, fixed_modes=[0])
+
+
+@pytest.mark.parametrize("modes", [[0], [0, 1]])
+def test_modes_of_free_sign_take_the_signs(on, rng, modes):
+    x = -cp_dense([rng.random((size, 2)) for size in SHAPE])
+    model = host(nmode.cp_als(on(x), 2, nonnegative=modes))
+    assert model.info.error < 1e-10
+    assert min(model.factors[n].min() for n in modes) >= 0
+
+
+def test_a_scarcely_observed_item_gets_its_own_start(on_native, rng):
+    x = low_rank(rng, (25, 25, 25), 2)
+    scarce = np.where(rng.random(x.shape) < 0.06, x, np.nan)
+    options = {"tol": 0, "max_iter": 2}
+    together = nmode.cp_als(on_native(np.stack([x, x, scarce])), 2, batch_dims=1, **options)
+    on_native.assert_close(together[2], dense(nmode.cp_als(scarce, 2, **options)), 1e-6)
+
+
+def test_a_large_batch_needs_memory_of_its_own_order(rng):
+    x = rng.random((600, 8, 8, 8))
+    assert (
+        peak_bytes(lambda: nmode.cp_als(x, 6, batch_dims=1, tol=0, max_iter=5, ridge=0.1))
+        < 15 * x.nbytes
+    )

@@ -91,3 +91,28 @@ def test_the_default_start_finds_all_of_several_equal_components():
         rng = np.random.default_rng(seed)
         factors = [np.linalg.qr(rng.standard_normal((size, 10)))[0] for size in (30, 32, 34)]
         assert nmode.cp_als(cp_dense(factors), 10).info.error < 1e-12
+
+
+def test_scale_does_not_drift_until_single_precision_overflows(data_dir):
+    x = np.load(data_dir / "dense/amino.npz")["X"].astype(np.float32)
+    assert nmode.cp_als(x, 3, init="random", seed=21).info.error == pytest.approx(0.0250485, 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_default_start_finds_weak_components(seed):
+    rng = np.random.default_rng(seed)
+    x = cp_dense([rng.standard_normal((size, 3)) for size in (10, 9, 8)], np.array([1, 1e-2, 1e-4]))
+    assert nmode.cp_als(x, 3).info.error < 1e-13
+
+
+def test_a_zero_column_of_the_start_revives(on, rng):
+    start = [rng.random((size, 2)) * [1, 0] for size in (8, 7, 6)]
+    assert nmode.cp_als(on(low_rank(rng, (8, 7, 6), 2)), 2, init=(None, start)).info.error < 1e-12
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("seed", range(6))
+def test_spare_components_do_not_cancel(seed, dtype):
+    rng = np.random.default_rng(seed)
+    x = cp_dense([rng.random((size, 2)) for size in (8, 7, 6)]).astype(dtype)
+    assert nmode.cp_als(x, 4).info.error < 100 * np.finfo(dtype).eps

@@ -7,7 +7,7 @@ adds a damped Gauss-Newton step. Each item decides for itself, on the device.
 from collections.abc import Sequence
 from functools import cached_property
 
-from nmode.algebra.arrays import real
+from nmode.algebra.arrays import real, real_dot
 from nmode.cp.als import ALS
 from nmode.cp.gauss_newton import GaussNewton, pays_off
 from nmode.cp.problem import Problem
@@ -15,10 +15,14 @@ from nmode_backends import Array
 
 # Plain sweeps make the most of a raw start, and are all that a warm one needs.
 _SWEEPS_BEFORE_NEWTON = 3
+# Those sweeps are damped, or spare components settle into pairs that cancel.
+_CAUTION = 1e-2
 _FIRST_DAMPING = 1e-3
 # The share of its last gain that a Gauss-Newton step may give up for smaller weights. Without
 # it, steps chase tiny gains into degenerate minima.
 _RESTRAINT = 0.3
+# Momentum near 1 can creep on without ever failing, so it also restarts this often.
+_LONGEST_STREAK = 40
 
 
 class AcceleratedALS(ALS):
@@ -30,7 +34,7 @@ class AcceleratedALS(ALS):
         self, problem: Problem, factors: Sequence[Array], tol: float | None, warm: bool = False
     ) -> None:
         super().__init__(problem, factors, tol, warm)
-        self.previous = self.factors
+        self.previous, self._tiny = self.factors, problem.operand.eps**4
         # For each item: the steps since one failed, what the last one gained, and the damping.
         self.streak = self.gain = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
         self.damping = self.streak + _FIRST_DAMPING
@@ -42,6 +46,8 @@ class AcceleratedALS(ALS):
         return GaussNewton(self.problem, self.update.eye) if pays_off(self.problem, rank) else None
 
     def step(self) -> Array:
+        if self.sweeps <= _SWEEPS_BEFORE_NEWTON and not self.warm:
+            self.update.hold_back(_CAUTION if self.sweeps < _SWEEPS_BEFORE_NEWTON else 0.0)
         if self.sweeps == 0:
             return super().step()
         xp, problem, where = self.xp, self.problem, self._where
@@ -58,14 +64,14 @@ class AcceleratedALS(ALS):
         if newton:
             damping = where(better, self.damping / 3, self.damping * 10)
             self.damping = xp.minimum(xp.maximum(damping, newton.least), newton.most)
-        self.streak = where(better, self.streak + 1, self.streak * 0)
+        self.streak = where(better, (self.streak + 1) % _LONGEST_STREAK, self.streak * 0)
         self.previous = self.factors
         self.factors = [where(kept, *pair) for pair in zip(trial, self.factors, strict=True)]
         self.squared_error = where(kept, trial_error, self.squared_error)
         objective = where(kept, after, before)
         self.gain = xp.astype(before - where(better, after, before), self.streak.dtype)
         # A bold step that overshot is no sign of convergence, and NaN tells the driver so.
-        overshot = bold & ~(after <= before * (1 + (self.tol or 0)))
+        overshot = (bold | xp.isnan(after)) & ~(after <= before * (1 + (self.tol or 0)))
         return where(overshot, objective * xp.nan, objective)
 
     def _guess(self, newton: GaussNewton | None) -> list[Array]:
@@ -79,6 +85,14 @@ class AcceleratedALS(ALS):
                 guess[n] = guess[n] + steps[n]
             if n in problem.nonnegative:
                 guess[n] = xp.maximum(guess[n], self.update.zero)
+        # Guesses must not pass scale between a component's factors, or it compounds and overflows.
+        first, *others = problem.free
+        for n in others:
+            old, new = (real_dot(xp, rows, rows) for rows in (self.factors[n], guess[n]))
+            growth = xp.sqrt((new + self._tiny) / (old + self._tiny))[..., None]
+            guess[n] = guess[n] / growth
+            if problem.nonnegative:
+                guess[first] = guess[first] * growth
         return guess
 
     def _where(self, condition: Array, chosen: Array, other: Array) -> Array:

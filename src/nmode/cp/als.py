@@ -39,7 +39,7 @@ class ALS:
         self.interval = min(self._usual_interval, 2) if warm else self._usual_interval
         self.sweeps = 0
         self.squared_error: Array = None
-        self._eps, self._warm = operand.eps, warm
+        self._eps, self.warm = operand.eps, warm
         self.uses_residual = False
         self._last_errors = np.array(np.inf)
 
@@ -69,15 +69,7 @@ class ALS:
         if self.tol is None:
             values = np.maximum(values, noise)
         elif not self.uses_residual and self._lost_in(noise, values[1::2], self.tol):
-            self.uses_residual = True
-            self.squared_error = self.problem.squared_residual(self.factors)
-            exact = read(
-                [self.problem.objective(self.squared_error, self.factors), self.squared_error]
-            )
-            values = np.maximum(values, exact[1])
-            values[-2:] = exact
-            if self.sweeps > 1:  # the values before these cannot be compared with them
-                values[-2] = np.nan
+            values = self._turn_to_residual(values)
         self.interval = self._usual_interval
         roots = np.sqrt(values)
         return roots[1::2], roots[::2]
@@ -88,8 +80,19 @@ class ALS:
         self._last_errors = now
         lost = now < 50 * noise
         if tol:
-            lost |= (tol * now < noise) & (self._warm | (before - now < 4 * noise))
+            lost |= (tol * now < noise) & (self.warm | (before - now < 4 * noise))
         return bool(lost.any())
+
+    def _turn_to_residual(self, values: np.ndarray) -> np.ndarray:
+        """Take errors from the residual from now on, beginning with the last of `values`."""
+        self.uses_residual = True
+        self.squared_error = self.problem.squared_residual(self.factors)
+        exact = read([self.problem.objective(self.squared_error, self.factors), self.squared_error])
+        values = np.maximum(values, exact[1])
+        values[-2:] = exact
+        if self.sweeps > 1:  # the values before these cannot be compared with them
+            values[-2] = np.nan
+        return values
 
     def state(self) -> State:
         return list(self.factors)

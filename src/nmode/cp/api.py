@@ -6,10 +6,10 @@ from typing import Any
 from nmode import checks
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan
+from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
 from nmode.cp.problem import Constraints
 from nmode.cp.result import best_model, current_model
-from nmode.cp.starts import given_start
 from nmode.driver import Stopping, warn_if_unfinished
 from nmode.models.cp import CPTensor
 from nmode.operands.intake import take_in, untraced, warn_of_unobserved
@@ -55,7 +55,8 @@ def cp_als(
             False gives the textbook iterates.
         mask: True where `x` is observed.
         nonnegative: True, or the modes whose factors must not be negative.
-        ridge: The weight of the penalty, which leaves out fixed factors.
+        ridge: The weight of the penalty, which leaves out fixed factors. Sweeps and starts are then
+            judged by the penalized objective, so the error alone may rise.
         fixed_modes: Modes whose factors are taken from `init` and returned unchanged.
         batch_dims: How many leading axes of `x` count independent tensors.
         callback: Gets the current model after each sweep, and stops the fit by returning True.

@@ -5,6 +5,7 @@ and never recovers. Three things prevent it: singular vectors, a few spare compo
 ridge that is as strong as the model is wrong.
 """
 
+import math
 from functools import reduce
 from operator import mul
 
@@ -17,18 +18,38 @@ from nmode.cp.updates import Updates
 from nmode.operands.base import Operand
 from nmode_backends import Array
 
+_SCARCE = 0.25
 _SPARE = 4
 _SWEEPS = 16  # before the first spare component is dropped
+
+
+def scarcely_observed(problem: Problem) -> np.ndarray:
+    """For each tensor, whether less than a quarter of its entries are observed."""
+    operand = problem.operand
+    if operand.batch and operand.missing:
+        return operand.backend.to_numpy(_observed_shares(problem)) < _SCARCE
+    return np.full(operand.batch, problem.observed_share < _SCARCE)
+
+
+def _observed_shares(problem: Problem) -> Array:
+    """The observed share of each tensor: with factors of ones, normal matrices count entries."""
+    operand, xp = problem.operand, problem.operand.xp
+    if not operand.batch:
+        return problem.observed_share
+    like = {"dtype": operand.dtype, "device": operand.device}
+    ones = [xp.ones((*operand.batch, 1, size), **like) for size in operand.shape]
+    (counts,) = operand.normal_matrices(ones, [0])
+    return xp.mean(xp.abs(counts), axis=(1, 2, 3)) / math.prod(operand.shape[1:])
 
 
 def completion_start(operand: Operand, rank: int, rng: np.random.Generator) -> list[Array]:
     """Fit more components than `rank`, then drop the weakest after each further sweep."""
     xp, problem = operand.xp, Problem(operand, range(len(operand.shape)))
     random = random_factors(operand, rank + _SPARE, rng)
-    factors = perturbed(singular_factors(operand, random, exact=False), random)
-    squared_error = operand.energy
+    factors = perturbed(singular_factors(operand, random, exact=False), random, 0.1)
+    squared_error, share = operand.energy, _observed_shares(problem)
     for sweep in range(_SWEEPS + _SPARE):
-        factors, squared_error = _damped_sweep(problem, factors, squared_error)
+        factors, squared_error = _damped_sweep(problem, factors, squared_error * share)
         if sweep >= _SWEEPS:
             weights = reduce(mul, [real_dot(xp, rows, rows) for rows in factors])
             kept = xp.argsort(-weights, axis=-1)[..., :-1, None]
@@ -40,12 +61,12 @@ def completion_start(operand: Operand, rank: int, rng: np.random.Generator) -> l
 
 
 def _damped_sweep(
-    problem: Problem, factors: list[Array], squared_error: Array
+    problem: Problem, factors: list[Array], strength: Array
 ) -> tuple[list[Array], Array]:
-    """A sweep whose ridge is the squared error times the diagonal of an average row's matrix."""
+    """A sweep whose ridge is `strength` times the diagonal of a fully observed row's matrix."""
     operand, factors = problem.operand, list(factors)
     xp, update = operand.xp, Updates(problem, factors[0].shape[-2])
-    strength = xp.astype(squared_error * problem.observed_share, operand.dtype)[..., None]
+    strength = xp.astype(strength, operand.dtype)[..., None]
     for mode, (gram, mttkrp) in enumerate(problem.equations(factors, problem.free)):
         squares = [real_dot(xp, rows, rows) for n, rows in enumerate(factors) if n != mode]
         ridge = reduce(mul, squares, strength)[..., None, None, :] * update.eye

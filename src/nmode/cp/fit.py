@@ -12,7 +12,8 @@ from nmode.algebra.tree_plan import temporary_budget
 from nmode.cp import starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import ALS, squared_weights
-from nmode.cp.completion import completion_start
+from nmode.cp.completion import completion_start, scarcely_observed
+from nmode.cp.given import is_warm, largest_norm, unweighted
 from nmode.cp.problem import Constraints, Problem
 from nmode.driver import Observers, Record, State, Stopping, iterate, read
 from nmode.models.cp import CPTensor
@@ -67,7 +68,7 @@ class Fit:
         self.gains = xp.ones_like(operand.scale)
         if isinstance(plan.init, CPTensor):
             for n in constraints.fixed_modes:
-                self.gains = self.gains * starts.largest_norm(operand, plan.init.factors[n].mT)
+                self.gains = self.gains * largest_norm(operand, plan.init.factors[n].mT)
         # What the free factors' product is multiplied by, to be in the user's units.
         self.scale = operand.scale / self.gains
         ridge = None
@@ -80,8 +81,9 @@ class Fit:
         self.problem = Problem(operand, free, constraints.nonnegative, ridge)
         self.given = None
         if isinstance(plan.init, CPTensor):
-            self.given = starts.unweighted(self.problem, plan.init, self.gains)
-        self.warm = plan.accelerate and starts.is_warm(self.problem, self.given)
+            random = starts.random_factors(operand, plan.rank, plan.rng)
+            self.given = unweighted(self.problem, plan.init, self.gains, random)
+        self.warm = plan.accelerate and is_warm(self.problem, self.given)
         self.core, self.bases = self._compressed()
 
     def run(self, callback: Callable[[Runs], Any] | None = None) -> Runs:
@@ -130,15 +132,25 @@ class Fit:
             factors = self._automatic(operand, factors)
         if problem.ridge is not None:
             factors = starts.turned_to_data(replace(problem, operand=operand), factors)
-        return starts.feasible(problem, factors, self.unobserved)
+        factors = starts.feasible(problem, factors, self.unobserved)
+        return starts.with_best_signs(problem, factors) if problem.nonnegative else factors
 
     def _automatic(self, operand: Operand, random: list[Array]) -> list[Array]:
-        if self.problem.observed_share < 0.25:
-            return completion_start(operand, self.plan.rank, self.plan.rng)
+        scarce = scarcely_observed(self.problem)
+        completed = completion_start(operand, self.plan.rank, self.plan.rng) if scarce.any() else []
+        if scarce.all():
+            return completed
         dense = self.problem.is_dense  # else singular vectors cost more than the fit
         factors = starts.singular_factors(operand, random, exact=False) if dense else random
-        sweeps = 3 if dense and not operand.streamed else 1
-        return starts.perturbed(starts.separated_factors(operand, factors, sweeps), random)
+        factors = starts.separated_factors(
+            operand, factors, 3 if dense and not operand.streamed else 1
+        )
+        # More noise would drown weak components, and less would not show above `tol`.
+        factors = starts.perturbed(factors, random, operand.eps**0.2 if dense else 0.1)
+        if not completed:
+            return factors
+        chosen = operand.backend.from_numpy(scarce[:, None, None], operand.device)
+        return [self.xp.where(chosen, *pair) for pair in zip(completed, factors, strict=True)]
 
     def _run_group(self, factors: list[Array], callback: Callable[[Runs], Any] | None) -> Runs:
         stopping, problem = self.plan.stopping, self.problem

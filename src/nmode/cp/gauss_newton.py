@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, real, real_dot
+from nmode.algebra.arrays import block_entries, conj, real, real_dot
 from nmode.cp.problem import Problem
 from nmode_backends import Array
 
 # Up to this many unknowns, a direct solve is quicker than conjugate gradients.
-_DIRECT_UNKNOWNS = 150
+_DIRECT_UNKNOWNS = 110
 _CG_STEPS = 20
 
 
@@ -115,7 +115,7 @@ class GaussNewton:
     def _residuals(
         self, problem: Problem, factors: list[Array], first_diagonal: Array
     ) -> tuple[list[Array], Array]:
-        """The residuals g_n but the last, which is zero, and the model's observed share (..., 1, 1).
+        """The residuals g_n but the last, which is zero, and the observed share (..., 1, 1).
 
         With holes, the Gauss-Newton matrix is taken as that share of the matrix without them.
         """
@@ -133,11 +133,15 @@ class GaussNewton:
     def _solve_directly(self, system: _System) -> Array:
         """Solve U_n + sum_m C_nm * (G_m (D_m^-1 U_m)^T) = right_n, and return Y = D^-1 U."""
         xp, (grams, couplings, _, inverses, right) = self.xp, system
+        size, items = math.prod(right.shape[-3:]), math.prod(right.shape[:-3])
+        if items * size**2 > block_entries(self.backend, right):
+            halves = slice(0, items // 2), slice(items // 2, items)
+            parts = (_System(*(part[half, ...] for part in system)) for half in halves)
+            return xp.concat([self._solve_directly(part) for part in parts])
         # Axes: n, a, b of an equation, then m, c, d of an unknown.
         mixed = xp.moveaxis(inverses, -3, -2)[..., None, None, :, :, :]
         scaled = xp.moveaxis(couplings, -3, -1)[..., None] * mixed
         matrix = scaled[..., None] * xp.moveaxis(grams, -3, -2)[..., None, :, None, :, None, :]
-        size = math.prod(right.shape[-3:])
         matrix = xp.reshape(matrix, (*right.shape[:-3], size, size))
         identity = xp.eye(size, dtype=matrix.dtype, device=matrix.device)
         solution = self.backend.solve(matrix + identity, xp.reshape(right, (*matrix.shape[:-1], 1)))

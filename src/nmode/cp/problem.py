@@ -4,10 +4,12 @@ Throughout this package factors are rank-first, (..., R, I_n), and carry the wei
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import is_complex, real_dot
@@ -30,8 +32,12 @@ class Constraints(NamedTuple):
         fixed = checks.modes(fixed, ndim, "fixed_modes")
         if len(fixed) == ndim:
             raise ValueError(f"fixed_modes must leave a mode to fit, got all {ndim}")
-        if str(nonnegative) in ("True", "False"):  # NumPy's too
+        if isinstance(nonnegative, bool | np.bool):
             nonnegative = range(ndim if nonnegative else 0)
+        elif not isinstance(nonnegative, Iterable):  # 1 could mean True, or mode 1
+            raise TypeError(
+                f"nonnegative must be True, False or a list of modes, got {nonnegative!r}"
+            )
         nonnegative = checks.modes(nonnegative, ndim, "nonnegative")
         if nonnegative and is_complex(operand.xp, operand.dtype):
             raise ValueError(f"nonnegative needs real data, got x of type {operand.dtype}")

@@ -14,10 +14,17 @@ class Updates:
         operand = problem.operand
         self.problem, self.backend, self.xp = problem, operand.backend, operand.xp
         self.eye = self.xp.eye(rank, dtype=operand.dtype, device=operand.device)
-        # Just enough on the diagonal to make any Gram matrix invertible, whatever its scale.
-        self._boost = 1 + self.eye * (4 * max(rank, 4) * operand.eps)
+        self.hold_back(0.0)
         self.zero = self.eye[0, 0] * 0
         self._floor = self.eye * operand.eps**3
+
+    def hold_back(self, share: float) -> None:
+        """Keep factors nearer to what they were, by adding this share to each Gram's diagonal.
+
+        There is always just enough to make any Gram matrix invertible, whatever its scale.
+        """
+        least = 4 * max(self.eye.shape[0], 4) * self.problem.operand.eps
+        self._boost = 1 + self.eye * max(share, least)
 
     def __call__(self, mode: int, equations: Equations, factor: Array, raw: bool = False) -> Array:
         """The new factor of `mode`, in place of one that may be a `raw` start."""
