@@ -7,7 +7,7 @@ adds a damped Gauss-Newton step. Each item decides for itself, on the device.
 from collections.abc import Sequence
 from functools import cached_property
 
-from nmode.algebra.arrays import real, real_dot
+from nmode.algebra.arrays import nonzero_or_one, real, real_dot
 from nmode.cp.als import ALS
 from nmode.cp.gauss_newton import GaussNewton, pays_off
 from nmode.cp.problem import Problem
@@ -34,7 +34,7 @@ class AcceleratedALS(ALS):
         self, problem: Problem, factors: Sequence[Array], tol: float | None, warm: bool = False
     ) -> None:
         super().__init__(problem, factors, tol, warm)
-        self.previous, self._tiny = self.factors, problem.operand.eps**4
+        self.previous = self.factors
         # For each item: the steps since one failed, what the last one gained, and the damping.
         self.streak = self.gain = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
         self.damping = self.streak + _FIRST_DAMPING
@@ -85,14 +85,19 @@ class AcceleratedALS(ALS):
                 guess[n] = guess[n] + steps[n]
             if n in problem.nonnegative:
                 guess[n] = xp.maximum(guess[n], self.update.zero)
-        # Guesses must not pass scale between a component's factors, or it compounds and overflows.
-        first, *others = problem.free
+        return self._rescaled(guess) if self.sweeps % 2 and problem.ridge is None else guess
+
+    def _rescaled(self, guess: list[Array]) -> list[Array]:
+        """Move the scale of the guess to its first free mode, and that of the factors alike.
+
+        That changes no model. Without it, guesses compound a drift of scale until it overflows.
+        """
+        xp, factors, (first, *others) = self.xp, list(self.factors), self.problem.free
         for n in others:
-            old, new = (real_dot(xp, rows, rows) for rows in (self.factors[n], guess[n]))
-            growth = xp.sqrt((new + self._tiny) / (old + self._tiny))[..., None]
-            guess[n] = guess[n] / growth
-            if problem.nonnegative:
-                guess[first] = guess[first] * growth
+            lengths = xp.sqrt(nonzero_or_one(xp, real_dot(xp, guess[n], guess[n])))[..., None]
+            for rows in (guess, factors):
+                rows[n], rows[first] = rows[n] / lengths, rows[first] * lengths
+        self.factors = factors
         return guess
 
     def _where(self, condition: Array, chosen: Array, other: Array) -> Array:
