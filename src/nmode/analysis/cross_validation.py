@@ -31,17 +31,28 @@ class Trial(NamedTuple):
 
     Attributes:
         squares: The squared error of each held-out entry, over their mean square.
-        objective: What the fits minimized, summed over the folds.
+        objectives: For each fold, the least value of what its fits minimized.
         models: The best start of each fold.
         model: The one of them that predicted best.
         agreement: The mean factor match with it of the other starts of its fold.
     """
 
     squares: np.ndarray
-    objective: float
+    objectives: np.ndarray
     models: list[CPTensor]
     model: CPTensor
     agreement: float
+
+    def merged(self, other: "Trial", folds: np.ndarray) -> "Trial":
+        """This trial with the chosen folds of another, whose models none of the starts found."""
+        own, others = (trial.squares.reshape(len(folds), -1) for trial in (self, other))
+        squares = np.where(folds[:, None], others, own)
+        models = [(other if chosen else self).models[n] for n, chosen in enumerate(folds)]
+        best = squares.sum(axis=1).argmin()
+        # The starts agree with the new best model only as far as the old one does.
+        agreement = self.agreement * factor_match(models[best], self.model).score
+        objectives = np.where(folds, other.objectives, self.objectives)
+        return Trial(squares.ravel(), objectives, models, models[best], agreement)
 
 
 class Folds:
@@ -86,7 +97,9 @@ class Folds:
         best, *others = folds[squares.sum(axis=1).argmin()]
         scores = [factor_match(best, other).score for other in others]
         agreement = float(np.mean(scores)) if scores else math.nan
-        return Trial(squares.ravel() / self.mean_square, sum(objectives), models, best, agreement)
+        return Trial(
+            squares.ravel() / self.mean_square, np.array(objectives), models, best, agreement
+        )
 
 
 def _outcomes(fit: Fit) -> Iterator[tuple[float, list[CPTensor]]]:

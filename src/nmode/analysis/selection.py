@@ -12,7 +12,6 @@ from nmode import checks
 from nmode.analysis.arguments import default_tol
 from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency, for_operand
-from nmode.analysis.matching import factor_match
 from nmode.analysis.observations import Observations, SparseObservations, observe, operand_of
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan
@@ -31,7 +30,7 @@ _STUDY_TOL, _STUDY_SWEEPS = 3e-3, 60
 # The models of the rows are fitted further, and the chosen one as far as `cp_als` would.
 _ROW_TOL, _FINAL_SWEEPS = 3e-4, 1000
 # A fit has found a better minimum, and not just converged further, below this share of the error.
-_BETTER_MINIMUM = 0.99
+_BETTER_MINIMUM = 1 - _STUDY_TOL
 # A minor component explains under this share of the data's squares, and of those left before it.
 _MINOR_OF_DATA, _MINOR_OF_REST = 1e-3, 0.5
 # A residual has structure if one more component explains this many times what it would of noise.
@@ -191,10 +190,10 @@ def _cross_validate(
     trials = [folds.trial(plan, progress) for plan in plans]
     while best := _least_within_error(trials, eps):
         pruned = folds.pruned(trials[best], plans[best - 1], progress)
-        if not pruned.objective < _BETTER_MINIMUM * trials[best - 1].objective:
+        better = pruned.objectives < _BETTER_MINIMUM * trials[best - 1].objectives
+        if not better.any():
             break
-        agreement = factor_match(pruned.model, trials[best - 1].model).score
-        trials[best - 1] = pruned._replace(agreement=agreement)
+        trials[best - 1] = trials[best - 1].merged(pruned, better)
     return trials, best
 
 
