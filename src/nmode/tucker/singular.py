@@ -98,6 +98,8 @@ def _affordable_products(operand: Operand, mode: int, width: int) -> float:
     if not has_spectrum(operand, mode):
         return math.inf
     direct = rows * operand.pass_cost + 25 * rows**3
+    if rows**2 > operand.room:  # spend time to save memory
+        direct *= 4
     step = 4 * width * operand.pass_cost + 40 * rows * width**2 + 100 * width**3 + 10**7
     return 0 if operand.streamed else direct / step
 

@@ -109,12 +109,12 @@ def _with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
 
 
 def hosvd_start(operand: Operand, ranks: Ranks) -> Fit:
-    """The sequentially truncated HOSVD, no more accurate than sweeps need it.
+    """What `hosvd` gives, so that HOOI can only improve on it.
 
     With holes, that of the zero-filled data leads to poor local minima, so it is built in stages.
     """
     if operand.streamed or not operand.missing:  # streamed data shows its holes in the first pass
-        fit = truncated(operand, ranks, _ACCURACY)
+        fit = truncated(operand, ranks)
         if not operand.missing:
             return sharpened(operand, fit)
     scarce = operand.missing > 0.92 * math.prod((*operand.batch, *operand.shape))

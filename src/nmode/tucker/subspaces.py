@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from nmode.algebra.arrays import conj
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.progress import Progress
 from nmode.tucker.bases import Bases, column_phases
-from nmode.tucker.fit import Fit, projected, with_fixed_signs
+from nmode.tucker.fit import Fit, lost_energy, projected, with_fixed_signs
 from nmode.tucker.probe import plan_probe, probed
-from nmode.tucker.ranks import Ranks, core_shape, lowered
+from nmode.tucker.ranks import Ranks, core_shape, lowered, slice_energies
 from nmode.tucker.singular import singular_vectors
 from nmode.tucker.sketch import sketched
 from nmode.tucker.sweeps import sweep
@@ -19,6 +21,11 @@ from nmode_backends import Array
 
 # The share by which an approximate step may add to the squared error.
 ACCURACY = 2e-4
+# The entries from which an approximate step saves enough time to give up digits for.
+_WORTH_APPROXIMATING = 2**19
+_MOST_MENDS = 2
+# A gain of this share of the squared error is not worth more passes over the data.
+_TRIFLE = 1e-3
 
 # Finds the basis of a mode of what is left of the operand.
 Truncation = Callable[[Operand, int], Array]
@@ -91,15 +98,30 @@ def truncated(
     if wider := sketched(operand, ranks):
         return recompressed(operand, wider, ranks)
     order = truncation_order(ranks, operand.shape)
+    accuracy = accuracy if math.prod(operand.shape) >= _WORTH_APPROXIMATING else 0.0
     truncate = reported(at_ranks(ranks, accuracy), progress)
     first = probed(operand, order[0], ranks[order[0]] or 0) if accuracy and order[1:] else None
     if first is None:
         return sequential_hosvd(operand, order, truncate)
-    _, bases = sequential_hosvd(DenseOperand.part_of(operand, first.core), order[1:], truncate)
-    bases[order[0]] = first.bases[order[0]]
+    fit = sequential_hosvd(DenseOperand.part_of(operand, first.core), order[1:], truncate)
+    fit.bases[order[0]] = first.bases[order[0]]
     del first  # its core is as large as the next pass's product
-    # Fitting the first basis again, to the others, removes what its sketch got wrong.
-    return sweep(partial(projected, operand), bases, order[:1], accuracy)
+    return _mended(operand, fit, order, accuracy)
+
+
+def _mended(operand: Operand, fit: Fit, order: list[int], accuracy: float) -> Fit:
+    """Fit the first basis again, to the others, which removes what its sketch got wrong.
+
+    If that finds much of a component, noise had hidden it from the others too, so they follow.
+    """
+    for modes in (order[:1], *[[*order[1:], order[0]]] * _MOST_MENDS):
+        before = lost_energy(operand, fit.core)
+        fit = sweep(partial(projected, operand), fit.bases, modes, accuracy)
+        lost = lost_energy(operand, fit.core)
+        weakest = slice_energies(operand.backend, fit.core, order[0], len(operand.batch))[:, -1]
+        if np.all(before - lost < np.maximum(0.1 * weakest, _TRIFLE * lost + 30 * operand.eps)):
+            break
+    return fit
 
 
 def recompressed(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
