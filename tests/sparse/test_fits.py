@@ -241,3 +241,42 @@ def test_the_default_start_mostly_finds_all_blocks():
         x = SparseTensor(np.stack(coords, axis=1).reshape(3, -1), np.ravel(values), (600,) * 3)
         found += nmode.cp_als(x, 10, tol=0, max_iter=15).info.error < 1e-3
     assert found >= 3
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda x: nmode.cp_als(x, 2, starts=3),
+        lambda x: nmode.cp_als(x, 2, init="svd"),
+        lambda x: nmode.hosvd(x, (2, None, 2)),
+        lambda x: nmode.hosvd(x, max_error=1e-3),
+        lambda x: nmode.hooi(x, max_error=1e-3),
+        lambda x: nmode.hooi(x, (13, 11, 12)),
+    ],
+)
+def test_a_tensor_spread_over_long_modes_gets_the_model_of_its_entries(on, fit, dtype):
+    rng = np.random.default_rng(0)
+    dense = blocks(rng, dtype=dtype)
+    cells = np.indices(dense.shape).reshape(3, -1)
+    spread = cells * [[300], [1], [400]] + [[7], [0], [0]]
+    ones = dense.ravel() != 0
+    model = fit(SparseTensor(on(spread[:, ones]), on(dense.ravel()[ones]), (5000, 11, 4000)))
+    assert model.shape == (5000, 11, 4000)
+    on.assert_close(model.entries(spread), dense.ravel(), rtol=2e-3)
+    assert float(nmode.norm(model)) == pytest.approx(np.linalg.norm(dense), rel=2e-3)
+    if isinstance(model, nmode.TuckerTensor):
+        assert model.ranks in [(2, 11, 2), (2, 2, 2), (13, 11, 12)]
+        factor = on.numpy(model.factors[0])
+        np.testing.assert_allclose(factor.conj().T @ factor, np.eye(model.ranks[0]), atol=1e-5)
+
+
+@pytest.mark.parametrize("fit", [nmode.cp_als, nmode.hosvd, nmode.hooi])
+def test_empty_slices_take_no_memory_but_their_factor_rows(fit):
+    rng, size = np.random.default_rng(0), 10**6
+    x = SparseTensor(rng.integers(size, size=(3, 100)), rng.random(100), (size,) * 3)
+    tracemalloc.start()
+    model = fit(x, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * sum(factor.nbytes for factor in model.factors)

@@ -86,6 +86,9 @@ def cp_als(
         intake = take_in(x, bar, mask, batch_dims)
         operand = intake.operand
         checks.dense_size((*operand.batch, starts, max(*operand.shape, rank), rank), "the factors")
+        if isinstance(init, str) and init != "random":  # that one is drawn as for dense data
+            intake = intake.compacted([rank] * len(operand.shape))
+            operand = intake.operand
         constraints = Constraints.checked(operand, nonnegative, ridge, fixed_modes)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
         default_tol, tracked = 1e-8 if operand.eps < 1e-10 else 1e-5, intake.tracked is not None

@@ -66,7 +66,7 @@ def _model(intake: Intake, fit: Fit, runs: Runs, items: np.ndarray, info: FitInf
         weights, *factors = (
             xp.reshape(a, (*batch_shape, *a.shape[1:])) for a in (weights, *factors)
         )
-    return CPTensor(weights, factors, info=info, **intake.labels._asdict())
+    return CPTensor(weights, intake.with_all_rows(factors), info=info, **intake.labels._asdict())
 
 
 def normalized(fit: Fit, rows: Sequence[Array]) -> tuple[Array, list[Array]]:

@@ -1,19 +1,20 @@
 """Turns whatever a user passes as data into an operand."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from nmode import checks
 from nmode.models.base import Model
+from nmode.models.coordinates import spread_rows
 from nmode.models.labels import Labels, aligned, split_labels
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode.operands.chunked import chunked_operand, is_chunked
 from nmode.operands.in_memory import in_memory_operand
-from nmode.operands.sparse import as_sparse, sparse_operand
+from nmode.operands.sparse import SparseOperand, as_sparse, sparse_operand
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of, common_backend
 
@@ -36,12 +37,28 @@ class Intake(NamedTuple):
     Attributes:
         batch_shape: The user's batch axes, which the operand holds as one.
         tracked: The user's array if the model must carry a gradient back to it, else None.
+        kept: For each mode that was `compacted`: its number, the indices kept, and its size.
     """
 
     operand: Operand
     batch_shape: tuple[int, ...]
     labels: Labels
     tracked: Array | None = None
+    kept: Sequence[tuple[int, Array, int]] = ()
+
+    def compacted(self, least: Sequence[int | None]) -> "Intake":
+        """The data without the empty slices of long sparse modes, whose factor rows are zero."""
+        if not isinstance(self.operand, SparseOperand) or self.operand.missing:
+            return self
+        (operand, kept), shape = self.operand.compacted(least), self.operand.shape
+        return self._replace(operand=operand, kept=[(n, kept[n], shape[n]) for n in kept])
+
+    def with_all_rows(self, factors: Sequence[Array]) -> list[Array]:
+        """The factors of `compacted` data as those of the user's."""
+        factors = list(factors)
+        for mode, rows, size in self.kept:
+            factors[mode] = spread_rows(self.operand.backend, factors[mode], rows, size)
+        return factors
 
 
 def take_in(

@@ -11,6 +11,7 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import adjoint, conj, real, working_dtype
 from nmode.algebra.norms import dot, squared_norm, wide_dtype
+from nmode.models.coordinates import numbered, rows_of
 from nmode.models.cp import CPTensor
 from nmode.models.sparse import SparseTensor, as_sparse
 from nmode.models.sparse_products import Pattern, SparseProducts
@@ -21,10 +22,12 @@ from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.pairs import ComponentPairs
 from nmode_backends import Array
 
-__all__ = ["as_sparse", "sparse_operand"]
+__all__ = ["SparseOperand", "as_sparse", "sparse_operand"]
 
 # A factor with more rows would take hundreds of gigabytes.
 MAX_MODE_SIZE = 2**31 - 1
+# Up to this size a mode costs little, however few of its slices hold entries.
+_SHORT_MODE = 2**10
 # Below this many eps, |x|^2 - 2<x, m> + |m|^2 has fewer than three digits.
 _MARGIN = 5e3
 # The residual of a tensor with at most this many cells may be formed.
@@ -51,6 +54,25 @@ class SparseOperand(Operand):
     def pass_cost(self) -> int:
         # A gathered number costs several of a matmul's multiplications.
         return 4 * len(self.shape) * int(self.values.shape[0])
+
+    def compacted(self, least: Sequence[int | None]) -> tuple["SparseOperand", dict[int, Array]]:
+        """The tensor without the empty slices of its long modes, and the indices that those keep.
+
+        Mode n keeps at least `least[n]` slices, or all of them for None.
+        """
+        xp, indices, shape, kept = self.xp, rows_of(self.pattern.coords), list(self.shape), {}
+        count = self.values.shape[0]
+        for mode, fewest in enumerate(least):
+            if fewest is not None and shape[mode] > max(2 * (count + fewest), _SHORT_MODE):
+                spare = xp.arange(fewest, dtype=indices[mode].dtype, device=self.device)
+                places, kept[mode] = numbered(
+                    self.backend, xp.concat([indices[mode], spare]), shape[mode]
+                )
+                indices[mode], shape[mode] = places[:count], kept[mode].shape[0]
+        if not kept:
+            return self, kept
+        pattern = Pattern(self.backend, xp.stack(indices), shape)
+        return SparseOperand(pattern, self.values, self.scale, self.energy), kept
 
     def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
         conjugates = [conj(self.xp, factor) for factor in factors]

@@ -14,6 +14,7 @@ from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import Intake
 from nmode.tucker.bases import Bases, column_phases
+from nmode.tucker.ranks import Ranks, lowered
 from nmode_backends import Array
 
 
@@ -91,10 +92,16 @@ def core_scale(operand: Operand) -> Array:
     return operand.xp.astype(operand.scale, operand.dtype)[(..., *[None] * len(operand.shape))]
 
 
+def compacted(intake: Intake, bounds: Ranks, target: float | None) -> tuple[Intake, Ranks]:
+    """The data without the empty slices that these ranks can spare, and the ranks for it."""
+    intake = intake.compacted(bounds if target is None else [bound and 1 for bound in bounds])
+    return intake, lowered(bounds, intake.operand.shape)
+
+
 def user_model(intake: Intake, fit: Fit, info: FitInfo) -> TuckerTensor:
     """The fit with the data's scale, batch axes and labels, and with its signs fixed."""
     core, bases = with_fixed_signs(intake.operand, fit, core_scale(intake.operand))
-    factors = [unstacked(intake, basis) for basis in bases]
+    factors = intake.with_all_rows([unstacked(intake, basis) for basis in bases])
     return TuckerTensor(unstacked(intake, core), factors, info=info, **intake.labels._asdict())
 
 

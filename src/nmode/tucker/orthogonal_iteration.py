@@ -13,7 +13,7 @@ from nmode.models.tucker import TuckerTensor
 from nmode.operands.intake import Intake, take_in, untraced, warn_of_unobserved
 from nmode.progress import Progress
 from nmode.tucker import starts
-from nmode.tucker.fit import Fit, noise_level, relative_errors, user_model
+from nmode.tucker.fit import Fit, compacted, noise_level, relative_errors, user_model
 from nmode.tucker.gradient import with_hooi_gradient
 from nmode.tucker.imputation import ImputingSweeps
 from nmode.tucker.ranks import Ranks, check_reached, checked_target
@@ -82,13 +82,15 @@ def hooi(
         default_tol, tracked = 1e-4 if operand.eps > 1e-10 else 5e-5, intake.tracked is not None
         stopping = Stopping.checked(tol, max_iter, default_tol, 4 * operand.eps, tracked)
         with operand.backend.fitting(operand.device):
-            run = _Run(intake, stopping, bar)
             given = starts.checked_model(init, intake)
             unit = None if given is None else starts.unit_model(operand, given)
             bounds = starts.checked_bounds(ranks, unit, operand.shape, target)
+            random = rng if given is None and init == "random" else None
+            if given is None and random is None:
+                intake, bounds = compacted(intake, bounds, target)
+            run = _Run(intake, stopping, bar)
             if given and unit and max_iter == 0 and target is None:
                 return run.unchanged(given, unit)
-            random = rng if given is None and init == "random" else None
             for start in run.starts(bounds, target, unit or random):
                 model = run.model_from(start, callback)
                 info = cast(FitInfo, model.info)

@@ -12,7 +12,7 @@ from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import take_in, untraced
 from nmode.progress import Progress
-from nmode.tucker.fit import Fit, relative_errors, user_model
+from nmode.tucker.fit import Fit, compacted, relative_errors, user_model
 from nmode.tucker.gradient import with_hosvd_gradient
 from nmode.tucker.ranks import Ranks, check_reached, checked_ranks, checked_target, trimmed_ranks
 from nmode.tucker.subspaces import (
@@ -63,9 +63,10 @@ def hosvd(
     """
     with Progress("hosvd", None, progress) as bar:
         intake = take_in(x, bar, batch_dims=batch_dims)
-        operand = intake.operand
-        target = checked_target(max_error, operand.eps)
-        bounds = kept = checked_ranks(ranks, operand.shape, target)
+        target = checked_target(max_error, intake.operand.eps)
+        bounds = checked_ranks(ranks, intake.operand.shape, target)
+        intake, bounds = compacted(intake, bounds, target)
+        operand, kept = intake.operand, bounds
         with operand.backend.fitting(operand.device):
             method = Hosvd(operand, bounds, sequential, intake.tracked is not None, bar)
             fit, errors = method.at(bounds) if target is None else method.within(target)
