@@ -33,7 +33,8 @@ class Solver(Protocol):
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         """Run sweeps; return the relative errors, and the values to stop on, (sweeps, items).
 
-        A value of NaN says that no improvement can be measured across that sweep.
+        A value of NaN says that no improvement can be measured across that sweep. The values
+        may begin with one from before the first sweep, so that a good start stops after one.
         """
 
     def state(self) -> State:
