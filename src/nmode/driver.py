@@ -5,7 +5,7 @@ tensor, along one leading axis. Each stops on its own, as it would if it were fi
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -52,29 +52,33 @@ class Stopping:
         tol: The relative improvement at which it has converged, or 0 for never.
         max_iter: The most sweeps.
         floor: An error that rounding keeps a fit from improving on.
-        drift: How much the squared error may have moved during the latter half of the sweeps.
+        drift: How much the squared error may have moved during the last third of the sweeps.
+        grace: A fit that converges within this many sweeps is not held to `drift`.
     """
 
     tol: float
     max_iter: int
     floor: float
     drift: float = np.inf
+    grace: int = 0
 
     @classmethod
-    def checked(
-        cls, tol: Any, max_iter: Any, default_tol: float, eps: float, tracked: bool = False
-    ) -> "Stopping":
-        """The rule for a user's arguments, and for a fit whose gradient is `tracked`.
+    def checked(cls, tol: Any, max_iter: Any, default_tol: float, eps: float) -> "Stopping":
+        """The rule for a user's arguments."""
+        tol = default_tol if tol is None else checks.non_negative(tol, "tol")
+        return cls(tol, checks.integer(max_iter, "max_iter", 0), 4 * eps)
 
-        A gradient needs the factors, of which a converged error has only half the digits, and
-        none on a plateau. As many sweeps again find the other half, or leave the plateau.
+    def for_gradient(self, tol: Any, init: Any) -> "Stopping":
+        """The rule for a fit that carries a gradient, with the user's `tol` and `init`.
+
+        A gradient needs the factors, which go on moving where the error improves slowly. The
+        slower a fit is, the more sweeps it has had, and so the longer its error is watched.
         """
-        max_iter = checks.integer(max_iter, "max_iter", 0)
-        if tracked and max_iter == 0:
+        if self.max_iter == 0:
             raise ValueError("a fit with max_iter=0 has no gradient; pass x.detach()")
         if tol is not None:
-            return cls(checks.non_negative(tol, "tol"), max_iter, 4 * eps)
-        return cls(default_tol, max_iter, 4 * eps, max(4 * eps, _DRIFT) if tracked else np.inf)
+            return self
+        return replace(self, drift=max(self.floor, _DRIFT), grace=0 if isinstance(init, str) else 2)
 
 
 class Record:
@@ -111,14 +115,11 @@ class Record:
         """The last error of each item, which must have had a sweep."""
         return self._errors[self.sweeps - 1, np.arange(len(self.sweeps))]
 
-    def drift(self, items: np.ndarray, first: np.ndarray) -> np.ndarray:
-        """How far the squared errors moved in the latter half of the sweeps after `first`.
-
-        It is zero for two sweeps: a start that converges within them was at the solution.
-        """
-        last, count = self.sweeps[items] - 1, self.sweeps[items] - first[items]
-        now, then = self._errors[last, items], self._errors[last - count // 2, items]
-        return np.where(count > 2, np.abs(then**2 - now**2), 0)
+    def drift(self, items: np.ndarray, sweeps: np.ndarray) -> np.ndarray:
+        """How far the squared errors moved in the final third of the last `sweeps` sweeps."""
+        last = self.sweeps[items] - 1
+        now, then = self._errors[last, items], self._errors[last - (sweeps + 1) // 3, items]
+        return np.where(sweeps > 1, np.abs(then**2 - now**2), np.inf)
 
     def info(
         self, errors: np.ndarray, items: np.ndarray, rounding: float = 0.0, **fields: Any
@@ -164,9 +165,10 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
         record.add(items, errors[:, running])
         recent = np.concatenate([recent, values])[-solver.patience - 1 :]
         converged = _has_converged(recent, stopping)[running]
-        record.converged[items] = converged
         if stopping.drift < np.inf:
-            converged &= record.drift(items, first) <= stopping.drift
+            done = record.sweeps[items] - first[items]
+            converged &= (done <= stopping.grace) | (record.drift(items, done) <= stopping.drift)
+        record.converged[items] = converged
         finished = converged | (left == sweeps)
         observers.progress.update(sweeps, f"error {errors[-1].min():.3e}")
         if observers.callback or finished.any():
@@ -222,9 +224,14 @@ def warn_if_unfinished(name: str, info: FitInfo, stopping: Stopping, record: Rec
         which = (
             f" for {unfinished} of {np.size(info.converged)} tensors" if np.ndim(info.error) else ""
         )
+        goal = (
+            "the factors settled, so its gradient may be inexact; raise max_iter"
+            if stopping.drift < np.inf
+            else f"the improvement fell to tol={stopping.tol:g}; raise max_iter or tol"
+        )
         warn(
-            f"{name} reached max_iter={stopping.max_iter}{which} before the improvement fell to "
-            f"tol={stopping.tol:g}; raise max_iter or tol, or pass this model as init to go on",
+            f"{name} reached max_iter={stopping.max_iter}{which} before {goal}, "
+            "or pass this model as init to go on",
             ConvergenceWarning,
         )
 

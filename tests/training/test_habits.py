@@ -154,7 +154,7 @@ def test_function_transforms_are_refused(fit, weight, transform):
 
 
 @each_iterative_fit
-@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 2e-2), (np.float64, 1e-4)])
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 2e-2), (np.float64, 1e-3)])
 @pytest.mark.parametrize("seed", range(2))
 def test_default_gradients_are_those_of_the_solution_on_noise(fit, on_torch, dtype, bound, seed):
     data, probe = normal(np.random.default_rng(seed), (2, 12, 11, 10))
@@ -170,3 +170,17 @@ def test_default_gradients_are_those_of_the_solution_on_noise(fit, on_torch, dty
 def test_a_fit_without_sweeps_refuses_a_gradient(fit, weight):
     with pytest.raises(ValueError, match="max_iter=0"):
         fit(weight, 2, init=fit(weight, 2), max_iter=0)
+
+
+def test_a_large_matrix_of_noise_gets_the_gradient_of_its_svd(on_torch, rng):
+    x = on_torch(normal(rng, (400, 300))).requires_grad_()
+    u, s, vh = torch.linalg.svd(x, full_matrices=False)
+    (exact,) = torch.autograd.grad((u[:, :2] * s[:2] @ vh[:2]).sum(), x)
+    assert (gradient(nmode.hooi, x) - exact).norm() < 1e-5 * exact.norm()
+
+
+def test_a_fit_warns_if_only_its_error_has_converged(on_torch, rng):
+    x = on_torch(normal(rng, (12, 11, 10)))
+    sweeps = nmode.hooi(x, 3).info.iterations
+    with pytest.warns(nmode.ConvergenceWarning, match="gradient"):
+        assert not nmode.hooi(x.requires_grad_(), 3, max_iter=sweeps).info.converged

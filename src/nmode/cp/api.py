@@ -91,8 +91,10 @@ def cp_als(
             operand = intake.operand
         constraints = Constraints.checked(operand, nonnegative, ridge, fixed_modes)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
-        default_tol, tracked = 1e-8 if operand.eps < 1e-10 else 1e-5, intake.tracked is not None
-        stopping = Stopping.checked(tol, max_iter, default_tol, operand.eps, tracked)
+        default_tol = 1e-8 if operand.eps < 1e-10 else 1e-5
+        stopping = Stopping.checked(tol, max_iter, default_tol, operand.eps)
+        if intake.tracked is not None:
+            stopping = stopping.for_gradient(tol, init)
         plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints)
         with operand.backend.fitting(operand.device):
             fit = Fit(operand, plan, bar)

@@ -79,8 +79,10 @@ def hooi(
         intake = take_in(x, bar, mask, batch_dims)
         operand = intake.operand
         target = checked_target(max_error, operand.eps)
-        default_tol, tracked = 1e-4 if operand.eps > 1e-10 else 5e-5, intake.tracked is not None
-        stopping = Stopping.checked(tol, max_iter, default_tol, 4 * operand.eps, tracked)
+        default_tol = 1e-4 if operand.eps > 1e-10 else 5e-5
+        stopping = Stopping.checked(tol, max_iter, default_tol, 4 * operand.eps)
+        if intake.tracked is not None:
+            stopping = stopping.for_gradient(tol, init)
         with operand.backend.fitting(operand.device):
             given = starts.checked_model(init, intake)
             unit = None if given is None else starts.unit_model(operand, given)
@@ -131,6 +133,9 @@ class _Run:
             found = starts.trimmed(operand, *self._within(bounds, target), target)
         if isinstance(init, np.random.Generator):
             yield starts.random_start(operand, found.ranks if found else bounds, init)
+        if self.intake.tracked is not None and len(operand.shape) == 2 and not operand.missing:
+            # A gradient needs the exact SVD, which sweeps approach only as fast as the gaps allow.
+            found = found or Hosvd(operand, bounds, exact=True).at(bounds)[0]
         yield found or starts.hosvd_start(operand, bounds)
 
     def _within(self, bounds: Ranks, target: float) -> Measured:
