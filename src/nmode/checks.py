@@ -19,11 +19,12 @@ class OutOfRangeError(ValueError, IndexError):
 
 
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
-    """Return `value` as an int. Booleans and floats are refused."""
-    if type(value) is not int and (
-        isinstance(value, bool) or not isinstance(value, numbers.Integral)
-    ):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+    """Return an integer, or an array without axes that holds one, as an int."""
+    if type(value) is not int:
+        if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
     if minimum is not None and value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return int(value)

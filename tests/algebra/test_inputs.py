@@ -183,3 +183,16 @@ X, LONG = np.ones((2, 3, 4)), np.ones((10**4, 1))
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_positions_may_be_what_argmax_returns(on_native):
+    x = on_native(np.arange(24.0).reshape(2, 3, 4))
+    row = x[0, :, 0].argmax()
+    assert nmode.fiber(x, 0, (row, 1)).tolist() == [9, 21]
+    with pytest.raises(TypeError, match="index"):
+        nmode.fiber(x, 0, (row > 0, 1))
+
+
+def test_a_field_of_records_moves_to_any_backend(on):
+    records = np.array([(1.5, 1), (2.5, 2)], dtype=[("value", "f8"), ("flag", "i1")])
+    assert on.numpy(nmode.asarray(records["value"], on.backend)).tolist() == [1.5, 2.5]

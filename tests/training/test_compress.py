@@ -213,3 +213,11 @@ def test_broken_weights_are_named():
     network[5].weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="layer '5' has NaN"):
         compress(network, ratio=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"), [({"ranks": 3}, "ranks"), ({"ratio": 2, "skip": [nn.ReLU()]}, "skip")]
+)
+def test_arguments_of_the_wrong_kind_are_named(options, name):
+    with pytest.raises(TypeError, match=name):
+        compress(nn.Linear(20, 20), **options)

@@ -221,3 +221,7 @@ class Doubled(nn.Conv2d):
 def test_bad_arguments_are_named(call, problem, message):
     with pytest.raises(problem, match=message):
         call()
+
+
+def test_ranks_may_be_an_array():
+    assert TuckerConv(8, 8, 3, np.array([2, 3])).ranks == (2, 3)

@@ -10,7 +10,7 @@ from typing import Any
 from nmode import checks
 from nmode.algebra.arguments import as_numbers
 from nmode.algebra.products import row_khatri_rao
-from nmode_backends import Array, Backend
+from nmode_backends import Array
 
 Product = Callable[[Array, Array], Array]
 
@@ -60,17 +60,15 @@ def kronecker(arrays: Sequence[Array]) -> Array:
         merged: list[int] = []
         for a, b in zip_longest(reversed(x.shape), reversed(product.shape), fillvalue=1):
             slow, fast, merged = [a, 1, *slow], [b, 1, *fast], [a * b, *merged]
-        left = xp.reshape(backend.contiguous(x), tuple(slow))
-        right = xp.reshape(backend.contiguous(product), tuple(fast[:-1]))
-        if math.prod(merged) > _LARGE and min(math.prod(slow[:-2]), math.prod(fast[:-2])) > 8:
-            # Spelling out the last pair of axes gives the innermost loop whole rows.
-            left, right = (_filled(backend, part, (slow[-2], fast[-2])) for part in (left, right))
+        left, right = xp.reshape(x, tuple(slow)), xp.reshape(product, tuple(fast[:-1]))
+        if math.prod(merged) > _LARGE:
+            if min(math.prod(slow[:-2]), math.prod(fast[:-2])) > 8:
+                # Spelling out the last pair of axes gives the innermost loop whole rows.
+                left = xp.broadcast_to(left, (*slow[:-1], fast[-2]))
+                right = xp.broadcast_to(right, (*fast[:-3], slow[-2], fast[-2]))
+            left, right = backend.contiguous(left), backend.contiguous(right)
         product = xp.reshape(times(left, right), tuple(merged))
     return product
-
-
-def _filled(backend: Backend, x: Array, last: tuple[int, int]) -> Array:
-    return backend.contiguous(backend.xp.broadcast_to(x, (*x.shape[:-2], *last)))
 
 
 def khatri_rao(matrices: Sequence[Array]) -> Array:

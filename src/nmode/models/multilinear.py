@@ -116,7 +116,7 @@ class MultilinearModel(Model):
         """Return the rows that new slices along `mode` get in that mode's factor.
 
         They are fitted by least squares with the rest of the model fixed, so the training data
-        gives back `factors[mode]`.
+        of a converged `cp_als` or `hooi` gives back `factors[mode]`.
 
         Args:
             x_new: A tensor of the model's shape, but for any size in `mode`.

@@ -28,7 +28,7 @@ _TOL = 1e-3
 
 def checked_ranks(ranks: Any, shape: tuple[int, ...]) -> Ranks:
     """The two channel ranks, lowered to what a group's weight of this shape allows."""
-    given = list(ranks) if isinstance(ranks, list | tuple) else [ranks, ranks]
+    given = checks.one_or_more(ranks) * (1 if np.iterable(ranks) else 2)
     values = [None if rank is None else checks.integer(rank, "ranks", 1) for rank in given]
     whole = (rank is None or rank >= size for rank, size in zip(values[2:], shape[2:], strict=True))
     if len(values) != 2 and not (len(values) == len(shape) and all(whole)):

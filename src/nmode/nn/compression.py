@@ -56,6 +56,8 @@ def compress(
     given = [name for name, goal in goals.items() if goal is not None]
     if len(given) != 1:
         raise ValueError(f"give one of max_error, ratio and ranks, got {given or 'none'}")
+    if not isinstance(ranks, Mapping | None):
+        raise TypeError(f"ranks must map the names of layers to their ranks, got {ranks!r}")
     dense = _dense_layers(network)
     notes = _reasons_to_keep(network, dense, skip)
     weights = {
@@ -135,7 +137,9 @@ def _reasons_to_keep(
     """For the layers that must stay as they are, why."""
     skipped: set[nn.Module] = set()
     named = list(network.named_modules(remove_duplicate=False))
-    for pattern in [skip] if isinstance(skip, str) else skip:
+    for pattern in [skip] if isinstance(skip, str) else checks.one_or_more(skip):
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must hold names of modules, got a {type(pattern).__name__}")
         matches = [module for name, module in named if fnmatchcase(name, pattern)]
         if not matches:
             raise ValueError(f"skip names {pattern!r}, which is not in network.named_modules()")
@@ -161,8 +165,6 @@ def _reasons_to_keep(
 def _fit_ranks(
     weights: Mapping[str, torch.Tensor], ranks: Mapping[str, Any], notes: Mapping[str, str]
 ) -> dict[str, Fit]:
-    if not isinstance(ranks, Mapping):
-        raise TypeError(f"ranks must map the names of layers to their ranks, got {ranks!r}")
     if unknown := [name for name in ranks if name not in weights and name not in notes]:
         raise ValueError(f"ranks names {unknown}, which are not linear layers or convolutions")
     return {
