@@ -139,9 +139,10 @@ class GaussNewton:
             parts = (_System(*(part[half, ...] for part in system)) for half in halves)
             return xp.concat([self._solve_directly(part) for part in parts])
         # Axes: n, a, b of an equation, then m, c, d of an unknown.
-        mixed = xp.moveaxis(inverses, -3, -2)[..., None, None, :, :, :]
-        scaled = xp.moveaxis(couplings, -3, -1)[..., None] * mixed
-        matrix = scaled[..., None] * xp.moveaxis(grams, -3, -2)[..., None, :, None, :, None, :]
+        columns = xp.moveaxis(inverses, -3, -2)[..., None, :, :, :, None]
+        pairs = columns * xp.moveaxis(grams, -3, -2)[..., :, None, :, None, :]
+        pairs = xp.reshape(pairs, (*pairs.shape[:-2], -1))
+        matrix = xp.moveaxis(couplings, -3, -1)[..., None] * pairs[..., None, :, :, :, :]
         matrix = xp.reshape(matrix, (*right.shape[:-3], size, size))
         identity = xp.eye(size, dtype=matrix.dtype, device=matrix.device)
         solution = self.backend.solve(matrix + identity, xp.reshape(right, (*matrix.shape[:-1], 1)))
