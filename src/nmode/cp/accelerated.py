@@ -23,6 +23,7 @@ _FIRST_DAMPING = 1e-3
 _RESTRAINT = 0.3
 # Momentum near 1 can creep on without ever failing, so it also restarts this often.
 _LONGEST_STREAK = 40
+_FAST = 0.25  # a gain below this share of the last one shows fast convergence
 
 
 class AcceleratedALS(ALS):
@@ -64,12 +65,17 @@ class AcceleratedALS(ALS):
         if newton:
             damping = where(better, self.damping / 3, self.damping * 10)
             self.damping = xp.minimum(xp.maximum(damping, newton.least), newton.most)
-        self.streak = where(better, (self.streak + 1) % _LONGEST_STREAK, self.streak * 0)
+        gain = xp.astype(before - where(better, after, before), self.streak.dtype)
+        # Momentum only spoils steps whose gains are already falling fast.
+        slow = better & (gain >= _FAST * self.gain) if newton else better
+        self.gain, self.streak = (
+            gain,
+            where(slow, (self.streak + 1) % _LONGEST_STREAK, self.streak * 0),
+        )
         self.previous = self.factors
         self.factors = [where(kept, *pair) for pair in zip(trial, self.factors, strict=True)]
         self.squared_error = where(kept, trial_error, self.squared_error)
         objective = where(kept, after, before)
-        self.gain = xp.astype(before - where(better, after, before), self.streak.dtype)
         # A bold step that overshot is no sign of convergence, and NaN tells the driver so.
         overshot = (bold | xp.isnan(after)) & ~(after <= before * (1 + (self.tol or 0)))
         return where(overshot, objective * xp.nan, objective)
