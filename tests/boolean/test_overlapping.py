@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import nmode
+from nmode.boolean import intake
 from tests.boolean.definitions import checked, cost, dense
 
 
@@ -12,6 +13,15 @@ def test_recovers_overlapping_components(on_native, storage, rng, shape):
     model = nmode.boolean_cp(on_native(x), 4)
     np.testing.assert_array_equal(checked(on_native, model, x), clean)
     assert model.info.mismatches < nmode.saboteur(x, 4).info.mismatches / 1.5
+
+
+def test_the_model_does_not_depend_on_the_storage(on_native, rng, monkeypatch):
+    x = rng.random((17, 9, 12)) < 0.5
+    expected = nmode.boolean_cp(x, 5).to_dense()
+    monkeypatch.setattr(intake, "_is_dense", lambda shape, ones: False)
+    np.testing.assert_array_equal(
+        checked(on_native, nmode.boolean_cp(on_native(x), 5), x), expected
+    )
 
 
 def test_no_single_flip_helps(rng):

@@ -122,6 +122,8 @@ def test_a_bad_line_is_named_by_its_number(read, parser, bad, row):
         ("1,1,1\n2,2,#DIV/0!\n", "line 2 .'2,2,#DIV/0!'."),
         ("# i, j, k, value\n1,1,2,\n2,2,1,\n", "line 2 .*last cell is empty"),
         ('"1";"1";"2";""\n', "line 1 .*last cell is empty"),
+        ("1,1,1\n#REF!,2,2\n", "line 2 "),
+        ("1,1,#N/A\n2,2,#N/A\n", "line 1 "),
         ("1;1;1,5\n2;2;2,5\n", "line 1 .*decimal point"),
         ('1,1,"1,5"\n2,2,"2,5"\n', "line 1 .*decimal point"),
         ("tensor\n2\n1 2\n1,5\n2,5\n", "line 4 .*decimal point"),

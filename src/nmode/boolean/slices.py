@@ -57,7 +57,7 @@ class Slices(ABC):
 
     @abstractmethod
     def coordinates(self) -> list[Array]:
-        """For each mode, the indices of the ones."""
+        """For each mode, the indices of the ones, in C order whatever the storage."""
 
     def beside(self, values: np.ndarray, dtype: DType = None) -> Array:
         """A host array on the device of the data."""

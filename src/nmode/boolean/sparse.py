@@ -35,7 +35,8 @@ class SparseSlices(Slices):
         return _GATHER_COST * (int(self._coords[0].shape[0]) + sum(self.shape))
 
     def coordinates(self) -> list[Array]:
-        return self._coords
+        _, order = self.backend.sparse.sort(*cell_keys(self.backend, self._coords, self.shape))
+        return [self.xp.take(index, order) for index in self._coords]
 
     def counts(self, others: Sequence[Array], mode: int) -> Array:
         xp, coords = self.xp, self._coords
@@ -59,7 +60,7 @@ class SparseSlices(Slices):
 
     def best_rows(self, chosen: np.ndarray, weight: float) -> "SparseSlices":
         backend, shape = self.backend, (len(chosen), *self.shape[2:])
-        slices, index, *rest = self.take(chosen).coordinates()
+        slices, index, *rest = self.take(chosen)._coords
         if not slices.shape[0]:
             return SparseSlices(backend, [slices, *rest], shape)
         rows, _ = numbered(backend, *cell_keys(backend, [slices, index], self.shape[:2]))

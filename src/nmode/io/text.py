@@ -18,8 +18,13 @@ from nmode.io.parsers import Rows, parse
 _BLOCK = 2**22
 _LINE = re.compile(r"\S.*")
 _NUMBERS = re.compile(r'^[ \t"]*\d[^#%/\n]*', re.MULTILINE)
-# A Matrix Market banner is no comment: the sizes below it would pass for an entry.
-_COMMENTS = {"#": r"#.*", "/": r"//.*", "%": r"%(?<!\S%)(?!%MatrixMarket).*"}
+_COMMENTS = {
+    # A spreadsheet's error is no comment: its row would be lost.
+    "#": r"#(?!N/A\b|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!).*",
+    "/": r"//.*",
+    # Nor is a Matrix Market banner: the sizes below it would pass for an entry.
+    "%": r"%(?<!\S%)(?!%MatrixMarket).*",
+}
 _SEPARATOR = re.compile(r"[\d.](?:[ \t]*([,;])[ \t,;]*|[ \t]+)[-+.\d]")
 
 
