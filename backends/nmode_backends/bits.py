@@ -3,9 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cache
 
 from nmode_backends.base import Array, Backend, Device, DType
+from nmode_backends.jit import has_numba
 
 # float32 holds every integer up to this, so products of zeros and ones count exactly in it.
 _EXACT_IN_FLOAT32 = 2**24
@@ -55,18 +55,11 @@ class BinaryMatrix(ABC):
 
 def binary_matrix(backend: Backend, x: Array, row_axes: int) -> BinaryMatrix:
     """Hold `x` as bits where a compiled loop can count them, and else as bytes."""
-    if backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM and (packed := _packed_matrix()):
-        return packed(backend, x, row_axes)
-    return ByteMatrix(backend, x, row_axes)
-
-
-@cache
-def _packed_matrix() -> type[BinaryMatrix] | None:
-    try:
+    if backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM and has_numba():
         from nmode_backends.numba_bits import PackedMatrix
-    except ImportError:  # Numba is not installed, or does not support this NumPy
-        return None
-    return PackedMatrix
+
+        return PackedMatrix(backend, x, row_axes)
+    return ByteMatrix(backend, x, row_axes)
 
 
 class ByteMatrix(BinaryMatrix):

@@ -12,12 +12,11 @@ from numba.extending import intrinsic
 
 from nmode_backends.base import Array, Backend
 from nmode_backends.bits import BinaryMatrix, counting_type
+from nmode_backends.jit import compiled
 
 # The rows whose sums stay in the fastest cache.
 _ROWS = 512
 _LOWEST_BITS = np.uint64(0x0101010101010101)
-
-_compiled = numba.njit(nogil=True, cache=True)
 
 
 class PackedMatrix(BinaryMatrix):
@@ -75,7 +74,7 @@ def _popcount(typing: Any, word: Any) -> Any:
     return numba.int64(numba.uint64), lambda context, builder, signature, args: builder.ctpop(*args)
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _pack_middle_axis(cells: Any, words: Any) -> None:
     whole = cells.shape[1] // 8 * 8
     for i in range(cells.shape[0]):
@@ -91,7 +90,7 @@ def _pack_middle_axis(cells: Any, words: Any) -> None:
                 words[i, j // 64, n] |= np.uint64(cells[i, j, n]) << np.uint64(j % 64)
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _overlaps(words: Any, start: int, pattern: Any, sums: Any) -> None:
     """Set `sums` to the ones that the rows from `start` on share with `pattern`."""
     first, whole = np.uint64(start), len(words) // 4 * 4  # unsigned indices need no sign test
@@ -112,7 +111,7 @@ def _overlaps(words: Any, start: int, pattern: Any, sums: Any) -> None:
             sums[i] += _popcount(words[w, first + i] & a)
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _row_overlaps(words: Any, patterns: Any, counts: Any) -> None:
     for start in range(0, words.shape[1], _ROWS):
         sums = np.empty(min(_ROWS, words.shape[1] - start), np.int64)
@@ -123,7 +122,7 @@ def _row_overlaps(words: Any, patterns: Any, counts: Any) -> None:
                 target[i] = sums[i]
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _column_overlaps(words: Any, patterns: Any, counts: Any) -> None:
     """Each byte of `lanes` counts one column, for up to 255 rows at a time."""
     taken = np.empty(255, np.uint64)
@@ -142,7 +141,7 @@ def _column_overlaps(words: Any, patterns: Any, counts: Any) -> None:
                         counts[r, 64 * w + 8 * byte + bit] += np.uint8(lanes >> np.uint64(8 * byte))
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@compiled
 def _neighbours(words: Any, index: Any, least: Any, totals: Any) -> None:
     size = index.shape[1]
     taken, sums = np.empty((len(words), size), np.uint64), np.empty(size, np.int64)

@@ -4,7 +4,7 @@ Numba compiles it once for each type and order, and keeps the code on disk.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from nmode_backends.jit import compiled
 from nmode_backends.numba_lanes import LANES, load, plus, prefetch, spread, store, times
 
 # Rows of matrices with more bytes than this are asked for some entries before they are needed.
@@ -71,14 +72,7 @@ def _readable(array: np.ndarray, dtype: Any) -> np.ndarray:
     return view
 
 
-def _compiled(function: Callable[..., None]) -> Any:
-    try:
-        return numba.njit(nogil=True, cache=True)(function)
-    except RuntimeError:  # Numba may write nowhere, as in a read-only container
-        return numba.njit(nogil=True)(function)
-
-
-@_compiled
+@compiled
 def _sum_runs(offsets: Any, values: Any, columns: Any, matrices: Any, far: bool, sums: Any) -> None:
     # Positions are unsigned, which spares each access the test for a negative index.
     last = np.uint64(len(columns[0]) - 1)

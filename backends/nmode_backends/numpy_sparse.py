@@ -1,11 +1,10 @@
 """Contractions of sparse data on NumPy."""
 
-from collections.abc import Callable
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
+from nmode_backends.jit import has_numba
 from nmode_backends.sparse import Array, Arrays, WritableSparseKernels
 
 # With fewer gathered numbers than this, a whole fit takes less time than importing Numba.
@@ -15,23 +14,12 @@ _BLOCK = 2**16
 _CACHE_LINE = 64
 
 
-@cache
-def _compiled_sum_runs() -> Callable[..., Array] | None:
-    try:
-        import numba
-
-        from nmode_backends.numba_sparse import sum_runs
-    except ImportError:  # Numba is not installed, or does not support this NumPy
-        return None
-    return None if numba.config.DISABLE_JIT else sum_runs
-
-
 class NumpySparseKernels(WritableSparseKernels):
     """Numba's loop where Numba is installed, and blocks of gathered rows where not."""
 
     def longest_run(self, offsets: Array) -> int:
         # The compiled loop holds no temporary, so its runs need not fit the cache.
-        return 2**16 if offsets[-1] >= _COMPILED_FROM and _compiled_sum_runs() else 2**11
+        return 2**16 if offsets[-1] >= _COMPILED_FROM and has_numba() else 2**11
 
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         bits = len(keys).bit_length()
@@ -68,8 +56,10 @@ class NumpySparseKernels(WritableSparseKernels):
     ) -> Array:
         width, dtype = matrices[0].shape[1], matrices[0].dtype
         large = offsets[-1] * width * len(matrices) >= _COMPILED_FROM
-        if large and dtype in (np.float32, np.float64) and (compiled := _compiled_sum_runs()):
-            return compiled(offsets, values, columns, matrices)
+        if large and dtype in (np.float32, np.float64) and has_numba():
+            from nmode_backends.numba_sparse import sum_runs
+
+            return sum_runs(offsets, values, columns, matrices)
 
         sums = np.zeros((len(offsets) - 1, width), dtype)
         runs = np.flatnonzero(np.diff(offsets))  # reduceat cannot sum an empty run

@@ -79,7 +79,7 @@ def cp_rows_without_numba(bench):
 
     cases = {name: CP_CASES[name] for name in ("order 3, 1e5", "order 5, 1e5")}
     for case, x, ours in tensors(bench, "sparse cp_als without Numba", cases):
-        with mock.patch.object(numpy_sparse, "_compiled_sum_runs", return_value=None):
+        with mock.patch.object(numpy_sparse, "has_numba", return_value=False):
             timing = timed_fit(bench, partial(nmode.cp_als, ours, RANK, tol=0, max_iter=SWEEPS))
         peer = partial(pyttb.cp_als, to_pyttb(x), RANK, stoptol=0, maxiters=SWEEPS, printitn=0)
         seconds, (_, _, output) = bench.once(peer)

@@ -44,7 +44,7 @@ def test_contraction_matches_its_definition(on, count, sizes, width, dtype):
 @pytest.mark.parametrize("compiled", [True, False])
 def test_long_rows_with_and_without_numba(on_native, rng, monkeypatch, compiled, width, dtype):
     if not compiled:
-        monkeypatch.setattr(numpy_sparse, "_compiled_sum_runs", lambda: None)
+        monkeypatch.setattr(numpy_sparse, "has_numba", lambda: False)
     problem, expected = skewed_problem(rng, 20_000, (50, 7), width, dtype)
     on_native.assert_close(contract(on_native, *problem), expected, rtol=300 * np.finfo(dtype).eps)
 
@@ -85,14 +85,21 @@ def test_threads_and_prefetching_change_no_bit(rng, monkeypatch):
             np.testing.assert_array_equal(result, alone)
 
 
-def test_numpy_alone_is_enough():
-    code = """
-import sys
-sys.modules.update(numba=None, llvmlite=None, scipy=None)
-import numpy as np
-from nmode_backends import get_backend
-sums = get_backend("numpy").sparse.segment_sum(np.arange(10**5) % 2, np.ones(10**5), 2)
-assert sums.tolist() == [50000, 50000]
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "sys.modules.update(numba=None, llvmlite=None, scipy=None)",
+        "os.environ['NUMBA_DISABLE_JIT'] = '1'",
+    ],
+)
+def test_large_input_where_numba_cannot_run(setup):
+    code = f"""
+import os, sys
+{setup}
+import numpy as np, nmode
+x = nmode.SparseTensor(np.indices((2, 50000)).reshape(2, -1), np.ones(10**5), (2, 50000))
+assert nmode.mttkrp(x, [np.ones((2, 1)), np.ones((50000, 1))], 0).tolist() == [[50000]] * 2
+assert nmode.saboteur(np.ones((128, 128, 128), bool), 1).info.mismatches == 0
 """
     subprocess.run([sys.executable, "-c", f"import sys; sys.path = {sys.path}{code}"], check=True)
 
