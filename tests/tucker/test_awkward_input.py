@@ -197,3 +197,10 @@ def test_fits_in_two_threads(on, x):
     with ThreadPoolExecutor(2) as pool:
         models = pool.map(lambda data: nmode.hooi(data, 2, init="random"), [x, on(x)] * 4)
     assert all(model.info.error < 1e-13 for model in models)
+
+
+@every_fit
+def test_a_device_without_64_bit_types(rng, fit):
+    strict = pytest.importorskip("array_api_strict")
+    x = low_rank(rng, (8, 7, 6), 2, dtype=np.float32)
+    assert fit(strict.asarray(x, device=strict.Device("no_x64")), 2).info.error < 1e-5

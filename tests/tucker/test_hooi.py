@@ -22,6 +22,13 @@ def test_the_error_never_rises_and_the_fit_stops_at_tol(on, noise):
     assert 0 <= gains[-1] <= 1e-6
 
 
+def test_the_default_tol_seldom_stops_on_a_plateau(rng):
+    x = normal(rng, (100, 12, 10, 9))
+    errors = nmode.hooi(x, 3, batch_dims=1).info.error
+    best = nmode.hooi(x, 3, batch_dims=1, tol=0, max_iter=150).info.error
+    assert np.quantile(errors / best, 0.8) < 1 + 6e-5
+
+
 def test_max_iter_gives_a_model_and_a_warning(noise):
     with pytest.warns(nmode.ConvergenceWarning, match="max_iter=2"):
         info = nmode.hooi(noise, 3, init="random", max_iter=2).info
@@ -133,6 +140,13 @@ def test_real_holes_converge_with_default_settings(data_dir):
     model = nmode.hooi(x, 4)
     assert model.info.converged
     assert model.info.error < 1.01 * nmode.hooi(x, init=model, tol=0, max_iter=100).info.error
+
+
+def test_smooth_data_with_holes_is_completed_as_well_as_its_ranks_allow(rng):
+    i, j, k = np.indices((30, 25, 20)) / 20
+    x = np.exp(-((i - j) ** 2) - (j - k) ** 2)
+    model = nmode.hooi(x, 6, mask=rng.random(x.shape) > 0.4)
+    assert relative_error(x, model.to_dense()) < 3 * nmode.hosvd(x, 6).info.error
 
 
 def test_a_missing_block_is_not_fitted_as_zeros(rng):

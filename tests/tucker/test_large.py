@@ -27,20 +27,20 @@ def best_error(x, rank):
     ids=["gap", "decay", "flat"],
 )
 def test_iteration_comes_close_to_the_svd(on, rng, dtype, noise, decay):
-    x = tucker_tensor(rng, (400, 420), (6, 6) if noise else (60, 60), noise, dtype, decay)
+    x = tucker_tensor(rng, (720, 740), (6, 6) if noise else (60, 60), noise, dtype, decay)
     assert checked_error(on, nmode.hosvd(on(x), (6, None)), x) < 1.0005 * best_error(x, 6)
 
 
 @pytest.mark.parametrize(("true_rank", "decay"), [(1, 1), (5, 1e-1)])
 def test_iteration_reaches_rounding_on_exact_data(on, rng, true_rank, decay):
-    x = tucker_tensor(rng, (400, 420), (true_rank, true_rank), decay=decay)
+    x = tucker_tensor(rng, (720, 740), (true_rank, true_rank), decay=decay)
     assert checked_error(on, nmode.hooi(on(x), 5), x) < 2e-14
 
 
-@pytest.mark.parametrize("shape", [(900, 20, 22), (20, 900, 22)])
+@pytest.mark.parametrize("shape", [(1200, 20, 22), (20, 1200, 22)])
 def test_iteration_on_the_short_side_of_a_long_mode(on, rng, shape):
     x = tucker_tensor(rng, shape, (20, 20, 20), 0.01, np.complex128, decay=0.7)
-    mode = shape.index(900)
+    mode = shape.index(1200)
     ranks = [5 if n == mode else None for n in range(3)]
     best = best_error(unfolded(x, mode), 5)
     for model in (nmode.hosvd(on(x), ranks), nmode.hooi(on(x), ranks, init="random")):
@@ -48,7 +48,7 @@ def test_iteration_on_the_short_side_of_a_long_mode(on, rng, shape):
 
 
 def test_items_of_a_batch_iterate_as_they_would_alone(on_native, rng):
-    x = np.stack([tucker_tensor(rng, (500, 520), (40, 40), decay=d) for d in (0.5, 0.95)])
+    x = np.stack([tucker_tensor(rng, (720, 740), (40, 40), decay=d) for d in (0.5, 0.95)])
     model = nmode.hosvd(on_native(x), (4, None), batch_dims=1)
     for item in range(2):
         on_native.assert_close(model[item], nmode.hosvd(x[item], (4, None)).to_dense(), rtol=1e-8)
@@ -115,3 +115,25 @@ def test_compress_returns_the_core_on_its_bases(on, rng):
 def test_extra_memory_is_a_small_part_of_the_input(rng, shape, ranks, order):
     x = np.asarray(tucker_tensor(rng, shape, ranks, noise=0.01), order=order)
     assert peak_bytes(lambda: nmode.hooi(x, ranks)) < 0.35 * x.nbytes
+
+
+def test_a_sketched_hosvd_finds_a_signal_under_ten_times_as_much_noise(rng):
+    x = tucker_tensor(rng, SHAPE, (5, 5, 5), noise=10)
+    captured = 1 - nmode.hosvd(x, 5).info.error ** 2
+    assert captured > 0.95 / 101  # the signal's share of the energy
+
+
+@pytest.mark.parametrize("shape", [(900, 700), (300, 200)])
+def test_hooi_is_never_worse_than_hosvd(rng, shape):
+    x = normal(rng, shape)
+    assert nmode.hooi(x, 10).info.error <= nmode.hosvd(x, 10).info.error + 1e-14
+
+
+def test_a_matrix_of_moderate_size_gets_its_exact_truncated_svd(on, rng):
+    x = tucker_tensor(rng, (300, 280), (60, 60), decay=0.9)
+    assert nmode.hosvd(on(x), 5).info.error == pytest.approx(best_error(x, 5), rel=1e-12)
+
+
+def test_the_classic_hosvd_forms_no_gram_matrix_of_the_size_of_the_input(rng):
+    x = tucker_tensor(rng, (3, 1500, 1500), (3, 12, 12), noise=0.01)
+    assert peak_bytes(lambda: nmode.hosvd(x, (2, 12, 12), sequential=False)) < 0.35 * x.nbytes

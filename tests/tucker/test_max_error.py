@@ -91,3 +91,10 @@ def test_indian_pines_is_compressed_to_a_requested_error(on_native, data_dir):
     model = nmode.hooi(on_native(x), max_error=0.05)
     assert 0.045 < checked_error(on_native, model, x) <= 0.05
     assert model.compression_ratio > 50
+
+
+def test_holes_leave_no_spare_ranks(rng):
+    x = tucker_tensor(rng, (25, 22, 20), (7, 4, 4), noise=0.05, decay=0.8)
+    model = nmode.hooi(x, max_error=0.06, mask=rng.random(x.shape) > 0.7)
+    assert model.info.error <= 0.06
+    assert np.all(np.array(model.ranks) <= (7, 4, 4))

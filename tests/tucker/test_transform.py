@@ -42,7 +42,7 @@ def test_components_without_weight_and_slices_without_data_get_zeros(on, rng):
 
 def test_bad_data_and_modes_are_refused(rng):
     model = nmode.hosvd(normal(rng, (6, 5, 4)), (2, None, 2))
-    with pytest.raises(ValueError, match=r"x_new must have the shape \(any, 5, 4\)"):
+    with pytest.raises(ValueError, match=r"x_new must have shape \(n, 5, 4\)"):
         model.transform(np.ones((3, 5, 3)))
     with pytest.raises(ValueError, match="mode 1 was left whole"):
         model.transform(np.ones((6, 5, 4)), 1)
@@ -56,3 +56,11 @@ def test_gradients_match_finite_differences(on_torch, rng):
 
     inputs = [on_torch(normal(rng, s)).requires_grad_() for s in [(2, 3, 2), (2, 2, 2), (3, 2)]]
     assert torch.autograd.gradcheck(rows, inputs)
+
+
+def test_new_slices_with_holes_have_gradients(on_torch, rng):
+    import torch
+
+    model = nmode.hooi(on_torch(normal(rng, (6, 5, 4))), 2)
+    new, mask = on_torch(normal(rng, (2, 5, 4))).requires_grad_(), rng.random((2, 5, 4)) > 0.3
+    assert torch.autograd.gradcheck(lambda new: model.transform(new, mask=mask), new)

@@ -57,8 +57,9 @@ def column_phases(xp: Any, basis: Array) -> Array:
     """The sign or phase of each column's largest entry, as a row. Near ties go to the first."""
     sizes = xp.abs(basis)
     near = xp.max(sizes, axis=-2, keepdims=True) * (1 - float(xp.finfo(basis.dtype).eps) ** 0.7)
-    first = xp.argmax(xp.astype(sizes >= near, xp.int8), axis=-2, keepdims=True)
-    largest = nonzero_or_one(xp, xp.take_along_axis(basis, first, axis=-2))
+    ties = xp.astype(sizes >= near, sizes.dtype)
+    first = ties * xp.astype(xp.cumulative_sum(ties, axis=-2) == 1, sizes.dtype)
+    largest = nonzero_or_one(xp, xp.sum(basis * first, axis=-2, keepdims=True))
     return largest / xp.abs(largest)
 
 

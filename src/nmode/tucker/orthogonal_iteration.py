@@ -10,6 +10,7 @@ from nmode import checks
 from nmode.driver import Observers, Record, State, Stopping, iterate, warn_if_unfinished
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
 from nmode.operands.intake import Intake, take_in, untraced, warn_of_unobserved
 from nmode.progress import Progress
 from nmode.tucker import starts
@@ -17,7 +18,7 @@ from nmode.tucker.fit import Fit, compacted, noise_level, relative_errors, user_
 from nmode.tucker.gradient import with_hooi_gradient
 from nmode.tucker.imputation import ImputingSweeps
 from nmode.tucker.ranks import Ranks, check_reached, checked_target
-from nmode.tucker.subspaces import recompressed
+from nmode.tucker.subspaces import is_small, recompressed
 from nmode.tucker.sweeps import Sweeps
 from nmode.tucker.target import Measured, searched
 from nmode.tucker.truncation import Hosvd
@@ -57,8 +58,8 @@ def hooi(
             are the default for `ranks`.
         seed: Draws the random start.
         tol: The relative improvement of the error at which to stop; 0 runs `max_iter` exact
-            sweeps. The default is 1e-4 in single precision and 5e-5 in double, and a fit that
-            carries a gradient then goes on until its factors have settled.
+            sweeps. The default is 1e-4 in single precision and at most 5e-5 in double, and a fit
+            that carries a gradient then goes on until its factors have settled.
         max_iter: The most sweeps.
         mask: True where x is observed.
         batch_dims: How many leading axes count independent tensors.
@@ -79,8 +80,7 @@ def hooi(
         intake = take_in(x, bar, mask, batch_dims)
         operand = intake.operand
         target = checked_target(max_error, operand.eps)
-        default_tol = 1e-4 if operand.eps > 1e-10 else 5e-5
-        stopping = Stopping.checked(tol, max_iter, default_tol, 4 * operand.eps)
+        stopping = Stopping.checked(tol, max_iter, _default_tol(operand), 4 * operand.eps)
         if intake.tracked is not None:
             stopping = stopping.for_gradient(tol, init)
         with operand.backend.fitting(operand.device):
@@ -103,6 +103,13 @@ def hooi(
     if not run.record.interrupted:
         check_reached(info.error, target, model.ranks, operand.eps)
     return model if intake.tracked is None else with_hooi_gradient(intake, model)
+
+
+def _default_tol(operand: Operand) -> float:
+    if operand.eps > 1e-10:
+        return 1e-4
+    # Cheap sweeps go on through plateaus. With holes, progress is too slow for that.
+    return 1e-5 if is_small(operand) and not operand.missing else 5e-5
 
 
 class _Run:
@@ -131,6 +138,8 @@ class _Run:
             yield start
         if target:
             found = starts.trimmed(operand, *self._within(bounds, target), target)
+            if operand.missing:
+                found = starts.pared(operand, found, target)
         if isinstance(init, np.random.Generator):
             yield starts.random_start(operand, found.ranks if found else bounds, init)
         if self.intake.tracked is not None and len(operand.shape) == 2 and not operand.missing:

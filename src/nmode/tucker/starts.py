@@ -7,20 +7,23 @@ import numpy as np
 
 from nmode.algebra.arrays import is_complex, moved_to
 from nmode.algebra.products import multiply_modes
+from nmode.driver import Observers, Record, Stopping, iterate
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
+from nmode.progress import Progress
 from nmode.tucker.bases import orthonormal, overlaps, random_columns
-from nmode.tucker.fit import Fit, core_scale, stacked
+from nmode.tucker.fit import Fit, core_scale, relative_errors, stacked
 from nmode.tucker.imputation import ImputingSweeps, observed_share, per_item
-from nmode.tucker.ranks import Ranks, checked_ranks, lowered, trimmed_ranks
+from nmode.tucker.ranks import Ranks, allowance, checked_ranks, lowered, trimmed_ranks
 from nmode.tucker.sketch import sharpened
-from nmode.tucker.subspaces import ACCURACY, recompressed, truncated
+from nmode.tucker.subspaces import ACCURACY, is_small, recompressed, truncated
 from nmode.tucker.sweeps import sweep
 from nmode_backends import Array
 
 _ACCURACY = 10 * ACCURACY
+_SETTLED = Stopping(tol=0.05, max_iter=15, floor=0)
 _FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
 
 
@@ -102,6 +105,23 @@ def trimmed(operand: Operand, fit: Fit, errors: np.ndarray, target: float) -> Fi
     return _with_lowered_ranks(operand, fit.cut(operand.xp, ranks))
 
 
+def pared(operand: Operand, fit: Fit, target: float) -> Fit:
+    """With holes, the fit without the components that it can spare once the rest is fitted again.
+
+    Their energy in the core does not tell which those are, since much of it may lie in the holes.
+    """
+    modes = [mode for mode, rank in enumerate(fit.ranks) if rank]
+    while modes:
+        mode, ranks = modes.pop(0), fit.ranks
+        ranks[mode] = (ranks[mode] or 0) - 1
+        if ranks[mode]:
+            smaller = recompressed(operand, fit, lowered(ranks, operand.shape))
+            smaller = _swept(operand, smaller, _SETTLED)
+            if np.max(relative_errors(operand, smaller)) ** 2 <= allowance(target, operand.eps):
+                fit, modes = smaller, [*modes, mode]
+    return fit
+
+
 def _with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
     """The same model, with no rank above the product of the others."""
     ranks = lowered(fit.ranks, operand.shape)
@@ -122,12 +142,17 @@ def hosvd_start(operand: Operand, ranks: Ranks) -> Fit:
 
 
 def _from_below(operand: Operand, ranks: Ranks) -> Fit:
-    """Fit the strongest components, and take more from the data with those in its holes."""
-    stages = [lowered([r and math.ceil(r / n) for r in ranks], operand.shape) for n in (4, 2, 1)]
+    """Fit the strongest components, and take more from the data with those in its holes.
+
+    Components that come before the stronger ones have settled get stuck on what those left over.
+    """
+    divisors = (8, 4, 2.8, 2, 1.5, 1.2, 1) if is_small(operand) else (4, 2, 1)
+    stages = [lowered([r and math.ceil(r / n) for r in ranks], operand.shape) for n in divisors]
     fit = _rescaled(operand, truncated(operand, stages[0], _ACCURACY))
     for stage in stages[1:]:
         if stage != fit.ranks:
-            fit = recompressed(operand, _widened(_swept(operand, fit, 2), stage), stage)
+            wider = _widened(operand, _swept(operand, fit, _SETTLED), stage)
+            fit = recompressed(operand, wider, stage)
     return fit
 
 
@@ -135,20 +160,19 @@ def _from_above(operand: Operand, ranks: Ranks) -> Fit:
     """Fit spare components, which take up the spikes of scarce data, and drop them."""
     wider = lowered([rank and rank + 3 for rank in ranks], operand.shape)
     fit = _rescaled(operand, truncated(operand, wider, _ACCURACY))
-    return recompressed(operand, _swept(operand, fit, 20).fit, ranks)
+    return recompressed(operand, _swept(operand, fit, Stopping(0, 20, 0)), ranks)
 
 
-def _swept(operand: Operand, fit: Fit, sweeps: int) -> ImputingSweeps:
-    solver = ImputingSweeps(operand, fit, _ACCURACY)
-    for _ in range(sweeps):
-        solver.advance(1)
-    return solver
+def _swept(operand: Operand, fit: Fit, stopping: Stopping) -> Fit:
+    solver, record = ImputingSweeps(operand, fit, _ACCURACY), Record(math.prod(operand.batch))
+    core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
+    return Fit(core, bases)
 
 
-def _widened(solver: ImputingSweeps, ranks: Ranks) -> Fit:
+def _widened(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
     """A fit of the imputed data, with some more columns than `ranks`."""
-    operand, rng, bases = solver.operand, np.random.default_rng(0), list(solver.fit.bases)
-    widths = lowered([rank and rank + 4 for rank in ranks], operand.shape)
+    solver, rng = ImputingSweeps(operand, fit, _ACCURACY), np.random.default_rng(0)
+    bases, widths = list(fit.bases), lowered([rank and rank + 4 for rank in ranks], operand.shape)
     for mode in solver.modes:
         basis: Array = bases[mode]
         size, rank = basis.shape[-2:]

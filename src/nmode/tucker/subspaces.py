@@ -21,14 +21,17 @@ from nmode_backends import Array
 
 # The share by which an approximate step may add to the squared error.
 ACCURACY = 2e-4
-# The entries from which an approximate step saves enough time to give up digits for.
-_WORTH_APPROXIMATING = 2**19
 _MOST_MENDS = 2
 # A gain of this share of the squared error is not worth more passes over the data.
 _TRIFLE = 1e-3
 
 # Finds the basis of a mode of what is left of the operand.
 Truncation = Callable[[Operand, int], Array]
+
+
+def is_small(operand: Operand) -> bool:
+    """Whether a fit is so quick that no shortcut is worth any accuracy."""
+    return math.prod(operand.shape) < 2**19
 
 
 def at_ranks(ranks: Ranks, accuracy: float = 0.0) -> Truncation:
@@ -98,7 +101,7 @@ def truncated(
     if wider := sketched(operand, ranks):
         return recompressed(operand, wider, ranks)
     order = truncation_order(ranks, operand.shape)
-    accuracy = accuracy if math.prod(operand.shape) >= _WORTH_APPROXIMATING else 0.0
+    accuracy = 0.0 if is_small(operand) else accuracy
     truncate = reported(at_ranks(ranks, accuracy), progress)
     first = probed(operand, order[0], ranks[order[0]] or 0) if accuracy and order[1:] else None
     if first is None:

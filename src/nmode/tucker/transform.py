@@ -5,7 +5,6 @@ in coordinates in which the model's slices are orthonormal, so that its normal m
 identity but for the slice's holes.
 """
 
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,9 @@ from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.in_memory import in_memory_operand
-from nmode.operands.intake import Intake, take_in, warn_of_unobserved
-from nmode.progress import Progress
+from nmode.operands.intake import take_new_slices
 from nmode.tucker.bases import only, overlaps, without
-from nmode.tucker.fit import Fit, core_scale, stacked, unstacked
+from nmode.tucker.fit import Fit, stacked
 from nmode.tucker.singular import spectrum
 from nmode_backends import Array
 
@@ -29,52 +27,26 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
     """The least squares rows (*batch, new slices, rank) of the slices of `x_new` along `mode`."""
     if model.factors[mode] is None:
         raise ValueError(f"mode {mode} was left whole and has no factor; choose another mode")
-    with Progress("transform", None, None) as bar:
-        intake = take_in(x_new, bar, mask, model.batch_dims)
-        operand, backend = intake.operand, intake.operand.backend
-        _check_new_data(model, intake, mode)
-        parts = [model.core, *without(model.factors, mode)]
-        parts = [a if a is None else moved_to(a, backend, operand.device) for a in parts]
-        tracked = any(
-            a is not None and backend.tracks_gradient(a) for a in [intake.tracked, *parts]
-        )
-        with nullcontext() if tracked else backend.fitting(operand.device):
-            core, *factors = (stacked(operand, a, model.batch_dims) for a in parts)
-            rows = _least_squares(intake, Fit(core, factors), mode)
-    unobserved = operand.unobserved_slices()
-    warn_of_unobserved([slices & (n == mode) for n, slices in enumerate(unobserved)])
-    return unstacked(intake, rows)
-
-
-def _check_new_data(model: TuckerTensor, intake: Intake, mode: int) -> None:
-    operand, axis = intake.operand, model.batch_dims + mode
-    shape = (*intake.batch_shape, *operand.shape)
-    given, wanted = (
-        ", ".join("any" if n == axis else str(size) for n, size in enumerate(sizes))
-        for sizes in (shape, model.shape)
-    )
-    if given != wanted:
-        raise ValueError(f"x_new must have the shape ({wanted}), got {shape}")
-    if is_complex(model.backend.xp, model.dtype) and not is_complex(operand.xp, operand.dtype):
+    operand = take_new_slices(model, x_new, mode, mask)
+    backend, xp = operand.backend, operand.xp
+    if is_complex(model.backend.xp, model.dtype) and not is_complex(xp, operand.dtype):
         raise TypeError("the model is complex and x_new is real; convert x_new to complex")
-    if intake.tracked is not None and operand.missing:
-        raise NotImplementedError("transform has no gradient for x_new with holes; detach it")
+    parts = [model.core, *without(model.factors, mode)]
+    parts = [a if a is None else moved_to(a, backend, operand.device) for a in parts]
+    with backend.computing(operand.device):
+        core, *factors = (stacked(operand, a, model.batch_dims) for a in parts)
+        rows = _least_squares(operand, Fit(core, factors), mode)
+    return xp.reshape(rows, (*model.shape[: model.batch_dims], *rows.shape[-2:]))
 
 
-def _least_squares(intake: Intake, rest: Fit, mode: int) -> Array:
+def _least_squares(operand: Operand, rest: Fit, mode: int) -> Array:
     """`rest` is the model without the factor of `mode`."""
-    operand, backend, xp = intake.operand, intake.operand.backend, intake.operand.xp
+    backend, xp = operand.backend, operand.xp
     bases = [None if factor is None else xp.linalg.qr(factor)[0] for factor in rest.bases]
     core = multiply_modes(backend, rest.core, overlaps(xp, bases, rest.bases))
     whitener = _whitener(operand, backend.detach(core), mode)
     white = Fit(multiply_modes(backend, core, only(whitener, mode, len(bases))), bases)
-
-    if intake.tracked is None:
-        inner = _with_slices(operand, operand.project(bases), white, mode)
-    else:
-        x = stacked(operand, intake.tracked, len(intake.batch_shape)) / core_scale(operand)
-        y = multiply_modes(backend, x, [u if u is None else adjoint(xp, u) for u in bases])
-        inner = _with_slices(operand, y, white, mode)
+    inner = _with_slices(operand, operand.project(bases), white, mode)
     inverses = xp.linalg.pinv(_normal_matrices(operand, white, inner, mode), rtol=256 * operand.eps)
     rows = (inner[..., None, :] @ inverses)[..., 0, :] if operand.missing else inner @ inverses
     return rows @ (whitener * xp.astype(operand.scale, operand.dtype)[..., None, None])
