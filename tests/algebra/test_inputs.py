@@ -195,4 +195,5 @@ def test_positions_may_be_what_argmax_returns(on_native):
 
 def test_a_field_of_records_moves_to_any_backend(on):
     records = np.array([(1.5, 1), (2.5, 2)], dtype=[("value", "f8"), ("flag", "i1")])
-    assert on.numpy(nmode.asarray(records["value"], on.backend)).tolist() == [1.5, 2.5]
+    moved = nmode.asarray(records["value"], on.backend, device=on(np.ones(1)).device)
+    assert on.numpy(moved).tolist() == [1.5, 2.5]
