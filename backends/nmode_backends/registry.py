@@ -178,10 +178,7 @@ def asarray(
         raise TypeError(f"backend must be one of {available_backends()}, got {backend!r}")
     target = get_backend(backend) if isinstance(backend, str) else backend or source
     if target.name != source.name:
-        values = source.to_numpy(x)
-        # Other libraries count strides in entries, which a field of packed records has not.
-        packed = any(step % values.itemsize for step in values.strides)
-        x = target.from_numpy(values.copy() if packed else values, device)
+        x = target.from_numpy(source.to_numpy(x), device)
     elif device is not None:
         x = target.to_device(x, device)
     return x if dtype is None else target.xp.astype(x, native_dtype(target, dtype), copy=False)

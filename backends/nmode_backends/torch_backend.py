@@ -36,8 +36,12 @@ class TorchBackend(Backend):
         return value
 
     def from_numpy(self, x: np.ndarray, device: Device = None, dtype: DType = None) -> Array:
-        # torch cannot share memory that is read-only or has negative strides.
-        if torch.compiler.is_compiling() or not x.flags.writeable or min((0, *x.strides)) < 0:
+        # torch cannot share memory that is read-only, runs backwards or is a field of records.
+        if (
+            torch.compiler.is_compiling()
+            or not x.flags.writeable
+            or any(step < 0 or step % x.itemsize for step in x.strides)
+        ):
             x = x.copy()
         return torch.as_tensor(x, device=device, dtype=dtype)
 

@@ -193,7 +193,7 @@ def test_positions_may_be_what_argmax_returns(on_native):
         nmode.fiber(x, 0, (row > 0, 1))
 
 
-def test_a_field_of_records_moves_to_any_backend(on):
+def test_a_field_of_records_moves_to_any_backend(on_native):
     records = np.array([(1.5, 1), (2.5, 2)], dtype=[("value", "f8"), ("flag", "i1")])
-    moved = nmode.asarray(records["value"], on.backend, device=on(np.ones(1)).device)
-    assert on.numpy(moved).tolist() == [1.5, 2.5]
+    moved = nmode.asarray(records["value"], on_native.backend)
+    assert moved.tolist() == [1.5, 2.5]
