@@ -129,12 +129,12 @@ def _with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
 
 
 def hosvd_start(operand: Operand, ranks: Ranks) -> Fit:
-    """What `hosvd` gives, so that HOOI can only improve on it.
+    """What `hosvd` gives, so that HOOI can only improve on it; rougher for sparse or stored data.
 
     With holes, that of the zero-filled data leads to poor local minima, so it is built in stages.
     """
     if operand.streamed or not operand.missing:  # streamed data shows its holes in the first pass
-        fit = truncated(operand, ranks)
+        fit = truncated(operand, ranks, ACCURACY if operand.unfolding(0) else _ACCURACY)
         if not operand.missing:
             return sharpened(operand, fit)
     scarce = operand.missing > 0.92 * math.prod((*operand.batch, *operand.shape))

@@ -101,7 +101,7 @@ def truncated(
     if wider := sketched(operand, ranks):
         return recompressed(operand, wider, ranks)
     order = truncation_order(ranks, operand.shape)
-    accuracy = 0.0 if is_small(operand) else accuracy
+    accuracy = min(accuracy, 1e-14) if is_small(operand) else accuracy
     truncate = reported(at_ranks(ranks, accuracy), progress)
     first = probed(operand, order[0], ranks[order[0]] or 0) if accuracy and order[1:] else None
     if first is None:
@@ -122,7 +122,7 @@ def _mended(operand: Operand, fit: Fit, order: list[int], accuracy: float) -> Fi
         fit = sweep(partial(projected, operand), fit.bases, modes, accuracy)
         lost = lost_energy(operand, fit.core)
         weakest = slice_energies(operand.backend, fit.core, order[0], len(operand.batch))[:, -1]
-        if np.all(before - lost < np.maximum(0.1 * weakest, _TRIFLE * lost + 30 * operand.eps)):
+        if np.all(before - lost < np.maximum(0.5 * weakest, _TRIFLE * lost + 30 * operand.eps)):
             break
     return fit
 
