@@ -137,3 +137,9 @@ def test_a_matrix_of_moderate_size_gets_its_exact_truncated_svd(on, rng):
 def test_the_classic_hosvd_forms_no_gram_matrix_of_the_size_of_the_input(rng):
     x = tucker_tensor(rng, (3, 1500, 1500), (3, 12, 12), noise=0.01)
     assert peak_bytes(lambda: nmode.hosvd(x, (2, 12, 12), sequential=False)) < 0.35 * x.nbytes
+
+
+def test_a_target_just_above_the_noise_does_not_store_the_noise(rng):
+    x = tucker_tensor(rng, (200, 190, 180), (8, 8, 8), noise=0.05)
+    assert nmode.hosvd(x, max_error=0.0505).ranks == (8, 8, 8)
+    assert peak_bytes(lambda: nmode.hosvd(x, max_error=0.0505)) < 0.35 * x.nbytes

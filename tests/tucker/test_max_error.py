@@ -7,7 +7,16 @@ from hypothesis import strategies as st
 
 import nmode
 from tests.reference import normal
-from tests.tucker.helpers import FITS, checked_error, every_fit, hilbert, tucker_tensor, unfolded
+from tests.tucker.helpers import (
+    FITS,
+    checked_error,
+    core_of,
+    every_fit,
+    hilbert,
+    textbook_hosvd,
+    tucker_tensor,
+    unfolded,
+)
 
 
 @every_fit
@@ -98,3 +107,15 @@ def test_holes_leave_no_spare_ranks(rng):
     model = nmode.hooi(x, max_error=0.06, mask=rng.random(x.shape) > 0.7)
     assert model.info.error <= 0.06
     assert np.all(np.array(model.ranks) <= (7, 4, 4))
+
+
+@every_fit
+@pytest.mark.parametrize("target", [0.285, 0.29, 0.3])
+def test_a_target_near_the_noise_gets_nearly_the_smallest_model(rng, fit, target):
+    x = tucker_tensor(rng, (80, 70, 60), (20, 12, 5), noise=0.3, decay=0.9)
+    kept = core_of(x, textbook_hosvd(x, x.shape)) ** 2 / np.sum(x**2)
+    errors = 1 - kept.cumsum(0).cumsum(1).cumsum(2)  # of every truncation of the whole HOSVD
+    ranks = np.indices(x.shape) + 1
+    sizes = ranks.prod(axis=0) + np.tensordot(x.shape, ranks, 1)
+    size = x.size / fit(x, max_error=target).compression_ratio
+    assert size < 1.15 * sizes[errors <= target**2].min()

@@ -22,26 +22,36 @@ Measured = tuple[Fit, np.ndarray]
 class Budget:
     """Truncates each mode as far as its share of the allowed squared error goes.
 
-    What a mode leaves unused passes to those after it.
+    What a mode leaves unused passes to those after it. One share is held back for trimming the
+    core, which compares all modes; the last mode would spend it on whatever it has, signal too.
+
+    Args:
+        thrifty: Whether a mode may take more than its share, in place of keeping a floor of noise
+            that the sequential HOSVD would have to store, and later modes would not see again.
     """
 
-    def __init__(self, bounds: Ranks, target: float, eps: float) -> None:
-        self.bounds, self.eps = bounds, eps
+    def __init__(self, bounds: Ranks, target: float, eps: float, thrifty: bool) -> None:
+        self.bounds, self.eps, self.thrifty = bounds, eps, thrifty
         self.left: Any = allowance(target, eps)
-        self.modes_left = sum(bound is not None for bound in bounds)
+        self.shares = 1 + sum(bound is not None for bound in bounds)
 
     def __call__(self, operand: Operand, mode: int) -> Array:
-        share = np.maximum(self.left, 0) / self.modes_left
+        share = np.maximum(self.left, 0) / self.shares
 
         def is_blurred(squares: np.ndarray) -> bool:
             return bool(np.any(share < 100 * self.eps * squares.shape[-1] ** 0.5))
 
         squares, vectors = spectrum(operand, mode, is_blurred)
         lost = tails(squares)
-        needed = 1 + int(np.max(np.sum(lost > np.asarray(share)[..., None], axis=-1)))
-        rank = min(needed, self.bounds[mode] or 0)
-        self.left, self.modes_left = self.left - lost[..., rank - 1], self.modes_left - 1
+        rank = min(_rank_within(lost, share), self.bounds[mode] or 0)
+        if self.thrifty:
+            rank = min(rank, 3 * _rank_within(lost, self.left) + 8)
+        self.left, self.shares = self.left - lost[..., rank - 1], self.shares - 1
         return vectors(rank)
+
+
+def _rank_within(lost: np.ndarray, allowed: Any) -> int:
+    return 1 + int(np.max(np.sum(lost > np.asarray(allowed)[..., None], axis=-1)))
 
 
 def has_spectra(operand: Operand) -> bool:

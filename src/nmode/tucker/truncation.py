@@ -119,7 +119,8 @@ class Hosvd:
         operand, bounds = self.operand, self.bounds
         if not has_spectra(operand):
             return searched(operand, bounds, target, self.at, rank=16, growth=2)
-        fit, errors = self._truncated_by(Budget(bounds, target, operand.eps))
+        thrifty = self.algorithm is not classic_hosvd
+        fit, errors = self._truncated_by(Budget(bounds, target, operand.eps, thrifty))
         # A bound on a later mode may have needed more than its share.
         return (fit, errors) if np.max(errors) <= target else self.at(bounds)
 
