@@ -98,9 +98,9 @@ def truncated(
     operand: Operand, ranks: Ranks, accuracy: float = ACCURACY, progress: Progress | None = None
 ) -> Fit:
     """The sequentially truncated HOSVD at lowered ranks, sketched where that is much cheaper."""
-    if wider := sketched(operand, ranks):
-        return recompressed(operand, wider, ranks)
     order = truncation_order(ranks, operand.shape)
+    if wider := sketched(operand, ranks):
+        return _from_sketch(operand, wider, ranks, order)
     accuracy = min(accuracy, 1e-14) if is_small(operand) else accuracy
     truncate = reported(at_ranks(ranks, accuracy), progress)
     first = probed(operand, order[0], ranks[order[0]] or 0) if accuracy and order[1:] else None
@@ -110,6 +110,18 @@ def truncated(
     fit.bases[order[0]] = first.bases[order[0]]
     del first  # its core is as large as the next pass's product
     return _mended(operand, fit, order, accuracy)
+
+
+def _from_sketch(operand: Operand, wider: Fit, ranks: Ranks, order: list[int]) -> Fit:
+    """Truncate a sketch's core by the steps that the tensor would get in memory.
+
+    Where ranks cut between similar components, their order and the mending both move the error.
+    """
+    core = DenseOperand.part_of(operand, wider.core)
+    fit = sequential_hosvd(core, order, at_ranks(ranks))
+    if order[1:] and plan_probe(operand.shape, order[0], ranks[order[0]] or 0):
+        fit = _mended(core, fit, order, 0.0)
+    return _composed(wider, fit)
 
 
 def _mended(operand: Operand, fit: Fit, order: list[int], accuracy: float) -> Fit:
@@ -129,9 +141,13 @@ def _mended(operand: Operand, fit: Fit, order: list[int], accuracy: float) -> Fi
 
 def recompressed(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
     """The HOSVD of a fit's model, from its core alone. At equal ranks it is all-orthogonal."""
-    core, inner = truncated(DenseOperand.part_of(operand, fit.core), ranks, 0.0)
-    pairs = zip(fit.bases, inner, strict=True)
-    return Fit(core, [small if large is None else large @ small for large, small in pairs])
+    return _composed(fit, truncated(DenseOperand.part_of(operand, fit.core), ranks, 0.0))
+
+
+def _composed(outer: Fit, inner: Fit) -> Fit:
+    """`inner`, a fit of the core of `outer`, as a fit of the tensor."""
+    pairs = zip(outer.bases, inner.bases, strict=True)
+    return Fit(inner.core, [small if large is None else large @ small for large, small in pairs])
 
 
 def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:

@@ -64,7 +64,7 @@ def hosvd(
     with Progress("hosvd", None, progress) as bar:
         intake = take_in(x, bar, batch_dims=batch_dims)
         target = checked_target(max_error, intake.operand.eps)
-        bounds = checked_ranks(ranks, intake.operand.shape, target)
+        bounds: Ranks = checked_ranks(ranks, intake.operand.shape, target)
         intake, bounds = compacted(intake, bounds, target)
         operand, kept = intake.operand, bounds
         with operand.backend.fitting(operand.device):
