@@ -25,7 +25,10 @@ def _vecdot(x: Array, y: Array, axis: int = -1) -> Array:
     return _DOT(x.astype(dtype, copy=False), y.astype(dtype, copy=False), axis=axis)
 
 
-_XP = with_functions(array_api_compat.cupy, vecdot=_vecdot)
+# CuPy's batched matmul fails on a negative stride, even along an axis of size 1.
+_XP = with_functions(
+    array_api_compat.cupy, vecdot=_vecdot, flip=lambda x, axis=None: cupy.flip(x, axis).copy()
+)
 
 
 class CupyBackend(Backend):
@@ -33,8 +36,10 @@ class CupyBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__("cupy", _XP, cupy.ndarray)
-        self.working_types = frozenset(map(np.dtype, self.working_types))
         self.sparse = CupySparseKernels(self)
+
+    def adopt(self, x: Array) -> Array:
+        return x.copy() if min((0, *x.strides)) < 0 else x
 
     def to_numpy(self, x: Array) -> np.ndarray:
         values: np.ndarray = cupy.asnumpy(x)
@@ -51,9 +56,6 @@ class CupyBackend(Backend):
 
     def strides(self, x: Array) -> Sequence[int]:
         return tuple(x.strides)
-
-    def is_contiguous(self, x: Array) -> bool:
-        return bool(x.flags.c_contiguous)
 
     def contiguous(self, x: Array) -> Array:
         return cupy.asarray(x, order="C")

@@ -11,7 +11,7 @@ from typing import Any
 
 from nmode.algebra.products import row_khatri_rao
 from nmode.algebra.tree_plan import plan_contraction
-from nmode_backends import Array
+from nmode_backends import Array, backend_of
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,12 @@ class Partial:
 
 
 def contract(
-    xp: Any, x: Array, factors: Sequence[Array], axes: range, gain: Array = None
+    xp: Any, x: Array, factors: Sequence[Array], axes: range, gain: Array = None, tall: bool = False
 ) -> Partial:
-    """One pass over `x`, whose last axes are those of `factors`. `gain` is (*batch, 1, 1)."""
+    """One pass over `x`, whose last axes are those of `factors`. `gain` is (*batch, 1, 1).
+
+    With `tall`, a product with a wide matrix is taken as its transpose, which a GPU does faster.
+    """
     batch, shape = x.shape[: -len(factors)], x.shape[-len(factors) :]
     used = list(factors[axes.start : axes.stop])
     rows = row_khatri_rao(xp, used if gain is None else [used[0] * gain, *used[1:]])
@@ -55,7 +58,10 @@ def contract(
         rows = xp.reshape(rows, (*batch, -1, size))
     before, after = shape[: axes.start], shape[axes.stop :]
     left, right = math.prod(before), math.prod(after)
-    if left == 1:
+    if left == 1 and tall and not batch and 8 * rows.shape[0] <= size <= right:
+        product = xp.matmul(xp.reshape(x, (size, right)).mT, rows.mT)
+        values = backend_of(x).contiguous(product.mT)
+    elif left == 1:
         values = xp.matmul(rows, xp.reshape(x, (*batch, size, right)))
     elif right == 1:
         values = xp.matmul(rows, xp.reshape(x, (*batch, left, size)).mT)
@@ -78,6 +84,7 @@ class DimensionTree:
         self.xp, self.x, self.order = xp, x, tuple(order)
         self.batch, self.shape = tuple(x.shape[: -len(order)]), tuple(x.shape[-len(order) :])
         self.gain = None if gain is None else gain[..., None, None]
+        self.tall = not backend_of(x).on_host(x)
         self.partial: Partial | None = None
 
     def mttkrp(self, factors: Sequence[Array], mode: int) -> Array:
@@ -90,7 +97,7 @@ class DimensionTree:
             axes, step = plan_contraction(self.shape, self.order, mode, columns)
             if step < self.shape[0]:
                 return self._in_blocks(factors, axis, axes, step)
-            self.partial = contract(self.xp, self.x, factors, axes, self.gain)
+            self.partial = contract(self.xp, self.x, factors, axes, self.gain, self.tall)
         return self.partial.finish(self.xp, factors, axis)
 
     def _in_blocks(self, factors: list[Array], axis: int, axes: range, step: int) -> Array:
@@ -100,6 +107,8 @@ class DimensionTree:
             rows = slice(start, min(start + step, self.shape[0]))
             block = self.x[(..., rows, *[slice(None)] * (len(self.shape) - 1))]
             cut = [factors[0][..., rows] if axis else None, *factors[1:]]
-            part = contract(self.xp, block, cut, axes, self.gain).finish(self.xp, cut, axis)
+            part = contract(self.xp, block, cut, axes, self.gain, self.tall).finish(
+                self.xp, cut, axis
+            )
             parts.append(parts.pop() + part if axis and parts else part)
         return self.xp.concat(parts, axis=-1)

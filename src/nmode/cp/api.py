@@ -5,7 +5,7 @@ from typing import Any
 
 from nmode import checks
 from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.fit import Fit, Plan
+from nmode.cp.fit import Fit, Plan, default_tol
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
 from nmode.cp.problem import Constraints
@@ -92,8 +92,7 @@ def cp_als(
             operand = intake.operand
         constraints = Constraints.checked(operand, nonnegative, ridge, fixed_modes)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
-        default_tol = 1e-8 if operand.eps < 1e-10 else 1e-5
-        stopping = Stopping.checked(tol, max_iter, default_tol, operand.eps)
+        stopping = Stopping.checked(tol, max_iter, default_tol(operand.eps), operand.eps)
         if intake.tracked is not None:
             stopping = stopping.for_gradient(tol, init)
         plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints)

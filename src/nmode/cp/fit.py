@@ -27,6 +27,11 @@ from nmode_backends import Array
 _CORE_TOL = 1e-4
 
 
+def default_tol(eps: float) -> float:
+    """The relative improvement at which a CP fit in this precision stops."""
+    return 1e-8 if eps < 1e-10 else 1e-5
+
+
 @dataclass(frozen=True)
 class Plan:
     """The checked options of a fit. `init` is a method's name or a start beside the data."""

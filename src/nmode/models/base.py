@@ -46,9 +46,9 @@ class Model(Measurable):
     ) -> None:
         if mode_names is not None or mode_labels is not None:
             mode_names, mode_labels = checked_labels(mode_names, mode_labels, shape)
-        vars(self).update(
-            fields, shape=tuple(shape), mode_names=mode_names, mode_labels=mode_labels
-        )
+        fields.update(shape=tuple(shape), mode_names=mode_names, mode_labels=mode_labels)
+        for name, value in fields.items():  # torch 2.11 cannot compile vars(self).update
+            object.__setattr__(self, name, value)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; build a new one")

@@ -20,7 +20,7 @@ def basic_index(key: Any, shape: Sequence[int]) -> tuple[list[range], tuple[int,
         if part is None:
             sizes.append(1)
         elif isinstance(part, slice):
-            ranges.append(range(*part.indices(shape[axis])))
+            ranges.append(range(shape[axis])[part])
             sizes.append(len(ranges[-1]))
         else:
             index = checks.index(_position(part), shape[axis], axis)
