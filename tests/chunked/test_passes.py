@@ -25,6 +25,15 @@ def test_hosvd_takes_three_passes_at_most(rng, chunks, noise, dtype):
     assert data.passes <= 3
 
 
+@pytest.mark.parametrize("shape", [(900, 60, 50), (40, 250, 220), (130, 120, 110)])
+def test_ranks_that_cut_between_similar_components_keep_the_error_in_memory(rng, shape):
+    x = low_rank(rng, shape, 10, noise=0.1)
+    for ranks in (5, 8, (8, 4, 6)):
+        data = Recorded(x, [size // 2 for size in shape])
+        assert nmode.hosvd(data, ranks).info.error < 1.01 * nmode.hosvd(x, ranks).info.error
+        assert data.passes <= 3
+
+
 @pytest.mark.parametrize("holes", [False, True])
 def test_a_sweep_of_als_shares_its_passes(rng, holes):
     x = low_rank(rng, (60, 60, 60), 2, noise=0.1)
