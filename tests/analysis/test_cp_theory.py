@@ -76,7 +76,6 @@ def test_the_generic_condition_gives_uniqueness_where_kruskals_does_not():
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 4), (3, 2, 2, 2)])
-@pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
 def test_the_bound_on_the_maximum_rank_is_enough(rng, shape):
     assert nmode.cp_als(normal(rng, shape), nmode.max_rank_bound(shape)).info.error < 1e-10
 

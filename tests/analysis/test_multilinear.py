@@ -80,3 +80,15 @@ def test_max_rank_bound():
     for shape in [(), (2, 0), (2, 2.0), (True, 2), 3]:
         with pytest.raises((TypeError, ValueError), match="shape"):
             nmode.max_rank_bound(shape)
+
+
+def test_half_precision_adds_no_rank(rng):
+    x = low_rank(rng, (8, 7, 6), 2).astype(np.float16)
+    assert nmode.multilinear_rank(x) == (2, 2, 2)
+    assert nmode.estimate_rank(x).rank == nmode.k_rank(x[0]) == 2
+
+
+def test_bfloat16_adds_no_rank(on_torch, rng):
+    x = on_torch(low_rank(rng, (8, 7, 6), 3)).bfloat16()
+    assert nmode.multilinear_rank(x) == (3, 3, 3)
+    assert nmode.estimate_rank(x).rank == 3

@@ -58,7 +58,6 @@ def test_a_matrix_gets_its_largest_eigenvalues(rng):
         (1.0 * (np.indices((2, 2, 2)).sum(axis=0) == 1) + 0j, 3),
     ],
 )
-@pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
 def test_exact_where_ordinary_models_need_not_be_symmetric(on_native, x, rank):
     model = nmode.symmetric_cp(on_native(x, np.result_type(np.asarray(x), float)), rank)
     on_native.assert_close(model.to_dense(), x)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import nmode
-from tests.reference import cp_dense, normal
+from tests.chunked.stores import Recorded
+from tests.reference import cp_dense, low_rank, normal
 
 
 @pytest.mark.parametrize(
@@ -43,3 +44,20 @@ def test_inner_product_with_every_kind_of_tensor(store, store_as, rng):
     ):
         assert nmode.inner(chunked, other) == pytest.approx(expected)
         assert nmode.inner(other, chunked) == pytest.approx(expected.conjugate())
+
+
+def test_analyses_read_what_fits_in_memory(store, rng):
+    x = low_rank(rng, (12, 11, 10), 2)
+    data, mask = store(x), rng.random(x.shape) < 0.8
+    assert nmode.multilinear_rank(data) == (2, 2, 2)
+    assert nmode.estimate_rank(data).rank == nmode.k_rank(store(x[0])) == 2
+    study = nmode.select_rank(data, [1, 2], mask=store(mask), starts=1, folds=1)
+    assert (study.best, study.model.info.missing) == (2, np.count_nonzero(~mask))
+    assert nmode.core_consistency(data, study.model) == pytest.approx(100)
+
+
+@pytest.mark.parametrize("analysis", [nmode.multilinear_rank, lambda x: nmode.select_rank(x, [1])])
+def test_analyses_refuse_to_read_a_large_tensor(analysis):
+    data = Recorded(np.broadcast_to(1.0, (10**4,) * 3), (100,) * 3, fails_at=0)
+    with pytest.raises(ValueError, match="reads x into memory, up to the limit"):
+        analysis(data)

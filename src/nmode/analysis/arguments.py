@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from nmode import checks
 from nmode.algebra.arrays import is_complex, nonzero_or_one, working_dtype
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
 from nmode.models.labels import split_labels
 from nmode.models.sparse import as_sparse
+from nmode.operands.chunked import storage
 from nmode_backends import Array, Backend, common_backend
 
 # What a few operations in a type leave of an exact zero, in units of its machine epsilon.
@@ -43,6 +46,21 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     )
 
 
+def loaded(x: Any, name: str) -> Any:
+    """Return data in memory, after reading it if it is on disk or on Dask, and small enough."""
+    if isinstance(x, np.memmap):
+        return np.asarray(x)
+    if not storage.is_chunked(x):
+        return x
+    shape = storage.known_shape(x, name)
+    if math.prod(shape) > storage.HELD_ENTRIES:
+        raise ValueError(
+            f"this analysis reads {name} into memory, up to the limit of {storage.HELD_ENTRIES:,} "
+            f"entries, got shape {shape}; pass a part, or numpy.asarray({name}) if that fits"
+        )
+    return storage.read_all([x], tuple(slice(0, size) for size in shape))[0]
+
+
 def complete_array(
     x: Any, name: str, scaled_axes: tuple[int, ...] | None = None
 ) -> tuple[Backend, Array, float]:
@@ -50,14 +68,16 @@ def complete_array(
 
     The last result is the relative size of the rounding errors that its entries may hold.
     """
-    x = split_labels(x)[0]
+    x = loaded(split_labels(x)[0], name)
     if (sparse := as_sparse(x)) is not None:
         x = sparse
     backend, (x,) = common_backend([x.to_dense() if isinstance(x, Model) else x])
     checks.tensor_shape(x.shape, 0, name)
     xp, wide = backend.xp, backend.widest_float(x.device)
     dtype = working_dtype(backend, x.dtype, x.device, name)
-    eps = xp.finfo(wide if xp.isdtype(x.dtype, ("bool", "integral")) else dtype).eps
+    types = (wide, wide) if xp.isdtype(x.dtype, ("bool", "integral")) else (dtype, x.dtype)
+    # Half precision is only stored, and so is rounded once.
+    rounding = max(_ROUNDING * float(xp.finfo(types[0]).eps), float(xp.finfo(types[1]).eps))
     wide = xp.result_type(wide, xp.complex64) if is_complex(xp, dtype) else wide
     x = xp.astype(backend.detach(x), wide, copy=False)
     peak = xp.max(xp.abs(x), axis=scaled_axes, keepdims=True)
@@ -67,7 +87,7 @@ def complete_array(
             f"{name} must be complete and finite, got NaN or inf at {index}; a rank is not "
             "defined with missing entries, but select_rank can choose one"
         )
-    return backend, x / nonzero_or_one(xp, peak), _ROUNDING * float(eps)
+    return backend, x / nonzero_or_one(xp, peak), rounding
 
 
 def tolerance(rtol: Any, default: float) -> float:

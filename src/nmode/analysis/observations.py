@@ -12,12 +12,12 @@ import numpy as np
 from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
+from nmode.analysis.arguments import loaded
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels, aligned, split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode.operands.chunked import is_chunked
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import take_in
 from nmode.operands.masked import MaskedOperand
@@ -36,15 +36,12 @@ def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
 def observe(x: Any, mask: Any, dense_cells: int = SMALL_CELLS) -> "Observations":
     """Check `x`, and find its observed entries. Sparse zeros are made dense up to `dense_cells`."""
     x, labels = split_labels(x)
-    x = np.asarray(x) if isinstance(x, np.memmap) else x
-    mask = split_labels(aligned(mask, labels, "mask"))[0]
+    x, mask = loaded(x, "x"), loaded(split_labels(aligned(mask, labels, "mask"))[0], "mask")
     if (sparse := as_sparse(x)) is not None:
         limit = SMALL_CELLS if sparse.fill_value else dense_cells
         if math.prod(sparse.shape) > max(limit, 2 * sparse.nnz):
             return SparseObservations(sparse, operand_of(sparse, mask), labels)
         x = sparse.to_dense()
-    if is_chunked(x):
-        raise TypeError("x must be in memory for this analysis; load it, or a part of it, first")
     return DenseObservations(operand_of(x, mask), labels)
 
 
