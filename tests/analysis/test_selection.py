@@ -186,3 +186,11 @@ def test_autocast_and_gradients_change_no_analysis(on_torch, rng):
         assert nmode.symmetric_cp(x, 2).info.error < 1e-5
         assert nmode.core_consistency(x, study.model) > 99.99
         assert nmode.slice_diagnostics(x, study.model).residual.max() < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_run_of_minor_components_is_followed_to_its_end(seed):
+    rng = np.random.default_rng(seed)
+    x = cp_dense([normal(rng, (20, 6)) for _ in range(3)], np.array([1, *[0.01] * 5]))
+    study = nmode.select_rank(x + 0.01 * normal(rng, x.shape), range(1, 8))
+    assert study.best == 6

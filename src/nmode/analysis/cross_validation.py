@@ -24,6 +24,7 @@ _MOST_HELD_OUT = 10**5
 _ENOUGH_HELD_OUT = 2000
 # Folds are fitted as one batch up to this many entries.
 _BATCH_ENTRIES = 2**20
+_RACE_SWEEPS = 10
 
 
 class Trial(NamedTuple):
@@ -79,9 +80,15 @@ class Folds:
         """Fit every fold from every start, and predict with the start that fitted it best."""
         return self._scored([Fit(operand, plan, progress) for operand in self.operands])
 
-    def pruned(self, larger: Trial, plan: Plan, progress: Progress) -> Trial:
-        """Fit every fold from the heaviest components of its model of a higher rank."""
-        starts = [[a[..., : plan.rank] for a in (m.weights, *m.factors)] for m in larger.models]
+    def race(self, plan: Plan, progress: Progress) -> Trial:
+        """A trial in which only the start that leads after a few sweeps goes on."""
+        brief = replace(plan, stopping=replace(plan.stopping, max_iter=_RACE_SWEEPS))
+        heat = self.trial(brief, progress)
+        return self.resumed(heat, plan, progress)._replace(agreement=heat.agreement)
+
+    def resumed(self, earlier: Trial, plan: Plan, progress: Progress) -> Trial:
+        """Fit every fold from the heaviest components of its model in an earlier trial."""
+        starts = [[a[..., : plan.rank] for a in (m.weights, *m.factors)] for m in earlier.models]
         if self.operands[0].batch:
             starts = [[self.xp.stack(parts) for parts in zip(*starts, strict=True)]]
         plans = [replace(plan, init=CPTensor(first, rest), starts=1) for first, *rest in starts]

@@ -104,7 +104,7 @@ def select_rank(
     out: those that explain under 0.1% of the data's squares and under half of those left before.
 
     Args:
-        x: A dense, sparse or labelled tensor in memory. NaN marks a hole.
+        x: A dense, sparse or labelled tensor that fits in memory. NaN marks a hole.
         ranks: The ranks to compare, such as `range(1, 9)`.
         starts: The starts of each fit.
         folds: How many disjoint tenths of the entries are held out in turn, from 1 to 10. By
@@ -141,7 +141,7 @@ def select_rank(
             _refit(data, plan, t.model, _ROW_TOL, bar)
             for plan, t in zip(plans, trials, strict=True)
         ]
-        major = _last_major(ranks[: best + 1], [trial.squares.mean() for trial in trials])
+        major = _last_major(trials[: best + 1])
         if major < best and _leaves_structure(data, models[best], replace(plans[0], rank=1), bar):
             best = major
         final = replace(plans[best], stopping=Stopping(0, _FINAL_SWEEPS, 4 * operand.eps))
@@ -184,12 +184,17 @@ def _cross_validate(
 ) -> tuple[list[Trial], int]:
     """The trial of each plan, and the index of the one that wins.
 
+    Once components turn minor, fits are slow and seldom win, so their starts only race.
+
     Spare components help a fit out of local minima, so a rank may win only because all starts
     failed at the one before. That one therefore gets a further start, from the winner.
     """
-    trials = [folds.trial(plan, progress) for plan in plans]
+    trials: list[Trial] = []
+    for plan in plans:
+        spare = len(trials) > 1 and _adds_minor(*trials[-2:])
+        trials.append((folds.race if spare else folds.trial)(plan, progress))
     while best := _least_within_error(trials, eps):
-        pruned = folds.pruned(trials[best], plans[best - 1], progress)
+        pruned = folds.resumed(trials[best], plans[best - 1], progress)
         better = pruned.objectives < _BETTER_MINIMUM * trials[best - 1].objectives
         if not better.any():
             break
@@ -225,15 +230,19 @@ def _least_within_error(trials: Sequence[Trial], eps: float) -> int:
     )
 
 
-def _last_major(ranks: Sequence[int], squares: Sequence[float]) -> int:
-    """The first of `ranks` beyond which components are, on average, minor."""
+def _adds_minor(low: Trial, high: Trial) -> bool:
+    """Whether the components that `high` has beyond those of `low` are, on average, minor."""
+    added, before, after = high.model.rank - low.model.rank, low.squares.mean(), high.squares.mean()
+    return bool(before - after < _MINOR_OF_DATA * added and after > before * _MINOR_OF_REST**added)
 
-    def is_minor(low: int, high: int) -> bool:
-        added, before, after = ranks[high] - ranks[low], squares[low], squares[high]
-        return before - after < _MINOR_OF_DATA * added and after > before * _MINOR_OF_REST**added
 
-    indices = range(len(ranks))
-    return next(low for low in indices if all(is_minor(low, high) for high in indices[low + 1 :]))
+def _last_major(trials: Sequence[Trial]) -> int:
+    """The first trial to which all later ones add only minor components."""
+    return next(
+        index
+        for index, low in enumerate(trials)
+        if all(_adds_minor(low, high) for high in trials[index + 1 :])
+    )
 
 
 def _leaves_structure(data: Observations, model: CPTensor, plan: Plan, progress: Progress) -> bool:
