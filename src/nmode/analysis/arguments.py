@@ -93,8 +93,3 @@ def complete_array(
 def tolerance(rtol: Any, default: float) -> float:
     """Return the relative size up to which a singular value counts as zero."""
     return default if rtol is None else checks.non_negative(rtol, "rtol")
-
-
-def default_tol(eps: float) -> float:
-    """The relative improvement at which a fit that a user gets has converged."""
-    return min(math.sqrt(eps), 1e-5)

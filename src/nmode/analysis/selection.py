@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.analysis.arguments import default_tol
 from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency, for_operand
 from nmode.analysis.observations import Observations, SparseObservations, observe, operand_of
 from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.fit import Fit, Plan
+from nmode.cp.fit import Fit, Plan, default_tol
 from nmode.cp.problem import Constraints
 from nmode.cp.result import best_model
 from nmode.driver import Stopping

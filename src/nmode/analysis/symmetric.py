@@ -8,11 +8,10 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import is_complex, nonzero_or_one
-from nmode.analysis.arguments import default_tol
 from nmode.analysis.exact_fits import gaussian
 from nmode.analysis.symmetric_steps import Point, SymmetricSteps
 from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.fit import Fit, Plan
+from nmode.cp.fit import Fit, Plan, default_tol
 from nmode.cp.given import given_start
 from nmode.cp.result import normalized
 from nmode.cp.starts import random_factors
