@@ -88,8 +88,7 @@ class ALS:
         self.uses_residual = True
         self.squared_error = self.problem.squared_residual(self.factors)
         exact = read([self.problem.objective(self.squared_error, self.factors), self.squared_error])
-        values = np.maximum(values, exact[1])
-        values[-2:] = exact
+        values = np.vstack([np.maximum(values[:-2], exact[1]), exact])
         if self.sweeps > 1:  # the values before these cannot be compared with them
             values[-2] = np.nan
         return values

@@ -1,7 +1,7 @@
 """`cp_als`: checks its arguments, runs the fit and reports on it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from nmode import checks
 from nmode.cp.degeneracy import warn_if_degenerate
@@ -12,6 +12,7 @@ from nmode.cp.problem import Constraints
 from nmode.cp.result import best_model, current_model
 from nmode.driver import Stopping, warn_if_unfinished
 from nmode.models.cp import CPTensor
+from nmode.models.info import FitInfo
 from nmode.operands.intake import take_in, untraced, warn_of_unobserved
 from nmode.progress import Progress
 
@@ -98,9 +99,11 @@ def cp_als(
         plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints)
         with operand.backend.fitting(operand.device):
             fit = Fit(operand, plan, bar)
-            runs = fit.run(callback and (lambda runs: callback(current_model(intake, fit, runs))))
+            runs = fit.run(
+                None if callback is None else lambda now: callback(current_model(intake, fit, now))
+            )
             model = best_model(intake, fit, runs)
             warn_of_unobserved(fit.unobserved, fit.problem.free)
-            warn_if_unfinished("cp_als", model.info, stopping, runs.record)
+            warn_if_unfinished("cp_als", cast(FitInfo, model.info), stopping, runs.record)
             warn_if_degenerate(model)
     return model if intake.tracked is None else with_gradient(intake, model)

@@ -1,12 +1,14 @@
 """Detects components that diverge and cancel each other."""
 
 import math
+from typing import cast
 
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, real
 from nmode.algebra.norms import peak
 from nmode.models.cp import CPTensor
+from nmode.models.info import FitInfo
 from nmode.notices import DegeneracyWarning, warn
 
 # A pair is degenerate if it is this close to opposite, and its lighter part this large
@@ -18,7 +20,7 @@ _HEAVY_ALONE = 5.0
 
 def warn_if_degenerate(model: CPTensor) -> None:
     """Warn if a fitted model is on its way to a limit that has a higher rank."""
-    info, backend, xp = model.info, model.backend, model.backend.xp
+    info, backend, xp = cast(FitInfo, model.info), model.backend, model.backend.xp
     free_signs = len(model.factors) - len(info.nonnegative)
     if (
         len(model.factors) < 3

@@ -189,18 +189,17 @@ class Fit:
     def _true_errors(self, factors: list[Array], record: Record) -> np.ndarray:
         """The last errors, taken from the residual if norms cannot give them four digits."""
         operand, init = self.operand, self.plan.init
+        if record.sweeps.all():
+            cancelled = read([squared_weights(self.problem, factors)])[0]
+            if np.all(record.errors**2 > operand.eps**0.4 * (1 + cancelled)):
+                return record.errors
         if isinstance(init, CPTensor) and self.plan.stopping.max_iter == 0:
             scale = self.xp.astype(operand.scale, operand.dtype)[..., None]
-            return np.sqrt(
-                read([operand.squared_residual(CPTensor(init.weights / scale, init.factors))])[0]
-            )
-        if record.sweeps.all():
-            errors = record.errors
-            cancelled = read([squared_weights(self.problem, factors)])[0]
-            if np.all(errors**2 > operand.eps**0.4 * (1 + cancelled)):
-                return errors
-        exact: np.ndarray = np.sqrt(read([self.problem.squared_residual(factors)])[0])
-        return exact
+            squares = operand.squared_residual(CPTensor(init.weights / scale, init.factors))
+        else:
+            squares = self.problem.squared_residual(factors)
+        errors: np.ndarray = np.sqrt(read([squares])[0])
+        return errors
 
     def _compressed(self) -> tuple[Operand | None, Sequence[Array | None]]:
         """A small Tucker core to fit first, with its bases, if that saves passes over the data.

@@ -43,7 +43,7 @@ class ComponentPairs:
         return [None if n == mode else self._products[n][1] for n in range(len(factors))]
 
     def matrices(self, sums: Array) -> Array:
-        """The Hermitian matrices (..., I, R, R) whose upper triangles are `sums` (..., pairs, I)."""
+        """The Hermitian matrices (..., I, R, R) with the upper triangles (..., pairs, I)."""
         xp = self.backend.xp
         entries = xp.take(sums.mT, self._position, axis=-1)
         upper = xp.reshape(entries, (*entries.shape[:-1], self._rank, self._rank))

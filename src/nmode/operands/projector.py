@@ -56,8 +56,7 @@ class Projector:
         return self._multiply(self.partial.values, matrices)
 
     def _entries(self, axis: int, bases: dict[int, Array]) -> int:
-        rank: int = bases[axis].shape[-1]
-        return math.prod(self.shape) // self.shape[axis] * rank
+        return int(math.prod(self.shape) // self.shape[axis] * bases[axis].shape[-1])
 
     def _cost(self, axis: int, bases: dict[int, Array]) -> tuple[bool, float]:
         """Whether starting at `axis` is too large, and its work for each entry and update."""

@@ -32,7 +32,8 @@ class Unfolding:
         self.batch, shape = tuple(x.shape[:batch_dims]), x.shape[batch_dims:]
         left, size, right = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
         self.x = backend.xp.reshape(x, (*self.batch, left, size, right))
-        self.rows, self.columns = (left * right, size) if transposed else (size, left * right)
+        self.rows: int = left * right if transposed else size
+        self.columns: int = size if transposed else left * right
 
     def transpose(self) -> "Unfolding":
         """A^T, whose columns are the slices of the tensor in their order."""
