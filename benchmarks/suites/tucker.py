@@ -37,7 +37,7 @@ class Case(NamedTuple):
         return f"{'x'.join(map(str, self.shape))} ranks {ranks} {self.dtype.__name__}{kind}"
 
 
-CPU_CASES = [
+CASES = [
     Case((300, 250, 200), (20, 16, 12), target=3),
     Case((300, 250, 200), (20, 16, 12), np.float32, target=3),
     Case((800, 600, 30), (24, 20, 8), target=3, order="F"),
@@ -50,17 +50,11 @@ CPU_CASES = [
     Case((30000, 20, 20), (10, 5, 5), target=3),
     Case((512, 512, 3, 3), (128, 128, None, None), np.float32, flat=True),
 ]
-GPU_CASES = [
-    Case((800, 700, 600), (32, 32, 32), np.float32, target=3),
-    Case((600, 500, 400), (32, 24, 16), target=3),
-    Case((160, 140, 120, 100), (16, 16, 12, 12), np.float32, target=3),
-    Case((512, 512, 3, 3), (128, 128, None, None), np.float32, flat=True),
-]
 
 
 def run(bench: Bench) -> Iterator[Row]:
     """Yield the rows that `bench` wants."""
-    for case in GPU_CASES if bench.on_gpu else CPU_CASES:
+    for case in CASES:
         names = [name for name in ("hooi", "hosvd") if bench.wants(f"{name} {case}")]
         if names:
             x = tensor(bench, case)
@@ -194,7 +188,7 @@ class Peers:
             if (name, rung) not in self.timings:
                 with warnings.catch_warnings(action="ignore"):
                     seconds, model = self.bench.once(setting)
-                    if seconds < 0.4 or self.bench.on_gpu:
+                    if seconds < 0.4:
                         seconds = min(seconds, self.bench.once(setting)[0])
                     if seconds < 0.02:
                         seconds = self.bench.time(setting, budget=0.04)[0]
@@ -223,7 +217,7 @@ def batch(bench: Bench, name: str) -> Iterator[Row]:
     """One call for many small tensors, against a loop of two TensorLy sweeps from the SVD."""
     from tensorly.decomposition import tucker
 
-    count, looped = (10_000, 100) if bench.on_gpu else (256, 64)
+    count, looped = 256, 64
     x = tensor(bench, Case((count, 16, 16, 16), (16, 4, 4, 4)))
     seconds, model = bench.time(lambda: nmode.hooi(x, 4, batch_dims=1))
     bench.tensorly()

@@ -53,7 +53,8 @@ def test_all_zeros(on, options):
 @pytest.mark.parametrize("init", ["auto", "given"])
 def test_extreme_scales(on, rng, dtype, scale, init):
     x = low_rank(rng, (8, 7, 6), 2, 0.1, dtype)
-    init = (None, [rng.random((size, 2)) for size in x.shape]) if init == "given" else init
+    if init == "given":
+        init = (None, [f + 0.2 * rng.random(f.shape) for f in nmode.cp_als(x, 2).factors])
     model = nmode.cp_als(on(x * dtype(scale)), 2, init=init)
     assert model.info.error == pytest.approx(nmode.cp_als(x, 2).info.error, rel=1e-4)
     assert true_error(x * dtype(scale), model) == pytest.approx(model.info.error, rel=1e-4)

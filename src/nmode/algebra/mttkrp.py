@@ -48,7 +48,8 @@ def contract(
 ) -> Partial:
     """One pass over `x`, whose last axes are those of `factors`. `gain` is (*batch, 1, 1).
 
-    With `tall`, a product with a wide matrix is taken as its transpose, which a GPU does faster.
+    With `tall`, a product with a wide matrix is taken as its transpose, which a GPU does faster
+    above rank 16.
     """
     batch, shape = x.shape[: -len(factors)], x.shape[-len(factors) :]
     used = list(factors[axes.start : axes.stop])
@@ -58,7 +59,7 @@ def contract(
         rows = xp.reshape(rows, (*batch, -1, size))
     before, after = shape[: axes.start], shape[axes.stop :]
     left, right = math.prod(before), math.prod(after)
-    if left == 1 and tall and not batch and 8 * rows.shape[0] <= size <= right:
+    if left == 1 and tall and not batch and 128 < 8 * rows.shape[0] <= size <= right:
         product = xp.matmul(xp.reshape(x, (size, right)).mT, rows.mT)
         values = backend_of(x).contiguous(product.mT)
     elif left == 1:

@@ -1,4 +1,4 @@
-"""Pictures of models, drawn with matplotlib (`pip install nmode[plot]`).
+"""Pictures of models, drawn with matplotlib (the `plot` extra).
 
 Each function draws on the `ax` or `axes` that it is given, or else on a new pyplot figure, and
 returns them. Names and labels are drawn as plain text.

@@ -9,7 +9,7 @@ import numpy as np
 try:
     from matplotlib import pyplot
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("nmode.plot needs matplotlib: pip install 'nmode[plot]'") from error
+    raise ModuleNotFoundError("nmode.plot needs matplotlib: pip install matplotlib") from error
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
