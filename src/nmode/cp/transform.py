@@ -4,7 +4,7 @@ from typing import Any
 
 from nmode import checks
 from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
-from nmode.algebra.norms import safe_norm
+from nmode.algebra.norms import peak
 from nmode.cp.problem import Equations, Problem
 from nmode.cp.updates import Updates
 from nmode.models.base import fit_rows
@@ -30,12 +30,12 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         return xp.reshape(array, (*operand.batch, *array.shape[model.batch_dims :]))
 
     with backend.computing(operand.device):
-        # The unknowns are the rows times `sizes`, beside factors with unit columns.
+        # The unknowns are the rows times `sizes`, beside factors whose largest entries are 1.
         factors = [beside_data(factor).mT for factor in model.factors]
         weights = sizes = beside_data(model.weights)
         for n in set(range(len(factors))) - {mode}:
-            norms = safe_norm(backend, factors[n], factors[n].ndim - 1)
-            sizes, factors[n] = sizes * norms, factors[n] / nonzero_or_one(xp, norms)[..., None]
+            largest = peak(backend, factors[n], (-1,))
+            sizes, factors[n] = sizes * largest[..., 0], factors[n] / largest
         alive = xp.astype(sizes != 0, operand.dtype)[..., None]
         sizes = nonzero_or_one(xp, sizes)[..., None]
         factors[mode - 1] = factors[mode - 1] * alive
@@ -50,7 +50,7 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         equations, rows = Equations(gram, mttkrp), xp.zeros_like(mttkrp)
         if mode in info.nonnegative:
             equations = _on_support(update, equations, _nonnegative_rows(update, equations))
-        for _ in range(4):  # each pass removes the regularization's share of the last
+        for _ in range(3):  # each pass removes the regularization's share of the last
             rows = update.least_squares(equations, rows)
         if mode in info.nonnegative:
             rows = xp.where(rows > 0, rows, xp.zeros_like(rows))
