@@ -75,8 +75,14 @@ def symmetrize(x: Array, modes: Sequence[int] | None = None) -> Array:
         raise ValueError(f"modes {chosen} of x must have the same size, got shape {tuple(x.shape)}")
     # A tensor symmetric in k modes needs only k swaps to become symmetric in one more.
     for count, mode in enumerate(chosen[1:], start=1):
-        share = x / (count + 1)
-        x = sum([_swapped(backend.xp, share, mode, other) for other in chosen[:count]], share)
+        if count == 1:
+            share = x / 2
+        else:  # in place from here on, since fresh memory costs more than the sums
+            share = x
+            share /= count + 1
+        x = share + _swapped(backend.xp, share, mode, chosen[0])
+        for other in chosen[1:count]:
+            x += _swapped(backend.xp, share, mode, other)
     return x
 
 
