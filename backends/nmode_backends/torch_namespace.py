@@ -40,6 +40,14 @@ def _reshape(x: Array, shape: Any, copy: bool | None = None) -> Array:
     return torch.reshape(x, shape) if copy is None else compat.reshape(x, shape, copy=copy)
 
 
+def _take(x: Array, indices: Array, axis: int | None = None) -> Array:
+    if x.ndim < 2 or axis != -1:
+        return compat.take(x, indices, axis=axis)
+    # Of columns, gather is many times faster than index_select.
+    indices = torch.where(indices < 0, indices + x.shape[-1], indices)
+    return x.gather(-1, indices.long().expand(*x.shape[:-1], -1))
+
+
 XP = with_functions(
     compat,
     matmul=_matmul,
@@ -47,6 +55,7 @@ XP = with_functions(
     reshape=_reshape,
     sign=lambda x: torch.where(x.isnan(), x, x.sgn()),  # without a mask, which would sync
     squeeze=lambda x, axis: torch.squeeze(x, axis),
+    take=_take,
     unstack=lambda x, axis=0: torch.unbind(x, axis),
     vecdot=_vecdot,
 )

@@ -45,6 +45,12 @@ class TorchSparseKernels(WritableSparseKernels):
             return torch.from_numpy(np.zeros(size, self.backend.to_numpy(like).dtype))
         return super().zeros(size, like)
 
+    def scatter(self, index: Array, values: Array, background: Array) -> Array:
+        if not self._shareable(values, background):
+            return super().scatter(index, values, background)
+        view = self.backend.to_numpy
+        return torch.from_numpy(NUMPY.sparse.scatter(view(index), view(values), view(background)))
+
     def for_gathering(self, matrix: Array) -> Array:
         if self._shareable(matrix):
             return torch.from_numpy(NUMPY.sparse.for_gathering(self.backend.to_numpy(matrix)))
