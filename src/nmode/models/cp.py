@@ -213,18 +213,20 @@ def normal_form(
     """
     xp, factors = backend.xp, list(factors)
     free = [mode for mode in range(len(factors)) if mode not in fixed_modes]
+    lengths = {}
     for mode in free:
         # Dividing by the largest entry fixes the sign, and keeps the squares in range.
         factor = factors[mode]
         position = xp.argmax(xp.abs(factor), axis=-2, keepdims=True)
         largest = xp.take_along_axis(factor, position, axis=-2)
-        factor = factor / nonzero_or_one(xp, largest)
+        factors[mode] = factor = factor / nonzero_or_one(xp, largest)
         squares = nonzero_or_one(xp, squared_norm(backend, factor.mT, factor.ndim - 1))
-        length = xp.astype(xp.sqrt(squares), factor.dtype, copy=False)
-        factors[mode] = factor / length[..., None, :]
-        weights = weights * (largest[..., 0, :] * length)
+        lengths[mode] = xp.astype(xp.sqrt(squares), factor.dtype, copy=False)
+        weights = weights * (largest[..., 0, :] * lengths[mode])
     phase = nonzero_or_one(xp, weights)
-    factors[free[0]] = factors[free[0]] * (phase / xp.abs(phase))[..., None, :]
+    lengths[free[0]] = lengths[free[0]] * conj(xp, phase / xp.abs(phase))
+    for mode, length in lengths.items():
+        factors[mode] = factors[mode] / length[..., None, :]
     weights = xp.abs(weights)
     if fixed_modes:
         return weights, factors
