@@ -72,7 +72,10 @@ def test_entries_of_tucker_models_of_any_order(on, rng, ranks):
     factors = [on(normal(rng, (3 + n % 2, rank))) for n, rank in enumerate(ranks)]
     model = nmode.TuckerTensor(on(normal(rng, ranks)), factors)
     coords = np.indices(model.shape)
-    on.assert_close(model.entries(coords), on.numpy(model.to_dense()))
+    dense = on.numpy(model.to_dense())
+    on.assert_close(model.entries(coords), dense)
+    few = coords.reshape(len(ranks), -1)[:, [1, -1]]  # too few to be read from the dense tensor
+    on.assert_close(model.entries(few), dense[tuple(few)])
 
 
 def test_entries_take_bounded_memory(rng):

@@ -149,7 +149,7 @@ class Model(Measurable):
         return self.backend.xp.reshape(self.section(ranges).to_dense(), shape)
 
     def entries(self, coords: Any) -> Array:
-        """Return the entries at scattered positions, without building the tensor.
+        """Return the entries at scattered positions, without building a large tensor.
 
         Args:
             coords: Integers of shape (ndim, n), one row for each axis, as `nonzero` gives them.

@@ -15,6 +15,9 @@ from nmode.models.info import FitInfo
 from nmode.models.multilinear import MultilinearModel, model_arrays
 from nmode_backends import Array, Backend
 
+# The most entries that are built to read only some of them.
+_SMALL_TENSOR = 2**22
+
 
 class TuckerTensor(MultilinearModel):
     """The tensor core ×_0 factors[0] ×_1 factors[1] ....
@@ -144,6 +147,14 @@ class TuckerTensor(MultilinearModel):
         ranks = [factor.shape[-1] for factor in _present(self.factors)]
         half = len(ranks) // 2 if len(ranks) == self.ndim else 0
         return int(math.prod(ranks[:half]) + math.prod(ranks[half:]))
+
+    def _entries_in_blocks(self, coords: Array) -> Array:
+        """Read from the dense tensor if it is small, and costs less than a core for each entry."""
+        xp, cells = self.backend.xp, math.prod(self.shape)
+        ranks = [factor.shape[-1] for factor in _present(self.factors)]
+        if cells > _SMALL_TENSOR or cells * (1 + sum(ranks)) > coords.shape[1] * math.prod(ranks):
+            return super()._entries_in_blocks(coords)
+        return take_rows(xp, self._dense(), xp.unstack(coords))
 
     def _entries(self, coords: Sequence[Array]) -> Array:
         """Contract the core with one row of each factor, for each entry."""
