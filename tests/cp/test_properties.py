@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import nmode
@@ -24,6 +24,7 @@ OPTIONS = ["holes", "nonnegative", "ridge", "fixed_modes", "starts", "textbook"]
     chosen=st.sets(st.sampled_from(OPTIONS), max_size=2),
     seed=st.integers(0, 1000),
 )
+@example(shape=[1, 1, 1], rank=7, dtype=np.complex64, order="C", scale=1e-20, chosen=set(), seed=2)
 def test_invariants(on, shape, rank, dtype, order, scale, chosen, seed):
     rng, eps = np.random.default_rng(seed), float(np.finfo(dtype).eps)
     x = np.asarray(low_rank(rng, shape, 2, 0.3, dtype) * scale, dtype, order=order)

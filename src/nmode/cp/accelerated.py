@@ -94,13 +94,13 @@ class AcceleratedALS(ALS):
         return self._rescaled(guess) if self.sweeps % 2 and problem.ridge is None else guess
 
     def _rescaled(self, guess: list[Array]) -> list[Array]:
-        """Move the scale of the guess to its first free mode, and that of the factors alike.
+        """Move the scale of the factors to their first free mode, and that of the guess alike.
 
         That changes no model. Without it, guesses compound a drift of scale until it overflows.
         """
         xp, factors, (first, *others) = self.xp, list(self.factors), self.problem.free
         for n in others:
-            lengths = xp.sqrt(nonzero_or_one(xp, real_dot(xp, guess[n], guess[n])))[..., None]
+            lengths = xp.sqrt(nonzero_or_one(xp, real_dot(xp, factors[n], factors[n])))[..., None]
             for rows in (guess, factors):
                 rows[n], rows[first] = rows[n] / lengths, rows[first] * lengths
         self.factors = factors

@@ -109,7 +109,8 @@ class Problem:
         """|x|^2 - 2 <x, model> + |model|^2, which the last mode's equations give for free."""
         xp, energy = self.operand.xp, self.operand.energy
         terms = real_dot(xp, factor, equations.mttkrp + equations.residual(factor))
-        return energy - xp.sum(terms, axis=-1, dtype=energy.dtype)
+        # A wild step can cancel to a large negative number, which must not pass for a small error.
+        return xp.abs(energy - xp.sum(terms, axis=-1, dtype=energy.dtype))
 
     def squared_residual(self, factors: Sequence[Array]) -> Array:
         """The same with all its digits, at the cost of a pass over the data."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nmode.algebra.arrays import real_dot
 from nmode.cp.fit import Fit, Runs
 from nmode.models.cp import CPTensor, normal_form
 from nmode.models.info import FitInfo
@@ -73,7 +74,10 @@ def normalized(fit: Fit, rows: Sequence[Array]) -> tuple[Array, list[Array]]:
     """The weights and factors, in normal form, that rank-first factors of a fit stand for."""
     backend, xp, init = fit.operand.backend, fit.xp, fit.plan.init
     nonnegative, _, fixed_modes = fit.plan.constraints
-    factors = [matrix.mT for matrix in rows]
+    # A component that a ridge has shrunk to denormal numbers has no direction left.
+    squares = math.prod(real_dot(xp, matrix, matrix) for matrix in rows)
+    alive = xp.astype(squares > fit.operand.eps**4, fit.operand.dtype)[..., None]
+    factors = [(matrix * alive).mT for matrix in rows]
     if isinstance(init, CPTensor):
         factors = [init.factors[n] if n in fixed_modes else f for n, f in enumerate(factors)]
     weights = xp.ones_like(factors[0][..., 0, :])
