@@ -132,11 +132,26 @@ class Backend:
 
     def inverse(self, matrices: Array) -> Array:
         """Invert a stack of positive definite matrices."""
-        return self.xp.linalg.inv(matrices)
+        return self._nan_if_singular(self.xp.linalg.inv, matrices)
 
     def solve(self, matrices: Array, right_sides: Array) -> Array:
         """Solve a stack of positive definite systems, whose right sides are matrices."""
-        return self.xp.linalg.solve(matrices, right_sides)
+        return self._nan_if_singular(self.xp.linalg.solve, matrices, right_sides)
+
+    def _nan_if_singular(
+        self, routine: Callable[..., Array], matrices: Array, *rest: Array
+    ) -> Array:
+        """NumPy, and libraries built on it, would let one singular item spoil the whole stack."""
+        try:
+            return routine(matrices, *rest)
+        except np.linalg.LinAlgError:
+            xp = self.xp
+            with np.errstate(all="ignore"):
+                singular = (xp.linalg.slogdet(matrices).sign == 0)[..., None, None]
+            identity = xp.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+            return xp.where(
+                singular, xp.nan, routine(xp.where(singular, identity, matrices), *rest)
+            )
 
     # Differentiation and mixed precision
 

@@ -1,6 +1,6 @@
 """The NumPy adapter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import array_api_compat.numpy
@@ -92,23 +92,8 @@ class NumpyBackend(Backend):
     def sum_of_squares(self, x: Array) -> Array:
         return np.vecdot(x, x).real
 
-    def inverse(self, matrices: Array) -> Array:
-        return _nan_if_singular(np.linalg.inv, matrices)
-
     def solve(self, matrices: Array, right_sides: Array) -> Array:
-        return _nan_if_singular(np.linalg.solve, matrices, right_sides)
-
-
-def _nan_if_singular(routine: Callable[..., Array], matrices: Array, *right_sides: Array) -> Array:
-    """As on other backends, one singular item must not spoil the stack."""
-    try:
-        return routine(matrices, *right_sides)
-    except np.linalg.LinAlgError:
-        with np.errstate(all="ignore"):
-            singular = (np.linalg.slogdet(matrices).sign == 0)[..., None, None]
-        identity = np.eye(matrices.shape[-1], dtype=matrices.dtype)
-        solved = routine(np.where(singular, identity, matrices), *right_sides)
-        return np.where(singular, np.nan, solved)
+        return self._nan_if_singular(np.linalg.solve, matrices, right_sides)  # skips a slow wrapper
 
 
 BACKEND = NumpyBackend()

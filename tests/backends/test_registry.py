@@ -106,8 +106,8 @@ def test_libraries_in_several_threads(on, rng):
         on.assert_close(ours, np.einsum("ijk,lj->ilk", x, u))
 
 
-def test_one_singular_item_does_not_spoil_a_stack(on_native):
-    on, stack = on_native, on_native(np.stack([2 * np.eye(2), np.ones((2, 2))]))
+def test_one_singular_item_does_not_spoil_a_stack(on):
+    on, stack = on, on(np.stack([2 * np.eye(2), np.ones((2, 2))]))
     on.assert_close(on.backend.inverse(stack)[0], np.eye(2) / 2)
     on.assert_close(on.backend.solve(stack, stack)[0], np.eye(2))
 
