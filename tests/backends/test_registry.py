@@ -107,7 +107,7 @@ def test_libraries_in_several_threads(on, rng):
 
 
 def test_one_singular_item_does_not_spoil_a_stack(on):
-    on, stack = on, on(np.stack([2 * np.eye(2), np.ones((2, 2))]))
+    stack = on(np.stack([2 * np.eye(2), np.ones((2, 2))]))
     on.assert_close(on.backend.inverse(stack)[0, ...], np.eye(2) / 2)
     on.assert_close(on.backend.solve(stack, stack)[0, ...], np.eye(2))
 
