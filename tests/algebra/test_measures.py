@@ -76,7 +76,8 @@ def test_norm_of_zero_subnormal_and_non_finite_entries(on):
     assert float(nmode.norm(on(np.zeros((2, 3))))) == 0
     assert float(nmode.norm(on(np.zeros((2, 0))))) == 0
     assert float(nmode.norm(on(-2.0))) == 2
-    assert float(nmode.norm(on([3e-310, 4e-310j]))) == pytest.approx(5e-310, abs=0, rel=1e-10)
+    if on.name != "jax.numpy":  # XLA flushes subnormal numbers to zero
+        assert float(nmode.norm(on([3e-310, 4e-310j]))) == pytest.approx(5e-310, abs=0, rel=1e-10)
     assert float(nmode.norm(on([1, np.inf]))) == np.inf
     assert np.isnan(float(nmode.norm(on([1, np.nan]))))
     assert float(nmode.norm(nmode.CPTensor(on([1.0, -1.0]), [on(np.ones((3, 2)))] * 3))) < 1e-14
