@@ -62,16 +62,7 @@ class AcceleratedALS(ALS):
         kept, better = after <= before + tie, after <= before - tie
 
         bold = self.damping < 1 if newton else self.streak > 0
-        if newton:
-            damping = where(better, self.damping / 3, self.damping * 10)
-            self.damping = xp.minimum(xp.maximum(damping, newton.least), newton.most)
-        gain = xp.astype(before - where(better, after, before), self.streak.dtype)
-        # Momentum only spoils steps whose gains are already falling fast.
-        slow = better & (gain >= _FAST * self.gain) if newton else better
-        self.gain, self.streak = (
-            gain,
-            where(slow, (self.streak + 1) % _LONGEST_STREAK, self.streak * 0),
-        )
+        self._adapt(newton, better, before - where(better, after, before))
         self.previous = self.factors
         self.factors = [where(kept, *pair) for pair in zip(trial, self.factors, strict=True)]
         self.squared_error = where(kept, trial_error, self.squared_error)
@@ -79,6 +70,16 @@ class AcceleratedALS(ALS):
         # A bold step that overshot is no sign of convergence, and NaN tells the driver so.
         overshot = (bold | xp.isnan(after)) & ~(after <= before * (1 + (self.tol or 0)))
         return where(overshot, objective * xp.nan, objective)
+
+    def _adapt(self, newton: GaussNewton | None, better: Array, gain: Array) -> None:
+        """Grow bolder after a success, and more careful after a failure."""
+        xp, gain = self.xp, self.xp.astype(gain, self.streak.dtype)
+        if newton:
+            damping = self._where(better, self.damping / 3, self.damping * 10)
+            self.damping = xp.minimum(xp.maximum(damping, newton.least), newton.most)
+            better = better & (gain >= _FAST * self.gain)  # momentum spoils fast convergence
+        self.streak = self._where(better, (self.streak + 1) % _LONGEST_STREAK, self.streak * 0)
+        self.gain = gain
 
     def _guess(self, newton: GaussNewton | None) -> list[Array]:
         xp, problem, guess = self.xp, self.problem, list(self.factors)

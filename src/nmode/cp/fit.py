@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import conj
+from nmode.algebra.arrays import conj, is_double
 from nmode.algebra.tree_plan import temporary_budget
 from nmode.cp import starts
 from nmode.cp.accelerated import AcceleratedALS
@@ -80,9 +80,8 @@ class Fit:
         if constraints.ridge:
             root = math.sqrt(constraints.ridge) * self.scale ** (1 / len(free)) / operand.scale
             # Any ridge above 1 in these units makes zero the best model.
-            ridge = xp.astype(
-                xp.clip(root, max=1e3) ** 2, xp.abs(xp.zeros((), dtype=operand.dtype)).dtype
-            )
+            real_type = xp.float64 if is_double(xp, operand.dtype) else xp.float32
+            ridge = xp.astype(xp.clip(root, max=1e3) ** 2, real_type)
         self.problem = Problem(operand, free, constraints.nonnegative, ridge)
         self.given = None
         if isinstance(plan.init, CPTensor):
@@ -116,11 +115,8 @@ class Fit:
         size = 1 if operand.batch else max(1, temporary_budget(operand.pass_cost) // per_start)
         for first in range(0, plan.starts, size):
             group = [self._start(index) for index in range(first, min(first + size, plan.starts))]
-            yield (
-                group[0]
-                if len(group) == 1
-                else [self.xp.stack(parts) for parts in zip(*group, strict=True)]
-            )
+            by_mode = zip(*group, strict=True)
+            yield [self.xp.stack(parts) for parts in by_mode] if group[1:] else group[0]
 
     def _start(self, index: int) -> list[Array]:
         """The first start is the one asked for, and the others are random in the free modes."""
@@ -147,9 +143,8 @@ class Fit:
             return completed
         dense = self.problem.is_dense  # else singular vectors cost more than the fit
         factors = starts.singular_factors(operand, random, exact=False) if dense else random
-        factors = starts.separated_factors(
-            operand, factors, 3 if dense and not operand.streamed else 1
-        )
+        sweeps = 3 if dense and not operand.streamed else 1
+        factors = starts.separated_factors(operand, factors, sweeps)
         # More noise would drown weak components, and less would not show above `tol`.
         factors = starts.perturbed(factors, random, operand.eps**0.2 if dense else 0.1)
         if not completed:
@@ -174,9 +169,8 @@ class Fit:
                 floor = 10 * self.operand.eps**0.5
                 rough = Stopping(max(_CORE_TOL, stopping.tol), stopping.max_iter, floor)
                 solver: ALS = AcceleratedALS(replace(problem, operand=self.core), factors, None)
-                factors = self._out_of_core(
-                    iterate(solver, rough, record, observers(self._out_of_core))
-                )
+                in_core = iterate(solver, rough, record, observers(self._out_of_core))
+                factors = self._out_of_core(in_core)
             algorithm = AcceleratedALS if self.plan.accelerate else ALS
             solver = algorithm(problem, factors, stopping.tol, self.warm)
             factors = iterate(solver, stopping, record, observers(list))
@@ -211,20 +205,15 @@ class Fit:
         ranks = [width if size > 1.25 * width else None for size in operand.shape]
         core_size = math.prod(rank or size for rank, size in zip(ranks, operand.shape, strict=True))
         nonnegative, _, fixed_modes = plan.constraints
-        applies = (
-            plan.accelerate and plan.stopping.max_iter > 0 and not (nonnegative or fixed_modes)
-        )
-        pays = (
-            operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank) and self.problem.is_dense
-        )
-        if applies and pays and not operand.missing and not self.warm:
-            core, bases = compress(operand, ranks)
-            data, gain = operand.backend.contiguous(core), operand.xp.ones_like(operand.scale)
-            order = range(len(ranks))
-            return DenseOperand(
-                operand.backend, data, order, gain, operand.scale, operand.energy
-            ), bases
-        return None, [None] * len(ranks)
+        wanted = plan.accelerate and plan.stopping.max_iter > 0 and not self.warm
+        applies = self.problem.is_dense and not (operand.missing or nonnegative or fixed_modes)
+        pays = operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank)
+        if not (wanted and applies and pays):
+            return None, [None] * len(ranks)
+        backend, (core, bases) = operand.backend, compress(operand, ranks)
+        # The core keeps the data's energy, so that its errors count what it left out.
+        units = operand.xp.ones_like(operand.scale), operand.scale, operand.energy
+        return DenseOperand(backend, backend.contiguous(core), range(len(ranks)), *units), bases
 
     def _into_core(self, factors: Sequence[Array]) -> list[Array]:
         pairs = zip(factors, self.bases, strict=True)
