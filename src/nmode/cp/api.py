@@ -82,8 +82,7 @@ def cp_als(
     rank, starts = checks.integer(rank, "rank", 1), checks.integer(starts, "starts", 1)
     max_iter, rng = checks.integer(max_iter, "max_iter", 0), checks.generator(seed)
     starts = starts if max_iter else 1
-    if not (callback is None or callable(callback)):
-        raise TypeError(f"callback must be a function of the model, got {callback!r}")
+    checks.callback(callback)
     with Progress("cp_als", max_iter if starts == 1 else None, progress) as bar:
         intake = take_in(x, bar, mask, batch_dims)
         operand = intake.operand

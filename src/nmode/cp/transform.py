@@ -3,7 +3,7 @@
 from typing import Any
 
 from nmode import checks
-from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
+from nmode.algebra.arrays import moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import peak
 from nmode.cp.problem import Equations, Problem
 from nmode.cp.updates import Updates
@@ -22,8 +22,6 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
     info = model.info or FitInfo(None, True, 0)
     operand = take_new_slices(model, x_new, mode, mask)
     backend, xp = operand.backend, operand.xp
-    if is_complex(model.backend.xp, model.dtype) and not is_complex(xp, operand.dtype):
-        raise TypeError("the model is complex but x_new is real; make x_new complex")
 
     def beside_data(array: Array) -> Array:
         array = xp.astype(moved_to(array, backend, operand.device), operand.dtype, copy=False)

@@ -1,7 +1,7 @@
 """What an algorithm may ask of its data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
 from operator import mul
 from typing import Any
@@ -68,6 +68,18 @@ class Operand(ABC):
         or, for one tensor, several starts. The caller may replace the factor of the mode just
         yielded, and the next result then uses it.
         """
+
+    def _conjugated(
+        self,
+        mttkrp: Callable[[list[Array], int], Array],
+        factors: Sequence[Array],
+        modes: Sequence[int],
+    ) -> Iterator[Array]:
+        """`mttkrps` from a kernel that conjugates nothing. Each factor is conjugated once."""
+        conjugates = [conj(self.xp, factor) for factor in factors]
+        for mode in modes:
+            yield mttkrp(conjugates, mode)
+            conjugates[mode] = conj(self.xp, factors[mode])
 
     def normal_matrices(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
         """Yield, as `mttkrps` does, the matrices V of the normal equations V @ factor = mttkrp.

@@ -7,7 +7,6 @@ from functools import cached_property
 from nmode.algebra.arrays import (
     block_entries,
     blocks,
-    conj,
     inverse_order,
     memory_order,
     permute_modes,
@@ -73,10 +72,7 @@ class DenseOperand(Operand):
         return max(math.prod(self.shape) // 5, 2**21)
 
     def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
-        conjugates = [conj(self.xp, factor) for factor in factors]
-        for mode in modes:
-            yield self._tree.mttkrp(conjugates, mode)
-            conjugates[mode] = conj(self.xp, factors[mode])
+        return self._conjugated(self._tree.mttkrp, factors, modes)
 
     def project(self, bases: Sequence[Array | None]) -> Array:
         whole = all(basis is None for basis in bases)

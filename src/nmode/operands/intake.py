@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from nmode import checks
+from nmode.algebra.arrays import is_complex
 from nmode.models.base import Model
 from nmode.models.coordinates import spread_rows
 from nmode.models.labels import Labels, aligned, split_labels
@@ -111,5 +112,7 @@ def take_new_slices(model: Model, x_new: Any, mode: int, mask: Any) -> Operand:
         )
     progress = Progress("transform", None, show=False)
     operand = take_in(x_new, progress, mask, model.batch_dims, keep_graph=True).operand
+    if is_complex(model.backend.xp, model.dtype) and not is_complex(operand.xp, operand.dtype):
+        raise TypeError("the model is complex and x_new is real; convert x_new to complex")
     warn_of_unobserved(operand.unobserved_slices(), [mode])
     return operand

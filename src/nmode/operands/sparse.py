@@ -75,10 +75,7 @@ class SparseOperand(Operand):
         return SparseOperand(pattern, self.values, self.scale, self.energy), kept
 
     def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
-        conjugates = [conj(self.xp, factor) for factor in factors]
-        for mode in modes:
-            yield self._products.mttkrp(conjugates, mode)
-            conjugates[mode] = conj(self.xp, factors[mode])
+        return self._conjugated(self._products.mttkrp, factors, modes)
 
     def project(self, bases: Sequence[Array | None]) -> Array:
         return self._products.multiply_modes(_adjoints(self.xp, bases))

@@ -74,8 +74,7 @@ def hooi(
         6.0
     """
     max_iter, rng = checks.integer(max_iter, "max_iter", 0), checks.generator(seed)
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be a function of the model, got {callback!r}")
+    checks.callback(callback)
     with Progress("hooi", max_iter, progress) as bar:
         intake = take_in(x, bar, mask, batch_dims)
         operand = intake.operand

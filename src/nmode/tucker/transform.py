@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, is_complex, moved_to
+from nmode.algebra.arrays import adjoint, moved_to
 from nmode.algebra.products import multiply_modes
 from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
@@ -29,8 +29,6 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
         raise ValueError(f"mode {mode} was left whole and has no factor; choose another mode")
     operand = take_new_slices(model, x_new, mode, mask)
     backend, xp = operand.backend, operand.xp
-    if is_complex(model.backend.xp, model.dtype) and not is_complex(xp, operand.dtype):
-        raise TypeError("the model is complex and x_new is real; convert x_new to complex")
     parts = [model.core, *without(model.factors, mode)]
     parts = [a if a is None else moved_to(a, backend, operand.device) for a in parts]
     with backend.computing(operand.device):
