@@ -92,6 +92,14 @@ class Bench:
             times.append(self.once(work)[0])
         return statistics.median(times), result
 
+    def times(self, works: dict[str, Callable[[], Any]], budget: float = 0.3) -> dict[str, float]:
+        """The median time of each of `works`, with `budget` seconds for each.
+
+        They take turns, in three rounds, so that none alone meets fresh memory or a noisy moment.
+        """
+        rounds = [{k: self.time(w, budget / 3)[0] for k, w in works.items()} for _ in range(3)]
+        return {name: statistics.median(times[name] for times in rounds) for name in works}
+
     def data(self, relative_path: str) -> Path | None:
         """The path of a data set under NMODE_DATA. Without it, say so and return None."""
         if not os.environ.get("NMODE_DATA"):
