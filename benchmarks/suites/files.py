@@ -1,6 +1,7 @@
 """Text files beside pyttb, saved models beside NumPy, and tables beside pandas and xarray."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +12,6 @@ import numpy as np
 
 import nmode
 from benchmarks.harness import Bench, Row, Timing
-from nmode.io import parsers
 
 BACKENDS = ("numpy", "torch")
 
@@ -30,8 +30,8 @@ def _row(
     bench: Bench, case: str, ours: Callable[[], Any], peers: dict[str, Any], **fields: Any
 ) -> Iterator[Row]:
     if bench.wants(case):
-        timed = {name: Timing(bench.time(work)[0]) for name, work in peers.items()}
-        yield Row(case, Timing(bench.time(ours)[0]), timed, **fields)
+        times = {k: Timing(t) for k, t in bench.times({"nmode": ours, **peers}).items()}
+        yield Row(case, times.pop("nmode"), times, **fields)
 
 
 def _entries(count: int, shuffled: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +66,7 @@ def _reading(bench: Bench, path: Path) -> Iterator[Row]:
             write()
             yield from _row(bench, case, lambda: nmode.read_tensor(path), peers, target=target)
             if target > 1:
-                with mock.patch.object(parsers, "_POLARS_FROM", np.inf):
+                with mock.patch.dict(sys.modules, polars=None):
                     case += ", without Polars"
                     yield from _row(bench, case, lambda: nmode.read_tensor(path), peers)
 

@@ -29,6 +29,7 @@ AS_SAVED = {
     "CRLF": lambda s: s.replace("\n", "\r\n"),
     "CR": lambda s: s.replace("\n", "\r"),
     "tabs": lambda s: s.replace(" ", "\t"),
+    "padded tabs": lambda s: s.replace(" ", "\t").replace("\n", "\t\n"),
     "commas": lambda s: s.replace(" ", ", "),
     "padded cells": lambda s: s.replace(" ", ",").replace("\n", ",,\n,,,\n"),
     "semicolons": lambda s: s.replace(" ", ";"),
@@ -57,7 +58,7 @@ def parser(request, monkeypatch):
         pytest.importorskip("polars")
         monkeypatch.setattr(parsers, "_POLARS_FROM", 0)
     if request.param == "small blocks":
-        monkeypatch.setattr(text, "_BLOCK", 3)
+        monkeypatch.setattr(text, "block_size", lambda: 3)
 
 
 def dense(x):
@@ -120,8 +121,6 @@ def test_a_bad_line_is_named_by_its_number(read, parser, bad, row):
         ("Tensor of 2024\n" + ENTRIES, "line 1 .*title"),
         ("1 1 1,5\n2 2 2,5\n", "line 1 .*decimal point"),
         ("1,1,1\n2,2,#DIV/0!\n", "line 2 .'2,2,#DIV/0!'."),
-        ("# i, j, k, value\n1,1,2,\n2,2,1,\n", "line 2 .*last cell is empty"),
-        ('"1";"1";"2";""\n', "line 1 .*last cell is empty"),
         ("1,1,1\n#REF!,2,2\n", "line 2 "),
         ("1,1,#N/A\n2,2,#N/A\n", "line 1 "),
         ("1;1;1,5\n2;2;2,5\n", "line 1 .*decimal point"),
@@ -156,6 +155,21 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(read, contents, message)
         read(contents)
 
 
+@pytest.mark.parametrize("separator", [",", ";", "\t", ", ", "\t\t"])
+@pytest.mark.parametrize("cell", ["{}", '"{}"'])
+@pytest.mark.parametrize("index", ["%d", "%.1f", "%.18e"])
+def test_an_empty_column_of_values_does_not_lower_the_order(read, separator, cell, index):
+    rows = [[index % n for n in row] + [""] for row in [(1, 1, 2), (2, 2, 12)]]
+    lines = [separator.join(map(cell.format, row)) for row in rows]
+    with pytest.raises(ValueError, match=r"line 2 .*last cell is empty"):
+        read("\r\n".join(["# i, j, k, value", *lines]))
+
+
+@pytest.mark.parametrize("line", ["1 2 3\t", "1\t2\t3 ", "1\t2\t3\t# a, b,", "1\t2\t3.0\t"])
+def test_blanks_after_a_value_are_no_empty_cell(read, line):
+    assert read(line + "\n").to_dense().tolist() == [[0, 3]]
+
+
 def test_a_damaged_gzip_file(read):
     for contents in (gzip.compress(ENTRIES.encode())[:-9], ENTRIES):
         with pytest.raises(ValueError, match="not a whole gzip file"):
@@ -185,8 +199,11 @@ def test_indices_that_show_no_base_count_from_one_as_the_format_defines(read):
     assert read(contents, index_base=0).to_dense().tolist() == [[0, 0], [0, 5]]
 
 
-def test_a_matrix_with_one_number_a_line_says_what_to_pass(read):
-    contents = "matrix\n2\n2 2\n1\n2\n3\n4\n"
+# MATLAB ends the lines of a header with a blank and pyttb does not, but that proves nothing:
+# pyttb's own sample has the blanks and is listed by rows, and editors remove them.
+@pytest.mark.parametrize("header", ["matrix\n2\n2 2\n", "matrix\n2 \n2 2 \n"])
+def test_a_matrix_with_one_number_a_line_says_what_to_pass(read, header):
+    contents = header + "1\n2\n3\n4\n"
     with pytest.raises(ValueError, match=r"order='C' if pyttb .* order='F' if MATLAB"):
         read(contents)
     assert read(contents, order="C").tolist() == [[1, 2], [3, 4]]

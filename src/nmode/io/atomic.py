@@ -27,16 +27,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     As with `open`, a link is followed, permissions are kept and a read-only file is refused.
     """
     target = path.resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    if target.exists() and not target.is_file():
-        raise ValueError(f"path must name a file, got the folder or device {path}")
-    if target.exists() and not os.access(target, os.W_OK):
+    if not (exists := target.is_file()):
+        if target.exists():
+            raise ValueError(f"path must name a file, got the folder or device {path}")
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    elif not os.access(target, os.W_OK):
         raise PermissionError(f"cannot write {path}: it is read-only")
     temporary = target.with_name(f".nmode-{secrets.token_hex(8)}.tmp")
     try:
         with temporary.open("xb") as file:
-            if target.exists():
+            if exists:
                 shutil.copymode(target, temporary)
             yield file
             file.flush()

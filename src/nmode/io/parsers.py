@@ -1,4 +1,8 @@
-"""Turns lines of indices and a value into arrays, with NumPy's parser or with Polars'."""
+"""Turns lines of indices and a value into arrays.
+
+NumPy's parser defines what is right. Polars, if it is installed, only gets there sooner on the
+plain text that programs write.
+"""
 
 import importlib.util
 from contextlib import suppress
@@ -6,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A file with less text than this is not worth importing Polars for.
+# Less text than this is not worth importing Polars for.
 _POLARS_FROM = 2**20
 
 
@@ -17,12 +21,13 @@ class Rows(NamedTuple):
     values: np.ndarray
 
 
-def parse(text: str, ndim: int) -> Rows | None:
-    """Parse lines of `ndim` indices and a value, of which there is at least one; None if bad.
+def block_size() -> int:
+    """How much text to parse at once: enough for Polars' threads, or what stays in cache."""
+    return 2**22 if importlib.util.find_spec("polars") else 2**17
 
-    With no indices, a line may hold many values. NumPy's parser defines what is right. Polars,
-    if it is installed, only gets there sooner on the plain text that programs write.
-    """
+
+def parse(text: str, ndim: int) -> Rows | None:
+    """Parse lines of `ndim` indices and a value, or with no indices of many values; None if bad."""
     text = text if ndim else text.replace(" ", "\n")
     polars_pays = len(text) >= _POLARS_FROM and importlib.util.find_spec("polars")
     if polars_pays and (rows := _with_polars(text, ndim)):
@@ -46,14 +51,10 @@ def _with_numpy(lines: list[str], ndim: int, index_type: type) -> Rows:
 def _with_polars(text: str, ndim: int) -> Rows | None:
     import polars as pl
 
-    columns = [pl.Int64] * ndim + [pl.Float64]
+    schema = {f"column_{n}": pl.Int64 if n < ndim else pl.Float64 for n in range(ndim + 1)}
     try:
         table = pl.read_csv(
-            text.encode(),
-            has_header=False,
-            separator=" ",
-            quote_char=None,
-            schema={f"column_{n}": kind for n, kind in enumerate(columns)},
+            text.encode(), has_header=False, separator=" ", quote_char=None, schema=schema
         )
     except pl.exceptions.PolarsError:
         return None

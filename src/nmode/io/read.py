@@ -133,7 +133,7 @@ def _frostt(text: Text, index_base: IndexBase) -> SparseTensor:
             "a row of column names with #",
             text.position,
         )
-    if text.begins_with_an_open_row() and all(fields[-1].isdigit() for fields in lines):
+    if text.begins_with_an_open_row() and all(map(_ends_like_an_index, lines)):
         raise text.error(
             "the last cell is empty, so the number before it may be an index or the value; fill "
             "in the values, or remove the separators at the ends of the lines",
@@ -143,6 +143,12 @@ def _frostt(text: Text, index_base: IndexBase) -> SparseTensor:
     ndim = max(sorted(widths)[1] if len(widths) == 3 else widths[0], 2) - 1
     _check_order(text, ndim)
     return _sparse(text, ndim, index_base)
+
+
+def _ends_like_an_index(fields: list[str]) -> bool:
+    """Whether the last number is written as the first is: as 2, or, like it, as 2.0 or 2.0e+00."""
+    whole = r"\d+" if fields[0].isdigit() else r"\d+(\.0*)?|\d\.\d*[eE]\+?\d+"
+    return bool(re.fullmatch(whole, fields[-1]))
 
 
 def _check_order(text: Text, ndim: int) -> None:

@@ -1,6 +1,5 @@
-"""Data frames in, as labelled sparse tensors, and out, as labelled factors."""
+"""A long-format data frame as a labelled sparse tensor."""
 
-import importlib.util
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -9,11 +8,9 @@ import numpy as np
 
 from nmode import checks
 from nmode.models.coordinates import cell_keys
-from nmode.models.labels import axis_labels, label_array, label_positions, mode_index
+from nmode.models.labels import axis_labels, label_array, label_positions
 from nmode.models.sparse import SparseTensor
-from nmode_backends import asarray, get_backend
-
-_LIBRARIES = ("pandas", "polars")
+from nmode_backends import get_backend
 
 
 def from_table(
@@ -120,6 +117,8 @@ def _coded(column: Any, given: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _pandas_codes(series: Any) -> tuple[np.ndarray, Any]:
     """As `_codes`, in half the time, and for the Python objects that only pandas can hold."""
+    if getattr(series.dtype, "storage", None) == "python":  # such text is coded slowly as it is
+        series = series.astype(object)
     try:
         codes, labels = series.factorize(sort=True)
     except TypeError:  # labels that cannot be compared keep the order of their first rows
@@ -204,61 +203,3 @@ def _repeated_rows(coords: np.ndarray, x: SparseTensor) -> ValueError:
         f"table has several rows for {where}, and {len(keys) - x.nnz} repeated in all; pass "
         "repeated='mean' or 'sum', or add the column that tells them apart to modes"
     )
-
-
-def factor_table(
-    model: Any, mode: int | str, *, library: Literal["pandas", "polars"] | None = None
-) -> Any:
-    """Return one factor as a data frame, with a row for each label and a column per component.
-
-    The labels are the index of a pandas frame, and the first column of a Polars frame. Batch axes
-    add theirs in front. The weights of a CP model are not multiplied in.
-
-    Args:
-        model: A CP, Tucker or Boolean model, of any backend.
-        mode: Its number or its name.
-        library: "pandas" or "polars". By default the first of them that is installed.
-
-    Example:
-        >>> import nmode
-        >>> labels = {"mode_names": ["site", "day"], "mode_labels": [["east", "west"], None]}
-        >>> model = nmode.CPTensor(None, [[0.6, 0.8], [1.0]], **labels)
-        >>> nmode.factor_table(model, "site").to_dict()
-        {'component 0': {'east': 0.6, 'west': 0.8}}
-    """
-    import narwhals as nw
-
-    if not hasattr(model, "factors"):
-        raise TypeError(f"model must be a CP, Tucker or Boolean model, got {type(model).__name__}")
-    library = _checked_library(library)
-    index = mode_index(model, mode)
-    if model.factors[index] is None:
-        raise ValueError(f"mode {mode!r} was left whole, so it has no factor")
-    factor = asarray(model.factors[index], "numpy")
-    if library == "polars" and factor.dtype.kind == "c":
-        raise TypeError("Polars has no complex numbers; pass library='pandas'")
-    axes = [axis_labels(model, a) for a in (*range(model.batch_dims), model.batch_dims + index)]
-    rows = np.indices(factor.shape[:-1]).reshape(len(axes), -1)
-    keys = {name: _column(part[row], library) for (name, part), row in zip(axes, rows, strict=True)}
-    components = factor.reshape(rows.shape[1], -1).T
-    columns = {f"component {r}": component for r, component in enumerate(components)}
-    return nw.maybe_set_index(nw.from_dict(keys | columns, backend=library), list(keys)).to_native()
-
-
-def _checked_library(library: Any) -> Any:
-    if library is None:
-        library = next(filter(importlib.util.find_spec, _LIBRARIES), "pandas")
-    if library not in _LIBRARIES:
-        raise ValueError(f"library must be 'pandas' or 'polars', got {library!r}")
-    return library
-
-
-def _column(labels: np.ndarray, library: str) -> Any:
-    """Labels in a form that `library` takes. A Polars column has one type, and dates few units."""
-    if library == "pandas" or labels.dtype.kind not in "OMm":
-        return labels
-    if labels.dtype.kind in "Mm":
-        fine = np.datetime_data(labels.dtype)[0] == "ns" or labels.dtype == "M8[D]"
-        return labels if fine else labels.astype(f"{labels.dtype.kind}8[us]")
-    items = labels.tolist()
-    return items if len(set(map(type, items))) == 1 else list(map(str, items))

@@ -13,11 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from nmode.io.parsers import Rows, parse
+from nmode.io.parsers import Rows, block_size, parse
 
-_BLOCK = 2**22
 _LINE = re.compile(r"\S.*")
-_NUMBERS = re.compile(r'^[ \t"]*\d[^#%/\n]*', re.MULTILINE)
+_NUMBERS = re.compile(r'^[ \t,;"]*(\d[^#%/\n]*)(.?)', re.MULTILINE)
 _COMMENTS = {
     # A spreadsheet's error is no comment: its row would be lost.
     "#": r"#(?!N/A\b|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!).*",
@@ -54,9 +53,12 @@ class Text:
                 return [line.group().split() for line in lines]
 
     def begins_with_an_open_row(self) -> bool:
-        """Whether the first line of numbers, once peeked at, ends with a comma or a semicolon."""
+        """Whether the first line of numbers, once peeked at, ends with an empty cell."""
         row = _NUMBERS.search(self._first_block)
-        return bool(row and row.group().rstrip(' \t"').endswith((",", ";")))
+        cells, comment = row.groups() if row else ("", "")
+        filled = cells.rstrip(' \t"')
+        ends_with_its_tab = "\t" in filled and "\t" in cells[len(filled) :] and not comment
+        return ends_with_its_tab or filled.endswith((",", ";"))
 
     def line(self, what: str) -> tuple[list[str], int]:
         """Read the next line that is not blank; return its fields and its position."""
@@ -126,7 +128,7 @@ def _blocks(path: Path) -> Generator[tuple[str, str], None, None]:
     opener, separator = gzip.open if is_gzipped(path) else open, None
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-            while written := file.read(_BLOCK) + file.readline():
+            while written := file.read(block_size()) + file.readline():
                 text = _uncommented(written if written.endswith("\n") else written + "\n")
                 # A comma separates only if it comes first: in "1 2 3,5" it is a decimal comma.
                 separator = separator or _SEPARATOR.search(text)
