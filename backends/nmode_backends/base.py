@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -13,6 +14,13 @@ Array: TypeAlias = Any
 DType: TypeAlias = Any
 Device: TypeAlias = Any
 Pullback: TypeAlias = Callable[[Sequence[Array]], Array]
+
+
+def with_functions(xp: ModuleType, **functions: Callable[..., Any]) -> ModuleType:
+    """A copy of `xp`, with an adapter's own forms of functions that are slow or lose precision."""
+    copy = ModuleType(xp.__name__)
+    vars(copy).update(vars(xp), **functions)
+    return copy
 
 
 class Backend:

@@ -1,13 +1,13 @@
 """The NumPy adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
 
-from nmode_backends.base import Array, Backend, Device, DType
-from nmode_backends.namespace import with_functions
+from nmode_backends.base import Array, Backend, Device, DType, with_functions
 from nmode_backends.numpy_sparse import NumpySparseKernels
 
 
@@ -23,19 +23,37 @@ def _stack(arrays: Sequence[Array], axis: int = 0) -> Array:
     return np.stack(arrays, axis) if axis else np.array(arrays)
 
 
+def _reduction(ufunc: np.ufunc) -> Callable[..., Array]:
+    return lambda x, axis=None, dtype=None, keepdims=False: ufunc.reduce(
+        x, axis, dtype, None, keepdims
+    )
+
+
 # On small arrays, NumPy's functions spend most of their time on the way to these.
+_CREATORS = ["arange", "empty", "eye", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
 _XP = with_functions(
     array_api_compat.numpy,
-    astype=lambda x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
+    **{name: getattr(np, name) for name in _CREATORS},
+    all=_reduction(np.logical_and),
+    any=_reduction(np.logical_or),
+    argmax=lambda x, axis=None, keepdims=False: x.argmax(axis, keepdims=keepdims),
+    astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy),
+    clip=lambda x, min=None, max=None: x.clip(min, max).astype(x.dtype, copy=False),
+    cumulative_sum=np.cumulative_sum,
+    finfo=cache(np.finfo),
+    isdtype=cache(np.isdtype),
     matmul=np.matmul,
+    max=_reduction(np.maximum),
+    min=_reduction(np.minimum),
     moveaxis=_moveaxis,
+    nonzero=lambda x: x.nonzero(),
     permute_dims=lambda x, axes: x.transpose(axes),
-    prod=lambda x, axis=None, **options: np.multiply.reduce(x, axis, **options),
-    reshape=lambda x, shape, **options: x.reshape(shape, **options),
+    prod=_reduction(np.multiply),
+    reshape=lambda x, shape: x.reshape(shape),
     stack=_stack,
-    sum=lambda x, axis=None, **options: np.add.reduce(x, axis, **options),
+    sum=_reduction(np.add),
     take=lambda x, indices, axis=None: x.take(indices, axis),
-    unstack=lambda x, axis=0: tuple(_moveaxis(x, axis, 0)),
+    unstack=lambda x, axis=0: tuple(_moveaxis(x, axis, 0) if axis else x),
 )
 _FLOAT64 = np.dtype(np.float64)
 
@@ -78,6 +96,9 @@ class NumpyBackend(Backend):
 
     def strides(self, x: Array) -> Sequence[int]:
         return tuple(x.strides)
+
+    def is_contiguous(self, x: Array) -> bool:
+        return x.flags.c_contiguous is True
 
     def contiguous(self, x: Array) -> Array:
         return np.asarray(x, order="C")

@@ -1,11 +1,12 @@
 """The PyTorch adapter."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_compiling
 
 from nmode_backends.base import Array, Backend, Device, DType, Pullback
 from nmode_backends.torch_autograd import attach_gradient, eagerly, full_precision
@@ -13,6 +14,7 @@ from nmode_backends.torch_namespace import XP
 from nmode_backends.torch_sparse import TorchSparseKernels
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_DENSE = torch.strided
 
 
 class TorchBackend(Backend):
@@ -23,7 +25,7 @@ class TorchBackend(Backend):
         self.sparse = TorchSparseKernels(self)
 
     def adopt(self, x: Array) -> Array:
-        if x.layout is not torch.strided:
+        if x.layout is not _DENSE:
             raise TypeError("got a sparse torch tensor where a dense one is needed; use to_dense()")
         return x
 
@@ -38,7 +40,7 @@ class TorchBackend(Backend):
     def from_numpy(self, x: np.ndarray, device: Device = None, dtype: DType = None) -> Array:
         # torch cannot share memory that is read-only, runs backwards or is a field of records.
         if (
-            torch.compiler.is_compiling()
+            is_compiling()
             or not x.flags.writeable
             or any(step < 0 or step % x.itemsize for step in x.strides)
         ):
@@ -49,11 +51,7 @@ class TorchBackend(Backend):
         return x.is_cpu and not self.is_traced(x)
 
     def is_traced(self, x: Array) -> bool:
-        return (
-            torch.compiler.is_compiling()
-            or torch._C._are_functorch_transforms_active()
-            or x.is_meta
-        )
+        return is_compiling() or torch._C._are_functorch_transforms_active() or x.is_meta
 
     def synchronize(self) -> None:
         if torch.cuda.is_initialized():
@@ -62,7 +60,7 @@ class TorchBackend(Backend):
     def are_ready(self, values: Sequence[Any]) -> bool:
         dtype, device = values[0].dtype, values[0].device
         for x in values:
-            plain = type(x) in _PLAIN_TYPES and x.layout is torch.strided
+            plain = type(x) in _PLAIN_TYPES and x.layout is _DENSE
             if not plain or x.dtype is not dtype or x.device != device:
                 return False
         return dtype in self.working_types
@@ -74,10 +72,10 @@ class TorchBackend(Backend):
         return torch.float32 if device.type == "mps" else torch.float64
 
     def strides(self, x: Array) -> Sequence[int] | None:
-        return None if torch.compiler.is_compiling() else x.stride()  # a compiler picks layouts
+        return None if is_compiling() else x.stride()  # a compiler picks layouts
 
     def is_contiguous(self, x: Array) -> bool:
-        return torch.compiler.is_compiling() or bool(x.is_contiguous())
+        return is_compiling() or x.is_contiguous() is True
 
     def contiguous(self, x: Array) -> Array:
         return x.resolve_conj().contiguous()
@@ -102,11 +100,11 @@ class TorchBackend(Backend):
         return torch.linalg.solve_ex(matrices, right_sides).result
 
     def computing(self, device: Device) -> AbstractContextManager[Any]:
-        return full_precision(device)
+        return full_precision(device) if torch.is_autocast_enabled(device.type) else nullcontext()
 
     @contextmanager
     def fitting(self, device: Device) -> Iterator[None]:
-        with torch.no_grad(), self.computing(device):
+        with torch.set_grad_enabled(False), self.computing(device):
             yield
 
     def eagerly(self, function: Callable[..., Any]) -> Callable[..., Any]:
