@@ -7,10 +7,9 @@ from nmode import checks
 from nmode.algebra import norms
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import conj
-from nmode.algebra.contraction import dense_mttkrp
-from nmode.models.base import Model
+from nmode.algebra.mttkrp import dense_mttkrp
+from nmode.models.base import Measurable, Model
 from nmode.models.labels import aligned, split_labels
-from nmode.models.measurable import Measurable
 from nmode.models.sparse import as_sparse
 from nmode.operands.chunked import ChunkedTensor, is_chunked
 from nmode_backends import Array, adopt, backend_of, find_backend, ready_backend

@@ -9,9 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nmode.algebra.arrays import memory_order, permute_modes
+from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.products import row_khatri_rao
-from nmode.algebra.tree_plan import plan_contraction
-from nmode_backends import Array, backend_of
+from nmode.algebra.tree_plan import plan_contraction, plan_single_pass, temporary_budget
+from nmode_backends import Array, Backend, backend_of
+
+# An array of this many entries is made faster than a way around it is planned.
+_SMALL = 2**14
 
 
 @dataclass(frozen=True)
@@ -113,3 +118,33 @@ class DimensionTree:
             )
             parts.append(parts.pop() + part if axis and parts else part)
         return self.xp.concat(parts, axis=-1)
+
+
+def dense_mttkrp(backend: Backend, x: Array, factors: Sequence[Any], mode: int) -> Array:
+    """Contract `x` with the columns of all factors (..., I_n, R) but one, giving (..., I_mode, R).
+
+    All arrays have one type. Axes of `x` before its modes are a batch.
+    """
+    xp, ndim = backend.xp, len(factors)
+    if not backend.is_contiguous(x):
+        order = memory_order(backend, x, x.ndim - ndim)
+        x, mode = permute_modes(xp, x, order), order.index(mode)
+        factors = [factors[n] for n in order]
+    shape, rank = tuple(x.shape), factors[mode - 1].shape[-1]
+    size = math.prod(shape)
+    cheap_to_unfold = len(shape) == ndim and (mode in (0, ndim - 1) or size <= _SMALL)
+    if cheap_to_unfold and size * rank <= _SMALL * shape[mode]:  # the definition is fastest
+        others = column_khatri_rao(xp, [*factors[:mode], *factors[mode + 1 :]])
+        return xp.matmul(_unfolded(xp, x, mode, others.shape[0]), others)
+    rows = [None if n == mode else factor.mT for n, factor in enumerate(factors)]
+    axes, temporaries = plan_single_pass(shape[-ndim:], mode)
+    if rank * temporaries > temporary_budget(math.prod(shape[-ndim:])) and not backend.is_traced(x):
+        return DimensionTree(xp, x, range(ndim)).mttkrp(rows, mode).mT  # it works in blocks
+    return contract(xp, x, rows, axes).finish(xp, rows, mode).mT
+
+
+def _unfolded(xp: Any, x: Array, mode: int, columns: int) -> Array:
+    """The unfolding in C order, which is a view for the first and the last mode."""
+    if mode == x.ndim - 1:
+        return xp.reshape(x, (columns, -1)).mT
+    return xp.reshape(xp.moveaxis(x, mode, 0) if mode else x, (-1, columns))

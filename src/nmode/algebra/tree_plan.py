@@ -56,3 +56,17 @@ def plan_contraction(
         default=candidates[0],
     )
     return axes, max(1, int(shape[0] * budget / (3 * temporaries(axes))))
+
+
+def plan_single_pass(shape: tuple[int, ...], mode: int) -> tuple[range, int]:
+    """The leading or trailing modes whose contraction leaves the fewest entries a component."""
+    ndim, size = len(shape), math.prod(shape)
+    best, least = range(0), 2 * size + 1
+    for n in range(ndim):
+        if n != mode:
+            axes = range(n + 1) if n < mode else range(n, ndim)
+            contracted = math.prod(shape[axes.start : axes.stop])
+            entries = contracted + size // contracted
+            if entries < least:
+                best, least = axes, entries
+    return best, least

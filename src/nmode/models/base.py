@@ -1,23 +1,43 @@
 """What all models share: immutability, indexing, conversion and labels."""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import block_entries, blocks
-from nmode.algebra.contraction import dense_mttkrp
+from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, norm
 from nmode.models.indexing import basic_index, checked_coords
 from nmode.models.labels import checked_labels
-from nmode.models.lazy import dask_array
-from nmode.models.measurable import Measurable
 from nmode_backends import Array, Backend, Device, DType, asarray, backend_of, common_backend
+
+
+class Measurable(ABC):
+    """What `norm`, `inner` and `mttkrp` ask of a model, a sparse tensor or chunked data."""
+
+    shape: tuple[int, ...]
+
+    # Of two tensors, the one with the higher precedence takes their inner product. So a new kind
+    # must know those below it, and none of them needs to change.
+    _precedence: ClassVar[int]
+
+    @abstractmethod
+    def _norm(self) -> Array:
+        """The Frobenius norm."""
+
+    @abstractmethod
+    def _inner(self, other: Any) -> Array:
+        """The sum of conj(self) * other, for an array or a tensor of no higher precedence."""
+
+    @abstractmethod
+    def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
+        """The (I_mode, R) MTTKRP with checked factors of one type, which has None at `mode`."""
 
 
 class Model(Measurable):
@@ -141,7 +161,16 @@ class Model(Measurable):
         Args:
             chunks: The shape of the blocks, in any form that Dask takes.
         """
-        return dask_array(self, chunks)
+        import dask.array
+        from dask.delayed import delayed
+
+        model = self if isinstance(self.dtype, np.dtype) else self.to("numpy")
+        return dask.array.map_blocks(
+            _dask_block,
+            delayed(model, traverse=False),  # one task, so each worker gets the model once
+            chunks=dask.array.core.normalize_chunks(chunks, model.shape, dtype=model.dtype),
+            meta=model.backend.xp.empty((0,) * model.ndim, dtype=model.dtype),
+        )
 
     def __getitem__(self, key: Any) -> Array:
         """Build only the entries that integers, slices, None and ... select."""
@@ -201,6 +230,10 @@ class Model(Measurable):
             result = dense_mttkrp(self.backend, part, [*cut[:mode], None, *cut[mode:]], mode)
             sums[block[mode].start] = sums.get(block[mode].start, 0) + result
         return self.backend.xp.concat(list(sums.values()))
+
+
+def _dask_block(model: Model, block_info: Any = None) -> Array:
+    return model[tuple(slice(*span) for span in block_info[None]["array-location"])]
 
 
 @singledispatch

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from nmode import checks
 from nmode.algebra.arrays import adjoint, conj, nonzero_or_one
-from nmode.algebra.contraction import dense_mttkrp
+from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
 from nmode.algebra.products import row_khatri_rao
 from nmode.algebra.structure import superdiagonal

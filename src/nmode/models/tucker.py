@@ -7,7 +7,7 @@ from typing import Any, Self
 from nmode import checks
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import adjoint, moved_to, permute_modes
-from nmode.algebra.contraction import dense_mttkrp
+from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak
 from nmode.algebra.products import multiply_modes, row_khatri_rao
 from nmode.models.indexing import take_ranges, take_rows
