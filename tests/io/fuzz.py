@@ -76,7 +76,7 @@ def trial(rng, folder, archives):
         if name == "x.tns":
             with mock.patch.object(parsers, "_POLARS_FROM", 0):
                 assert outcome(reader, path) == result, "the two parsers disagree"
-            with mock.patch.object(text, "block_size", lambda: rng.randrange(1, 20)):
+            with mock.patch.object(text, "block_size", return_value=rng.randrange(1, 20)):
                 assert outcome(reader, path) == result, "the size of blocks matters"
     except BaseException as error:
         error.add_note(f"{name} held {path.read_bytes()!r:.600}")

@@ -12,10 +12,11 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("nmode.plot needs matplotlib: pip install matplotlib") from error
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _COLUMNS = 4
+_INTERVALS = 4  # between the ticks of a scale; drawing ticks is most of what a plot costs
 _MAX_TICKS = 24
 _MAX_LABEL = 24
 
@@ -34,6 +35,7 @@ def panels(given: Any, count: int, size: tuple[float, float] = (3.6, 2.9)) -> np
     axes = np.array([figure.add_subplot(rows, columns, n + 1) for n in range(count)])
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
+        ax.locator_params(nbins=_INTERVALS)
     return axes
 
 
@@ -85,7 +87,7 @@ def label_ticks(axis: Axis, labels: Any) -> None:
 
 def whole_ticks(axis: Axis) -> None:
     """Put ticks only at integers."""
-    axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    axis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
 def log_if_wide(ax: Axes, values: Any) -> None:
@@ -102,7 +104,7 @@ def round_log_ticks(axis: Axis) -> None:
     """Mark a logarithmic axis of few decades with 1, 2, 5, 10, ..."""
     axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_ticks([], minor=True)
 
 
 def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:

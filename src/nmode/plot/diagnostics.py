@@ -109,7 +109,7 @@ def residuals(
     ax.set(xlabel="leverage", ylabel="residual (root mean square)")
     ax.set_xlim(left=0)
     ax.set_ylim(bottom=0)
-    ax.set_title(name, fontsize="medium", **canvas.PLAIN)
+    ax.set_title(name, fontsize="medium", y=1, **canvas.PLAIN)
     points = np.column_stack([leverage, residual])
     place: dict[str, Any] = {"xytext": (0, 4), "textcoords": "offset points", "ha": "center"}
     for index in _extremes(points):

@@ -140,5 +140,5 @@ def spectra(model: TuckerTensor, *, ax: Axes | None = None) -> Axes:
         ax.set_xscale("log")
         canvas.round_log_ticks(ax.xaxis)
     canvas.log_if_wide(ax, np.concatenate(values))
-    canvas.legend(ax, lines, [axis_labels(model, mode)[0] for mode in modes])
+    canvas.legend(ax, lines, [axis_labels(model, mode)[0] for mode in modes], loc="upper right")
     return ax
