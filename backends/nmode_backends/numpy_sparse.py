@@ -44,7 +44,9 @@ class NumpySparseKernels(WritableSparseKernels):
         return sums.astype(terms.dtype, copy=False)
 
     def for_gathering(self, matrix: Array) -> Array:
-        # A row that starts on a cache line spans one line fewer.
+        if matrix.flags.c_contiguous and matrix.size > _BLOCK:
+            return matrix
+        # A row that starts on a cache line spans one line fewer, which repays a small copy.
         memory = np.empty(matrix.nbytes + _CACHE_LINE, np.uint8)
         start = -memory.ctypes.data % _CACHE_LINE
         aligned = np.ndarray(matrix.shape, matrix.dtype, memory, start)

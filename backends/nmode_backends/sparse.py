@@ -5,9 +5,8 @@ and add up runs of adjacent entries. Entries are sorted by the row of the result
 nothing is scattered and every sum is taken in the same order on every call.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from nmode_backends.base import Backend
@@ -16,8 +15,7 @@ Array: TypeAlias = Any
 Arrays: TypeAlias = Sequence[Array]
 
 
-@dataclass(frozen=True)
-class SparseRows:
+class SparseRows(NamedTuple):
     """A sparse matrix, or the unfolding of a sparse tensor, sorted by row.
 
     Attributes:
@@ -39,7 +37,7 @@ class SparseRows:
         """The matrix with other values, in the order in which the entries were given."""
         if values is not None and self.order is not None:
             values = self.kernels.take(values, self.order)
-        return replace(self, values=values)
+        return self._replace(values=values)
 
     def multiply(self, matrices: Arrays) -> Array:
         """The product with the Khatri-Rao product of `matrices`, each (size of its mode, R).
@@ -64,6 +62,13 @@ class SparseKernels:
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
 
+    def cheaply(self, function: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+        """`function(backend, *arrays, **options)`, which returns an array or a tuple of them.
+
+        An adapter may pass views of the arrays in a library whose small calls cost less.
+        """
+        return function(self.backend, *arrays, **options)
+
     def by_row(self, rows: Array, columns: Arrays, values: Array | None, size: int) -> SparseRows:
         """Sort entries into a matrix of `size` rows, once for many products. Repeats add up."""
         xp, order = self.backend.xp, None
@@ -71,9 +76,8 @@ class SparseKernels:
             rows, order = self.sort(rows, size)
             columns = [self.take(column, order) for column in columns]
         offsets = xp.searchsorted(rows, xp.arange(size + 1, dtype=rows.dtype, device=rows.device))
-        return SparseRows(self, columns, None, order, list(self._levels(offsets))).with_values(
-            values
-        )
+        ones = SparseRows(self, columns, None, order, list(self._levels(offsets)))
+        return ones.with_values(values)
 
     def _levels(self, offsets: Array) -> Iterator[Array]:
         xp, limit = self.backend.xp, self.longest_run(offsets)

@@ -1,5 +1,8 @@
 """Contractions of sparse data on PyTorch."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -8,67 +11,63 @@ from nmode_backends.sparse import Array, Arrays, WritableSparseKernels
 
 # The most gathered numbers that are held at once.
 _BLOCK = 2**27
+_NOT_IN_NUMPY = (torch.bfloat16, torch.complex32)
+
+
+def _numpy_or(method: Callable[..., Any]) -> Any:
+    """NumPy's kernel of the same name if it can share the tensors' memory, and else `method`."""
+    kernel = getattr(NUMPY.sparse, method.__name__)
+
+    def call(self: "TorchSparseKernels", *arguments: Any, **options: Any) -> Any:
+        views = self._views(arguments)
+        if views is None:
+            return method(self, *arguments, **options)
+        result = kernel(*views, **options)
+        if isinstance(result, tuple):
+            return tuple(map(torch.from_numpy, result))
+        return torch.from_numpy(result) if isinstance(result, np.ndarray) else result
+
+    return call
 
 
 class TorchSparseKernels(WritableSparseKernels):
     """NumPy's kernels on shared memory for plain CPU tensors, and `embedding_bag` for others."""
 
-    def _shareable(self, *tensors: Array) -> bool:
-        backend = self.backend
-        return not any(
-            backend.tracks_gradient(x) or not backend.on_host(x) or x.dtype is torch.bfloat16
-            for x in tensors
-            if x is not None
-        )
+    def _views(self, arguments: Arrays) -> list[Any] | None:
+        """`arguments` with NumPy's arrays in place of tensors, or None if one cannot be viewed."""
+        backend, views = self.backend, []
+        for x in arguments:
+            if isinstance(x, torch.Tensor):
+                if not backend.on_host(x) or backend.tracks_gradient(x) or x.dtype in _NOT_IN_NUMPY:
+                    return None
+                x = x.numpy(force=x.requires_grad or x.is_conj() or x.is_neg())
+            elif isinstance(x, (list, tuple)) and (x := self._views(x)) is None:
+                return None
+            views.append(x)
+        return views
 
-    def longest_run(self, offsets: Array) -> int:
-        return NUMPY.sparse.longest_run(offsets.numpy()) if self._shareable(offsets) else 64
+    cheaply = _numpy_or(WritableSparseKernels.cheaply)
+    segment_sum = _numpy_or(WritableSparseKernels.segment_sum)
+    for_gathering = _numpy_or(WritableSparseKernels.for_gathering)
+    scatter = _numpy_or(WritableSparseKernels.scatter)
+    zeros = _numpy_or(WritableSparseKernels.zeros)  # NumPy takes zeroed pages, and writes none
 
     def take(self, vector: Array, order: Array) -> Array:
         return vector.index_select(0, order)
 
+    @_numpy_or
+    def longest_run(self, offsets: Array) -> int:
+        return 64
+
+    @_numpy_or
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
-        if self._shareable(keys):
-            ordered, order = NUMPY.sparse.sort(keys.numpy(), bound)
-            return torch.from_numpy(ordered), torch.from_numpy(order)
         return torch.sort(keys, stable=True)
 
-    def segment_sum(self, index: Array, terms: Array, size: int) -> Array:
-        if self._shareable(terms):
-            return torch.from_numpy(
-                NUMPY.sparse.segment_sum(index.numpy(), self.backend.to_numpy(terms), size)
-            )
-        return super().segment_sum(index, terms, size)
-
-    def zeros(self, size: int, like: Array) -> Array:
-        if self._shareable(like):  # NumPy takes zeroed pages from the system, and writes none
-            return torch.from_numpy(np.zeros(size, self.backend.to_numpy(like).dtype))
-        return super().zeros(size, like)
-
-    def scatter(self, index: Array, values: Array, background: Array) -> Array:
-        if not self._shareable(values, background):
-            return super().scatter(index, values, background)
-        view = self.backend.to_numpy
-        return torch.from_numpy(NUMPY.sparse.scatter(view(index), view(values), view(background)))
-
-    def for_gathering(self, matrix: Array) -> Array:
-        if self._shareable(matrix):
-            return torch.from_numpy(NUMPY.sparse.for_gathering(self.backend.to_numpy(matrix)))
-        return super().for_gathering(matrix)
-
+    @_numpy_or
     def sum_runs(
         self, offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays
     ) -> Array:
-        if not self._shareable(values, *matrices):
-            return sum_bags(offsets, values, columns, matrices)
-        view = self.backend.to_numpy
-        sums = NUMPY.sparse.sum_runs(
-            view(offsets),
-            None if values is None else view(values),
-            [view(column) for column in columns],
-            [view(matrix) for matrix in matrices],
-        )
-        return torch.from_numpy(sums)
+        return sum_bags(offsets, values, columns, matrices)
 
 
 def sum_bags(offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays) -> Array:

@@ -154,8 +154,9 @@ def operation_rows(bench):
             if bench.wants(case := f"sparse operation: {name}, {size}"):
                 for call in peers.values():
                     call()  # pydata/sparse compiles on first use
-                timings = {peer: Timing(bench.time(f, 0.05)[0]) for peer, f in peers.items()}
-                yield Row(case, Timing(bench.time(ours, 0.05)[0]), timings)
+                times = bench.times({"nmode": ours, **peers}, 0.05)
+                timings = {who: Timing(seconds) for who, seconds in times.items()}
+                yield Row(case, timings.pop("nmode"), timings)
 
 
 def run(bench) -> Iterator[Row]:

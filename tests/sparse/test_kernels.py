@@ -109,7 +109,7 @@ assert nmode.saboteur(np.ones((128, 128, 128), bool), 1).info.mismatches == 0
 def test_the_accelerator_form_of_torch(on_torch, rng, monkeypatch, sizes, dtype):
     from nmode_backends import torch_sparse
 
-    monkeypatch.setattr(torch_sparse.TorchSparseKernels, "_shareable", lambda *_: False)
+    monkeypatch.setattr(torch_sparse.TorchSparseKernels, "_views", lambda *_: None)
     monkeypatch.setattr(torch_sparse, "_BLOCK", 400)
     problem, expected = skewed_problem(rng, 200, sizes, 5, dtype)
     on_torch.assert_close(contract(on_torch, *problem), expected, rtol=1e-5)

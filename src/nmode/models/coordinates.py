@@ -1,24 +1,36 @@
 """Coordinates of sparse entries: checking, ordering and merging them, for shapes of any size."""
 
+import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import and_
 
 import numpy as np
 
 from nmode_backends import Array, Backend
 
 MAX_INDEX = 2**63 - 1
+# Distinct coordinates (ndim, nnz) in C order, their values, and their `cell_keys`.
+Entries = tuple[Array, Array, Array]
 
 
-def stored_coords(backend: Backend, coords: Array, shape: Sequence[int]) -> Array:
-    """Return a copy of `coords`, (ndim, n), as int64 in C order. None may count from the end."""
+def checked_entries(
+    backend: Backend, coords: Array, values: Array, shape: Sequence[int], skip_nan: bool
+) -> Entries:
+    """A user's entries, copied and made `canonical`. No index may count from the end."""
     xp = backend.xp
     if coords.ndim != 2 or coords.shape[0] != len(shape):
         raise ValueError(
             f"coords must have shape ({len(shape)}, n), one row for each mode of {tuple(shape)}, "
             f"got {tuple(coords.shape)}"
         )
-    if coords.shape[1] and not xp.isdtype(coords.dtype, "integral"):
+    if coords.shape[1] and coords.dtype != xp.int64 and not xp.isdtype(coords.dtype, "integral"):
         raise TypeError(f"coords must hold integers, got an array of type {coords.dtype}")
+    if tuple(values.shape) != (coords.shape[1],):
+        raise ValueError(
+            f"values must have shape ({coords.shape[1]},), one for each column of coords, "
+            f"got {tuple(values.shape)}"
+        )
     coords = backend.contiguous(xp.astype(coords, xp.int64, copy=True))
     if coords.shape[1]:
         extremes = backend.to_numpy(xp.stack([xp.min(coords, axis=1), xp.max(coords, axis=1)]))
@@ -28,7 +40,7 @@ def stored_coords(backend: Backend, coords: Array, shape: Sequence[int]) -> Arra
                     f"coords has index {low if low < 0 else high} in mode {mode}, out of range "
                     f"for size {shape[mode]}; indices count from 0"
                 )
-    return coords
+    return canonical(backend, coords, xp.astype(values, values.dtype, copy=True), shape, skip_nan)
 
 
 def cell_keys(backend: Backend, coords: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, int]:
@@ -70,22 +82,21 @@ def group_numbers(backend: Backend, keys: Array) -> tuple[Array, Array]:
 
 
 def canonical(
-    backend: Backend, coords: Array, values: Array, shape: Sequence[int], skip_nan: bool
-) -> tuple[Array, Array]:
+    backend: Backend, coords: Array, values: Array, shape: Sequence[int], skip_nan: bool = False
+) -> Entries:
     """Sort entries into C order, and merge those of one cell, where NaN may give way to numbers."""
-    xp = backend.xp
-    if coords.shape[1] < 2:
-        return coords, values
+    xp, take = backend.xp, backend.sparse.take
     keys, bound = cell_keys(backend, rows_of(coords), shape)
-    if bool(xp.all(keys[1:] > keys[:-1])):
-        return coords, values
+    if keys.shape[0] < 2 or bool(xp.all(keys[1:] > keys[:-1])):
+        return coords, values, keys
     keys, order = backend.sparse.sort(keys, bound)
-    values = xp.take(values, order)
+    values = take(values, order)
     if bool(xp.any(keys[1:] == keys[:-1])):
         groups, firsts = group_numbers(backend, keys)
         merge = _merged_numbers if skip_nan else _merged
-        order, values = xp.take(order, firsts), merge(backend, groups, values, firsts.shape[0])
-    return xp.take(coords, order, axis=1), values
+        values = merge(backend, groups, values, firsts.shape[0])
+        keys, order = take(keys, firsts), take(order, firsts)
+    return xp.take(coords, order, axis=1), values, keys
 
 
 def _merged(backend: Backend, groups: Array, values: Array, count: int) -> Array:
@@ -116,33 +127,40 @@ def _merged_numbers(backend: Backend, groups: Array, values: Array, count: int) 
     return xp.where(_merged(backend, groups, known, count), sums, xp.full_like(sums, xp.nan))
 
 
+def scattered(
+    backend: Backend, cells: Array, values: Array, shape: Sequence[int], fill_value: float = 0
+) -> Array:
+    """The dense array with `values` at distinct positions `cells` of its flattened form."""
+    flat = backend.sparse.zeros(math.prod(shape), values)
+    flat = backend.xp.full_like(flat, fill_value) if fill_value else flat
+    return backend.xp.reshape(backend.sparse.scatter(cells, values, flat), tuple(shape))
+
+
 def spread_rows(backend: Backend, matrix: Array, rows: Array, size: int) -> Array:
     """`matrix` as these `rows` of a matrix with `size` rows, of which the others are zero."""
     xp, width = backend.xp, matrix.shape[1]
     row, column = xp.nonzero(matrix)
     values = xp.take(xp.reshape(matrix, (-1,)), row * width + column)
-    zeros = backend.sparse.zeros(size * width, values)
-    flat = backend.sparse.scatter(xp.take(rows, row) * width + column, values, zeros)
-    return xp.reshape(flat, (size, width))
+    return scattered(backend, xp.take(rows, row) * width + column, values, (size, width))
 
 
 def within_ranges(
-    backend: Backend, coords: Array, shape: Sequence[int], ranges: Sequence[range]
-) -> tuple[Array, Array]:
-    """The sorted entries that one range for each mode selects: their new coordinates and places."""
-    xp, device, low, high = backend.xp, coords.device, 0, coords.shape[1]
-    if 0 < len(ranges[0]) < shape[0]:  # the first mode's part is found without a pass over all
+    backend: Backend, coords: Array, values: Array, shape: Sequence[int], ranges: Sequence[range]
+) -> Entries:
+    """The canonical entries that one range for each mode selects, at their new coordinates."""
+    xp, device = backend.xp, coords.device
+    cut = [mode for mode, span in enumerate(ranges) if len(span) < shape[mode]]
+    if 0 in cut and ranges[0]:  # the first mode's part is found without a pass over all
         first, last = sorted((ranges[0][0], ranges[0][-1]))
         ends = backend.from_numpy(np.array([first, last + 1]), device)
         low, high = backend.to_numpy(xp.searchsorted(coords[0, :], ends)).tolist()
-    part = coords[:, low:high] if low < high else coords[:, :0]
-    inside = xp.ones(part.shape[1], dtype=xp.bool, device=device)
-    for row, span, size in zip(rows_of(part), ranges, shape, strict=True):
-        if len(span) < size:
-            inside = inside & _is_in(row, span)
-    (kept,) = xp.nonzero(inside)
+        part = slice(low, high) if low < high else slice(0)
+        coords, values = coords[:, part], values[part]
+    if cut:
+        (kept,) = xp.nonzero(reduce(and_, [_is_in(coords[n, :], ranges[n]) for n in cut]))
+        coords, values = xp.take(coords, kept, axis=1), backend.sparse.take(values, kept)
     grid = backend.from_numpy(np.array([[s.start, s.step] for s in ranges]), device)
-    return (xp.take(part, kept, axis=1) - grid[:, :1]) // grid[:, 1:], kept + low
+    return canonical(backend, (coords - grid[:, :1]) // grid[:, 1:], values, [*map(len, ranges)])
 
 
 def _is_in(indices: Array, span: range) -> Array:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,16 +14,17 @@ from nmode.algebra.arrays import conj, memory_order, moved_to, permute_modes, wo
 from nmode.models.base import Model
 from nmode.models.coordinates import (
     MAX_INDEX,
-    canonical,
+    Entries,
     cell_keys,
+    checked_entries,
     rows_of,
-    stored_coords,
+    scattered,
     within_ranges,
 )
 from nmode.models.cp import CPTensor
 from nmode.models.indexing import checked_coords, flat_positions
 from nmode.models.sparse_products import Pattern
-from nmode_backends import Array, asarray, backend_of, common_backend
+from nmode_backends import Array, Backend, asarray, backend_of, common_backend
 
 __all__ = ["SparseTensor"]
 
@@ -55,7 +56,9 @@ class SparseTensor(Model):
     coords: Array
     values: Array
     fill_value: float
+    _cells: Array
 
+    batch_dims, info = 0, None
     _precedence = 4
 
     def __init__(
@@ -71,26 +74,23 @@ class SparseTensor(Model):
         shape, fill_value = _checked_shape(shape), _checked_fill(fill_value)
         coords, values = _beside_each_other(coords, values)
         backend = backend_of(values)
-        coords = stored_coords(backend, coords, shape)
-        if tuple(values.shape) != (coords.shape[1],):
-            raise ValueError(
-                f"values must have shape ({coords.shape[1]},), one for each column of coords, "
-                f"got {tuple(values.shape)}"
-            )
-        floating = working_dtype(backend, values.dtype, values.device, "values")
-        values = backend.xp.astype(values, values.dtype, copy=True)
-        coords, values = canonical(backend, coords, values, shape, skip_nan=bool(fill_value))
-        values = backend.xp.astype(values, floating, copy=False) if fill_value else values
-        self._freeze(
-            shape,
-            mode_names,
-            mode_labels,
-            coords=coords,
-            values=values,
-            fill_value=fill_value,
-            batch_dims=0,
-            info=None,
+        working_dtype(backend, values.dtype, values.device, "values")  # refuses all but numbers
+        entries = backend.sparse.cheaply(
+            checked_entries, coords, values, shape=shape, skip_nan=bool(fill_value)
         )
+        self._hold(entries, shape, fill_value, mode_names, mode_labels)
+
+    def _hold(
+        self, entries: Entries, shape: Sequence[int], fill: float, names: Any, labels: Any
+    ) -> Self:
+        coords, values, cells = entries
+        if fill:
+            backend = backend_of(values)
+            floating = working_dtype(backend, values.dtype, values.device)
+            values = backend.xp.astype(values, floating, copy=False)
+        arrays = {"coords": coords, "values": values, "_cells": cells}
+        self._freeze(shape, names, labels, **arrays, fill_value=fill)
+        return self
 
     @property
     def nnz(self) -> int:
@@ -112,30 +112,26 @@ class SparseTensor(Model):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_patterns"}
 
-    def _map(self, function: Callable[[Array], Array]) -> "SparseTensor":
+    def _map(self, function: Callable[[Array], Array]) -> Self:
         values = function(self.values)
-        return SparseTensor(
-            asarray(self.coords, backend_of(values), device=values.device),
-            values,
-            self.shape,
-            fill_value=self.fill_value,
-            mode_names=self.mode_names,
-            mode_labels=self.mode_labels,
+        coords, cells = (
+            asarray(indices, backend_of(values), device=values.device)
+            for indices in (self.coords, self._cells)
         )
+        notes = self.shape, self.fill_value, self.mode_names, self.mode_labels
+        return object.__new__(type(self))._hold((coords, values, cells), *notes)
 
-    def section(self, ranges: Sequence[range]) -> "SparseTensor":
-        coords, kept = within_ranges(self.backend, self.coords, self.shape, ranges)
-        values = self.backend.sparse.take(self.values, kept)
-        return SparseTensor(coords, values, [len(s) for s in ranges], fill_value=self.fill_value)
-
-    def _filled(self, size: int) -> Array:
-        zeros = self.backend.sparse.zeros(size, self.values)
-        return self.backend.xp.full_like(zeros, self.fill_value) if self.fill_value else zeros
+    def section(self, ranges: Sequence[range]) -> Self:
+        entries = self.backend.sparse.cheaply(
+            within_ranges, self.coords, self.values, shape=self.shape, ranges=ranges
+        )
+        notes = [*map(len, ranges)], self.fill_value, None, None
+        return object.__new__(type(self))._hold(entries, *notes)
 
     def _dense(self) -> Array:
-        cells, size = cell_keys(self.backend, rows_of(self.coords), self.shape)
-        flat = self.backend.sparse.scatter(cells, self.values, self._filled(size))
-        return self.backend.xp.reshape(flat, self.shape)
+        return backend_of(self.values).sparse.cheaply(
+            scattered, self._cells, self.values, shape=self.shape, fill_value=self.fill_value
+        )
 
     def entries(self, coords: Any) -> Array:
         """Return the entries at `coords`, of shape (ndim, n): `fill_value` where none is stored.
@@ -147,32 +143,40 @@ class SparseTensor(Model):
         """
         backend, xp = self.backend, self.backend.xp
         coords = checked_coords(coords, self.shape, backend, self.device)
-        found = self._filled(math.prod(coords.shape[1:]))
-        if self.nnz and found.shape[0]:
-            both = xp.concat([self.coords, xp.reshape(coords, (self.ndim, -1))], axis=1)
-            keys, _ = cell_keys(backend, rows_of(both), self.shape)
+        if not self.nnz or 0 in coords.shape:
+            return scattered(
+                backend, self._cells[:0], self.values[:0], coords.shape[1:], self.fill_value
+            )
+        stored, flat = self._cells, xp.reshape(coords, (self.ndim, -1))
+        if math.prod(self.shape) <= MAX_INDEX:
+            wanted = flat_positions(rows_of(flat), self.shape)
+        else:  # only keys from one call can be compared
+            both = rows_of(xp.concat([self.coords, flat], axis=1))
+            keys, _ = cell_keys(backend, both, self.shape)
             stored, wanted = keys[: self.nnz], keys[self.nnz :]
-            nearest = xp.searchsorted(stored[:-1], wanted)
-            is_stored = xp.take(stored, nearest) == wanted
-            found = xp.where(is_stored, xp.take(self.values, nearest), found)
+        nearest, take = xp.searchsorted(stored[:-1], wanted), backend.sparse.take
+        values = take(self.values, nearest)
+        absent = xp.full_like(values, self.fill_value) if self.fill_value else xp.zeros_like(values)
+        found = xp.where(take(stored, nearest) == wanted, values, absent)
         return xp.reshape(found, coords.shape[1:])
 
-    def _floats(self, name: str, *others: Array) -> Sequence[Array]:
-        """The values and `others` in one floating type, for a sum over all entries."""
+    def _floats(self, name: str, *others: Array) -> tuple[Backend, Sequence[Array]]:
+        """`as_floats` of the values and `others`, for a sum over all entries."""
         if self.fill_value and self.nnz < math.prod(self.shape):
             raise ValueError(
                 f"{name} needs every entry, but the sparse tensor has fill_value=nan; for its "
                 "observed entries alone, use SparseTensor(x.coords, x.values, x.shape)"
             )
-        return as_floats([self.values, *others], f"the arguments of {name}")[1]
+        return as_floats((self.values, *others), "the arguments of " + name)
 
     def _norm(self) -> Array:
-        return norms.norm(self.backend, *self._floats("norm"))
+        backend, (values,) = self._floats("norm")
+        return norms.norm(backend, values)
 
     def _inner(self, other: Any) -> Array:
         backend, xp = self.backend, self.backend.xp
         if isinstance(other, CPTensor) and not other.batch_dims and self.ndim > 1:
-            _, weights, *factors = self._floats("inner", other.weights, *other.factors)
+            _, weights, *factors = self._floats("inner", other.weights, *other.factors)[1]
             sums = self._mttkrp([None, *[conj(xp, factor) for factor in factors[1:]]], 0)
             return norms.dot(backend, sums, factors[0] * weights)
         if isinstance(other, SparseTensor):
@@ -185,26 +189,25 @@ class SparseTensor(Model):
                 [self.coords[n, :] for n in order], [self.shape[n] for n in order]
             )
             theirs = xp.take(xp.reshape(permute_modes(xp, other, order), (-1,)), cells)
-        return norms.dot(backend, *self._floats("inner", theirs))
+        return norms.dot(backend, *self._floats("inner", theirs)[1])
 
     def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
-        values, *others = self._floats("mttkrp", *[f for f in factors if f is not None])
+        backend, (values, *others) = self._floats("mttkrp", *[f for f in factors if f is not None])
         checks.dense_size((self.shape[mode], others[0].shape[1]), "the result")
-        tracked = any(self.backend.tracks_gradient(array) for array in (values, *others))
+        tracked = any(backend.tracks_gradient(array) for array in (values, *others))
         rows = self._patterns[tracked].unfolding(mode).with_values(values)
-        return rows.multiply([self.backend.sparse.for_gathering(factor) for factor in others])
+        return rows.multiply([backend.sparse.for_gathering(factor) for factor in others])
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
     sizes = checks.sequence(shape.tolist() if isinstance(shape, np.ndarray) else shape, "shape")
-    shape = tuple(checks.integer(size, "each size in shape", 0) for size in sizes)
-    if max(shape) > MAX_INDEX:
-        raise ValueError(f"each size in shape must be below the limit of 2**63, got {max(shape)}")
-    return tuple(shape)
+    if max(checked := checks.shape(tuple(sizes))) > MAX_INDEX:
+        raise ValueError(f"each size in shape must be below the limit of 2**63, got {max(checked)}")
+    return checked
 
 
 def _checked_fill(fill_value: Any) -> float:
-    if np.ndim(fill_value) or not (fill_value == 0 or fill_value != fill_value):
+    if getattr(fill_value, "ndim", 0) or not (fill_value == 0 or fill_value != fill_value):
         raise ValueError(f"fill_value must be 0, or NaN for unobserved entries, got {fill_value!r}")
     return 0 if fill_value == 0 else math.nan
 

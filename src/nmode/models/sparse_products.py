@@ -9,7 +9,7 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import inverse_order, permute_modes
 from nmode.algebra.products import multiply_modes
-from nmode.models.coordinates import cell_keys, rows_of
+from nmode.models.coordinates import cell_keys, rows_of, scattered
 from nmode_backends import Array, Backend
 from nmode_backends.sparse import SparseRows
 
@@ -82,22 +82,17 @@ class SparseProducts:
         checks.dense_size(sizes, "the product of the sparse tensor with its factors")
         given = {n: u for n, u in enumerate(matrices) if u is not None}
         if not given:
-            cells, size = self.pattern.keys(range(len(shape)))
-            zeros = self.backend.sparse.zeros(size, self.values)
-            return xp.reshape(self.backend.sparse.scatter(cells, self.values, zeros), shape)
+            cells, _ = self.pattern.keys(range(len(shape)))
+            return scattered(self.backend, cells, self.values, shape)
         last: list[Array | None] = [None] * len(shape)
         if len(given) == len(shape):  # one mode makes the rows, and is multiplied when dense
-            mode = min(given, key=lambda n: (self._nnz + shape[n]) / sizes[n])
+            mode = min(given, key=lambda n: (self.values.shape[0] + shape[n]) / sizes[n])
             last[mode] = given.pop(mode)
         whole = self.pattern.others(*given)
         product = self._times_kronecker(self._unfolding(*whole), list(given.values()))
         product = xp.reshape(product, (*(shape[n] for n in whole), *(sizes[n] for n in given)))
         product = permute_modes(xp, product, inverse_order([*whole, *given]))
         return multiply_modes(self.backend, product, last)
-
-    @property
-    def _nnz(self) -> int:
-        return int(self.pattern.coords.shape[1])
 
     def _times_kronecker(self, rows: SparseRows, matrices: Sequence[Array]) -> Array:
         """A Kronecker product is a Khatri-Rao product of matrices with repeated columns."""
