@@ -10,9 +10,8 @@ import array_api_compat.cupy
 import cupy
 import numpy as np
 
-from nmode_backends.base import Array, Backend, Device, DType
+from nmode_backends.base import Array, Backend, Device, DType, with_functions
 from nmode_backends.cupy_sparse import CupySparseKernels
-from nmode_backends.namespace import with_functions
 
 # The portable forms are batched matmuls of a conjugated copy, which is as large as the input.
 _DOT = cupy.ReductionKernel("T x, T y", "T z", "x * y", "a + b", "z = a", "0", "nmode_dot")

@@ -27,14 +27,14 @@ _DRIFT = 1e-8
 class Solver(Protocol):
     """One algorithm's sweeps."""
 
-    interval: int  # sweeps between two looks at the errors, each of which waits for the device
-    patience: int  # sweeps over which the improvement is measured
+    @property
+    def interval(self) -> int:
+        """The sweeps before the next look at the errors, which waits for the device."""
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
-        """Run sweeps; return the relative errors, and the values to stop on, (sweeps, items).
+        """Run sweeps; return the relative errors, (sweeps, items), and each item's gain.
 
-        A value of NaN says that no improvement can be measured across that sweep. The values
-        may begin with one from before the first sweep, so that a good start stops after one.
+        A gain is the latest relative improvement, or inf if the sweeps give no measure of it.
         """
 
     def state(self) -> State:
@@ -67,6 +67,11 @@ class Stopping:
         """The rule for a user's arguments."""
         tol = default_tol if tol is None else checks.non_negative(tol, "tol")
         return cls(tol, checks.integer(max_iter, "max_iter", 0), 4 * eps)
+
+    def is_met(self, errors: np.ndarray, gains: np.ndarray) -> np.ndarray:
+        """Which items have converged, but for their drift."""
+        met: np.ndarray = ((gains <= self.tol) | (errors <= self.floor)) & (self.tol > 0)
+        return met
 
     def for_gradient(self, tol: Any, init: Any) -> "Stopping":
         """The rule for a fit that carries a gradient, with the user's `tol` and `init`.
@@ -156,15 +161,13 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
     running = record.sweeps < (0 if record.interrupted else stopping.max_iter)
     record.converged[:] = False
     result, first = solver.state(), record.sweeps.copy()
-    recent = np.empty((0, len(held)))
     while running.any():
         items = held[running]
         left = stopping.max_iter - record.sweeps[items]
         sweeps = 1 if observers.callback else min(solver.interval, int(left.min()))
-        errors, values = solver.advance(sweeps)
+        errors, gains = solver.advance(sweeps)
         record.add(items, errors[:, running])
-        recent = np.concatenate([recent, values])[-solver.patience - 1 :]
-        converged = _has_converged(recent, stopping)[running]
+        converged = stopping.is_met(errors[-1], gains)[running]
         if stopping.drift < np.inf:
             done = record.sweeps[items] - first[items]
             converged &= (done <= stopping.grace) | (record.drift(items, done) <= stopping.drift)
@@ -179,16 +182,8 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
             running[running] = ~finished
             if 0 < running.sum() <= _COMPACT_AT * len(held):
                 solver.keep(_beside(np.flatnonzero(running), result))
-                held, recent, running = held[running], recent[:, running], running[running]
+                held, running = held[running], running[running]
     return result
-
-
-def _has_converged(recent: np.ndarray, stopping: Stopping) -> np.ndarray:
-    if stopping.tol == 0:
-        return np.zeros(recent.shape[1], dtype=bool)
-    before, now = recent.max(axis=0) if len(recent) > 1 else np.inf, recent[-1]
-    converged: np.ndarray = (before - now <= stopping.tol * now) | (now <= stopping.floor)
-    return converged
 
 
 def _is_true(answer: Any) -> bool:

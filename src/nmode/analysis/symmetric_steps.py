@@ -37,7 +37,6 @@ class SymmetricSteps:
     """A solver for the driver, which keeps a step only if it lowers the error."""
 
     interval = 1
-    patience = 2
 
     def __init__(self, problem: Problem, rows: Array) -> None:
         self.problem, self.operand, self.xp = problem, problem.operand, problem.operand.xp
@@ -96,10 +95,11 @@ class SymmetricSteps:
         damping = xp.where(better[:, None, None], self.damping / 5, self.damping * 10)
         self.damping = xp.clip(damping, self.operand.eps**0.6, _MOST_DAMPING)
         (used,) = read([self.damping])
-        errors, tried = np.sqrt(read([self.point.squared_error, new.squared_error]))
-        # A step that overshot is no sign of convergence, and NaN tells the driver so.
+        before, tried = np.sqrt(read([old.squared_error, new.squared_error]))
+        errors = np.fmin(before, tried)
+        # A step that overshot is no sign of convergence.
         overshot = ~(tried <= errors + 100 * self.operand.eps) & (used < _MOST_DAMPING / 2)
-        return errors[None], np.where(overshot, np.nan, errors)[None]
+        return errors[None], np.where(overshot, np.inf, (before - errors) / (errors + self.operand.eps))
 
     def state(self) -> State:
         return list(self.point)

@@ -4,6 +4,7 @@ The guess continues the last step (Nesterov's momentum with restarts) and, after
 adds a damped Gauss-Newton step. Each item decides for itself, on the device.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -24,21 +25,22 @@ _RESTRAINT = 0.3
 # Momentum near 1 can creep on without ever failing, so it also restarts this often.
 _LONGEST_STREAK = 40
 _FAST = 0.25  # a gain below this share of the last one shows fast convergence
+_RESCALE_EVERY = 4
+_QUICK = 15
 
 
 class AcceleratedALS(ALS):
     """ALS whose objective never rises, and that crosses swamps in a few steps."""
-
-    patience = 2
 
     def __init__(
         self, problem: Problem, factors: Sequence[Array], tol: float | None, warm: bool = False
     ) -> None:
         super().__init__(problem, factors, tol, warm)
         self.previous = self.factors
-        # For each item: the steps since one failed, what the last one gained, and the damping.
-        self.streak = self.gain = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
-        self.damping = self.streak + _FIRST_DAMPING
+        # For each item: the steps since one failed, the damping, what the last step gained, and
+        # how far it showed the objective to be from settled.
+        self.streak = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
+        self.damping, self.gain, self.fall = self.streak + _FIRST_DAMPING, self.streak, self.streak
 
     @cached_property
     def newton(self) -> GaussNewton | None:
@@ -51,35 +53,43 @@ class AcceleratedALS(ALS):
             self.update.hold_back(_CAUTION if self.sweeps < _SWEEPS_BEFORE_NEWTON else 0.0)
         if self.sweeps == 0:
             return super().step()
-        xp, problem, where = self.xp, self.problem, self._where
         newton = self.newton if self.sweeps >= _SWEEPS_BEFORE_NEWTON else None
         trial, trial_error = self.sweep(self._guess(newton))
-        before = problem.objective(self.squared_error, self.factors)
-        after = problem.objective(trial_error, trial)
+        before, after = self.objective, self.problem.objective(trial_error, trial)
+        gain, where = before - after, self._where
         # With tol=0 a fit goes on below the rounding of its errors. There it keeps its sweeps but
         # stops guessing, and so converges to the last digit.
-        tie = 4 * problem.operand.eps if self.tol == 0 and not self.uses_residual else 0.0
-        kept, better = after <= before + tie, after <= before - tie
+        tie = 4 * self.problem.operand.eps if self.tol == 0 and not self.uses_residual else 0.0
+        kept, better = gain >= -tie, gain >= tie
 
-        bold = self.damping < 1 if newton else self.streak > 0
-        self._adapt(newton, better, before - where(better, after, before))
         self.previous = self.factors
         self.factors = [where(kept, *pair) for pair in zip(trial, self.factors, strict=True)]
         self.squared_error = where(kept, trial_error, self.squared_error)
-        objective = where(kept, after, before)
-        # A bold step that overshot is no sign of convergence, and NaN tells the driver so.
-        overshot = (bold | xp.isnan(after)) & ~(after <= before * (1 + (self.tol or 0)))
-        return where(overshot, objective * xp.nan, objective)
+        self.objective = where(kept, after, before)
+        fall = self._recent_fall(newton, gain, before)
+        self._adapt(newton, better, gain)
+        return fall
+
+    def _recent_fall(self, newton: GaussNewton | None, gain: Array, objective: Array) -> Array:
+        """The fall over two steps, since the one after a restart of momentum gains little.
+
+        A bold step that overshot is no sign of convergence, and neither is one that overflowed.
+        """
+        timid = self.damping >= 1 if newton else self.streak == 0
+        held = (gain >= objective * -(self.tol or 0)) | (timid & (gain <= 0))
+        earlier, self.fall = self.fall, self._where(held, gain, math.inf)
+        # Gauss-Newton steps that are nearly done this soon have met no swamp.
+        return self.fall + (earlier / 100 if newton and self.sweeps <= _QUICK else earlier)
 
     def _adapt(self, newton: GaussNewton | None, better: Array, gain: Array) -> None:
         """Grow bolder after a success, and more careful after a failure."""
-        xp, gain = self.xp, self.xp.astype(gain, self.streak.dtype)
+        xp, where = self.xp, self._where
+        gain = where(better, xp.astype(gain, self.streak.dtype, copy=False), 0.0)
         if newton:
-            damping = self._where(better, self.damping / 3, self.damping * 10)
+            damping = where(better, self.damping / 3, self.damping * 10)
             self.damping = xp.minimum(xp.maximum(damping, newton.least), newton.most)
             better = better & (gain >= _FAST * self.gain)  # momentum spoils fast convergence
-        self.streak = self._where(better, (self.streak + 1) % _LONGEST_STREAK, self.streak * 0)
-        self.gain = gain
+        self.streak, self.gain = where(better, (self.streak + 1) % _LONGEST_STREAK, 0.0), gain
 
     def _guess(self, newton: GaussNewton | None) -> list[Array]:
         xp, problem, guess = self.xp, self.problem, list(self.factors)
@@ -87,12 +97,15 @@ class AcceleratedALS(ALS):
         steps = newton and newton.steps(problem, guess, self.damping, _RESTRAINT * self.gain)
         # Least squares would discard a guess of the first free factor.
         for n in problem.free[0 if problem.nonnegative else 1 :]:
-            guess[n] = guess[n] + momentum * (guess[n] - self.previous[n])
+            guess[n] = self.factors[n] - self.previous[n]
+            guess[n] *= momentum  # in place: on a long mode, fresh memory costs most
+            guess[n] += self.factors[n]
             if steps:
-                guess[n] = guess[n] + steps[n]
+                guess[n] += steps[n]
             if n in problem.nonnegative:
                 guess[n] = xp.maximum(guess[n], self.update.zero)
-        return self._rescaled(guess) if self.sweeps % 2 and problem.ridge is None else guess
+        due = self.sweeps % _RESCALE_EVERY == 1 and problem.ridge is None
+        return self._rescaled(guess) if due else guess
 
     def _rescaled(self, guess: list[Array]) -> list[Array]:
         """Move the scale of the factors to their first free mode, and that of the guess alike.
@@ -100,23 +113,27 @@ class AcceleratedALS(ALS):
         That changes no model. Without it, guesses compound a drift of scale until it overflows.
         """
         xp, factors, (first, *others) = self.xp, list(self.factors), self.problem.free
+        scale: Array = 1
         for n in others:
             lengths = xp.sqrt(nonzero_or_one(xp, real_dot(xp, factors[n], factors[n])))[..., None]
-            for rows in (guess, factors):
-                rows[n], rows[first] = rows[n] / lengths, rows[first] * lengths
+            guess[n], factors[n], scale = guess[n] / lengths, factors[n] / lengths, scale * lengths
+        factors[first] = factors[first] * scale
+        guess[first] = guess[first] * scale if self.problem.nonnegative else factors[first]
         self.factors = factors
         return guess
 
-    def _where(self, condition: Array, chosen: Array, other: Array) -> Array:
+    def _where(self, condition: Array, chosen: Array, other: Array | float) -> Array:
         """For each item one or the other. Not copying lets the operand reuse its last pass."""
         if self.on_host and condition.ndim == 0:
-            return chosen if condition else other
+            if condition:
+                return chosen
+            return self.xp.full_like(chosen, other) if isinstance(other, float) else other
         spread = condition[(..., *[None] * (chosen.ndim - condition.ndim))]
         return self.xp.where(spread, chosen, other)
 
     def keep(self, items: Array) -> None:
         super().keep(items)
-        parts = self.streak, self.gain, self.damping, *self.previous
-        self.streak, self.gain, self.damping, *self.previous = (
+        parts = self.streak, self.damping, self.gain, self.fall, *self.previous
+        self.streak, self.damping, self.gain, self.fall, *self.previous = (
             self.xp.take(part, items, axis=0) for part in parts
         )

@@ -1,11 +1,9 @@
 """Alternating least squares, as in Kolda and Bader's Figure 3.3."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from nmode.algebra.arrays import real_dot
 from nmode.cp.problem import Problem
 from nmode.cp.updates import Updates
 from nmode.driver import State, read
@@ -24,24 +22,16 @@ class ALS:
         warm: Whether the fit may well be over after two sweeps.
     """
 
-    patience = 1
-
     def __init__(
         self, problem: Problem, factors: Sequence[Array], tol: float | None, warm: bool = False
     ) -> None:
         operand = problem.operand
-        self.problem, self.factors, self.tol, self.xp = problem, list(factors), tol, operand.xp
-        self.update = Updates(problem, factors[0].shape[-2])
+        self.problem, self.factors, self.tol, self.warm = problem, list(factors), tol, warm
+        self.xp, self.update = operand.xp, Updates(problem, factors[0].shape[-2])
         self.on_host = operand.backend.on_host(factors[0])
-        # With tol=0 nothing depends on a look, and on a small tensor it costs as much as a mode.
-        looks_often = self.on_host and (tol != 0 or operand.pass_cost > 10**6)
-        self._usual_interval = 1 if looks_often else _INTERVAL
-        self.interval = min(self._usual_interval, 2) if warm else self._usual_interval
-        self.sweeps = 0
+        self.sweeps, self.uses_residual = 0, False
         self.squared_error: Array = None
-        self._eps, self.warm = operand.eps, warm
-        self.uses_residual = False
-        self._last_errors = np.array(np.inf)
+        self.objective: Array = None
 
     def sweep(self, factors: Sequence[Array]) -> tuple[list[Array], Array]:
         """Replace each free factor in turn by the best one; return them and the squared error.
@@ -58,53 +48,50 @@ class ALS:
         return factors, problem.squared_error(equations, factors[mode])
 
     def step(self) -> Array:
-        """Improve the factors, and return the objective to stop on."""
-        self.factors, self.squared_error = self.sweep(self.factors)
-        return self.problem.objective(self.squared_error, self.factors)
+        """Improve the factors, and return how far the objective fell; inf if that is unknown."""
+        before = self.objective
+        self._move_to(*self.sweep(self.factors))
+        return self.objective + np.inf if before is None else before - self.objective
+
+    def _move_to(self, factors: list[Array], squared_error: Array) -> None:
+        self.factors, self.squared_error = factors, squared_error
+        self.objective = self.problem.objective(squared_error, factors)
+
+    @property
+    def interval(self) -> int:
+        # With tol=0 nothing depends on a look, and on a small tensor it costs as much as a mode.
+        if self.on_host and (self.tol != 0 or self.problem.operand.pass_cost > 10**6):
+            return 1
+        return 2 if self.warm and self.sweeps == 0 else _INTERVAL
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
-        pairs = [value for _ in range(sweeps) for value in (self.step(), self.squared_error)]
-        values = read([*pairs, squared_weights(self.problem, self.factors)])
-        values, noise = values[:-1], self._eps * (1 + values[-1])
+        squares = []
+        for _ in range(sweeps):
+            fall = self.step()
+            squares.append(self.squared_error)
+        values = read([*squares, self.objective, fall, self.problem.squared_weights(self.factors)])
+        errors, (objective, fall, weights) = values[:-3], values[-3:]
+        noise = self.problem.operand.eps * (1 + weights)
         if self.tol is None:
-            values = np.maximum(values, noise)
-        elif not self.uses_residual and self._lost_in(noise, values[1::2], self.tol):
-            values = self._turn_to_residual(values)
-        self.interval = self._usual_interval
-        roots = np.sqrt(values)
-        return roots[1::2], roots[::2]
+            errors = np.maximum(errors, noise)
+        elif not self.uses_residual and self._is_lost(errors[-1], fall, noise, self.tol):
+            self.uses_residual = True
+            self._move_to(self.factors, self.problem.squared_residual(self.factors))
+            exact = read([self.squared_error])
+            errors, fall = np.vstack([np.maximum(errors[:-1], exact), exact]), fall + np.inf
+        return np.sqrt(errors), fall / (2 * objective)  # a root gains half what its square does
 
-    def _lost_in(self, noise: np.ndarray, errors: np.ndarray, tol: float) -> bool:
-        """Whether squared errors taken from norms, or their gains, are too near their noise."""
-        before, now = errors[-2] if len(errors) > 1 else self._last_errors, errors[-1]
-        self._last_errors = now
-        lost = now < 50 * noise
+    def _is_lost(self, error: np.ndarray, fall: np.ndarray, noise: np.ndarray, tol: float) -> bool:
+        """Whether a squared error taken from norms, or its fall, is too near their noise."""
+        lost = error < 50 * noise
         if tol:
-            lost |= (tol * now < noise) & (self.warm | (before - now < 4 * noise))
+            lost |= (tol * error < noise) & (self.warm | (fall < 4 * noise))
         return bool(lost.any())
-
-    def _turn_to_residual(self, values: np.ndarray) -> np.ndarray:
-        """Take errors from the residual from now on, beginning with the last of `values`."""
-        self.uses_residual = True
-        self.squared_error = self.problem.squared_residual(self.factors)
-        exact = read([self.problem.objective(self.squared_error, self.factors), self.squared_error])
-        values = np.vstack([np.maximum(values[:-2], exact[1]), exact])
-        if self.sweeps > 1:  # the values before these cannot be compared with them
-            values[-2] = np.nan
-        return values
 
     def state(self) -> State:
         return list(self.factors)
 
     def keep(self, items: Array) -> None:
         self.problem = self.update.problem = self.problem.take(items)
-        self.factors = [self.xp.take(factor, items, axis=0) for factor in self.factors]
-        self.squared_error = self.xp.take(self.squared_error, items, axis=0)
-        self._last_errors = np.array(np.inf)
-
-
-def squared_weights(problem: Problem, factors: Sequence[Array]) -> Array:
-    """The components' squared norms on observed entries, summed: what cancels in an error."""
-    xp, wide = problem.operand.xp, problem.operand.energy.dtype
-    squares = math.prod(real_dot(xp, factor, factor) for factor in factors)
-    return xp.sum(squares, axis=-1, dtype=wide) * problem.observed_share
+        factors = [self.xp.take(factor, items, axis=0) for factor in self.factors]
+        self._move_to(factors, self.xp.take(self.squared_error, items, axis=0))

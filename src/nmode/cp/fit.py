@@ -11,7 +11,7 @@ from nmode.algebra.arrays import conj, is_double
 from nmode.algebra.tree_plan import temporary_budget
 from nmode.cp import starts
 from nmode.cp.accelerated import AcceleratedALS
-from nmode.cp.als import ALS, squared_weights
+from nmode.cp.als import ALS
 from nmode.cp.completion import completion_start, scarcely_observed
 from nmode.cp.given import is_warm, largest_norm, unweighted
 from nmode.cp.problem import Constraints, Problem
@@ -184,7 +184,7 @@ class Fit:
         """The last errors, taken from the residual if norms cannot give them four digits."""
         operand, init = self.operand, self.plan.init
         if record.sweeps.all():
-            cancelled = read([squared_weights(self.problem, factors)])[0]
+            cancelled = read([self.problem.squared_weights(factors)])[0]
             if np.all(record.errors**2 > operand.eps**0.4 * (1 + cancelled)):
                 return record.errors
         if isinstance(init, CPTensor) and self.plan.stopping.max_iter == 0:

@@ -6,16 +6,19 @@ Throughout this package factors are rank-first, (..., R, I_n), and carry the wei
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import is_complex, real_dot
+from nmode.algebra.arrays import is_complex, real, real_dot
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
-from nmode_backends import Array
+from nmode_backends import Array, backend_of
+
+_LONG = 2048
 
 
 class Constraints(NamedTuple):
@@ -65,7 +68,14 @@ class Equations(NamedTuple):
 
     def residual(self, factor: Array) -> Array:
         """`mttkrp - gram @ factor`, the direction of steepest descent."""
-        return self.mttkrp - times(self.gram, factor)
+        return self.mttkrp - self.product(self.gram, factor)
+
+    def product(self, matrix: Array, rows: Array) -> Array:
+        """`times`, in the layout of a long `mttkrp`: a sum of two layouts takes thrice as long."""
+        mttkrp = self.mttkrp
+        if mttkrp.shape[-1] > _LONG and not (self.by_row or backend_of(rows).is_contiguous(mttkrp)):
+            return (rows.mT @ matrix.mT).mT
+        return times(matrix, rows)
 
 
 def times(gram: Array, factor: Array) -> Array:
@@ -115,6 +125,12 @@ class Problem:
     def squared_residual(self, factors: Sequence[Array]) -> Array:
         """The same with all its digits, at the cost of a pass over the data."""
         return self.operand.squared_residual(CPTensor(None, [factor.mT for factor in factors]))
+
+    def squared_weights(self, factors: Sequence[Array]) -> Array:
+        """The components' squared norms on observed entries, summed: what cancels in an error."""
+        xp, products = self.operand.xp, reduce(mul, self.operand.factor_grams(factors))
+        squares = xp.linalg.diagonal(real(xp, products))
+        return xp.sum(squares, axis=-1, dtype=self.operand.energy.dtype) * self.observed_share
 
     def objective(self, squared_error: Array, factors: Sequence[Array]) -> Array:
         """The squared error plus the penalty."""

@@ -56,7 +56,9 @@ class Updates:
         gram, residual = equations.gram * self._boost + self._floor, equations.residual(factor)
         if equations.by_row:
             return factor + self.backend.solve(gram, residual.mT[..., None])[..., 0].mT
-        return factor + self.backend.inverse(gram) @ residual
+        better = equations.product(self.backend.inverse(gram), residual)
+        better += factor
+        return better
 
     def hals(self, equations: Equations, factor: Array, passes: int = 1) -> Array:
         """Give each component in turn its best non-negative values (Cichocki and Phan)."""

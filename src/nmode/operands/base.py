@@ -86,13 +86,20 @@ class Operand(ABC):
 
         They are (..., R, R), or (..., I_n, R, R) if each row has its own.
         """
-        grams: list[Array | None] = [None] * len(factors)
         for mode in modes:
-            for n, factor in enumerate(factors):
-                if grams[n] is None and n != mode:
-                    grams[n] = conj(self.xp, factor) @ factor.mT
-            grams[mode] = None
-            yield reduce(mul, [gram for gram in grams if gram is not None])
+            yield reduce(mul, self.factor_grams(factors, but=mode))
+
+    def factor_grams(self, factors: Sequence[Array], but: int | None = None) -> list[Array]:
+        """conj(F) @ F^T for all factors but one. Each is kept until its factor is replaced."""
+        known = self._factor_grams
+        for n, factor in enumerate(factors):
+            if n != but and (n not in known or known[n][0] is not factor):
+                known[n] = factor, conj(self.xp, factor) @ factor.mT
+        return [known[n][1] for n in range(len(factors)) if n != but]
+
+    @cached_property
+    def _factor_grams(self) -> dict[int, tuple[Array, Array]]:
+        return {}
 
     @abstractmethod
     def project(self, bases: Sequence[Array | None]) -> Array:

@@ -35,7 +35,6 @@ class Sweeps:
     """
 
     interval = 1  # each eigendecomposition waits for the device anyway
-    patience = 1
 
     def __init__(self, operand: Operand, start: Fit, accuracy: float) -> None:
         self.operand, self.fit, self.accuracy = operand, start, accuracy
@@ -58,8 +57,8 @@ class Sweeps:
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         before, self.errors = self.errors, self._sweep() if self.modes else self.errors
         # With the error before the sweep, a good start can stop after its first one.
-        values = np.reshape([self._to_beat(before), self.errors], (2, -1))
-        return values[1:], values
+        beaten, errors = np.reshape([self._to_beat(before), self.errors], (2, -1))
+        return errors[None], (beaten - errors) / np.maximum(errors, self.operand.eps)
 
     def state(self) -> State:
         return [self.fit.core, *self.fit.bases]
