@@ -61,23 +61,24 @@ def compare(bench: Bench, label: str, cases: Iterable[Any], small: bool) -> Iter
 
     Large ones must also be twice as fast as the peer, or within 1.2 times their floor.
     """
-    calls, budget = (20, 0.02) if small else (1, 0.08)
+    calls, budget = (20, 0.02) if small else (1, 0.05)
 
-    def timing(work: Work) -> Timing:
-        def repeated() -> None:
-            for _ in range(calls):
-                work()
-
-        return Timing(bench.time(repeated, budget)[0] / calls)
+    def repeated(work: Work) -> None:
+        for _ in range(calls):
+            work()
 
     for name, ours, peers, floor in (Case(*case) for case in cases):
-        if bench.wants(f"{name}, {label}"):
-            row = Row(f"{name}, {label}", timing(ours), {p: timing(w) for p, w in peers.items()})
-            if floor and row.ours.seconds > 1e-4:
-                excess = row.ours.seconds / timing(floor).seconds
-                row.target = 1 if excess <= 1.2 else 2
-                row.note = f"{excess:.2f}x the bare matmul or copy"
-            yield row
+        if not bench.wants(f"{name}, {label}"):
+            continue
+        works = {"ours": ours, **peers, **({"floor": floor} if floor and not small else {})}
+        times = bench.times({key: partial(repeated, work) for key, work in works.items()}, budget)
+        timings = {key: Timing(seconds / calls) for key, seconds in times.items()}
+        row = Row(f"{name}, {label}", timings["ours"], {peer: timings[peer] for peer in peers})
+        if "floor" in times and row.ours.seconds > 1e-4:
+            excess = times["ours"] / times["floor"]
+            row.target = 1 if excess <= 1.2 else 2
+            row.note = f"{excess:.2f}x the bare matmul or copy"
+        yield row
 
 
 def _by_mode(bench: Bench, x: Any, factors: list[Any], mode: int) -> Iterator[Any]:
