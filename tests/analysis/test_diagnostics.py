@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmode
-from nmode.analysis.observations import SMALL_CELLS
+from nmode.analysis import arguments
+from nmode.analysis.arguments import SMALL_CELLS
 from tests.reference import cp_dense, normal
 
 
@@ -114,6 +115,21 @@ def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, shape, fi
         np.testing.assert_allclose(on_native.numpy(found), on_native.numpy(expected))
 
 
+def test_results_are_the_same_without_the_view_as_numpy(on_torch, rng, monkeypatch):
+    x, pair = noisy(rng, (2, 7, 6), 3, np.complex64)
+    pair[1][1][:, 1] = pair[1][1][:, 0]
+    monkeypatch.setattr(arguments, "SMALL_CELLS", 0)
+    for data in (x, np.where(rng.random(x.shape) < 0.9, x, np.nan)):
+        expected = nmode.core_consistency(data, pair)
+        assert nmode.core_consistency(on_torch(data), pair) == pytest.approx(expected, abs=0.01)
+        ours, theirs = (nmode.slice_diagnostics(y, pair, 1) for y in (on_torch(data), data))
+        on_torch.assert_close(ours.residual, theirs.residual, 1e-5)
+        on_torch.assert_close(ours.leverage, theirs.leverage, 1e-5)
+    x = on_torch(cp_dense([normal(rng, (size, 2)) for size in (3, 4, 30)]))
+    assert nmode.multilinear_rank(x) == (2, 2, 2)
+    assert nmode.estimate_rank(x).rank == nmode.select_rank(x, [1, 2], folds=1).best == 2
+
+
 def test_tucker_models(on, rng):
     x, core, factor = normal(rng, (6, 5, 4)), normal(rng, (2, 5, 4)), normal(rng, (6, 2))
     model = nmode.TuckerTensor(core, [factor, None, None])
@@ -143,5 +159,7 @@ def test_a_model_that_does_not_suit_the_data_is_refused(rng, diagnostic):
         diagnostic(x[1:], (weights, factors))
     with pytest.raises(ValueError, match="model must hold finite"):
         diagnostic(x, (weights * np.nan, factors))
+    with pytest.raises(ValueError, match=r"infinite .* at \(0, 0, 0\)"):
+        diagnostic(x + np.inf, (weights, factors))
     with pytest.raises(TypeError, match="model is complex"):
         diagnostic(x, (weights, [1j * factor for factor in factors]))

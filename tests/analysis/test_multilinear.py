@@ -47,6 +47,14 @@ def test_a_weak_component_counts_unless_rtol_says_otherwise(on, rng):
     assert nmode.multilinear_rank(x, rtol=1e-8) == (2, 2, 2)
 
 
+@pytest.mark.parametrize("shape", [(8, 7, 6), (3, 4, 40)])
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+@pytest.mark.parametrize("weight", [1e-2, 3e-4, 1e-5, 1e-8, 1e-11])
+def test_components_of_any_weight_count(on, rng, shape, dtype, weight):
+    x = low_rank(rng, shape, 1, dtype=dtype) + weight * low_rank(rng, shape, 1, dtype=dtype)
+    assert nmode.multilinear_rank(on(x)) == (2, 2, 2)
+
+
 def test_long_float32_unfoldings_keep_their_weak_components(rng):
     x = low_rank(rng, (3, 300, 300), 1) + 1e-3 * low_rank(rng, (3, 300, 300), 1)
     assert nmode.multilinear_rank(x.astype(np.float32)) == (2, 2, 2)

@@ -83,6 +83,33 @@ def test_holes_need_not_be_symmetric(on, rng):
     assert model.info.missing == np.sum(~observed)
 
 
+@pytest.mark.parametrize("size", [4, 200])
+def test_observed_entries_must_agree_though_holes_lie_between_them(on_native, size):
+    coords = [
+        [0, 2, 3],
+        [1, 1, 3],
+        [2, 0, 3],
+    ]  # no swap of neighbors or rotation joins the first two
+
+    def fit(*values):
+        x = nmode.SparseTensor(coords, on_native(values), (size,) * 3, fill_value=np.nan)
+        return nmode.symmetric_cp(x, 1, starts=1, max_iter=0)
+
+    assert fit(1.0, 1.0, 5.0).info.missing == size**3 - 3
+    with pytest.raises(ValueError, match="x must be symmetric"):
+        fit(1.0, 1.001, 5.0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_the_mean_that_the_message_offers_is_accepted(on, rng, dtype):
+    x, observed = normal(rng, (4, 4, 4), dtype), rng.random((4, 4, 4)) < 0.7
+    with pytest.raises(ValueError, match=r"x must be symmetric.*symmetrize\(observed\)"):
+        nmode.symmetric_cp(on(x), 1, mask=observed)
+    with np.errstate(invalid="ignore"):
+        mean = nmode.symmetrize(np.where(observed, x, 0)) / nmode.symmetrize(observed)
+    assert nmode.symmetric_cp(on(mean, dtype), 1, mask=observed).info.error < 1
+
+
 def test_sparse_data(on_native):
     x = nmode.SparseTensor([[0, 4]] * 3, on_native([2.0, -1.0]), (6, 6, 6))
     on_native.assert_close(nmode.symmetric_cp(x, 2).weights, [2, 1], 1e-6)

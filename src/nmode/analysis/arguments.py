@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import is_complex, nonzero_or_one, working_dtype
+from nmode.algebra.arrays import is_complex, is_double, nonzero_or_one, working_dtype
+from nmode.algebra.norms import in_range, squared_norm
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
 from nmode.models.labels import split_labels
 from nmode.models.sparse import as_sparse
 from nmode.operands.chunked import storage
-from nmode_backends import Array, Backend, common_backend
+from nmode_backends import Array, Backend, adopt, ready_backend
 
 # What a few operations in a type leave of an exact zero, in units of its machine epsilon.
 _ROUNDING = 16
+# Up to this many cells, the cost of calls matters more than memory or threads do.
+SMALL_CELLS = 2**22
 
 
 def cp_model(model: Any, name: str = "model") -> CPTensor:
@@ -61,25 +64,38 @@ def loaded(x: Any, name: str) -> Any:
     return storage.read_all([x], tuple(slice(0, size) for size in shape))[0]
 
 
+def hosted(x: Any) -> Any:
+    """Return a small array on the host as a NumPy view, on which each call costs least."""
+    backend = ready_backend([x])
+    small = backend and math.prod(x.shape) <= SMALL_CELLS and backend.on_host(x)
+    return backend.to_numpy(x) if backend and small else x
+
+
 def complete_array(
     x: Any, name: str, scaled_axes: tuple[int, ...] | None = None
 ) -> tuple[Backend, Array, float]:
-    """Return a finite array in the widest type, with 1 as its largest magnitude along some axes.
+    """Return a finite array in the widest type, scaled so that its squares are in range.
 
-    The last result is the relative size of the rounding errors that its entries may hold.
+    Along `scaled_axes`, its largest magnitude is 1. The last result is the relative size of the
+    rounding errors that its entries may hold.
     """
-    x = loaded(split_labels(x)[0], name)
-    if (sparse := as_sparse(x)) is not None:
-        x = sparse
-    backend, (x,) = common_backend([x.to_dense() if isinstance(x, Model) else x])
+    if not ready_backend([x]):
+        x = loaded(split_labels(x)[0], name)
+        x = x if (sparse := as_sparse(x)) is None else sparse
+    backend, x = adopt(hosted(x.to_dense() if isinstance(x, Model) else x))
     checks.tensor_shape(x.shape, 0, name)
     xp, wide = backend.xp, backend.widest_float(x.device)
     dtype = working_dtype(backend, x.dtype, x.device, name)
-    types = (wide, wide) if xp.isdtype(x.dtype, ("bool", "integral")) else (dtype, x.dtype)
-    # Half precision is only stored, and so is rounded once.
-    rounding = max(_ROUNDING * float(xp.finfo(types[0]).eps), float(xp.finfo(types[1]).eps))
+    rounding = _ROUNDING * float(xp.finfo(dtype).eps)
+    if x.dtype != dtype:  # integers are exact; half precision is only stored, and so rounded once
+        exact = xp.isdtype(x.dtype, ("bool", "integral"))
+        rounding = _ROUNDING * xp.finfo(wide).eps if exact else max(rounding, xp.finfo(x.dtype).eps)
     wide = xp.result_type(wide, xp.complex64) if is_complex(xp, dtype) else wide
     x = xp.astype(backend.detach(x), wide, copy=False)
+    if not scaled_axes:
+        with np.errstate(all="ignore"):
+            if in_range(backend, squared_norm(backend, x), is_double(xp, wide)):
+                return backend, x, float(rounding)
     peak = xp.max(xp.abs(x), axis=scaled_axes, keepdims=True)
     if not bool(xp.all(xp.isfinite(peak))):
         index = tuple(int(indices[0]) for indices in xp.nonzero(~xp.isfinite(x)))
@@ -87,7 +103,7 @@ def complete_array(
             f"{name} must be complete and finite, got NaN or inf at {index}; a rank is not "
             "defined with missing entries, but select_rank can choose one"
         )
-    return backend, x / nonzero_or_one(xp, peak), rounding
+    return backend, x / nonzero_or_one(xp, peak), float(rounding)
 
 
 def tolerance(rtol: Any, default: float) -> float:

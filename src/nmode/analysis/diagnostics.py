@@ -1,20 +1,32 @@
 """How well a model suits its data: core consistency, and residuals and leverage by slice."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
-from nmode.algebra.norms import squared_norm
+from nmode import checks
+from nmode.algebra.arrays import is_double, moved_to, nonzero_or_one, real_dot
+from nmode.algebra.norms import in_range, squared_norm
 from nmode.analysis.arguments import cp_model, refuse_batch
-from nmode.analysis.observations import Observations, observe, operand_of
+from nmode.analysis.observations import Observations, observe, operand_of, unchecked
 from nmode.models.cp import CPTensor
-from nmode.models.labels import aligned_with_mask, mode_index
+from nmode.models.labels import aligned_with_mask, named_mode
 from nmode.models.tucker import TuckerTensor
-from nmode.operands.base import Operand
-from nmode_backends import Array
+from nmode_backends import Array, ready_backend
+
+
+def _views(x: Any, mask: Any, model: Any) -> Iterator[Observations]:
+    """The data unchecked, if it is a plain array, and then with its holes and its scale found.
+
+    The second is needed only if a result from the first is NaN or out of range.
+    """
+    if mask is None and ready_backend([x]):
+        checks.tensor_shape(x.shape)
+        yield unchecked(x)
+    yield observe(*aligned_with_mask(x, mask, model, "x"))
 
 
 def core_consistency(x: Any, model: Any, *, mask: Any = None) -> float:
@@ -40,9 +52,11 @@ def core_consistency(x: Any, model: Any, *, mask: Any = None) -> float:
         87.5
     """
     model = cp_model(model)
-    observations = observe(*aligned_with_mask(x, mask, model, "x"))
-    with observations.backend.fitting(observations.operand.device):
-        return consistency(observations, for_operand(model, observations.operand))
+    for data in _views(x, mask, model):
+        with data.backend.fitting(data.operand.device), np.errstate(all="ignore"):
+            if math.isfinite(percent := consistency(data, data.scaled(model))):
+                break
+    return percent
 
 
 def consistency(observations: Observations, model: CPTensor) -> float:
@@ -52,27 +66,28 @@ def consistency(observations: Observations, model: CPTensor) -> float:
     norm, and keeps the core from being larger than the data.
     """
     operand, xp = observations.operand, observations.xp
-    bases, directions = [], []
-    for factor in (model.factors[0] * model.weights, *model.factors[1:]):
-        u, values, vh, kept = _truncated_svd(xp, factor)
-        bases.append(u * (kept / nonzero_or_one(xp, values)))
-        directions.append(vh * kept[:, None])
+    factors = (model.factors[0] * model.weights, *model.factors[1:])
+    bases, values, directions = zip(*(_truncated_svd(xp, f) for f in factors), strict=True)
+    gains = math.prod(1 / part[(..., *[None] * n)] for n, part in enumerate(reversed(values)))
     diagonal = CPTensor(None, directions).to_dense()
     if operand.missing:
         residual = operand_of(observations.residual(model))
-        difference = residual.project(bases) * xp.astype(residual.scale, operand.dtype)
+        difference = residual.project(bases) * gains * xp.astype(residual.scale, operand.dtype)
     else:
-        difference = operand.project(bases) - diagonal
+        difference = operand.project(bases) * gains - diagonal
     # |G - I|^2 is |difference|^2, plus the R - |diagonal|^2 of I that lies outside V.
     matched = squared_norm(operand.backend, diagonal) - squared_norm(operand.backend, difference)
-    return min(100.0, 100 * float(matched) / model.rank)
+    return min(100 * float(matched) / model.rank, 100.0)
 
 
-def _truncated_svd(xp: Any, matrix: Array) -> tuple[Array, Array, Array, Array]:
-    """U, S and V^H, and ones for the singular values that are more than rounding."""
+def _truncated_svd(xp: Any, matrix: Array) -> tuple[Array, Array, Array]:
+    """U, S and V^H, with zero vectors and the value 1 where a singular value is only rounding."""
     u, values, vh = xp.linalg.svd(matrix, full_matrices=False)
-    kept = values > values[0] * (float(xp.finfo(values.dtype).eps) * matrix.shape[1])
-    return u, values, vh, xp.astype(kept, values.dtype)
+    rounding = values[0] * (float(xp.finfo(values.dtype).eps) * matrix.shape[1])
+    if bool(values[-1] > rounding):
+        return u, values, vh
+    kept = values > rounding
+    return xp.where(kept, u, 0), xp.where(kept, values, 1), xp.where(kept[:, None], vh, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,19 +138,20 @@ def slice_diagnostics(
     """
     model = model if isinstance(model, TuckerTensor) else cp_model(model)
     refuse_batch(model, "model")
-    observations = observe(*aligned_with_mask(x, mask, model, "x"))
-    operand, xp = observations.operand, observations.xp
-    names = model.mode_names or observations.labels.mode_names
-    labels = model.mode_labels or observations.labels.mode_labels
-    with operand.backend.fitting(operand.device):
-        model = for_operand(model, operand, names)
-        mode = mode_index(model, mode)
-        squares, observed = observations.slice_squares(model, mode)
-        means = squares / xp.where(observed == 0, math.nan, xp.astype(observed, squares.dtype))
-        leverage = _leverage(xp, model, mode)
-        residual = xp.astype(xp.sqrt(means) * operand.scale, leverage.dtype)
-    name, slice_labels = names[mode] if names else None, labels[mode] if labels else None
-    return SliceDiagnostics(mode, residual, leverage, observed, name, slice_labels)
+    for data in _views(x, mask, model):
+        operand, xp, names = data.operand, data.xp, model.mode_names or data.labels.mode_names
+        with data.backend.fitting(operand.device), np.errstate(all="ignore"):
+            scaled, index = data.scaled(model), named_mode(mode, names, model.ndim)
+            squares, observed = data.slice_squares(scaled, index)
+            leverage = _leverage(xp, scaled, index)
+            residual = xp.sqrt(squares / xp.astype(observed, squares.dtype)) * operand.scale
+        if in_range(data.backend, xp.sum(squares), is_double(xp, operand.dtype)):
+            break
+    residual = xp.astype(residual, leverage.dtype)
+    residual, leverage, observed = (moved_to(a, *data.home) for a in (residual, leverage, observed))
+    labels = model.mode_labels or data.labels.mode_labels
+    name, slice_labels = names[index] if names else None, labels[index] if labels else None
+    return SliceDiagnostics(index, residual, leverage, observed, name, slice_labels)
 
 
 def _leverage(xp: Any, model: CPTensor | TuckerTensor, mode: int) -> Array:
@@ -143,27 +159,5 @@ def _leverage(xp: Any, model: CPTensor | TuckerTensor, mode: int) -> Array:
     if factor is None:
         return xp.abs(xp.ones(model.shape[mode], dtype=model.dtype, device=model.device))
     peaks = xp.max(xp.abs(factor), axis=0)
-    u, _, _, kept = _truncated_svd(xp, factor / nonzero_or_one(xp, peaks))
-    return real_dot(xp, u, u * kept)
-
-
-def for_operand(model: Any, operand: Operand, mode_names: Any = None) -> Any:
-    """The model of `x / scale`, in the type and on the device of the data."""
-    xp = operand.xp
-    if model.shape != operand.shape:
-        raise ValueError(f"model must have the shape of x, {operand.shape}, got {model.shape}")
-    if is_complex(model.backend.xp, model.dtype) and not is_complex(xp, operand.dtype):
-        raise TypeError("model is complex and x is real; pass x as a complex array")
-
-    def beside(array: Array) -> Array:
-        array = array if nearby else moved_to(array, operand.backend, operand.device)
-        return xp.astype(operand.backend.detach(array), operand.dtype, copy=False)
-
-    nearby = model.backend is operand.backend and model.device == operand.device
-    factors = [None if factor is None else beside(factor) for factor in model.factors]
-    first = beside(model.weights if isinstance(model, CPTensor) else model.core)
-    numbers = xp.concat([part for part in (first, *factors) if part is not None], axis=None)
-    if not bool(xp.all(xp.isfinite(numbers))):
-        raise ValueError("model must hold finite numbers, got NaN or inf")
-    scaled = first / xp.astype(operand.scale, operand.dtype)
-    return model._of(scaled, factors, None, mode_names, None)
+    u, _, _ = _truncated_svd(xp, factor / nonzero_or_one(xp, peaks))
+    return real_dot(xp, u, u)

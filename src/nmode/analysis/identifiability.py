@@ -198,11 +198,13 @@ def _kruskal_after_merging(
 
 def _merged(factors: list[np.ndarray], rank: int) -> np.ndarray:
     """The Khatri-Rao product, in a basis in which it has at most `rank` rows."""
-    return reduce(lambda a, b: without_spare_rows(khatri_rao([a, b])), factors, np.ones((1, rank)))
+    short = map(without_spare_rows, factors)
+    return reduce(lambda a, b: without_spare_rows(khatri_rao([a, b])), short, np.ones((1, rank)))
 
 
 def _not_parallel(columns: np.ndarray, rtol: float) -> np.ndarray:
     """For each pair of unit columns, whether they are independent."""
+    columns = without_spare_rows(columns)
     cosines = columns.conj().T @ columns
     apart: np.ndarray = np.abs(cosines) < 1 - 2 * rtol**2 - 1e-8
     first, second = np.nonzero(~apart)  # here a cosine has too few digits to tell

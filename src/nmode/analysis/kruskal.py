@@ -14,6 +14,7 @@ from nmode_backends import Array, Backend
 MAX_SEARCH = 10**8
 _CHUNK_ENTRIES = 2**17
 _LONG = 256
+_EPS = 2.0**-52
 # Rounding in a Gram matrix of unit columns cannot lift its determinant from zero to this.
 _CLEAR_DETERMINANT = 1e-12
 
@@ -60,11 +61,11 @@ def unit_columns(matrix: Any, name: str) -> tuple[np.ndarray, float]:
     backend, matrix, rounding = complete_array(matrix, name, scaled_axes=(0,))
     if matrix.ndim != 2:
         raise ValueError(f"{name} must have 2 modes, got shape {tuple(matrix.shape)}")
-    summation = np.finfo(np.float64).eps * max(matrix.shape)
     columns = _shortened(backend, matrix)
-    columns = without_spare_rows(columns.astype(np.result_type(columns, np.float64), copy=False))
-    lengths = np.linalg.norm(columns, axis=0)
-    return columns / np.where(lengths, lengths, 1), max(rounding, float(summation))
+    columns = columns.astype(np.promote_types(columns.dtype, np.float64), copy=False)
+    lengths = np.sqrt(np.vecdot(columns, columns, axis=0).real)
+    # A column is zero, or at least as long as its largest entry, which is 1.
+    return columns / np.maximum(lengths, 0.5), max(rounding, _EPS * max(matrix.shape))
 
 
 def _shortened(backend: Backend, matrix: Array) -> np.ndarray:
@@ -93,9 +94,11 @@ def numerical_rank(columns: np.ndarray, rtol: float) -> int:
 def search_k_rank(columns: np.ndarray, rtol: float, budget: int = MAX_SEARCH) -> KRank:
     """Narrow down the k-rank of unit columns for as long as the budget lasts."""
     count, rank = columns.shape[1], numerical_rank(columns, rtol)
+    if rank == count:
+        return KRank(rank, rank, rank)
     if not columns.any(axis=0).all():
         return KRank(rank, 0, 0)
-    low, high = rank if rank == count else 1, rank
+    columns, low, high = without_spare_rows(columns), 1, rank
     while low < high:
         # In general position the k-rank is the rank, so that is tried first if it is affordable.
         size = next((k for k in (high, low + 1) if _cost(count, k) <= budget), None)

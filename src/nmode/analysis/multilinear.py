@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nmode.algebra.arrays import adjoint, inverse_order, permute_modes
+from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes
+from nmode.algebra.norms import squared_norm
 from nmode.analysis.arguments import checked_shape, complete_array, tolerance
 from nmode_backends import Array, Backend
 
@@ -31,7 +32,7 @@ def multilinear_rank(x: Any, *, rtol: float | None = None) -> tuple[int, ...]:
 
 
 def concise_core(backend: Backend, x: Array, rounding: float, rtol: float | None = None) -> Array:
-    """The core of an exact Tucker model of `x` with orthonormal factors and the least ranks."""
+    """The core of an exact Tucker model of `x` with the least ranks."""
     xp, size, eps = backend.xp, math.prod(x.shape), float(backend.xp.finfo(x.dtype).eps)
     # Short modes are cheap and go first, since each may shrink the tensor for the next.
     order = sorted(range(x.ndim), key=x.shape.__getitem__)
@@ -40,32 +41,37 @@ def concise_core(backend: Backend, x: Array, rounding: float, rtol: float | None
         # Each pass takes the first mode and puts it last, so that no unfolding is a copy.
         x = xp.reshape(x, (length, -1)).mT
         least = tolerance(rtol, max(rounding, eps * max(length, size // length)))
-        if math.prod(x.shape) < size or not _is_clearly_full(backend, x, least**2 + eps**0.5):
-            x = _in_row_basis(backend, x, least)
-        elif length > x.shape[0]:
-            x = xp.linalg.qr(x.mT)[1].mT
+        x = _with_independent_columns(backend, x, least, math.prod(x.shape) == size)
         ranks.append(x.shape[1])
         if not ranks[-1]:
             return xp.reshape(x, (0,) * len(order))
     return permute_modes(xp, xp.reshape(x, tuple(ranks)), inverse_order(order))
 
 
-def _is_clearly_full(backend: Backend, matrix: Array, least_square: float) -> bool:
-    """A Gram matrix has half the digits, which is enough to show that nothing is near zero."""
-    xp, tall = backend.xp, matrix if matrix.shape[0] >= matrix.shape[1] else matrix.mT
-    squares = backend.to_numpy(xp.linalg.eigvalsh(adjoint(xp, tall) @ tall))
-    return bool(squares.min() > least_square * squares.max())
+def _with_independent_columns(backend: Backend, x: Array, rtol: float, may_be_full: bool) -> Array:
+    """The rows of a matrix in a basis of their span, which is orthonormal unless they are one.
 
-
-def _in_row_basis(backend: Backend, rows: Array, rtol: float) -> Array:
-    """The coordinates of the rows of a matrix in an orthonormal basis of their span."""
-    xp = backend.xp
-    if rows.shape[0] < rows.shape[1]:
-        rows = xp.linalg.qr(rows.mT)[1].mT
-    square = xp.linalg.qr(rows)[1] if rows.shape[0] > rows.shape[1] else rows
-    _, values, basis = xp.linalg.svd(square, full_matrices=False)
-    values = backend.to_numpy(values)
-    return rows @ adjoint(xp, basis[: int((values > rtol * values[0]).sum()), :])
+    A Gram matrix has half the digits. That shows which singular values are clearly not zero, and
+    the residual shows whether all others are. Only values in between need the SVD.
+    """
+    xp, is_wide = backend.xp, x.shape[0] < x.shape[1]
+    tall = x.mT if is_wide else x
+    gram, clear = adjoint(xp, tall) @ tall, rtol**2 + float(xp.finfo(x.dtype).eps) ** 0.5
+    if may_be_full:
+        squares = backend.to_numpy(xp.linalg.eigvalsh(gram))
+        if squares[0] > clear * squares[-1]:
+            return gram.mT if is_wide else x
+    values, vectors = xp.linalg.eigh(gram)
+    squares = backend.to_numpy(values)
+    spare = int((squares <= clear * squares[-1]).sum())
+    values, coordinates = values[spare:] ** 0.5, tall @ vectors[:, spare:]
+    residual = conj(xp, vectors[:, spare:]) @ coordinates.mT
+    residual -= tall.mT
+    if backend.to_float(squared_norm(backend, residual)) > rtol**2 * squares[-1]:
+        _, values, rows = xp.linalg.svd(xp.linalg.qr(tall)[1])
+        rank = int(xp.count_nonzero(values > rtol * values[0]))
+        values, coordinates = values[:rank], tall @ adjoint(xp, rows[:rank, :])
+    return x @ (conj(xp, coordinates) / values) if is_wide else coordinates
 
 
 def max_rank_bound(shape: Sequence[int]) -> int:

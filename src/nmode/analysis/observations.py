@@ -9,10 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real
+from nmode.algebra.arrays import (
+    adjoint,
+    conj,
+    inverse_order,
+    is_complex,
+    memory_order,
+    moved_to,
+    permute_modes,
+    real,
+)
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
-from nmode.analysis.arguments import loaded
+from nmode.algebra.structure import symmetrize
+from nmode.analysis.arguments import SMALL_CELLS, hosted, loaded
+from nmode.models.coordinates import cell_keys, rows_of
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels, aligned, split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
@@ -22,10 +33,7 @@ from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import take_in
 from nmode.operands.masked import MaskedOperand
 from nmode.progress import Progress
-from nmode_backends import Array
-
-# A sparse tensor of up to this many cells is analysed as a dense one.
-SMALL_CELLS = 2**22
+from nmode_backends import Array, backend_of
 
 
 def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
@@ -42,7 +50,18 @@ def observe(x: Any, mask: Any, dense_cells: int = SMALL_CELLS) -> "Observations"
         if math.prod(sparse.shape) > max(limit, 2 * sparse.nnz):
             return SparseObservations(sparse, operand_of(sparse, mask), labels)
         x = sparse.to_dense()
-    return DenseObservations(operand_of(x, mask), labels)
+    if (data := hosted(x)) is not x and mask is not None:
+        mask = backend_of(x).to_numpy(moved_to(mask, backend_of(x), x.device))
+    return DenseObservations(operand_of(data, mask), labels, x)
+
+
+def unchecked(x: Array) -> "Observations":
+    """The entries of a plain array as they are, which saves the pass that finds holes and scale."""
+    backend = backend_of(data := hosted(x))
+    xp, order = backend.xp, memory_order(backend, data)
+    one = xp.ones((), dtype=backend.widest_float(data.device), device=data.device)
+    data = backend.contiguous(permute_modes(xp, backend.detach(data), order))
+    return DenseObservations(DenseOperand(backend, data, order, None, one, one), Labels(), x)
 
 
 class Observations(ABC):
@@ -50,12 +69,39 @@ class Observations(ABC):
 
     Attributes:
         count: The number of observed entries.
+        home: The backend and the device of the user's data, of which the operand may hold a view.
     """
 
-    def __init__(self, operand: Operand, labels: Labels) -> None:
+    def __init__(self, operand: Operand, labels: Labels, given: Any) -> None:
         self.operand, self.labels = operand, labels
         self.backend, self.xp = operand.backend, operand.xp
         self.count = math.prod(operand.shape) - operand.missing
+        self.home = backend_of(given), getattr(given, "device", None)
+
+    def scaled(self, model: Any) -> Any:
+        """The model of `x / scale`, beside the operand and in its type."""
+        operand, xp, source = self.operand, self.xp, model.backend
+        if model.shape != operand.shape:
+            raise ValueError(f"model must have the shape of x, {operand.shape}, got {model.shape}")
+        if is_complex(source.xp, model.dtype) and not is_complex(xp, operand.dtype):
+            raise TypeError("model is complex and x is real; pass x as a complex array")
+        home, at_home = self.home[0], (source, model.device) == self.home
+
+        def beside(array: Array) -> Array:
+            array = array if at_home else moved_to(array, *self.home)
+            array = home.detach(array) if home is self.backend else home.to_numpy(array)
+            return xp.astype(array, operand.dtype, copy=False)
+
+        factors = [None if factor is None else beside(factor) for factor in model.factors]
+        first = beside(model.weights if isinstance(model, CPTensor) else model.core)
+        numbers = xp.concat([part for part in (first, *factors) if part is not None], axis=None)
+        if not bool(xp.all(xp.isfinite(numbers))):
+            raise ValueError("model must hold finite numbers, got NaN or inf")
+        return model._of(first / xp.astype(operand.scale, operand.dtype), factors)
+
+    @abstractmethod
+    def asymmetry(self) -> Array:
+        """How far observed entries whose indices are permutations of each other differ, squared."""
 
     @abstractmethod
     def residual(self, model: CPTensor) -> Any:
@@ -89,6 +135,12 @@ class DenseObservations(Observations):
 
     def _values(self) -> Array:
         return self._in_mode_order(self.operand.data * self.operand.gain)
+
+    def asymmetry(self) -> Array:
+        xp, values, observed = self.xp, self._values(), self._observed()
+        shares = symmetrize(xp.astype(observed, values.dtype))
+        gaps = xp.where(observed, values - symmetrize(values) / xp.where(observed, shares, 1), 0)
+        return squared_norm(self.backend, gaps)
 
     def residual(self, model: CPTensor) -> Array:
         difference = self._values() - model.to_dense()
@@ -132,13 +184,21 @@ class SparseObservations(Observations):
     """The entries of a sparse tensor that is too large to be made dense."""
 
     def __init__(self, x: SparseTensor, operand: Operand, labels: Labels) -> None:
-        super().__init__(operand, labels)
+        super().__init__(operand, labels, x.values)
         xp = self.xp
         values = xp.astype(self.backend.detach(x.values), operand.dtype)
         (stored,) = xp.nonzero(~xp.isnan(values))
         self.coords = xp.take(x.coords, stored, axis=1)
         self.given = xp.take(values, stored)
         self.values = self.given / xp.astype(operand.scale, operand.dtype)
+
+    def asymmetry(self) -> Array:
+        xp, ascending = self.xp, rows_of(self.xp.sort(self.coords, axis=0))
+        keys, order = self.backend.sparse.sort(
+            *cell_keys(self.backend, ascending, self.operand.shape)
+        )
+        steps = xp.diff(xp.take(self.values, order))
+        return squared_norm(self.backend, xp.where(xp.diff(keys) == 0, steps, 0))
 
     def residual(self, model: CPTensor) -> SparseTensor:
         difference = self.values - model.entries(self.coords)

@@ -10,7 +10,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
-from nmode.analysis.diagnostics import consistency, for_operand
+from nmode.analysis.diagnostics import consistency
 from nmode.analysis.observations import Observations, SparseObservations, observe, operand_of
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan, default_tol
@@ -246,7 +246,7 @@ def _last_major(trials: Sequence[Trial]) -> int:
 
 def _leaves_structure(data: Observations, model: CPTensor, plan: Plan, progress: Progress) -> bool:
     """Of unit Gaussian noise, a rank-one tensor explains at most about (Σ √I_n)² in squares."""
-    residual = operand_of(data.residual(for_operand(model, data.operand)))
+    residual = operand_of(data.residual(data.scaled(model)))
     error = Fit(residual, replace(plan, constraints=Constraints()), progress).run().errors.min()
     of_noise = sum(map(math.sqrt, residual.shape)) ** 2 / math.prod(residual.shape)
     return bool(1 - error**2 > _ABOVE_NOISE * of_noise)
@@ -255,6 +255,7 @@ def _leaves_structure(data: Observations, model: CPTensor, plan: Plan, progress:
 def _row(data: Observations, trial: Trial, model: CPTensor) -> RankRow:
     error = math.sqrt(trial.squares.mean())
     spread = _standard_error(trial.squares) / (2 * error) if error else 0.0
-    core = consistency(data, for_operand(model, data.operand))
+    core = consistency(data, data.scaled(model))
     assert model.info is not None
-    return RankRow(model.rank, model.info.error, error, spread, core, trial.agreement, model)
+    fit, model = model.info.error, model.to(data.home[0], device=data.home[1])
+    return RankRow(model.rank, fit, error, spread, core, trial.agreement, model)

@@ -9,6 +9,7 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import is_complex, nonzero_or_one
 from nmode.analysis.exact_fits import gaussian
+from nmode.analysis.observations import observe
 from nmode.analysis.symmetric_steps import Point, SymmetricSteps
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan, default_tol
@@ -45,7 +46,7 @@ def symmetric_cp(
 
     Args:
         x: A dense, sparse or labelled tensor that no permutation of its modes changes. NaN marks
-            a hole; the holes need not be symmetric.
+            a hole; the holes need not be symmetric, but the observed entries must agree.
         rank: The number of components.
         init: The first start, as in `cp_als`. Of a model, the first factor is used.
         starts: How many starts to run; the best is returned.
@@ -79,7 +80,7 @@ def symmetric_cp(
         init = given_start(init, intake, rank, ()) or init
         stopping = Stopping.checked(tol, max_iter, default_tol(operand.eps), operand.eps)
         with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
-            _check_symmetric(operand, rng)
+            _check_symmetric(x, mask, operand, rng)
             plan = Plan(rank, stopping, rng, init, starts)
             point, record = _run_starts(operand, plan, bar)
             model = _best_model(intake, point, record)
@@ -115,28 +116,31 @@ def _best_model(intake: Intake, point: Point, record: Record) -> CPTensor:
     return CPTensor(weights, [factor] * len(operand.shape), info=info, **intake.labels._asdict())
 
 
-def _check_symmetric(operand: Operand, rng: np.random.Generator) -> None:
-    """Contract with random vectors: a symmetric tensor does not see which goes to which mode."""
+def _check_symmetric(x: Any, mask: Any, operand: Operand, rng: np.random.Generator) -> None:
     if len(set(operand.shape)) > 1:
         raise ValueError(f"x must have one size in every mode, got shape {operand.shape}")
     if operand.missing:
-        return
-    xp, ndim = operand.xp, len(operand.shape)
-    vectors = random_factors(operand, 4, rng)
-    # A swap and a rotation generate all permutations.
-    orders = [range(ndim), [1, 0, *range(2, ndim)], [*range(1, ndim), 0]]
-    values = []
-    for order in orders:
-        permuted = [vectors[n] for n in order]
-        values.append(xp.vecdot(permuted[0], next(operand.mttkrps(permuted, [0]))))
-    size, *changes = read([xp.abs(values[0]), *(xp.abs(v - values[0]) for v in values[1:])]).sum(
-        axis=1
-    )
-    if max(changes) > operand.eps**0.5 * size:
+        symmetric = float(observe(x, mask).asymmetry()) <= operand.eps
+        mean = "nmode.symmetrize(where(observed, x, 0)) / nmode.symmetrize(observed)"
+    else:
+        symmetric, mean = _ignores_order(operand, rng), "nmode.symmetrize(x)"
+    if not symmetric:
         raise ValueError(
-            "x must be symmetric, but permuting its modes changes it; pass nmode.symmetrize(x), "
-            "which has the same best symmetric model, or use cp_als"
+            f"x must be symmetric, but permuting its modes changes it; pass the mean over the "
+            f"permutations, {mean}, or use cp_als"
         )
+
+
+def _ignores_order(operand: Operand, rng: np.random.Generator) -> bool:
+    """Contract with random vectors: a symmetric tensor does not see which goes to which mode."""
+    xp, (a, b, *rest) = operand.xp, random_factors(operand, 4, rng)
+    # A swap and a rotation generate all permutations.
+    value, *others = (
+        xp.vecdot(vectors[0], next(operand.mttkrps(vectors, [0])))
+        for vectors in ([a, b, *rest], [b, a, *rest], [b, *rest, a])
+    )
+    size, *changes = read([xp.abs(value), *(xp.abs(v - value) for v in others)]).sum(axis=1)
+    return bool(max(changes) <= operand.eps**0.5 * size)
 
 
 def _shared_rows(operand: Operand, factors: Sequence[Array], rng: np.random.Generator) -> Array:
