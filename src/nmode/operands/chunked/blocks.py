@@ -1,18 +1,25 @@
-"""The one thing that is done to a tensor in pieces: map over its blocks, and add up."""
+"""The one thing that is done to a tensor in pieces: map over its blocks, and put results together.
+
+Results go side by side along the modes that they keep, and are added along the others.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise, product
 from typing import Any
 
-from nmode_backends import Array
+from nmode_backends import Array, backend_of
 
 Region = tuple[slice, ...]
-# What a block contributes to a pass. Values under equal keys are added.
-Terms = dict[Any, Any]
-# Given a block's region, makes the function to run on that block. Only the function travels, so
-# it holds just the rows of the factors that the block needs.
+Corner = tuple[int, ...]
+# Given a block's region, makes the function to run on that block, which returns a list of results.
+# Only the function travels, so it holds just the rows of the factors that the block needs.
 Job = Callable[[Region], Callable[[Any], Any]]
+# For each of the last axes of a result, the mode that it runs along, or None.
+Layout = Sequence[int | None]
+# Parts of results, by the number of the result and their corner in it.
+Tiles = dict[tuple[int, Corner], Any]
 # Is told the share of a pass that is done.
 Report = Callable[[float], None]
 
@@ -22,9 +29,20 @@ class Blocks(ABC):
 
     regions: list[Region]
 
+    def add_up(
+        self, job: Job, layouts: Sequence[Layout], report: Report = lambda share: None
+    ) -> list[Array]:
+        """Run `job` on every block, and return the whole result for each layout."""
+
+        def tiles_of(region: Region) -> Callable[[Any], Tiles]:
+            corners = [tuple(0 if n is None else region[n].start for n in axes) for axes in layouts]
+            return partial(_keyed, corners, job(region))
+
+        return assembled(self._added_tiles(tiles_of, report))
+
     @abstractmethod
-    def add_up(self, job: Job, report: Report) -> Terms:
-        """Run `job` on every block, and add the terms that it returns, in a fixed order."""
+    def _added_tiles(self, job: Job, report: Report) -> Tiles:
+        """Add the tiles that `job` returns for every block, in a fixed order."""
 
     @abstractmethod
     def keep(self, job: Job, report: Report) -> "Blocks":
@@ -37,11 +55,7 @@ class Blocks(ABC):
 
 
 class LocalBlocks(Blocks):
-    """Blocks that this process reads, one at a time.
-
-    Args:
-        read: Returns the block of a region.
-    """
+    """Blocks that this process reads, one at a time, by calling `read` on their regions."""
 
     def __init__(self, regions: list[Region], read: Callable[[Region], Any]) -> None:
         self.regions, self._read = regions, read
@@ -51,7 +65,7 @@ class LocalBlocks(Blocks):
             report(done / len(self.regions))
             yield job(region)(self._read(region))
 
-    def add_up(self, job: Job, report: Report) -> Terms:
+    def _added_tiles(self, job: Job, report: Report) -> Tiles:
         return added(self._results(job, report))
 
     def keep(self, job: Job, report: Report) -> "LocalBlocks":
@@ -59,13 +73,29 @@ class LocalBlocks(Blocks):
         return LocalBlocks(self.regions, lambda region: held[corner(region)])
 
 
-def added(parts: Iterable[Terms]) -> Terms:
-    """The sum of the terms under each key."""
-    total: Terms = {}
+def _keyed(corners: list[Corner], function: Callable[[Any], list[Array]], block: Any) -> Tiles:
+    return dict(zip(enumerate(corners), function(block), strict=True))
+
+
+def added(parts: Iterable[Tiles]) -> Tiles:
+    """The sum of the tiles in each place."""
+    total: Tiles = {}
     for part in parts:
-        for key, term in part.items():
-            total[key] = total[key] + term if key in total else term
+        for key, tile in part.items():
+            total[key] = total[key] + tile if key in total else tile
     return total
+
+
+def assembled(tiles: Tiles, axis: int = -1) -> list[Array]:
+    """The whole results. Rows of tiles are joined along one axis after another, from the last."""
+    rows: dict[tuple[int, Corner], list[Array]] = {}
+    for result, at in sorted(tiles):
+        rows.setdefault((result, at[:-1]), []).append(tiles[result, at])
+    joined = {
+        key: backend_of(row[0]).xp.concat(row, axis=axis) if row[1:] else row[0]
+        for key, row in rows.items()
+    }
+    return assembled(joined, axis - 1) if any(at for _, at in joined) else list(joined.values())
 
 
 def grid(sizes: Sequence[Sequence[int]]) -> list[Region]:
@@ -74,7 +104,7 @@ def grid(sizes: Sequence[Sequence[int]]) -> list[Region]:
     return list(product(*([slice(*pair) for pair in pairs] for pairs in edges)))
 
 
-def corner(region: Region) -> tuple[int, ...]:
+def corner(region: Region) -> Corner:
     """The index of a region's first entry."""
     return tuple(span.start for span in region)
 

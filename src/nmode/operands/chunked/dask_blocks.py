@@ -14,13 +14,13 @@ from dask.callbacks import Callback
 from dask.core import flatten
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from nmode.operands.chunked.blocks import Blocks, Job, Region, Report, Terms, added, extent, grid
+from nmode.operands.chunked.blocks import Blocks, Job, Region, Report, Tiles, added, extent, grid
 from nmode.operands.chunked.storage import checked, read
 
 # The most results that one task adds, or that come back to the client.
 _FAN_IN = 16
 # The most entries of the blocks that share a task.
-_BUNDLE_ENTRIES = 2**26
+_BUNDLE_ENTRIES = 2**27
 
 Graph = Mapping[Any, Any]
 # The regions of one task, and a reference to the list of their blocks.
@@ -37,46 +37,63 @@ class DaskBlocks(Blocks):
         graph: The tasks that produce the blocks.
         bundles: Tells, before each pass, which blocks share a task.
         get: The scheduler.
+        pending: The keys that `keep` has added to the graph. To spare a trip to the scheduler,
+            they are computed with the first pass that uses them, and held from then on.
     """
 
     def __init__(
-        self, regions: list[Region], graph: Graph, bundles: Callable[[], list[Bundle]], get: Any
+        self,
+        regions: list[Region],
+        graph: Graph,
+        bundles: Callable[[], list[Bundle]],
+        get: Any,
+        pending: Sequence[Any] = (),
     ) -> None:
         self.regions, self._graph, self._bundles, self._get = regions, graph, bundles, get
-        self._client = _client_of(get)
+        self._client, self._pending = _client_of(get), pending
+        self._last_trip: list[Any] = []
 
     @property
     def processes(self) -> int:
         return max(len(self._client.nthreads()), 1) if self._client else 1
 
-    def add_up(self, job: Job, report: Report) -> Terms:
+    def keep(self, job: Job, report: Report) -> "DaskBlocks":
+        bundles = self._bundles()
+        tasks = _tasks(_results, job, bundles)
+        refs = [(regions, TaskRef(key)) for (regions, _), key in zip(bundles, tasks, strict=True)]
+        kept = DaskBlocks(self.regions, {**self._graph, **tasks}, lambda: refs, self._get, [*tasks])
+        kept._last_trip = self._last_trip
+        return kept
+
+    def _added_tiles(self, job: Job, report: Report) -> Tiles:
         tasks = _tasks(_added_results, job, self._bundles())
         keys = list(tasks)
         while len(keys) > _FAN_IN:
             starts = range(0, len(keys), _FAN_IN)
             sums = _named("sum", [(added, _refs(keys[at : at + _FAN_IN])) for at in starts])
             tasks, keys = tasks | sums, list(sums)
-        results = self._run(tasks, keys, report)
-        return added(self._gathered(results, report) if self._client else results)
-
-    def keep(self, job: Job, report: Report) -> "DaskBlocks":
-        bundles = self._bundles()
-        tasks = _tasks(_results, job, bundles)
-        held = dict(zip(tasks, self._run(tasks, list(tasks), report), strict=True))
-        if not self._client:  # so that Dask does not search the values for keys
-            held = {key: DataNode(key, value) for key, value in held.items()}
-        kept = [(regions, TaskRef(key)) for (regions, _), key in zip(bundles, held, strict=True)]
-        return DaskBlocks(self.regions, held, lambda: kept, self._get)
+        results, held = self._run(tasks, [keys, list(self._pending)], report)
+        if held:  # as a DataNode, a value is not searched for keys
+            pairs = zip(self._pending, held, strict=True)
+            self._graph = {k: value if self._client else DataNode(k, value) for k, value in pairs}
+            self._pending = ()
+        if not self._client:
+            return added(results)
+        # The client sends one batch in 10 ms, so freeing old futures first would delay this trip.
+        self._last_trip[:] = results, self._graph
+        return added(self._gathered(results, report))
 
     def _run(self, tasks: Graph, keys: list[Any], report: Report) -> Any:
         """The values of `keys`, or on a cluster their futures."""
-        graph, waiting = {**self._graph, **tasks}, set(tasks)
+        graph = {**self._graph, **tasks}
         if self._client:
             return self._get(graph, keys, sync=False)
+        waiting = {*tasks, *self._pending}
+        count = len(waiting)
 
         def after_task(key: Any, *state: Any) -> None:
             waiting.discard(key)
-            report(1 - len(waiting) / len(tasks))
+            report(1 - len(waiting) / count)
 
         return self._get(graph, keys, callbacks=[*Callback.active, (*[None] * 3, after_task, None)])
 
@@ -139,7 +156,7 @@ def _results(functions: list[Any], blocks: list[Any]) -> list[Any]:
     return list(map(call, functions, blocks))
 
 
-def _added_results(functions: list[Any], blocks: list[Any]) -> Terms:
+def _added_results(functions: list[Any], blocks: list[Any]) -> Tiles:
     return added(map(call, functions, blocks))
 
 

@@ -6,13 +6,11 @@ from typing import Any
 
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import moved_to
-from nmode.algebra.contraction import dense_mttkrp
+from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, norm
-from nmode.models.base import Model
-from nmode.models.measurable import Measurable
-from nmode.operands.chunked.blocks import Job, corner, cutter, ranges
+from nmode.models.base import Measurable, Model
+from nmode.operands.chunked.blocks import Job, Layout, cutter, ranges
 from nmode.operands.chunked.storage import blocks_of, known_shape
-from nmode.operands.chunked.tiles import Layout, assembled, tiled
 from nmode_backends import Array, backend_of
 
 
@@ -26,9 +24,8 @@ class ChunkedTensor(Measurable):
 
     def _norm(self) -> Array:
         # Norms are not added, but listed: their squares could leave the type's range.
-        terms = blocks_of([self.x]).add_up(lambda region: partial(_norm, corner(region)), _silent)
-        backend = backend_of(next(iter(terms.values())))
-        return norm(backend, backend.xp.stack(list(terms.values())))
+        norms = self._pass(lambda region: _norm, range(len(self.shape)))
+        return norm(backend_of(norms), norms)
 
     def _inner(self, other: Any) -> Array:
         if isinstance(other, Model):
@@ -41,17 +38,12 @@ class ChunkedTensor(Measurable):
         return self._pass(lambda at: partial(_mttkrp, cut(factors, at), mode), [mode, None])
 
     def _pass(self, job: Job, layout: Layout = (), others: Sequence[Any] = ()) -> Array:
-        terms = blocks_of([self.x, *others]).add_up(tiled(job, [layout]), _silent)
-        return assembled(backend_of(next(iter(terms.values()))).xp, terms)[0]
+        return blocks_of([self.x, *others]).add_up(job, [layout])[0]
 
 
-def _silent(share: float) -> None:
-    """Measures show no progress."""
-
-
-def _norm(key: Any, pieces: Sequence[Array]) -> dict[Any, Array]:
+def _norm(pieces: Sequence[Array]) -> list[Array]:
     backend, (x,) = as_floats(pieces, "x")
-    return {key: norm(backend, x)}
+    return [backend.xp.reshape(norm(backend, x), (1,) * x.ndim)]
 
 
 def _dot(pieces: Sequence[Array]) -> list[Array]:

@@ -15,10 +15,9 @@ from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.chunked import storage
-from nmode.operands.chunked.blocks import Job, Region, ranges
+from nmode.operands.chunked.blocks import Job, Region, assembled, ranges
 from nmode.operands.chunked.partials import Contractions, Projections, layout, projecting
 from nmode.operands.chunked.passes import Passes
-from nmode.operands.chunked.tiles import assembled
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
 from nmode.progress import Progress
@@ -62,7 +61,7 @@ class ChunkedOperand(Operand):
 
     def unobserved_slices(self) -> Sequence[np.ndarray]:
         seen = self._passes.survey().seen
-        return [~slices for slices in assembled(np, seen)] if self.missing else []
+        return [~slices for slices in assembled(seen)] if self.missing else []
 
     def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
         return (self._contractions(factors, mode)[0] for mode in modes)

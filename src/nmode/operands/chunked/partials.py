@@ -14,9 +14,8 @@ from nmode.algebra.arrays import adjoint, conj
 from nmode.algebra.mttkrp import DimensionTree, Partial, contract
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.tree_plan import plan_contraction
-from nmode.operands.chunked.blocks import Blocks, Job, cutter
+from nmode.operands.chunked.blocks import Blocks, Job, Layout, cutter
 from nmode.operands.chunked.passes import Passes
-from nmode.operands.chunked.tiles import Layout
 from nmode.operands.dense import DenseOperand
 from nmode.operands.masked import MaskedOperand
 from nmode.operands.pairs import ComponentPairs

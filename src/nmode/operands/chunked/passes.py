@@ -1,23 +1,98 @@
 """Passes over the blocks of a tensor, the first of which also checks it and finds its norm."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from operator import itemgetter
 from typing import Any, cast
 
-from nmode.algebra.arrays import working_dtype
-from nmode.operands.chunked import storage
-from nmode.operands.chunked.blocks import Blocks, Job, Region, extent
-from nmode.operands.chunked.reading import Reader, Survey
-from nmode.operands.chunked.tiles import Layout, assembled, tiled
-from nmode.operands.dense import DenseOperand
-from nmode.progress import Progress
-from nmode_backends import Array, backend_of
+import numpy as np
 
-Function = Callable[[DenseOperand], list[Any]]
+from nmode.algebra.arrays import permute_modes, working_dtype
+from nmode.operands.chunked import storage
+from nmode.operands.chunked.blocks import Blocks, Job, Layout, Region, Tiles, added, corner, extent
+from nmode.operands.dense import DenseOperand
+from nmode.operands.in_memory import in_memory_operand
+from nmode.operands.masked import MaskedOperand
+from nmode.progress import Progress
+from nmode_backends import Array, asarray, backend_of
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the first pass finds out. The surveys of blocks add up to that of the tensor.
+
+    Attributes:
+        order: The modes of a block from slowest to fastest in memory.
+        seen: For each mode, tiles that tell which slices have an observed entry.
+    """
+
+    norm: float
+    missing: int
+    order: tuple[int, ...]
+    seen: Tiles
+
+    @classmethod
+    def of(cls, block: DenseOperand, region: Region) -> "Survey":
+        """The survey of a block that is in the data's own units."""
+        unseen = block.unobserved_slices() or [np.zeros(size, dtype=bool) for size in block.shape]
+        seen: Tiles = {(mode, (region[mode].start,)): ~run for mode, run in enumerate(unseen)}
+        return cls(float(block.scale * block.energy), block.missing, block.order, seen)
+
+    def __add__(self, other: "Survey") -> "Survey":
+        norm, seen = math.hypot(self.norm, other.norm), added([self.seen, other.seen])
+        return Survey(norm, self.missing + other.missing, self.order, seen)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Makes the operand of a block, in the units of the whole tensor. It runs beside the block.
+
+    Attributes:
+        like: An empty array with the library, device and type to work in.
+        scale: What the entries are divided by.
+        order: The modes of each operand's `data`, or None in the first pass, which copies none.
+        unchecked: Whether the tensor is known to be complete, finite and of ordinary size.
+    """
+
+    like: Array
+    scale: float = 1.0
+    order: tuple[int, ...] | None = None
+    unchecked: bool = False
+
+    def __call__(self, region: Region, functions: Sequence[Any], pieces: Sequence[Array]) -> Any:
+        """Apply `functions` in turn to the block. The first pass adds its survey to the results."""
+        results: Any = (block := self._operand(region, pieces))
+        for function in functions:
+            results = function(results)
+        return results if self.order else [*results, Survey.of(block, region)]
+
+    def _operand(self, region: Region, pieces: Sequence[Array]) -> DenseOperand:
+        """The operand of a region's entries, which come first in `pieces`, and its masks."""
+        backend, (x, masks) = backend_of(self.like), storage.unmasked(pieces)
+        x = backend.detach(asarray(x, backend, device=self.like.device))
+        x = backend.xp.astype(x, self.like.dtype, copy=False)
+        if self.order is not None and self.unchecked:
+            one = backend.xp.ones((), dtype=backend.widest_float(x.device), device=x.device)
+            data = backend.contiguous(permute_modes(backend.xp, x, self.order))
+            return DenseOperand(backend, data, self.order, one / self.scale, one, one)
+        return self._in_units(in_memory_operand(backend, x, masks, origin=corner(region)))
+
+    def _in_units(self, block: DenseOperand) -> DenseOperand:
+        backend, order = block.backend, self.order or block.order
+
+        def stored(array: Array) -> Array:
+            axes = [block.order.index(mode) for mode in order]
+            return backend.contiguous(permute_modes(backend.xp, array, axes))
+
+        gain = block.gain * (block.scale * block.energy / self.scale)
+        filled = DenseOperand(backend, stored(block.data), order, gain, block.scale, block.energy)
+        if isinstance(block, MaskedOperand):
+            return MaskedOperand(filled, stored(block.observed), block.missing)
+        return filled
 
 
 class Passes:
@@ -75,7 +150,7 @@ class Passes:
 
     def finish(self, blocks: Blocks, job: Job, layouts: Sequence[Layout]) -> list[Array]:
         """The results of `job` on what a pass has kept."""
-        return assembled(self.xp, blocks.add_up(tiled(job, layouts), self._report))
+        return blocks.add_up(job, layouts, self._report)
 
     def through(self, step: Job) -> "Passes":
         """The same passes, in which `step` turns each block's operand into another first."""
@@ -91,11 +166,8 @@ class Passes:
 
     def _next_pass(self, job: Job) -> Job:
         self._count = next(self._numbers)
-        reader = self._reader
-        if self._survey is None:
-            return lambda region: partial(_surveying, reader, region, job(region))
-        jobs: list[Job] = [lambda region: partial(reader, region), *self._steps, job]
-        return lambda region: partial(_chained, [make(region) for make in jobs])
+        reader, jobs = self._reader, [*self._steps, job]
+        return lambda region: partial(reader, region, [make(region) for make in jobs])
 
     def _report(self, share: float) -> None:
         self._progress.update(0, f"pass {self._count}: {share:.0%}")
@@ -113,16 +185,5 @@ class Passes:
             self._blocks = storage.blocks_of([x], storage.VIEWED_ENTRIES)
 
 
-def _chained(functions: Sequence[Callable[[Any], Any]], block: Any) -> Any:
-    for function in functions:
-        block = function(block)
-    return block
-
-
-def _surveying(reader: Reader, region: Region, function: Function, pieces: Any) -> list[Any]:
-    block = reader(region, pieces)
-    return [*function(block), Survey.of(block, region)]
-
-
-def _nothing(block: DenseOperand) -> list[Any]:
+def _nothing(block: DenseOperand) -> list[Array]:
     return []
