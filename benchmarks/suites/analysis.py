@@ -42,8 +42,8 @@ def planted(shape: Any, rank: int, noise: float = 0.0, dtype: str = "float64") -
 
 
 def timed(bench: Bench, case: str, ours: Work, peer: str, theirs: Work) -> Row:
-    times = [Timing(bench.time(work, 0.1)[0]) for work in (ours, theirs)]
-    return Row(case, times[0], {peer: times[1]})
+    times = bench.times({"nmode": ours, peer: theirs}, 0.06)
+    return Row(case, Timing(times["nmode"]), {peer: Timing(times[peer])})
 
 
 def parafac(bench: Bench, x: Any, rank: int, **options: Any) -> tuple[float, Any]:

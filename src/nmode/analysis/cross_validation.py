@@ -1,9 +1,9 @@
 """Fits to a tensor with some entries held out, and their errors on those entries."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,12 +65,15 @@ class Folds:
         numbers = rng.choice(data.count, (count, size), replace=False)
         rests, self.coords, self.values = zip(*map(data.split, numbers), strict=True)
         self.xp, self.scale = data.xp, float(data.operand.scale)
-        self.operands: list[Operand] = (
-            [operand_of(data.xp.stack(rests), batch_dims=1)]
-            if 1 < count <= _BATCH_ENTRIES // math.prod(data.operand.shape)
-            else [operand_of(rest) for rest in rests]
-        )
+        self.batched = 1 < count <= _BATCH_ENTRIES // math.prod(data.operand.shape)
+        self.operands = self._operands(rests)
+        self.fillable = () if data.operand.missing else rests
         self.mean_square = float(np.mean([self._squares(values) for values in self.values])) or 1.0
+
+    def _operands(self, tensors: Sequence[Any]) -> list[Operand]:
+        if self.batched:
+            return [operand_of(self.xp.stack(tensors), batch_dims=1)]
+        return [operand_of(tensor) for tensor in tensors]
 
     def _squares(self, values: Array) -> np.ndarray:
         squares: np.ndarray = (read([self.xp.abs(values)])[0] / self.scale) ** 2
@@ -80,16 +83,23 @@ class Folds:
         """Fit every fold from every start, and predict with the start that fitted it best."""
         return self._scored([Fit(operand, plan, progress) for operand in self.operands])
 
-    def race(self, plan: Plan, progress: Progress) -> Trial:
-        """A trial in which only the start that leads after a few sweeps goes on."""
+    def race(self, below: Trial, plan: Plan, progress: Progress) -> Trial:
+        """A trial in which only the start that leads after a few sweeps goes on.
+
+        Sweeps are cheaper without holes. So if the held-out entries are the only ones, the models
+        of the rank `below`, which have not seen them either, fill them in for that long.
+        """
+        pairs = zip(self.fillable, below.models, strict=False)
+        filled = [self.xp.where(self.xp.isnan(x), model.to_dense(), x) for x, model in pairs]
+        operands = self._operands(filled) if filled else self.operands
         brief = replace(plan, stopping=replace(plan.stopping, max_iter=_RACE_SWEEPS))
-        heat = self.trial(brief, progress)
+        heat = self._scored([Fit(operand, brief, progress) for operand in operands])
         return self.resumed(heat, plan, progress)._replace(agreement=heat.agreement)
 
     def resumed(self, earlier: Trial, plan: Plan, progress: Progress) -> Trial:
         """Fit every fold from the heaviest components of its model in an earlier trial."""
         starts = [[a[..., : plan.rank] for a in (m.weights, *m.factors)] for m in earlier.models]
-        if self.operands[0].batch:
+        if self.batched:
             starts = [[self.xp.stack(parts) for parts in zip(*starts, strict=True)]]
         plans = [replace(plan, init=CPTensor(first, rest), starts=1) for first, *rest in starts]
         return self._scored(

@@ -191,7 +191,9 @@ def _cross_validate(
     trials: list[Trial] = []
     for plan in plans:
         spare = len(trials) > 1 and _adds_minor(*trials[-2:])
-        trials.append((folds.race if spare else folds.trial)(plan, progress))
+        trials.append(
+            folds.race(trials[-1], plan, progress) if spare else folds.trial(plan, progress)
+        )
     while best := _least_within_error(trials, eps):
         pruned = folds.resumed(trials[best], plans[best - 1], progress)
         better = pruned.objectives < _BETTER_MINIMUM * trials[best - 1].objectives

@@ -99,7 +99,9 @@ class SymmetricSteps:
         errors = np.fmin(before, tried)
         # A step that overshot is no sign of convergence.
         overshot = ~(tried <= errors + 100 * self.operand.eps) & (used < _MOST_DAMPING / 2)
-        return errors[None], np.where(overshot, np.inf, (before - errors) / (errors + self.operand.eps))
+        return errors[None], np.where(
+            overshot, np.inf, (before - errors) / (errors + self.operand.eps)
+        )
 
     def state(self) -> State:
         return list(self.point)
