@@ -22,6 +22,10 @@ State = list[Array | None]
 _COMPACT_AT = 0.7
 # The `Stopping.drift` of a fit with a gradient, where rounding allows it.
 _DRIFT = 1e-8
+# Near a saddle point, gains fall to a few times this before they grow again.
+_TOL_IN_DOUBLE = 1e-7
+# Far below `_DRIFT`, since a late stage has had few sweeps over which to watch the error.
+_DRIFT_IN_DOUBLE = 1e-11
 
 
 class Solver(Protocol):
@@ -84,6 +88,11 @@ class Stopping:
         if tol is not None:
             return self
         return replace(self, drift=max(self.floor, _DRIFT), grace=0 if isinstance(init, str) else 2)
+
+    def in_double(self) -> "Stopping":
+        """The rule for a stage in double precision, after this one stopped a fit in single."""
+        drift = _DRIFT_IN_DOUBLE if self.drift < np.inf else np.inf
+        return replace(self, tol=min(self.tol, _TOL_IN_DOUBLE), drift=drift, grace=0)
 
 
 class Record:
@@ -152,14 +161,21 @@ class Observers(NamedTuple):
     callback: Callable[[State], Any] | None = None
 
 
-def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Observers) -> State:
+def iterate(
+    solver: Solver,
+    stopping: Stopping,
+    record: Record,
+    observers: Observers,
+    chosen: np.ndarray | bool = True,
+) -> State:
     """Sweep until every item has converged or used `max_iter` sweeps, and return their state.
 
-    A fit in several stages calls this once for each, with the same record.
+    A fit in several stages calls this once for each, with the same record. A stage may be
+    only for the `chosen` items.
     """
     held = np.arange(len(record.sweeps))  # the items in the solver, finished or not
-    running = record.sweeps < (0 if record.interrupted else stopping.max_iter)
-    record.converged[:] = False
+    running = chosen & (record.sweeps < (0 if record.interrupted else stopping.max_iter))
+    record.converged &= np.logical_not(chosen)
     result, first = solver.state(), record.sweeps.copy()
     while running.any():
         items = held[running]
@@ -180,9 +196,9 @@ def iterate(solver: Solver, stopping: Stopping, record: Record, observers: Obser
                 record.interrupted = True
                 break
             running[running] = ~finished
-            if 0 < running.sum() <= _COMPACT_AT * len(held):
-                solver.keep(_beside(np.flatnonzero(running), result))
-                held, running = held[running], running[running]
+        if 0 < np.count_nonzero(running) <= _COMPACT_AT * len(held):
+            solver.keep(_beside(np.flatnonzero(running), result))
+            held, running = held[running], running[running]
     return result
 
 

@@ -50,8 +50,9 @@ def cp_als(
         starts: How many starts to run; the best is returned. All but the first are random.
         seed: Fixes the random draws, which are the same on every backend.
         tol: The relative improvement of the error at which to stop: by default 1e-8, or 1e-5 in
-            single precision. With 0, exactly `max_iter` sweeps are run. By default, a fit that
-            carries a gradient goes on until its factors have settled.
+            single precision. With 0, exactly `max_iter` sweeps are run. By default, a slow fit in
+            single precision is finished in double, and a fit that carries a gradient goes on until
+            its factors have settled.
         max_iter: The most sweeps.
         accelerate: Use momentum, Gauss-Newton steps and a compressed core where they help.
             False gives the textbook iterates.
@@ -95,7 +96,8 @@ def cp_als(
         stopping = Stopping.checked(tol, max_iter, default_tol(operand.eps), operand.eps)
         if intake.tracked is not None:
             stopping = stopping.for_gradient(tol, init)
-        plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints)
+        refine = tol is None and not operand.is_double
+        plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints, refine)
         with operand.backend.fitting(operand.device):
             fit = Fit(operand, plan, bar)
             runs = fit.run(
@@ -105,4 +107,4 @@ def cp_als(
             warn_of_unobserved(fit.unobserved, fit.problem.free)
             warn_if_unfinished("cp_als", cast(FitInfo, model.info), stopping, runs.record)
             warn_if_degenerate(model)
-    return model if intake.tracked is None else with_gradient(intake, model)
+    return model if intake.tracked is None else with_gradient(intake, model, fit.used_double)

@@ -1,30 +1,30 @@
 """Runs the starts of a CP fit, side by side as far as memory allows."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, is_double
 from nmode.algebra.tree_plan import temporary_budget
 from nmode.cp import starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import ALS
 from nmode.cp.completion import completion_start, scarcely_observed
+from nmode.cp.core import Core, double_core, leading_core
 from nmode.cp.given import is_warm, largest_norm, unweighted
 from nmode.cp.problem import Constraints, Problem
 from nmode.driver import Observers, Record, State, Stopping, iterate, read
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
-from nmode.operands.dense import DenseOperand
 from nmode.progress import Progress
-from nmode.tucker.subspaces import compress
 from nmode_backends import Array
 
 # The core is left once a sweep on it gains less than this.
 _CORE_TOL = 1e-4
+# A fit may be in a swamp after this many sweeps, or with this cosine between two components.
+_SLOW, _PARALLEL = 20, 0.8
 
 
 def default_tol(eps: float) -> float:
@@ -43,6 +43,7 @@ class Plan:
     starts: int = 1
     accelerate: bool = True
     constraints: Constraints = field(default_factory=Constraints)
+    finish_in_double: bool = False
 
 
 class Runs(NamedTuple):
@@ -67,28 +68,35 @@ class Fit:
     def __init__(self, operand: Operand, plan: Plan, progress: Progress) -> None:
         self.operand, self.plan, self.progress, self.xp = operand, plan, progress, operand.xp
         self.unobserved = operand.unobserved_slices()
-        xp, constraints = self.xp, plan.constraints
-        free = constraints.free_modes(len(operand.shape))
+        xp, (nonnegative, ridge, fixed_modes) = self.xp, plan.constraints
+        free = plan.constraints.free_modes(len(operand.shape))
+        if plan.accelerate and plan.init == "auto" and operand.pass_cost < math.prod(operand.shape):
+            # On sparse data the factors cost most, and the first one needs no guess.
+            free.sort(key=lambda n: -operand.shape[n])
 
         self.gains = xp.ones_like(operand.scale)
         if isinstance(plan.init, CPTensor):
-            for n in constraints.fixed_modes:
+            for n in fixed_modes:
                 self.gains = self.gains * largest_norm(operand, plan.init.factors[n].mT)
         # What the free factors' product is multiplied by, to be in the user's units.
         self.scale = operand.scale / self.gains
-        ridge = None
-        if constraints.ridge:
-            root = math.sqrt(constraints.ridge) * self.scale ** (1 / len(free)) / operand.scale
+        penalty = None
+        if ridge:
+            root = math.sqrt(ridge) * self.scale ** (1 / len(free)) / operand.scale
             # Any ridge above 1 in these units makes zero the best model.
-            real_type = xp.float64 if is_double(xp, operand.dtype) else xp.float32
-            ridge = xp.astype(xp.clip(root, max=1e3) ** 2, real_type)
-        self.problem = Problem(operand, free, constraints.nonnegative, ridge)
+            real_type = xp.float64 if operand.is_double else xp.float32
+            penalty = xp.astype(xp.clip(root, max=1e3) ** 2, real_type)
+        self.problem = Problem(operand, free, nonnegative, penalty)
         self.given = None
         if isinstance(plan.init, CPTensor):
             random = starts.random_factors(operand, plan.rank, plan.rng)
             self.given = unweighted(self.problem, plan.init, self.gains, random)
         self.warm = plan.accelerate and is_warm(self.problem, self.given)
-        self.core, self.bases = self._compressed()
+        plain = self.problem.is_dense and not (operand.missing or nonnegative or fixed_modes)
+        cold = plan.accelerate and plan.stopping.max_iter > 0 and not self.warm
+        self.core = leading_core(operand, plan.rank) if plain and cold else None
+        self.used_double = False
+        self._first_operand = self.core.operand if self.core else operand
 
     def run(self, callback: Callable[[Runs], Any] | None = None) -> Runs:
         """Fit from every start. `callback` sees those that are running."""
@@ -109,7 +117,7 @@ class Fit:
         )
 
     def _groups_of_starts(self) -> Iterator[list[Array]]:
-        operand, plan = self.core or self.operand, self.plan
+        operand, plan = self._first_operand, self.plan
         columns = plan.rank * (plan.rank if operand.missing else 1)
         per_start = columns * max(operand.pass_cost // max(operand.shape), sum(operand.shape))
         size = 1 if operand.batch else max(1, temporary_budget(operand.pass_cost) // per_start)
@@ -120,8 +128,8 @@ class Fit:
 
     def _start(self, index: int) -> list[Array]:
         """The first start is the one asked for, and the others are random in the free modes."""
-        init, problem, operand = self.plan.init, self.problem, self.core or self.operand
-        given = self.given and self._into_core(self.given)
+        init, problem, operand = self.plan.init, self.problem, self._first_operand
+        given = self.core.entered(self.given) if self.core and self.given else self.given
         if given and index == 0:
             return starts.feasible(problem, given, self.unobserved)
         factors = starts.random_factors(operand, self.plan.rank, self.plan.rng)
@@ -132,7 +140,7 @@ class Fit:
         elif index == 0 and init == "auto":
             factors = self._automatic(operand, factors)
         if problem.ridge is not None:
-            factors = starts.turned_to_data(replace(problem, operand=operand), factors)
+            factors = starts.turned_to_data(problem.on(operand), factors)
         factors = starts.feasible(problem, factors, self.unobserved)
         return starts.with_best_signs(problem, factors) if problem.nonnegative else factors
 
@@ -153,32 +161,59 @@ class Fit:
         return [self.xp.where(chosen, *pair) for pair in zip(completed, factors, strict=True)]
 
     def _run_group(self, factors: list[Array], callback: Callable[[Runs], Any] | None) -> Runs:
-        stopping, problem = self.plan.stopping, self.problem
-        record = Record(math.prod(factors[0].shape[:-2]))
-
-        def observers(in_full: Callable[[State], list[Array]]) -> Observers:
-            if callback is None:
-                return Observers(self.progress)
-            return Observers(
-                self.progress,
-                lambda state: callback(Runs(in_full(state), record.errors, record.errors, record)),
-            )
-
+        problem, record = self.problem, Record(math.prod(factors[0].shape[:-2]))
         with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
-            if self.core:
-                floor = 10 * self.operand.eps**0.5
-                rough = Stopping(max(_CORE_TOL, stopping.tol), stopping.max_iter, floor)
-                solver: ALS = AcceleratedALS(replace(problem, operand=self.core), factors, None)
-                in_core = iterate(solver, rough, record, observers(self._out_of_core))
-                factors = self._out_of_core(in_core)
-            algorithm = AcceleratedALS if self.plan.accelerate else ALS
-            solver = algorithm(problem, factors, stopping.tol, self.warm)
-            factors = iterate(solver, stopping, record, observers(list))
+            factors = self._run_stages(factors, record, callback)
         errors = self._true_errors(factors, record)
         if problem.ridge is None:
             return Runs(factors, errors, errors, record)
         penalty = read([problem.objective(0.0, factors)])[0]
         return Runs(factors, errors, np.sqrt(errors**2 + penalty), record)
+
+    def _run_stages(
+        self, factors: list[Array], record: Record, callback: Callable[[Runs], Any] | None
+    ) -> list[Array]:
+        """Sweep a small core, then the data, and then in double precision if single was slow."""
+        plan, data = self.plan, Core(self.operand, [None] * len(factors), self.operand.dtype)
+        algorithm = AcceleratedALS if plan.accelerate else ALS
+
+        def stage(
+            core: Core, start: list[Array], stopping: Stopping, warm: bool, chosen: Any = True
+        ) -> list[Array]:
+            def report(state: State) -> Any:
+                return callback and callback(Runs(core.left(state), *[record.errors] * 2, record))
+
+            problem = self.problem.on(core.operand)
+            solver = algorithm(problem, start, stopping.tol if core.is_whole else None, warm)
+            observers = Observers(self.progress, callback and report)
+            return core.left(iterate(solver, stopping, record, observers, chosen))
+
+        if self.core:
+            tol, floor = max(_CORE_TOL, plan.stopping.tol), 10 * self.operand.eps**0.5
+            factors = stage(self.core, factors, Stopping(tol, plan.stopping.max_iter, floor), False)
+        factors = stage(data, factors, plan.stopping, self.warm)
+        if not plan.finish_in_double or not (chosen := self._in_doubt(factors, record)).any():
+            return factors
+        has_gradient = plan.stopping.drift < np.inf
+        if wide := double_core(self.operand, self.core, factors, whole=has_gradient):
+            self.used_double = True
+            factors = stage(wide, wide.entered(factors), plan.stopping.in_double(), True, chosen)
+            if not wide.is_whole:
+                factors = stage(data, factors, plan.stopping, True, chosen)
+        return factors
+
+    def _in_doubt(self, factors: list[Array], record: Record) -> np.ndarray:
+        """The items that stopped after slow progress, or with nearly parallel components.
+
+        Single precision cannot see the gains that lead such a fit out of a swamp.
+        """
+        xp, overlaps = self.xp, self.xp.abs(self.problem.overlaps(factors))
+        norms = xp.sqrt(xp.linalg.diagonal(overlaps))
+        parallel = overlaps > _PARALLEL * norms[..., :, None] * norms[..., None, :]
+        (pairs,) = read([xp.count_nonzero(parallel, axis=(-2, -1))])
+        stopped = record.converged & (record.sweeps < self.plan.stopping.max_iter)
+        doubt: np.ndarray = stopped & ((record.sweeps > _SLOW) | (pairs > self.plan.rank))
+        return doubt
 
     def _true_errors(self, factors: list[Array], record: Record) -> np.ndarray:
         """The last errors, taken from the residual if norms cannot give them four digits."""
@@ -194,31 +229,3 @@ class Fit:
             squares = self.problem.squared_residual(factors)
         errors: np.ndarray = np.sqrt(read([squares])[0])
         return errors
-
-    def _compressed(self) -> tuple[Operand | None, Sequence[Array | None]]:
-        """A small Tucker core to fit first, with its bases, if that saves passes over the data.
-
-        Factors within orthonormal bases have the same error on the core as on the data.
-        """
-        operand, plan = self.operand, self.plan
-        width = plan.rank + max(plan.rank // 2, 5)
-        ranks = [width if size > 1.25 * width else None for size in operand.shape]
-        core_size = math.prod(rank or size for rank, size in zip(ranks, operand.shape, strict=True))
-        nonnegative, _, fixed_modes = plan.constraints
-        wanted = plan.accelerate and plan.stopping.max_iter > 0 and not self.warm
-        applies = self.problem.is_dense and not (operand.missing or nonnegative or fixed_modes)
-        pays = operand.pass_cost >= max(8 * core_size, 5 * 10**6 / plan.rank)
-        if not (wanted and applies and pays):
-            return None, [None] * len(ranks)
-        backend, (core, bases) = operand.backend, compress(operand, ranks)
-        # The core keeps the data's energy, so that its errors count what it left out.
-        units = operand.xp.ones_like(operand.scale), operand.scale, operand.energy
-        return DenseOperand(backend, backend.contiguous(core), range(len(ranks)), *units), bases
-
-    def _into_core(self, factors: Sequence[Array]) -> list[Array]:
-        pairs = zip(factors, self.bases, strict=True)
-        return [rows if basis is None else rows @ conj(self.xp, basis) for rows, basis in pairs]
-
-    def _out_of_core(self, factors: Sequence[Array]) -> list[Array]:
-        pairs = zip(factors, self.bases, strict=True)
-        return [rows if basis is None else rows @ basis.mT for rows, basis in pairs]

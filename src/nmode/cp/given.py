@@ -65,7 +65,7 @@ def given_start(
 def _checked(array: Any, intake: Intake, shape: tuple[int, ...], name: str, fixed: bool) -> Array:
     operand = intake.operand
     backend, xp = operand.backend, operand.xp
-    if isinstance(array, np.ndarray) and array.dtype == np.float64 and operand.eps > 1e-10:
+    if isinstance(array, np.ndarray) and array.dtype == np.float64 and not operand.is_double:
         array = array.astype(np.float32)  # the device may have no double precision
     array = moved_to(array, backend, operand.device)
     if fixed and backend.tracks_gradient(array):

@@ -34,6 +34,7 @@ from nmode.algebra.norms import safe_norm
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
 from nmode.operands.base import Operand
+from nmode.operands.in_memory import in_double
 from nmode.operands.intake import Intake
 from nmode.operands.masked import MaskedOperand
 from nmode_backends import Array
@@ -44,14 +45,19 @@ _DAMPING = 1e-3
 _PAIR_SHARE = 2
 
 
-def with_gradient(intake: Intake, model: CPTensor) -> CPTensor:
-    """Return the result of `cp_als`, which is in normal form, as a function of `intake.tracked`."""
+def with_gradient(intake: Intake, model: CPTensor, widen: bool) -> CPTensor:
+    """Return the result of `cp_als`, which is in normal form, as a function of `intake.tracked`.
+
+    A fit that needed double precision has a Hessian that needs it too, and is given `widen`.
+    """
     info = cast(FitInfo, model.info)
     free = [n for n in range(len(model.factors)) if n not in info.fixed_modes]
 
     def x_bar(gradients: Sequence[Array]) -> Array:
-        solution = _Solution(intake.operand, model, info, free)
-        return solution.pullback(gradients[0], [bar.mT for bar in gradients[1:]])
+        operand = (widen and in_double(intake.operand)) or intake.operand
+        bars = [operand.xp.astype(bar, operand.dtype, copy=False) for bar in gradients]
+        solution = _Solution(operand, model.to(dtype=operand.dtype), info, free)
+        return solution.pullback(bars[0], [bar.mT for bar in bars[1:]])
 
     outputs = [model.weights, *(model.factors[n] for n in free)]
     weights, *tracked = model.backend.with_gradient(intake.tracked, outputs, x_bar)

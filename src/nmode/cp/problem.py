@@ -128,9 +128,13 @@ class Problem:
 
     def squared_weights(self, factors: Sequence[Array]) -> Array:
         """The components' squared norms on observed entries, summed: what cancels in an error."""
-        xp, products = self.operand.xp, reduce(mul, self.operand.factor_grams(factors))
-        squares = xp.linalg.diagonal(real(xp, products))
-        return xp.sum(squares, axis=-1, dtype=self.operand.energy.dtype) * self.observed_share
+        xp, wide = self.operand.xp, self.operand.energy.dtype
+        squares = xp.linalg.diagonal(real(xp, self.overlaps(factors)))
+        return xp.sum(squares, axis=-1, dtype=wide) * self.observed_share
+
+    def overlaps(self, factors: Sequence[Array]) -> Array:
+        """The inner products of the components, (..., R, R)."""
+        return reduce(mul, self.operand.factor_grams(factors))
 
     def objective(self, squared_error: Array, factors: Sequence[Array]) -> Array:
         """The squared error plus the penalty."""
@@ -139,6 +143,10 @@ class Problem:
         xp = self.operand.xp
         squares = sum(real_dot(xp, factors[n], factors[n], axes=2) for n in self.free)
         return squared_error + self.ridge * squares
+
+    def on(self, operand: Operand) -> "Problem":
+        """The same problem on a stand-in for the data."""
+        return self if operand is self.operand else replace(self, operand=operand)
 
     def take(self, items: Array) -> "Problem":
         """The problem for some of the items."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import conj
+from nmode.algebra.arrays import conj, is_double
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.unfolding import Unfolding
@@ -49,6 +49,11 @@ class Operand(ABC):
     def eps(self) -> float:
         """The machine epsilon of the working type."""
         return float(self.xp.finfo(self.dtype).eps)
+
+    @property
+    def is_double(self) -> bool:
+        """Whether the working type has double precision."""
+        return is_double(self.xp, self.dtype)
 
     @property
     @abstractmethod

@@ -8,13 +8,16 @@ import numpy as np
 
 from nmode.algebra.arrays import (
     inverse_order,
+    is_complex,
     memory_order,
     moved_to,
     nonzero_or_one,
     permute_modes,
+    real,
     working_dtype,
 )
 from nmode.algebra.norms import squared_norm
+from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.masked import MaskedOperand
 from nmode_backends import Array, Backend
@@ -56,6 +59,26 @@ def in_memory_operand(
         _refuse_infinity(backend, permute_modes(xp, data, inverse_order(order)), x.shape, origin)
         operand = _rescaled(backend, data, order)
     return MaskedOperand(operand, xp.astype(observed, data.dtype), missing) if missing else operand
+
+
+def in_double(operand: Operand) -> DenseOperand | None:
+    """A single-precision operand in memory as a copy in double, where the device has that."""
+    backend, xp = operand.backend, operand.xp
+    if not isinstance(operand, DenseOperand) or operand.is_double:
+        return None
+    if backend.widest_float(operand.device) != xp.float64:
+        return None
+    dtype = xp.complex128 if is_complex(xp, operand.dtype) else xp.float64
+    data = xp.astype(operand.data, dtype)
+    energy = _squared_norms(backend, data, operand.order)  # it was known to single precision
+    if operand.gain is None:  # a part of the data, with the energy of the whole
+        energy = xp.maximum(energy, operand.energy)
+    else:
+        energy = energy * xp.astype(real(xp, operand.gain), xp.float64) ** 2
+    wide = DenseOperand(backend, data, operand.order, operand.gain, operand.scale, energy)
+    if isinstance(operand, MaskedOperand):
+        return MaskedOperand(wide, xp.astype(operand.observed, dtype), operand.missing)
+    return wide
 
 
 def _squared_norms(backend: Backend, data: Array, order: Sequence[int]) -> Array:

@@ -1,0 +1,84 @@
+"""Smaller stand-ins for the data, on which a stage of a fit runs.
+
+Factors that lie within orthonormal bases have the same error on the data's Tucker core in those
+bases as on the data, up to a constant. A core keeps the data's energy, and so counts that constant.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nmode.algebra.arrays import conj
+from nmode.operands.base import Operand
+from nmode.operands.dense import DenseOperand
+from nmode.operands.in_memory import in_double
+from nmode.tucker.subspaces import compress
+from nmode_backends import Array, DType
+
+# The most entries that are copied to double precision, unless a gradient needs them all.
+_LARGEST_COPY = 2**24
+
+
+class Core(NamedTuple):
+    """An operand, and the bases (..., I_n, J_n) that lead to data of type `dtype`.
+
+    A mode that is whole has None for a basis.
+    """
+
+    operand: Operand
+    bases: Sequence[Array | None]
+    dtype: DType
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is all of the data."""
+        return all(basis is None for basis in self.bases)
+
+    def entered(self, factors: Sequence[Array]) -> list[Array]:
+        """Factors of the data as factors of the core."""
+        xp, pairs = self.operand.xp, zip(factors, self.bases, strict=True)
+        factors = [rows if basis is None else rows @ conj(xp, basis) for rows, basis in pairs]
+        return [xp.astype(rows, self.operand.dtype, copy=False) for rows in factors]
+
+    def left(self, factors: Sequence[Array]) -> list[Array]:
+        """Factors of the core as factors of the data."""
+        factors = [self.operand.xp.astype(rows, self.dtype, copy=False) for rows in factors]
+        pairs = zip(factors, self.bases, strict=True)
+        return [rows if basis is None else rows @ basis.mT for rows, basis in pairs]
+
+
+def leading_core(data: Operand, rank: int) -> Core | None:
+    """The core with room for `rank` components, if sweeps on it save enough passes."""
+    width = rank + max(rank // 2, 5)
+    ranks = [width if size > 1.25 * width else None for size in data.shape]
+    entries = math.prod(kept or size for kept, size in zip(ranks, data.shape, strict=True))
+    if data.pass_cost < max(8 * entries, 5 * 10**6 / rank):
+        return None
+    values, bases = compress(data, ranks)
+    return Core(_operand(data, values), bases, data.dtype)
+
+
+def double_core(
+    data: Operand, leading: Core | None, factors: Sequence[Array], whole: bool
+) -> Core | None:
+    """A core in double precision that holds `factors`, if there is room for one.
+
+    It is the `leading` core, widened by the factors, unless the data is needed `whole`.
+    """
+    xp, bases = data.xp, [None] * len(factors)
+    if leading and not whole:
+        for n, basis in enumerate(leading.bases):
+            rows = xp.reshape(factors[n], (*data.batch, -1, data.shape[n]))  # of all starts
+            if basis is not None and basis.shape[-1] + rows.shape[-2] < data.shape[n]:
+                bases[n] = xp.linalg.qr(xp.concat([basis, rows.mT], axis=-1))[0]
+    sizes = [size if b is None else b.shape[-1] for size, b in zip(data.shape, bases, strict=True)]
+    if math.prod((*data.batch, *sizes)) > _LARGEST_COPY and not whole:
+        return None
+    small = _operand(data, data.project(bases)) if any(b is not None for b in bases) else data
+    operand = in_double(small)
+    return operand and Core(operand, bases, data.dtype)
+
+
+def _operand(data: Operand, values: Array) -> DenseOperand:
+    values = data.backend.contiguous(values)
+    return DenseOperand(data.backend, values, range(len(data.shape)), None, data.scale, data.energy)
