@@ -99,9 +99,9 @@ def _layer_row(bench: Bench, case: str, x, ours: nn.Module, peers: dict[str, nn.
     """The layers call the same kernels, so they take turns, and each keeps its best time."""
     probe, layers = torch.randn_like(ours(x)), {"nmode": ours, **peers}
     best = dict.fromkeys(layers, np.inf)
-    for name, layer in list(layers.items()) * 4:
+    for name, layer in list(layers.items()) * 8:
         inputs = [x, *layer.parameters()]
-        seconds, _ = bench.time(lambda f=layer, i=inputs: torch.autograd.grad(f(x), i, probe), 0.04)
+        seconds, _ = bench.time(lambda f=layer, i=inputs: torch.autograd.grad(f(x), i, probe), 0.02)
         best[name] = min(best[name], seconds)
     return Row(case, Timing(best.pop("nmode")), {name: Timing(t) for name, t in best.items()})
 

@@ -112,3 +112,9 @@ def test_a_model_builds_its_tensor_in_blocks(on, x, fit, batch_dims):
 def test_a_tensor_beyond_any_memory_is_lazy():
     model = nmode.CPTensor(None, [np.arange(5000.0)] * 3)
     assert model.to_dask()[7, 4000, 3].compute() == 7 * 4000 * 3
+
+
+@pytest.mark.parametrize("work", [cp, nmode.norm])
+def test_sparse_blocks_are_refused(x, work):
+    with pytest.raises(TypeError, match="dense blocks"):
+        work(da.from_array(x, 9).map_blocks(pytest.importorskip("sparse").COO))

@@ -221,3 +221,34 @@ def test_broken_weights_are_named():
 def test_arguments_of_the_wrong_kind_are_named(options, name):
     with pytest.raises(TypeError, match=name):
         compress(nn.Linear(20, 20), **options)
+
+
+def test_weights_that_share_only_their_memory_stay_tied():
+    network = nn.Sequential(nn.Linear(24, 20), nn.Linear(20, 24), low_rank_linear())
+    network[1].weight.data = network[0].weight.data.T
+    before = network[0].weight.detach().clone()
+    small, report = compress(network, max_error=0.9)
+    assert [row.note for row in report] == ["tied to another module"] * 2 + [""]
+    small[0].weight.data += 1
+    assert torch.equal(small[1].weight, before.T + 1)
+    assert torch.equal(network[0].weight, before)
+
+
+def test_a_lambda_runs_the_new_network():
+    class Block(nn.Module):
+        def __init__(self, gain=2):
+            super().__init__()
+            self.linear = nn.Linear(24, 24)
+            self.branch = lambda x, *, shift=1: gain * self.linear(x) + shift
+
+    network, x = Block(), torch.randn(3, 24)
+    small, _ = compress(network, ratio=4)
+    assert torch.equal(small.branch(x), 2 * small.linear(x) + 1)
+    assert torch.equal(network.branch(x), 2 * network.linear(x) + 1)
+
+
+def test_a_max_error_in_percent_is_refused():
+    with pytest.raises(ValueError, match="below 1, got 5"):
+        compress(convnet(), max_error=5)
+    with pytest.raises(ValueError, match="below 1, got 5"):
+        LowRankLinear.from_module(nn.Linear(4, 4), max_error=5)

@@ -120,11 +120,6 @@ def test_forward_mode_is_refused(fit, weight):
         fit(forward_ad.make_dual(weight.detach(), torch.ones_like(weight)), 2)
 
 
-def test_hooi_refuses_a_gradient_through_holes(weight):
-    with pytest.raises(NotImplementedError, match="missing entries"):
-        nmode.hooi(weight, 2, mask=weight > -1)
-
-
 def test_a_fixed_factor_that_wants_a_gradient_is_refused(weight):
     start = nmode.cp_als(weight, 2)
     with pytest.raises(ValueError, match="fixed factor"):

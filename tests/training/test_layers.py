@@ -225,3 +225,15 @@ def test_bad_arguments_are_named(call, problem, message):
 
 def test_ranks_may_be_an_array():
     assert TuckerConv(8, 8, 3, np.array([2, 3])).ranks == (2, 3)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("kind", [CPConv, TuckerConv])
+def test_a_layer_made_from_zeros_can_still_learn(on_torch, kind, groups):
+    conv = nn.Conv2d(4, 6, 3, groups=groups, bias=False, device=on_torch.device)
+    conv.weight.data[: 6 // groups] = 0
+    layer = kind.from_module(conv, 2)
+    assert not layer.weight[: 6 // groups].any()
+    layer.weight.backward(torch.randn_like(conv.weight))
+    torch.optim.SGD(layer.parameters(), 0.1).step()
+    assert layer.weight[: 6 // groups].any()

@@ -1,10 +1,9 @@
 """Replaces the dense layers of a network by factorized ones."""
 
 import copy
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,15 +11,13 @@ from torch import nn
 from nmode import checks
 from nmode.algebra.norms import safe_norm
 from nmode.nn.base import FactorizedLayer, grouped_weight
-from nmode.nn.budget import share_parameters
-from nmode.nn.channels import Ranks, RankTable, checked_ranks, fit_channels
+from nmode.nn.channels import Fit, checked_error, checked_ranks, fit_channels
 from nmode.nn.conv import CPConv, TuckerConv
+from nmode.nn.copying import Network, copy_with, shared_parameters
 from nmode.nn.linear import LowRankLinear
+from nmode.nn.rank_table import RankTable, share_parameters
 from nmode.nn.report import CompressionReport, LayerReport
 from nmode_backends import backend_of
-
-Network = TypeVar("Network", bound=nn.Module)
-Fit = tuple[Ranks, dict[str, torch.Tensor]]
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -72,7 +69,7 @@ def compress(
         fits = _fit_ratio(weights, ratio, _size(network))
         notes |= {name: "not needed for the ratio" for name in weights if name not in fits}
     else:
-        fits = _fit_error(weights, checks.non_negative(max_error, "max_error"))
+        fits = _fit_error(weights, checked_error(max_error))
 
     layers = {name: _kind(dense[name]).holding(dense[name], *fit) for name, fit in fits.items()}
     layers = {name: new for name, new in layers.items() if _size(new) < _size(dense[name])}
@@ -82,7 +79,7 @@ def compress(
         else LayerReport(name, None, _size(old), _size(old), 0, notes.get(name, "would not shrink"))
         for name, old in dense.items()
     ]
-    small = _copy_with(network, {id(dense[name]): layer for name, layer in layers.items()})
+    small = copy_with(network, {id(dense[name]): layer for name, layer in layers.items()})
     return small, CompressionReport(tuple(rows), _size(network), _size(small))
 
 
@@ -111,7 +108,7 @@ def load_compressed(network: Network, state_dict: Mapping[str, Any]) -> Network:
             layers[id(dense)] = _kind(dense).blank(dense, ranks)
         elif out_factor is not None:
             layers[id(dense)] = CPConv.blank(dense, out_factor.shape[1])
-    small = _copy_with(network, layers)
+    small = copy_with(network, layers)
     small.load_state_dict(state_dict)
     return small
 
@@ -144,12 +141,12 @@ def _reasons_to_keep(
         if not matches:
             raise ValueError(f"skip names {pattern!r}, which is not in network.named_modules()")
         skipped.update(inner for module in matches for inner in module.modules())
-    owners = Counter(id(p) for module in network.modules() for p in module.parameters(False))
+    shared = shared_parameters(network)
 
     def reason(layer: nn.Module) -> str | None:
         if layer in skipped:
             return "skipped"
-        if any(owners[id(p)] > 1 for p in layer.parameters()):
+        if any(id(p) in shared for p in layer.parameters()):
             return "tied to another module"
         plain = set(layer.state_dict()) <= {"weight", "bias"} and type(layer.weight) is nn.Parameter
         if not plain or any(getattr(layer, hooks) for hooks in _HOOKS):
@@ -208,15 +205,3 @@ def _error(dense: Any, layer: FactorizedLayer) -> float:
         weight, fitted = dense.weight.to(wide), copy.deepcopy(layer).to(wide).weight
         norm = float(safe_norm(backend, weight))
         return float(safe_norm(backend, weight - fitted)) / norm if norm else 0.0
-
-
-def _copy_with(network: Network, replacements: Mapping[int, nn.Module]) -> Network:
-    """A deep copy in which every reference to some modules, given by id, is to another one."""
-    # Pruning and weight_norm keep computed tensors on a module, which deepcopy refuses.
-    computed = {
-        id(value): value.detach().clone()
-        for module in network.modules()
-        for value in vars(module).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(network, {**computed, **replacements})

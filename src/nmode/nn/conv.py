@@ -16,7 +16,7 @@ from nmode.algebra.products import row_khatri_rao
 from nmode.cp import cp_als
 from nmode.models.tucker import TuckerTensor
 from nmode.nn.base import FactorizedLayer, Shapes
-from nmode.nn.channels import checked_ranks, fit_channels, requested_fit
+from nmode.nn.channels import checked_ranks, requested_fit
 from nmode_backends import Device, DType
 
 Sizes = int | Sequence[int]
@@ -180,7 +180,7 @@ class TuckerConv(_FactorizedConv):
             torch.Size([8, 4, 5])
         """
         weight = cls._checked_weight(conv, "conv")
-        return cls.holding(conv, *fit_channels(weight, *requested_fit(weight, ranks, max_error)))
+        return cls.holding(conv, *requested_fit(weight, ranks, max_error))
 
     @property
     def weight(self) -> torch.Tensor:
@@ -258,7 +258,8 @@ class CPConv(_FactorizedConv):
         weight = cls._checked_weight(conv, "conv")
         model = cp_als(weight.squeeze(0), rank, tol=tol, batch_dims=int(len(weight) > 1), **options)
         share = model.weights[..., None, :] ** (1 / len(model.factors))
-        out_factor, in_factor, *filters = (factor * share for factor in model.factors)
+        out_factor, *others = (factor * share for factor in model.factors)
+        in_factor, *filters = (torch.where(share > 0, part, _seeds(part)) for part in others)
         factors = {f"filter{axis}": factor.mT for axis, factor in enumerate(filters)}
         return cls.holding(conv, rank, dict(factors, in_factor=in_factor.mT, out_factor=out_factor))
 
@@ -286,3 +287,9 @@ class CPConv(_FactorizedConv):
 
     def extra_repr(self) -> str:
         return self._describe(f"rank={self.rank}")
+
+
+def _seeds(factor: torch.Tensor) -> torch.Tensor:
+    """Columns for unused components, which would never get a gradient if all factors were zero."""
+    draws = torch.randn(factor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return draws.to(factor) / math.sqrt(factor.shape[-2])

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from nmode import checks
 from nmode.nn.base import FactorizedLayer
-from nmode.nn.channels import fit_channels, requested_fit
+from nmode.nn.channels import requested_fit
 from nmode_backends import Device, DType
 
 
@@ -66,7 +66,7 @@ class LowRankLinear(FactorizedLayer):
         """
         weight = cls._checked_weight(linear, "linear")
         rank = None if rank is None else checks.integer(rank, "rank", 1)
-        return cls.holding(linear, *fit_channels(weight, *requested_fit(weight, rank, max_error)))
+        return cls.holding(linear, *requested_fit(weight, rank, max_error))
 
     @classmethod
     def _build(cls, dense: Any, ranks: Any) -> Self:

@@ -58,6 +58,8 @@ def blocks_of(
     if is_dask_array(x):
         from nmode.operands.chunked.dask_blocks import dask_blocks
 
+        if hasattr(x._meta, "asformat"):
+            raise TypeError("x must have dense blocks, got sparse ones; pass x.compute()")
         x = x if whole is None else x.rechunk(tuple(_block_shape(x, entries, whole)))
         return dask_blocks(x, arrays[1:])
     sizes = [[size] for size in x.shape]
