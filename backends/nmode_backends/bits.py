@@ -2,7 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from functools import reduce
+from operator import add
+
+import numpy as np
 
 from nmode_backends.base import Array, Backend, Device, DType
 from nmode_backends.jit import has_numba
@@ -10,9 +13,7 @@ from nmode_backends.jit import has_numba
 # float32 holds every integer up to this, so products of zeros and ones count exactly in it.
 _EXACT_IN_FLOAT32 = 2**24
 # With fewer cells than this, matrix products are done long before Numba is imported.
-_PACKED_FROM = 2**21
-# Matrix products run fastest on a multiple of this many patterns.
-_LANES = 8
+_PACKED_FROM = 2**16
 # The cells that are turned into floats at once.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**20, 2**26
 
@@ -53,13 +54,13 @@ class BinaryMatrix(ABC):
         """
 
 
-def binary_matrix(backend: Backend, x: Array, row_axes: int) -> BinaryMatrix:
-    """Hold `x` as bits where a compiled loop can count them, and else as bytes."""
-    if backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM and has_numba():
+def matrix_type(x: Array) -> type[BinaryMatrix]:
+    """Bits where a compiled loop can count the cells of `x`, and else bytes."""
+    if isinstance(x, np.ndarray) and x.size >= _PACKED_FROM and has_numba():
         from nmode_backends.numba_bits import PackedMatrix
 
-        return PackedMatrix(backend, x, row_axes)
-    return ByteMatrix(backend, x, row_axes)
+        return PackedMatrix
+    return ByteMatrix
 
 
 class ByteMatrix(BinaryMatrix):
@@ -69,27 +70,29 @@ class ByteMatrix(BinaryMatrix):
         super().__init__(backend, x, row_axes)
         self._xp = xp = backend.xp
         self._block = _HOST_BLOCK if backend.on_host(x) else _DEVICE_BLOCK
-        # Cut along the axis that is slowest in memory, a transposition stays in cache.
-        strides = backend.strides(x) or [0]
-        axis = max(range(len(strides)), key=lambda n: abs(strides[n]) * (x.shape[n] > 1))
-        cuts = self._cuts(x.shape[axis], math.prod(x.shape) // x.shape[axis])
-        parts = (xp.astype(x[(*[slice(None)] * axis, cut, ...)], xp.uint8) for cut in cuts)
-        whole = xp.concat([backend.contiguous(part) for part in parts], axis=axis)
-        self._bytes = xp.reshape(whole, (self.height, self.width))
+        if self.height * self.width <= _HOST_BLOCK:  # one block stays floats
+            whole = xp.astype(x, xp.float32)
+        else:  # cut along the axis that is slowest in memory, a transposition stays in cache
+            strides = backend.strides(x) or [0]
+            axis = max(range(len(strides)), key=lambda n: abs(strides[n]) * (x.shape[n] > 1))
+            cuts = self._cuts(x.shape[axis], math.prod(x.shape) // x.shape[axis])
+            parts = (xp.astype(x[(*[slice(None)] * axis, cut, ...)], xp.uint8) for cut in cuts)
+            whole = xp.concat([backend.contiguous(part) for part in parts], axis=axis)
+        self._cells = xp.reshape(whole, (self.height, self.width))
+        self._blocks = self._cuts(self.height, self.width)
 
     def rows(self, index: Array) -> Array:
-        return self._xp.take(self._bytes, index, axis=0) > 0
+        return self._xp.take(self._cells, index, axis=0) > 0
 
     def row_overlaps(self, patterns: Array) -> Array:
-        floats = self._padded(patterns)
-        parts = [floats @ block.mT for _, block in self._float_blocks(floats.dtype)]
-        return self._xp.concat(parts, axis=1)[: patterns.shape[0], :]
+        floats = self._floats(patterns, self.width)
+        parts = [floats @ self._floats(self._cells[cut, :], self.width).mT for cut in self._blocks]
+        return self._xp.concat(parts, axis=1)
 
     def column_overlaps(self, patterns: Array) -> Array:
-        floats = self._padded(patterns)
-        parts = (floats[:, cut] @ block for cut, block in self._float_blocks(floats.dtype))
-        total: Array = sum(parts)
-        return total[: patterns.shape[0], :]
+        floats = self._floats(patterns, self.height)
+        parts = (floats[:, c] @ self._floats(self._cells[c, :], self.height) for c in self._blocks)
+        return reduce(add, parts)
 
     def neighbours(self, index: Array, least: Array) -> Array:
         xp, size = self._xp, index.shape[1]
@@ -98,9 +101,9 @@ class ByteMatrix(BinaryMatrix):
 
     def _neighbours(self, index: Array, least: Array) -> Array:
         xp, size = self._xp, index.shape[1]
-        dtype = counting_type(self.backend, self.device, size * self.width)
-        rows = xp.astype(xp.take(self._bytes, xp.reshape(index, (-1,)), axis=0), dtype)
-        rows, least = xp.reshape(rows, (*index.shape, self.width)), xp.astype(least, dtype)
+        rows = xp.take(self._cells, xp.reshape(index, (-1,)), axis=0)
+        rows = xp.reshape(self._floats(rows, size * self.width), (*index.shape, self.width))
+        dtype, least = rows.dtype, xp.astype(least, rows.dtype)
         totals = []
         for cut in self._cuts(size, size // 4):
             overlaps = rows[:, cut, :] @ rows.mT
@@ -108,15 +111,8 @@ class ByteMatrix(BinaryMatrix):
             totals.append(xp.stack([xp.sum(overlaps * near, axis=2), xp.sum(near, axis=2)]))
         return xp.concat(totals, axis=2)
 
-    def _padded(self, patterns: Array) -> Array:
-        xp, (count, length) = self._xp, patterns.shape
-        spare = [patterns[:1, :]] * (-count % _LANES if count > 2 else 0)
-        dtype = counting_type(self.backend, self.device, length)
-        return xp.astype(xp.concat([patterns, *spare]), dtype)
-
-    def _float_blocks(self, dtype: DType) -> Iterator[tuple[slice, Array]]:
-        for cut in self._cuts(self.height, self.width):
-            yield cut, self._xp.astype(self._bytes[cut, :], dtype)
+    def _floats(self, x: Array, most: int) -> Array:
+        return self._xp.astype(x, counting_type(self.backend, self.device, most), copy=False)
 
     def _cuts(self, count: int, entries_each: int) -> list[slice]:
         step = self._block // max(entries_each, 1) + 1

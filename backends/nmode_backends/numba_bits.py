@@ -16,57 +16,51 @@ from nmode_backends.jit import compiled
 
 # The rows whose sums stay in the fastest cache.
 _ROWS = 512
+_BITS = 1 << np.arange(8, dtype=np.uint8)[:, None]
 _LOWEST_BITS = np.uint64(0x0101010101010101)
 
 
 class PackedMatrix(BinaryMatrix):
-    """Column j of row i is bit j % 64 of words[j // 64, i]."""
+    """A NumPy array. Row i is the bytes of words[:, i], and if those are n, column j is bit j // n
+    of byte j % n: in that order, cells are packed and counted along the direction of memory.
+    """
 
     def __init__(self, backend: Backend, x: Array, row_axes: int) -> None:
         super().__init__(backend, x, row_axes)
-        cells = backend.to_numpy(x).reshape(*x.shape[:row_axes], self.width)
-        self._words = _packed(cells).reshape(-1, self.height)
+        self._words = _packed(x.reshape(*x.shape[:row_axes], self.width)).reshape(-1, self.height)
 
     def rows(self, index: Array) -> Array:
-        words = np.ascontiguousarray(self._words[:, self.backend.to_numpy(index)].T, "<u8")
-        bits = np.unpackbits(words.view(np.uint8), axis=1, count=self.width, bitorder="little")
-        return self.backend.from_numpy(bits.view(bool), self.device)
+        octets = np.ascontiguousarray(self._words[:, index].T).view(np.uint8)
+        return (octets[:, None, :] & _BITS).reshape(len(index), -1)[:, : self.width] > 0
 
     def row_overlaps(self, patterns: Array) -> Array:
-        bits = self.backend.xp.finfo(counting_type(self.backend, self.device, self.width)).bits
-        counts = np.empty((patterns.shape[0], self.height), f"float{bits}")
-        _row_overlaps(self._words, _packed(self.backend.to_numpy(patterns)), counts)
-        return self.backend.from_numpy(counts, self.device)
+        dtype = counting_type(self.backend, self.device, self.width)
+        counts = np.empty((len(patterns), self.height), dtype)
+        _row_overlaps(self._words, _packed(patterns), counts)
+        return counts
 
     def column_overlaps(self, patterns: Array) -> Array:
-        counts = np.zeros((patterns.shape[0], 64 * len(self._words)))
-        _column_overlaps(self._words, self._plain(patterns), counts)
-        return self.backend.from_numpy(counts[:, : self.width], self.device)
+        dtype = counting_type(self.backend, self.device, self.height)
+        counts = np.zeros((len(patterns), self.width), dtype)
+        _column_overlaps(self._words, np.ascontiguousarray(patterns), counts)
+        return counts
 
     def neighbours(self, index: Array, least: Array) -> Array:
         totals = np.empty((2, *index.shape))
-        _neighbours(self._words, self._plain(index), self._plain(least), totals)
-        return self.backend.from_numpy(totals, self.device)
-
-    def _plain(self, x: Array) -> np.ndarray:
-        return np.ascontiguousarray(self.backend.to_numpy(x))
+        _neighbours(self._words, np.ascontiguousarray(index), np.ascontiguousarray(least), totals)
+        return totals
 
 
 def _packed(cells: np.ndarray) -> np.ndarray:
     """The last axis as words, which come first. The cells are read in the order of memory."""
     order = sorted(range(cells.ndim), key=lambda axis: -abs(cells.strides[axis]))
     axis, cells = order.index(cells.ndim - 1), cells.transpose(order)
-    before, after = cells.shape[:axis], cells.shape[axis + 1 :]
-    cells = np.ascontiguousarray(cells).reshape(math.prod(before), -1, math.prod(after))
-    words = np.zeros((len(cells), -(-cells.shape[1] // 64), cells.shape[2]), "<u8")
-    if cells.shape[2] == 1:
-        octets = np.packbits(cells[..., 0], axis=1, bitorder="little")
-        words[..., 0].view(np.uint8)[:, : octets.shape[1]] = octets
-    else:
-        cells.flags.writeable = False  # so that Numba sees one type
-        _pack_middle_axis(cells, words)
-    words = words.reshape(*before, -1, *after).transpose(np.argsort(order))
-    return np.ascontiguousarray(np.moveaxis(words, -1, 0), np.uint64)
+    before, size, after = cells.shape[:axis], -(-cells.shape[axis] // 64), cells.shape[axis + 1 :]
+    cells = np.ascontiguousarray(cells).reshape(math.prod(before), -1)
+    cells.flags.writeable = False  # so that Numba sees one type
+    words = np.empty((*before, size, *after), np.uint64)
+    _pack_middle_axis(cells, words.reshape(len(cells), size, -1))
+    return np.ascontiguousarray(words.transpose(axis, *map(order.index, range(len(order) - 1))))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -76,18 +70,20 @@ def _popcount(typing: Any, word: Any) -> Any:
 
 @compiled
 def _pack_middle_axis(cells: Any, words: Any) -> None:
-    whole = cells.shape[1] // 8 * 8
-    for i in range(cells.shape[0]):
-        for j in range(0, whole, 8):
-            source, target = cells[i, j : j + 8], words[i, j // 64]
-            for n in range(len(target)):
-                octet = np.uint8(0)
-                for bit in range(8):
-                    octet = np.uint8(octet | source[bit, n] << bit)
-                target[n] |= np.uint64(octet) << np.uint64(j % 64)
-        for j in range(whole, cells.shape[1]):
-            for n in range(cells.shape[2]):
-                words[i, j // 64, n] |= np.uint64(cells[i, j, n]) << np.uint64(j % 64)
+    octets = np.empty((words.shape[1], 8, words.shape[2]), np.uint8)
+    flat = octets.reshape(-1)
+    for i in range(len(cells)):
+        flat[:] = 0
+        for bit in range(8):
+            source = cells[i, bit * len(flat) : (bit + 1) * len(flat)]
+            for n in range(len(source)):
+                flat[n] |= np.uint8(source[n] << bit)
+        for w in range(words.shape[1]):
+            for n in range(words.shape[2]):
+                word = np.uint64(0)
+                for byte in range(8):
+                    word |= np.uint64(octets[w, byte, n]) << np.uint64(8 * byte)
+                words[i, w, n] = word
 
 
 @compiled
@@ -125,7 +121,8 @@ def _row_overlaps(words: Any, patterns: Any, counts: Any) -> None:
 @compiled
 def _column_overlaps(words: Any, patterns: Any, counts: Any) -> None:
     """Each byte of `lanes` counts one column, for up to 255 rows at a time."""
-    taken = np.empty(255, np.uint64)
+    taken, lanes = np.empty(255, np.uint64), np.empty((8, len(words)), np.uint64)
+    columns = lanes.reshape(-1).view(np.uint8)
     for r in range(len(counts)):
         (rows,) = np.nonzero(patterns[r])
         for start in range(0, len(rows), 255):
@@ -134,11 +131,12 @@ def _column_overlaps(words: Any, patterns: Any, counts: Any) -> None:
                 for i in range(len(some)):
                     taken[i] = words[w, some[i]]
                 for bit in range(8):
-                    lanes = np.uint64(0)
+                    total = np.uint64(0)
                     for i in range(len(some)):
-                        lanes += taken[i] >> np.uint64(bit) & _LOWEST_BITS
-                    for byte in range(8):
-                        counts[r, 64 * w + 8 * byte + bit] += np.uint8(lanes >> np.uint64(8 * byte))
+                        total += taken[i] >> np.uint64(bit) & _LOWEST_BITS
+                    lanes[bit, w] = total
+            for j in range(counts.shape[1]):
+                counts[r, j] += columns[j]
 
 
 @compiled

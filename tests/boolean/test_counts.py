@@ -8,13 +8,12 @@ import pytest
 import nmode
 from nmode.boolean import dense, sparse_rows
 from nmode.boolean.intake import take_in
-from nmode.models.labels import Labels
 from nmode_backends import bits
 from tests.boolean.definitions import best_row_fit, checked, cost, planted
 
 
 def held(on, x):
-    return take_in(on(x), Labels(), 0, "x", compact=False)
+    return take_in(on(x), "x", 0, drop_indices=False, merge_slices=False)
 
 
 @pytest.mark.parametrize(
@@ -24,13 +23,14 @@ def test_counts_are_the_mttkrp(on, storage, rng, shape):
     x = rng.random(shape) < 0.4
     factors = [rng.random((3, size)) < 0.9 for size in shape]
     with held(on, x) as data:
-        assert data.slices.ones.tolist() == x.reshape(shape[0], -1).sum(axis=1).tolist()
+        slices = data.objective.slices
+        assert slices.ones.tolist() == x.reshape(shape[0], -1).sum(axis=1).tolist()
         for mode in range(x.ndim):
             others = [n for n in range(x.ndim) if n != mode]
             terms = [part for n in others for part in (factors[n], [9, n])]
             expected = np.einsum(x.astype(int), list(range(x.ndim)), *terms, [9, mode])
-            counts = data.slices.counts([on(factors[n]) for n in others], mode)
-            np.testing.assert_array_equal(on.numpy(counts), expected)
+            counts = slices.counts([slices.beside(factors[n]) for n in others], mode)
+            np.testing.assert_array_equal(slices.backend.to_numpy(counts), expected)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -39,7 +39,7 @@ def test_every_layout_holds_the_same_rows(on_native, storage, rng, order):
     laid_out = on_native.xp.permute_dims(
         on_native(x.transpose(order).copy()), np.argsort(order).tolist()
     )
-    matrix = bits.binary_matrix(on_native.backend, laid_out, 2)
+    matrix = bits.matrix_type(laid_out)(on_native.backend, laid_out, 2)
     np.testing.assert_array_equal(
         on_native.numpy(matrix.rows(on_native(range(30)))), x.reshape(30, -1)
     )
@@ -60,7 +60,8 @@ def test_pruning_finds_the_first_best_row(on, storage, rng, weight):
     chosen = np.array([7, 0, 3, 1, 2, 6, 5, 4])
     with held(on, x) as data:
         found = np.zeros((8, 40), bool)
-        found[tuple(map(on.numpy, data.slices.best_rows(chosen, weight).coordinates()))] = True
+        rows = data.objective.slices.best_rows(chosen, weight)
+        found[tuple(map(rows.backend.to_numpy, rows.coordinates()))] = True
     for row, matrix in zip(found, x[chosen], strict=True):
         np.testing.assert_array_equal(row, best_row_fit(matrix, weight).any(axis=0))
 
@@ -91,7 +92,7 @@ def test_counts_above_float32s_integers(on_native, monkeypatch, packed_from):
     info = nmode.saboteur(on_native(x), 1, samples=1, refine=False).info
     assert (info.ones, info.mismatches, info.missed) == (2**24 + 15, 2, 0)
     row = on_native(x.reshape(1, -1))
-    overlap = bits.binary_matrix(on_native.backend, row, 1).row_overlaps(row)
+    overlap = bits.matrix_type(row)(on_native.backend, row, 1).row_overlaps(row)
     assert on_native.numpy(overlap).item() == 2**24 + 15
 
 

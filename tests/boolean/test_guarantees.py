@@ -96,7 +96,9 @@ def test_segmentation_reaches_its_ratio(rng, k, eps, seed):
 
 
 def test_the_scheme_alone_is_optimal_when_it_tries_every_set(rng, monkeypatch):
-    monkeypatch.setattr("nmode.boolean.hypercube.cluster", lambda fits, *_: fits.objective.empty())
+    monkeypatch.setattr(
+        "nmode.boolean.hypercube.cluster", lambda fits, *_, **__: fits.objective.empty()
+    )
     monkeypatch.setattr("nmode.boolean.hypercube.alternated", lambda objective, start, k: start)
     for k in (1, 2, 3):
         rows = rng.random((9, 6)) < 0.5

@@ -4,8 +4,7 @@ A missed one costs `weight` and a false one costs 1. Against leaving a slice X e
 a o b then gains (1 + weight) a^T X b - |a| |b|, so no centroid is ever built.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import mul
 from typing import NamedTuple
@@ -15,11 +14,13 @@ import numpy as np
 from nmode.boolean.slices import Slices, gain
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
+from nmode_backends.bits import counting_type
 
 # The memory of the fits that are kept for a search to choose from, where a gain counts as 16 bytes.
 _POOL_BYTES = 2**27
 # The most numbers in the factors of the centroids that are fitted at once.
 _BATCH_ENTRIES = 2**24
+_CACHED_GAINS = 2**15
 
 
 class Centroids(NamedTuple):
@@ -27,12 +28,10 @@ class Centroids(NamedTuple):
 
     Attributes:
         factors: For each mode of a slice, (centroids, I_n), beside the data.
-        cells: The size of each block, on the host.
         gains: (centroids, slices), on the host.
     """
 
     factors: Sequence[Array]
-    cells: np.ndarray
     gains: np.ndarray
 
     @property
@@ -44,7 +43,7 @@ class Centroids(NamedTuple):
     @property
     def members(self) -> np.ndarray:
         """Whether each centroid is the nearest to each slice, (centroids, slices)."""
-        members: np.ndarray = self.labels == np.arange(len(self.cells))[:, None]
+        members: np.ndarray = self.labels == np.arange(len(self.gains))[:, None]
         return members
 
     @property
@@ -57,16 +56,16 @@ class Centroids(NamedTuple):
         backend = backend_of(self.factors[0])
         index = backend.from_numpy(chosen, self.factors[0].device)
         factors = [backend.xp.take(factor, index, axis=0) for factor in self.factors]
-        return Centroids(factors, self.cells[chosen], self.gains[chosen])
+        return Centroids(factors, self.gains[chosen])
 
     def in_order_of_use(self) -> "Centroids":
         """The same centroids, numbered by their first slice. Those without any come last."""
         nearest = self.gains == self.gains.max(axis=0)
-        waiting, order = np.ones(nearest.shape[1], dtype=bool), []
-        while waiting.any():
-            order.append(nearest[:, waiting.argmax()].argmax())
-            waiting &= ~nearest[order[-1]]
-        return self.take(np.array([*order, *np.setdiff1d(np.arange(len(nearest)), order)]))
+        served, order = np.zeros(nearest.shape[1], dtype=bool), []
+        while not served[first := served.argmin()]:
+            order.append(int(nearest[:, first].argmax()))
+            served |= nearest[order[-1]]
+        return self.take(np.array([*dict.fromkeys([*order, *range(len(nearest))])]))
 
 
 def joined(*parts: Centroids) -> Centroids:
@@ -74,34 +73,57 @@ def joined(*parts: Centroids) -> Centroids:
     if len(parts) == 1:
         return parts[0]
     xp = backend_of(parts[0].factors[0]).xp
-    factors, cells, gains = zip(*parts, strict=True)
-    stacked = [xp.concat(same_mode) for same_mode in zip(*factors, strict=True)]
-    return Centroids(stacked, np.concatenate(cells), np.concatenate(gains))
+    factors, gains = zip(*parts, strict=True)
+    return Centroids([xp.concat(f) for f in zip(*factors, strict=True)], np.concatenate(gains))
 
 
-@dataclass(frozen=True)
+def totals(gains: np.ndarray, k: int) -> np.ndarray:
+    """What each run of k centroids gains, if every slice joins the nearest of them."""
+    sums: np.ndarray = gains.reshape(-1, k, gains.shape[1]).max(axis=1).sum(axis=1)
+    return sums
+
+
+def in_cache(rows: np.ndarray, gains_each: int) -> list[np.ndarray]:
+    """Runs of `rows` whose gains stay in the cache."""
+    step = _CACHED_GAINS // gains_each + 1
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
 class Objective:
-    """The data, and the cost of missing one of its ones."""
+    """The data, and the cost of missing one of its ones.
 
-    slices: Slices
-    weight: float
+    One empty slice may stand for all: `repeats` then tells how often each slice counts.
+    """
+
+    def __init__(self, slices: Slices, weight: float, repeats: np.ndarray | None = None) -> None:
+        self.slices, self.weight, self._repeats = slices, weight, repeats
+        if repeats is not None:
+            self._repeats_beside = slices.beside(repeats[:, None], slices.wide)
+        # As an array it widens the counts, and a GPU does not multiply by its reciprocal instead.
+        self._weight = slices.xp.full((1, 1), weight, dtype=slices.wide, device=slices.device)
 
     def scored(self, factors: Sequence[Array]) -> Centroids:
         """The centroids with these factors."""
-        slices = self.slices
-        counts = slices.xp.concat([self._cells(factors), slices.counts(factors, 0)], axis=1)
-        counts = slices.backend.to_numpy(counts).astype(np.float64, copy=False)
-        return Centroids(factors, counts[:, 0], gain(counts[:, 1:], counts[:, :1], self.weight))
+        gains = gain(self.slices.counts(factors, 0), self._cells(factors), self._weight)
+        gains = np.ascontiguousarray(self.slices.backend.to_numpy(gains), float)
+        return Centroids(factors, gains if self._repeats is None else gains * self._repeats)
 
     def empty(self) -> Centroids:
         """The centroid without ones, which is the best for a slice that has no block."""
         slices, xp = self.slices, self.slices.xp
         factors = [xp.zeros((1, n), dtype=xp.bool, device=slices.device) for n in slices.shape[1:]]
-        return Centroids(factors, np.zeros(1), np.zeros((1, slices.shape[0])))
+        return Centroids(factors, np.zeros((1, slices.shape[0])))
 
     def best_response(self, others: Sequence[Array], mode: int) -> Array:
         """The best factor of `mode` given all others: True for each index that gains from it."""
-        return self.slices.counts(others, mode) * (1 + self.weight) > self._cells(others)
+        slices, xp = self.slices, self.slices.xp
+        if mode and self._repeats is not None:
+            members = xp.astype(others[0], slices.wide) @ self._repeats_beside
+            cells = members * self._cells(others[1:]) if len(others) > 1 else members
+        else:
+            cells = self._cells(others)
+        hits = slices.counts(others, mode)
+        return hits > xp.astype(xp.floor(cells / (1 + self._weight)), hits.dtype)
 
     def swept(self, factors: Sequence[Array], modes: Iterable[int]) -> list[Array]:
         """Replace the factor of each of `modes` in turn by its best response."""
@@ -116,59 +138,68 @@ class Objective:
         At weight 1 this has 2 (sqrt(2) - 1) = 0.828 of the best similarity or more. In a tensor
         of higher order the best row is itself a tensor, and b is its rank-one fit.
         """
-        slices, rest = self.slices, []
+        slices, each = self.slices, np.arange(len(chosen))
+        if len(slices.shape) == 2:
+            return [slices.vectors(chosen)]
         if 2 * len(chosen) < slices.shape[0]:
-            return Objective(slices.take(chosen), self.weight).rank_one_fits(np.arange(len(chosen)))
-        if len(slices.shape) > 2:
-            rows = Objective(slices.best_rows(chosen, self.weight), self.weight)
-            rest = rows.rank_one_fits(np.arange(len(chosen)))
+            return Objective(slices.take(chosen), self.weight).rank_one_fits(each)
+        b = Objective(slices.best_rows(chosen, self.weight), self.weight).rank_one_fits(each)
         own = slices.beside(chosen[:, None] == np.arange(slices.shape[0]))
-        return [self.best_response([own, *rest], 1), *rest]
+        return [self.best_response([own, *b], 1), *b]
 
     def hits_and_cells(self, clustering: Centroids) -> tuple[int, int]:
         """The ones that a clustering covers, and all cells that it covers."""
-        cells = clustering.cells[clustering.labels]
+        sizes = self.slices.backend.to_numpy(self._cells(clustering.factors))[:, 0]
+        cells = sizes[clustering.labels] * (1 if self._repeats is None else self._repeats)
         hits = np.rint((clustering.gains.max(axis=0) + cells) / (1 + self.weight))
         return int(hits.sum()), int(cells.sum())
 
     def _cells(self, factors: Sequence[Array]) -> Array:
-        xp, wide = self.slices.xp, self.slices.wide
-        sizes = (xp.count_nonzero(factor, axis=1, keepdims=True) for factor in factors)
-        return reduce(mul, (xp.astype(size, wide) for size in sizes))
+        """The size of each block, as a column."""
+        slices, xp, sizes = self.slices, self.slices.xp, []
+        for factor in factors:  # a product of floats is several times faster than count_nonzero
+            ones = xp.astype(factor, counting_type(slices.backend, slices.device, factor.shape[1]))
+            sizes.append(xp.astype(xp.vecdot(ones, ones), slices.wide))
+        return reduce(mul, sizes)[:, None]
 
 
 class SliceFits:
-    """The rank-one fits of slices, which are computed once if there is room to keep them.
+    """The rank-one fits of slices, of which a pool is kept.
 
     Attributes:
-        capacity: How many fits are kept.
+        capacity: How many fits there is room for.
         batch: How many centroids may be worked on at once.
     """
 
     def __init__(self, objective: Objective, progress: Progress) -> None:
         self.objective, self.progress = objective, progress
         count, *sizes = objective.slices.shape
-        self.capacity = _POOL_BYTES // (16 * count + sum(sizes))
-        self.batch = min(self.capacity, _BATCH_ENTRIES // (count + sum(sizes))) + 1
-        self._places: dict[int, int] = {}
+        self.capacity = _POOL_BYTES // (16 * count + sum(sizes)) + 1
+        self.batch = min(self.capacity, _BATCH_ENTRIES // (count + sum(sizes)) + 1)
+        self._places = np.full(count, -1)
         self._kept: list[Centroids] = []
 
-    def of(self, chosen: np.ndarray) -> Centroids:
-        """The fits of these distinct slices. Many at once take less time than a few at a time."""
-        is_new = np.array([n not in self._places for n in chosen.tolist()])
-        new, old = chosen[is_new], chosen[~is_new]
-        parts = [self._kept[0].take(np.array([self._places[n] for n in old]))] if len(old) else []
-        if not len(new):
-            return parts[0]
-        fits = joined(*self._fitted(new))
-        if len(self._places) + len(new) <= self.capacity:
-            self._kept = [joined(*self._kept, fits)]
-            self._places |= {n: place for place, n in enumerate(new.tolist(), len(self._places))}
-        if not len(old):
-            return fits
-        return joined(*parts, fits).take(np.argsort(np.argsort(is_new, kind="stable")))
+    def kept(self, chosen: np.ndarray) -> Centroids:
+        """The fits of these distinct slices, which join the pool, or replace it if it is full."""
+        new, size = chosen[self._places[chosen] < 0], self._places.max() + 1
+        if size + len(new) > self.capacity:
+            new, size, self._places[:], self._kept = chosen, 0, -1, []
+        if len(new):
+            self._places[new] = size + np.arange(len(new))
+            self._kept = [joined(*self._kept, self._fitted(new))]
+        return self.of(chosen) if size else self._kept[0]
 
-    def _fitted(self, chosen: np.ndarray) -> Iterator[Centroids]:
-        for some in np.array_split(chosen, -(-len(chosen) // self.batch)):
-            yield self.objective.scored(self.objective.rank_one_fits(some))
+    def of(self, chosen: np.ndarray) -> Centroids:
+        """The fits of these slices. Many at once take less time than a few at a time."""
+        if (places := self._places[chosen]).min() >= 0:
+            return self._kept[0].take(places)
+        distinct, places = np.unique(chosen, return_inverse=True)
+        return self._fitted(distinct).take(places)
+
+    def _fitted(self, chosen: np.ndarray) -> Centroids:
+        parts = []
+        for start in range(0, len(chosen), self.batch):
+            factors = self.objective.rank_one_fits(chosen[start : start + self.batch])
+            parts.append(self.objective.scored(factors))
             self.progress.update(1)
+        return joined(*parts)

@@ -1,20 +1,20 @@
 """SaBoTeur: Boolean tensor clustering by sampling (Metzler and Miettinen, 2015)."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import moved_to
-from nmode.boolean.centroids import Centroids, Objective, SliceFits
+from nmode.boolean.centroids import Centroids, SliceFits, in_cache, totals
 from nmode.boolean.description_length import description_length, shortest
 from nmode.boolean.intake import Intake, checked_data, checked_weight, take_in
 from nmode.boolean.refinement import first_pool, refined
 from nmode.models.boolean import BooleanClustering, nearest_clusters
+from nmode.models.labels import Labels, named_mode
 from nmode.progress import Progress
-from nmode_backends import Array
+from nmode_backends import Array, asarray
 
 _MAX_SAMPLES = 10**5
 
@@ -57,67 +57,57 @@ def saboteur(
         (array([0, 1, 0]), 0)
     """
     x, labels = checked_data(x, "x")
-    with Progress("saboteur", None, progress) as bar, take_in(x, labels, mode, "x") as data:
-        fits = SliceFits(Objective(data.slices, checked_weight(weight)), bar)
-        rng = checks.generator(seed)
+    mode, weight = named_mode(mode, labels.mode_names, x.ndim), checked_weight(weight)
+    if not isinstance(refine, bool | np.bool):
+        raise TypeError(f"refine must be True or False, got {refine!r}")
+    with Progress("saboteur", None, progress) as bar, take_in(x, "x", mode, weight) as data:
+        fits, rng = SliceFits(data.objective, bar), checks.generator(seed)
+
+        def bits(k: int) -> float:
+            draws = drawn(data, k, samples, copy.deepcopy(rng))
+            return description_length(data, cluster(fits, draws, refine))
+
         if isinstance(k, str) and k == "mdl":
-            k = _described_best(data, fits, samples, refine, rng)
-        return as_model(data, fits.objective, cluster(fits, k, samples, refine, rng))
+            k = shortest(bits, x.shape[mode])
+        return as_model(data, labels, cluster(fits, drawn(data, k, samples, rng), refine))
 
 
-def sample(fits: SliceFits, draws: np.ndarray) -> Centroids:
-    """The published algorithm. Each row of `draws` holds k slices, drawn at random."""
+def cluster(fits: SliceFits, draws: np.ndarray, refine: bool) -> Centroids:
+    """SaBoTeur. Each row of `draws` is a sample: k slices, drawn at random."""
+    # A slice's rank-one fit, `Objective.rank_one_fits`, is the same in every sample: find it once.
+    tried = first_pool(fits, draws, refine)
+    pool, k, similarities = fits.kept(tried), draws.shape[1], []
+    for samples in in_cache(draws, k * pool.gains.shape[1]):
+        # The centroids of a sample are the fits of its slices.
+        centroids = fits.of(samples.ravel())
+        # Every slice joins the nearest centroid of the sample.
+        similarities.extend(totals(centroids.gains, k))
+    # The sample that is most similar to the data wins.
+    best = fits.of(draws[np.argmax(similarities)])
+    return refined(fits, pool, tried, draws, best) if refine else best
 
-    def clusterings() -> Iterator[Centroids]:
-        for drawn in draws:
-            # The centroids are the rank-one fits of the drawn slices: `Objective.rank_one_fits`.
-            yield fits.of(drawn)
-            fits.progress.update(1)
 
-    # Each slice joins its nearest centroid, and the sample most similar to the data wins.
-    return max(clusterings(), key=lambda centroids: centroids.gains.max(axis=0).sum())
-
-
-def cluster(
-    fits: SliceFits, k: Any, samples: Any, refine: Any, rng: np.random.Generator
-) -> Centroids:
-    """Check the arguments that shape a clustering, and return its centroids."""
-    count = fits.objective.slices.shape[0]
+def drawn(data: Intake, k: Any, samples: Any, rng: np.random.Generator) -> np.ndarray:
+    """Check the arguments, and draw k distinct slices for each sample."""
+    count = data.shape[data.order[0]]
     if isinstance(k, str):
         raise ValueError(f"k must be an integer or 'mdl', got {k!r}")
     k, samples = checks.integer(k, "k", 1), checks.integer(samples, "samples", 1)
     if k > count:
         raise ValueError(f"k must be at most the number of slices, {count}, got {k}")
-    if not isinstance(refine, bool | np.bool):
-        raise TypeError(f"refine must be True or False, got {refine!r}")
     if samples > _MAX_SAMPLES:
         raise ValueError(f"samples must be at most the limit of {_MAX_SAMPLES}, got {samples}")
-    draws = np.stack([rng.choice(count, k, replace=False) for _ in range(samples)])
-    tried = first_pool(fits, draws) if refine else np.unique(draws)[: max(fits.capacity, 1)]
-    pool = fits.of(tried)
-    best = sample(fits, draws)
-    return refined(fits, pool, tried, draws, best) if refine else best
+    draws = np.array([rng.choice(count, k, replace=False) for _ in range(samples)])
+    return draws if data.places is None else data.places[draws]
 
 
-def _described_best(
-    data: Intake, fits: SliceFits, samples: int, refine: bool, rng: np.random.Generator
-) -> int:
-    shape = [data.shape[mode] for mode in data.order]
-
-    def bits(k: int) -> float:
-        centroids = cluster(fits, k, samples, refine, copy.deepcopy(rng))
-        return description_length(fits.objective, centroids, shape)
-
-    return shortest(bits, shape[0])
-
-
-def as_model(data: Intake, objective: Objective, centroids: Centroids) -> BooleanClustering:
+def as_model(data: Intake, labels: Labels, centroids: Centroids) -> BooleanClustering:
     """The user's model of a clustering."""
     return BooleanClustering(
-        data.model_factors([data.slices.beside(centroids.members), *centroids.factors]),
+        data.model_factors([data.objective.slices.beside(centroids.members), *centroids.factors]),
         data.order[0],
-        info=data.info(*objective.hits_and_cells(centroids), objective.weight),
-        **data.labels._asdict(),
+        info=data.info(*data.objective.hits_and_cells(centroids)),
+        **labels._asdict(),
     )
 
 
@@ -125,17 +115,17 @@ def as_model(data: Intake, objective: Objective, centroids: Centroids) -> Boolea
 def _predict(model: BooleanClustering, x_new: Any) -> Array:
     if isinstance(x_new, list | tuple):
         x_new = moved_to(x_new, model.backend, model.device)
-    x, labels = checked_data(x_new, "x_new")
+    x, _ = checked_data(x_new, "x_new")
     wanted = ["any" if mode == model.mode else size for mode, size in enumerate(model.shape)]
     if x.ndim != model.ndim or any(
         w not in ("any", n) for w, n in zip(wanted, x.shape, strict=True)
     ):
         shape = ", ".join(map(str, wanted))
         raise ValueError(f"x_new must have shape ({shape}), got {tuple(x.shape)}")
-    with take_in(x, labels, model.mode, "x_new", compact=False) as data:
-        slices = data.slices
-        factors = [
-            moved_to(model.factors[n], slices.backend, slices.device) for n in data.order[1:]
-        ]
-        objective = Objective(slices, model.info.weight if model.info else 1.0)
-        return slices.beside(objective.scored([factor.mT for factor in factors]).labels)
+    weight = model.info.weight if model.info else 1.0
+    with take_in(x, "x_new", model.mode, weight, drop_indices=False, merge_slices=False) as data:
+        slices, factors = data.objective.slices, []
+        for mode in data.order[1:]:
+            factor = moved_to(model.factors[mode], *data.home)
+            factors.append(asarray(factor, slices.backend, device=slices.device).mT)
+        return data.returned(data.objective.scored(factors).labels)

@@ -1,10 +1,11 @@
 """Chooses the number of clusters that describes the data in the fewest bits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
-from nmode.boolean.centroids import Centroids, Objective
+from nmode.boolean.centroids import Centroids
+from nmode.boolean.intake import Intake
 
 
 def subset_bits(size: int, chosen: int) -> float:
@@ -17,17 +18,14 @@ def subset_bits(size: int, chosen: int) -> float:
     return math.log2(size + 1) + (ordered - math.lgamma(chosen + 1)) / math.log(2)
 
 
-def description_length(objective: Objective, clustering: Centroids, shape: Sequence[int]) -> float:
-    """The bits of the labels, the centroids, the false ones and the missed ones.
-
-    `shape` is that of the data with the clustered mode first, empty indices included.
-    """
-    slices, xp = objective.slices, objective.slices.xp
-    hits, covered = objective.hits_and_cells(clustering)
+def description_length(data: Intake, clustering: Centroids) -> float:
+    """The bits of the labels, the centroids, the false ones and the missed ones."""
+    slices, shape = data.objective.slices, [data.shape[mode] for mode in data.order]
+    xp, (hits, covered) = slices.xp, data.objective.hits_and_cells(clustering)
     counts = xp.stack([xp.count_nonzero(factor, axis=1) for factor in clustering.factors])
     members = slices.backend.to_numpy(counts).tolist()
     return (
-        shape[0] * math.log2(len(clustering.cells))
+        shape[0] * math.log2(len(clustering.gains))
         + sum(subset_bits(n, m) for n, row in zip(shape[1:], members, strict=True) for m in row)
         + subset_bits(covered, covered - hits)
         + subset_bits(math.prod(shape) - covered, int(slices.ones.sum()) - hits)

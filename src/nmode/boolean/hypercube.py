@@ -8,7 +8,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
-from nmode.boolean.clustering import as_model, cluster
+from nmode.boolean.clustering import as_model, cluster, drawn
 from nmode.boolean.intake import checked_matrix, take_in
 from nmode.boolean.majorities import checked_eps, planned, refuse_above_limit
 from nmode.boolean.refinement import alternated
@@ -52,13 +52,17 @@ def hypercube_segmentation(
     x, labels = checked_matrix(rows, "rows")
     k, eps = checks.integer(k, "k", 1), None if eps is None else checked_eps(eps)
     rng = checks.generator(0 if seed is None else seed)
-    with Progress("hypercube", None, progress) as bar, take_in(x, labels, 0, "rows") as data:
-        objective = Objective(data.slices, 1.0)
-        best = cluster(SliceFits(objective, bar), k, 20, True, rng)
+    with (
+        Progress("hypercube", None, progress) as bar,
+        take_in(x, "rows", 0, merge_slices=eps is None) as data,  # every row has a vote
+    ):
+        objective = data.objective
+        best = cluster(SliceFits(objective, bar), drawn(data, k, 20, rng), refine=True)
         if eps is not None:
             scheme = _best_majorities(objective, k, eps, None if seed is None else rng)
             best = max(best, alternated(objective, scheme, k), key=lambda fit: fit.total)
-        return as_model(data, objective, best.in_order_of_use())
+            best = best.in_order_of_use()
+        return as_model(data, labels, best)
 
 
 def _best_majorities(
@@ -69,7 +73,7 @@ def _best_majorities(
     refuse_above_limit(search.sets * sum(shape) * _STEPS_TO_HOLD, eps)
     pool = joined(*search.centroids(objective))
     pool = pool.take(np.unique(pool.gains, axis=0, return_index=True)[1])
-    count = len(pool.cells)
+    count = len(pool.gains)
     if count <= k:
         return pool.take(np.arange(k) % count)
     refuse_above_limit(math.comb(count, k) * shape[0] + math.comb(count, k - 1) * 10**4, eps)

@@ -3,23 +3,23 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import inverse_order
+from nmode.boolean.centroids import Objective
 from nmode.boolean.dense import DenseSlices
 from nmode.boolean.slices import Slices
-from nmode.boolean.sparse import SparseSlices
+from nmode.boolean.sparse import SparseSlices, densified
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo, as_boolean
-from nmode.models.coordinates import cell_keys, numbered, rows_of, spread_rows
-from nmode.models.labels import Labels, named_mode, split_labels
+from nmode.models.coordinates import numbered, rows_of, spread_rows
+from nmode.models.labels import Labels, split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
 from nmode.operands.chunked import is_chunked
-from nmode_backends import Array, Backend, backend_of, common_backend
+from nmode_backends import Array, Backend, Device, backend_of, common_backend, get_backend
 
 # Up to this many cells, dense products are the fastest however few the ones are.
 _ALWAYS_DENSE = 2**20
@@ -31,38 +31,46 @@ LEAST_WEIGHT = 1e-6
 MAX_MODE_SIZE = 10**9
 
 
-@dataclass(frozen=True)
-class Intake:
+class Intake(NamedTuple):
     """The data of a Boolean fit.
 
     Attributes:
         shape: The user's shape.
-        order: The user's mode for each mode of `slices`.
-        kept: For each mode of `slices`, the user's indices that it holds, or None for all.
+        home: The user's backend and device.
+        order: The user's mode for each mode that is held.
+        kept: For each of those modes, the user's indices that are held, or None for all.
+        places: Where each of the user's slices is held, if one empty slice stands for all.
     """
 
-    slices: Slices
+    objective: Objective
     shape: tuple[int, ...]
+    home: tuple[Backend, Device]
     order: tuple[int, ...]
     kept: Sequence[Array | None]
-    labels: Labels
+    places: np.ndarray | None
+
+    def returned(self, x: Array) -> Array:
+        """An array of the fit, or one on the host, as the user's."""
+        backend, device = self.home
+        return backend.from_numpy(x, device) if isinstance(x, np.ndarray) else x
 
     def model_factors(self, factors: Sequence[Array]) -> list[Array]:
-        """The rank-first factors of `slices` as a model's."""
-        backend, matrices = self.slices.backend, []
-        for factor, kept, mode in zip(factors, self.kept, self.order, strict=True):
-            matrix = factor.mT
+        """The rank-first factors of a fit as a model's."""
+        slices = self.objective.slices
+        backend, matrices = slices.backend, [factor.mT for factor in factors]
+        if self.places is not None:
+            matrices[0] = slices.xp.take(matrices[0], slices.beside(self.places), axis=0)
+        for n, kept in enumerate(self.kept):
             if kept is not None:
-                matrix = spread_rows(backend, matrix, kept, self.shape[mode])
-            matrices.append(backend.contiguous(matrix))
-        return [matrices[position] for position in inverse_order(self.order)]
+                matrices[n] = spread_rows(backend, matrices[n], kept, self.shape[self.order[n]])
+        return [self.returned(backend.contiguous(matrices[n])) for n in inverse_order(self.order)]
 
-    def info(self, hits: int, covered: int, weight: float) -> BooleanInfo:
+    def info(self, hits: int, covered: int) -> BooleanInfo:
         """Report on a model that is True in `covered` cells, of which `hits` are ones."""
-        ones = int(self.slices.ones.sum())
+        ones = int(self.objective.slices.ones.sum())
         mismatches = ones + covered - 2 * hits
         similarity = 1 - mismatches / math.prod(self.shape)
-        return BooleanInfo(mismatches, ones, similarity, ones - hits, weight)
+        return BooleanInfo(mismatches, ones, similarity, ones - hits, self.objective.weight)
 
 
 def checked_weight(weight: Any) -> float:
@@ -110,44 +118,74 @@ def checked_matrix(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
 
 @contextmanager
 def take_in(
-    x: Array | SparseTensor, labels: Labels, mode: Any, name: str, *, compact: bool = True
+    x: Array | SparseTensor,
+    name: str,
+    mode: int,
+    weight: float = 1.0,
+    *,
+    drop_indices: bool = True,
+    merge_slices: bool = True,
 ) -> Iterator[Intake]:
     """Hold checked data as its slices along `mode`, for the time of a fit.
 
-    Density alone chooses the storage. With `compact`, sparse data loses its empty indices.
+    Density alone chooses the storage. Sparse data loses the indices that no slice uses, and all
+    of its empty slices but the first.
     """
-    shape = tuple(x.shape)
-    order = _mode_order(shape, named_mode(mode, labels.mode_names, len(shape)))
+    shape, order = tuple(x.shape), _mode_order(x.shape, mode)
+    home = x.backend if isinstance(x, SparseTensor) else backend_of(x)
     kept: list[Array | None] = [None] * len(shape)
-    backend = x.backend if isinstance(x, SparseTensor) else backend_of(x)
-    xp = backend.xp
-    with backend.fitting(x.device):
-        if isinstance(x, SparseTensor):
-            (ones,) = xp.nonzero(as_boolean(backend, x.values, name))
-            coords = rows_of(xp.take(x.coords, ones, axis=1))
+    places = repeats = None
+    with home.fitting(x.device):
+        backend, cells, coords = _cells_or_coordinates(home, x, name)
+        if cells is not None:
+            slices: Slices = DenseSlices(backend, backend.xp.permute_dims(cells, order))
         else:
-            x = as_boolean(backend, x, name)
-            parts = (x[: shape[0] // 8, ...], x)  # the first often holds enough ones
-            if any(_is_dense(shape, int(xp.count_nonzero(part))) for part in parts):
-                slices = DenseSlices(backend, xp.permute_dims(x, order))
-                yield Intake(slices, shape, order, kept, labels)
-                return
-            coords = list(xp.nonzero(x))
-        coords, sizes = [coords[n] for n in order], [shape[n] for n in order]
-        for n in range(1, len(shape)) if compact and coords[0].shape[0] else ():
-            coords[n], kept[n] = _, used = numbered(backend, coords[n], sizes[n])
-            sizes[n] = used.shape[0]
-        yield Intake(from_coordinates(backend, coords, sizes), shape, order, kept, labels)
+            coords, sizes = [coords[n] for n in order], [shape[n] for n in order]
+            for n in range(1, len(shape)) if drop_indices and coords[0].shape[0] else ():
+                coords[n], kept[n] = _, used = numbered(backend, coords[n], sizes[n])
+                sizes[n] = used.shape[0]
+            if merge_slices and (places := _places(backend, coords[0], sizes[0])) is not None:
+                coords[0] = backend.xp.take(backend.from_numpy(places, coords[0].device), coords[0])
+                sizes[0] = len(repeats := np.bincount(places))
+            slices = from_coordinates(backend, coords, sizes)
+        yield Intake(
+            Objective(slices, weight, repeats), shape, (home, x.device), order, kept, places
+        )
+
+
+def _cells_or_coordinates(
+    backend: Backend, x: Array | SparseTensor, name: str
+) -> tuple[Backend, Array | None, list[Array]]:
+    """The cells of dense data, or else where the ones are, on the backend that will count them."""
+    coords = x.coords if isinstance(x, SparseTensor) else None
+    x = as_boolean(backend, x if coords is None else x.values, name)
+    if backend.on_host(x):  # a fit is many small steps, and a NumPy view takes them fastest
+        x, coords = backend.to_numpy(x), None if coords is None else backend.to_numpy(coords)
+        backend = get_backend("numpy")
+    xp = backend.xp
+    if coords is not None:
+        return backend, None, rows_of(xp.take(coords, xp.nonzero(x)[0], axis=1))
+    parts = (x[: x.shape[0] // 8, ...], x)  # the first often holds enough ones
+    if any(_is_dense(x.shape, int(xp.count_nonzero(part))) for part in parts):
+        return backend, x, []
+    return backend, None, list(xp.nonzero(x))
+
+
+def _places(backend: Backend, index: Array, count: int) -> np.ndarray | None:
+    """Where each slice goes if all empty ones become the first of them, unless that saves none."""
+    ones = backend.xp.ones_like(index)
+    empty = backend.to_numpy(backend.sparse.segment_sum(index, ones, count) == 0)
+    if np.count_nonzero(empty) < 2:
+        return None
+    first = empty.argmax()
+    return np.where(empty, first, np.cumsum(~empty) - (np.arange(count) < first))
 
 
 def from_coordinates(backend: Backend, coords: Sequence[Array], shape: Sequence[int]) -> Slices:
     """The tensor with ones at `coords`, in the storage that is faster for it."""
-    if not _is_dense(shape, coords[0].shape[0]):
-        return SparseSlices(backend, coords, shape)
-    xp, (cells, size) = backend.xp, cell_keys(backend, coords, shape)
-    ones = xp.ones_like(cells, dtype=xp.bool)
-    flat = backend.sparse.scatter(cells, ones, backend.sparse.zeros(size, ones))
-    return DenseSlices(backend, xp.reshape(flat, tuple(shape)))
+    if _is_dense(shape, coords[0].shape[0]):
+        return DenseSlices(backend, densified(backend, coords, tuple(shape)))
+    return SparseSlices(backend, coords, shape)
 
 
 def _is_dense(shape: Sequence[int], ones: int) -> bool:

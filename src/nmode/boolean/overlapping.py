@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from operator import and_
+from operator import add, and_, is_, or_
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nmode import checks
 from nmode.boolean.centroids import Objective, SliceFits
-from nmode.boolean.clustering import cluster
+from nmode.boolean.clustering import cluster, drawn
 from nmode.boolean.intake import (
     LEAST_WEIGHT,
     checked_data,
@@ -17,9 +17,10 @@ from nmode.boolean.intake import (
     from_coordinates,
     take_in,
 )
-from nmode.boolean.slices import gain
+from nmode.boolean.slices import Slices, gain
 from nmode.models.boolean import BooleanCP
 from nmode.models.coverage import Regions, covered_weights, regions
+from nmode.models.labels import named_mode
 from nmode.progress import Progress
 from nmode_backends import Array
 
@@ -66,77 +67,91 @@ def boolean_cp(
     x, labels = checked_data(x, "x")
     if (rank := checks.integer(rank, "rank", 1)) > MAX_RANK:
         raise ValueError(f"rank must be at most the limit of {MAX_RANK}, got {rank}")
-    with Progress("boolean_cp", None, progress) as bar, take_in(x, labels, mode, "x") as data:
-        objective, rng = Objective(data.slices, checked_weight(weight)), checks.generator(seed)
-        k = min(rank, data.slices.shape[0])
-        start = cluster(SliceFits(objective, bar), k, samples, True, rng)
-        factors = [data.slices.beside(start.members), *start.factors]
-        best = _Search(objective, rng, bar).run(factors, rank)
-        if best.rank < rank and best.cells > best.hits:
+    mode, weight = named_mode(mode, labels.mode_names, x.ndim), checked_weight(weight)
+    with Progress("boolean_cp", None, progress) as bar, take_in(x, "x", mode, weight) as data:
+        slices, rng = data.objective.slices, checks.generator(seed)
+        draws = drawn(data, min(rank, x.shape[mode]), samples, rng)
+        start = cluster(SliceFits(data.objective, bar), draws, refine=True)
+        search = _Search(slices, weight, rng, bar)
+        best = search.run(search.components([slices.beside(start.members), *start.factors]), rank)
+        if len(best.components) < rank and best.cells > best.hits:
             # No one is missed, so the spare components can only help by replacing false ones.
-            strict = _Search(Objective(data.slices, LEAST_WEIGHT), rng, bar).run(best.factors, rank)
-            best = strict if strict.beats(best, objective.weight) else best
-        xp, spare = data.slices.xp, rank - best.rank
-        padded = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in best.factors]
-        return BooleanCP(
-            data.model_factors(padded),
-            info=data.info(best.hits, best.cells, objective.weight),
-            **labels._asdict(),
-        )
+            strict = _Search(slices, LEAST_WEIGHT, rng, bar).run(best.components, rank)
+            best = strict if strict.beats(best, weight) else best
+        xp, spare = slices.xp, rank - len(best.components)
+        factors = (search.factor(best.components, n) for n in range(x.ndim))
+        padded = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in factors]
+        info = data.info(best.hits, best.cells)
+        return BooleanCP(data.model_factors(padded), info=info, **labels._asdict())
+
+
+class _Side(NamedTuple):
+    """A component's indices in one mode, and whether each one of the data has one of them."""
+
+    indices: Array
+    ones: Array
+
+
+_Component = tuple[_Side, ...]
 
 
 class _Fit(NamedTuple):
-    """Rank-first factors, the ones and the cells that they cover, and their least useful part."""
+    """Components, the ones and the cells that they cover, and the least useful of them."""
 
-    factors: list[Array]
+    components: list[_Component]
     hits: int
     cells: int
     weakest: int
-
-    @property
-    def rank(self) -> int:
-        return int(self.factors[0].shape[0])
 
     def beats(self, other: "_Fit", weight: float) -> bool:
         return bool(gain(self.hits - other.hits, self.cells - other.cells, weight) > 0)
 
 
+def _within(sides: Sequence[_Side]) -> Array:
+    return reduce(and_, (side.ones for side in sides))
+
+
 class _Search:
     """Local search over the coordinates of the ones."""
 
-    def __init__(self, objective: Objective, rng: np.random.Generator, progress: Progress) -> None:
-        self._slices, self._weight = objective.slices, objective.weight
-        self._xp, self._backend = self._slices.xp, self._slices.backend
-        self._rng, self._progress = rng, progress
-        self._coords = self._slices.coordinates()
+    def __init__(
+        self, slices: Slices, weight: float, rng: np.random.Generator, progress: Progress
+    ) -> None:
+        self._slices, self._weight, self._rng, self._progress = slices, weight, rng, progress
+        self._xp, self._backend, self._coords = slices.xp, slices.backend, slices.coordinates()
 
-    def run(self, factors: list[Array], rank: int) -> _Fit:
-        """Add components to `factors` while ones are missed, up to `rank`, and improve them."""
-        xp, best = self._xp, self._descended(factors)
-        factors = best.factors
-        while factors[0].shape[0] < rank and (grown := self._grown(factors)):
-            factors = grown
-        best = best if factors is best.factors else self._descended(factors)
-        failures = 0
-        while failures < _PATIENCE and (grown := self._grown(best.factors)):
-            rival = self._descended(grown)
-            if rival.rank > rank:
-                kept = self._slices.beside(np.delete(np.arange(rival.rank), rival.weakest))
-                rival = self._descended([xp.take(f, kept, axis=0) for f in rival.factors])
+    def components(self, factors: Sequence[Array]) -> list[_Component]:
+        """The components of rank-first factors."""
+        sides = ([self._side(row, n) for row in self._xp.unstack(f)] for n, f in enumerate(factors))
+        return list(zip(*sides, strict=True))
+
+    def factor(self, components: Sequence[_Component], mode: int) -> Array:
+        """The rank-first factor of components."""
+        return self._xp.stack([sides[mode].indices for sides in components])
+
+    def _side(self, indices: Array, mode: int) -> _Side:
+        return _Side(indices, self._xp.take(indices, self._coords[mode]))
+
+    def run(self, components: list[_Component], rank: int) -> _Fit:
+        """Add components while ones are missed, up to `rank`, and improve them."""
+        best, added = self._descended(components), list[_Component]()
+        while len(components) + len(added) < rank and (new := self._new(best.components + added)):
+            added += new
+        best, failures = self._descended(best.components + added) if added else best, 0
+        while failures < _PATIENCE and (new := self._new(best.components)):
+            rival = self._descended(best.components + new)
+            if len(kept := rival.components) > rank:
+                kept = kept[: rival.weakest] + kept[rival.weakest + 1 :]
+                rival = best if all(map(is_, kept, best.components)) else self._descended(kept)
             best, failures = (rival, 0) if rival.beats(best, self._weight) else (best, failures + 1)
         return best
 
-    def _along(self, factors: Sequence[Array]) -> list[Array]:
-        """For each mode, whether each component's factor includes each one, (R, ones)."""
-        pairs = zip(factors, self._coords, strict=True)
-        return [self._xp.take(factor, index, axis=1) for factor, index in pairs]
-
-    def _grown(self, factors: Sequence[Array]) -> list[Array] | None:
-        """`factors` with a further component for ones that they miss, if there are any."""
+    def _new(self, components: Sequence[_Component]) -> list[_Component]:
+        """A further component for ones that these miss, if there are any."""
         xp, slices = self._xp, self._slices
-        (missed,) = xp.nonzero(~xp.any(reduce(and_, self._along(factors)), axis=0))
+        (missed,) = xp.nonzero(~reduce(or_, map(_within, components)))
         if not missed.shape[0]:
-            return None
+            return []
         coords = [xp.take(index, missed) for index in self._coords]
         rest = Objective(from_coordinates(self._backend, coords, slices.shape), self._weight)
         seeds = slices.beside(self._rng.integers(missed.shape[0], size=_SEEDS))
@@ -147,64 +162,51 @@ class _Search:
         modes = self._rng.permutation(len(cells)).tolist()
         blocks = rest.scored(rest.swept(cells, 2 * modes)[1:])
         best = blocks.take(blocks.gains.clip(min=0).sum(axis=1).argmax(keepdims=True))
-        component = [slices.beside(best.gains > 0), *best.factors]
-        return [xp.concat(pair) for pair in zip(factors, component, strict=True)]
+        return self.components([slices.beside(best.gains > 0), *best.factors])
 
-    def _descended(self, factors: Sequence[Array]) -> _Fit:
-        """Update one mode after another, until each is the best for all the others."""
-        xp, factors, along = self._xp, list(factors), self._along(factors)
-        order, settled = len(factors), 0
+    def _descended(self, components: Sequence[_Component]) -> _Fit:
+        """Refit one mode after another, until each is the best for all the others."""
+        xp, order, settled, components = self._xp, len(self._coords), 0, list(components)
+        depth = reduce(add, (xp.astype(_within(sides), xp.int16) for sides in components))
         for step in range(_MAX_SWEEPS * order):
-            mode = step % order
-            inside = reduce(and_, along[:mode] + along[mode + 1 :])
-            zones = self._regions(factors[:mode] + factors[mode + 1 :])
-            factor, uses = self._updated(factors[mode], mode, inside, along[mode], zones)
+            mode, uses, settled = step % order, [], settled + 1
+            others = [self.factor(components, n).mT for n in range(order) if n != mode]
+            zones, factor = regions(self._backend, others), self.factor(components, mode)
+            for r, sides in enumerate(components):
+                hits = self._free_ones(sides, mode, depth)
+                cells = self._free_cells(factor, zones, r, hits > 0)
+                indices = gain(hits, cells, self._weight) > 0
+                uses.append(xp.stack([hits, cells]) @ xp.astype(indices, hits.dtype))
+                if xp.any(indices != sides[mode].indices):
+                    components[r] = (*sides[:mode], self._side(indices, mode), *sides[mode + 1 :])
+                    depth += xp.astype(_within(components[r]), xp.int16)
+                    depth -= xp.astype(_within(sides), xp.int16)
+                    factor, settled = self.factor(components, mode), 0
             self._progress.update(1)
-            settled += 1
-            if not xp.all(factor == factors[mode]):
-                factors[mode], settled = factor, 0
-                along[mode] = xp.take(factor, self._coords[mode], axis=1)
             if settled == order:
                 break
-        hits = xp.count_nonzero(xp.any(inside & along[mode], axis=0))
         cells = xp.sum(covered_weights(self._backend, factor.mT, zones))
-        return _Fit(factors, int(hits), int(cells), int(np.argmin(uses)))
+        weakest = gain(*self._backend.to_numpy(xp.stack(uses)).T, self._weight).argmin()
+        return _Fit(components, int(xp.count_nonzero(depth)), int(cells), int(weakest))
 
-    def _regions(self, factors: Sequence[Array]) -> Regions:
-        xp, matrices = self._xp, [factor.mT for factor in factors]
-        weights = [xp.ones_like(matrix[:, :1], dtype=self._slices.wide) for matrix in matrices]
-        return regions(self._backend, matrices, weights)
+    def _free_ones(self, sides: _Component, mode: int, depth: Array) -> Array:
+        """For each index of `mode`, the ones within the other sides that no other component covers.
 
-    def _updated(
-        self, factor: Array, mode: int, inside: Array, along: Array, zones: Regions
-    ) -> tuple[Array, np.ndarray]:
-        """Refit each component's `factor` in turn to the cells that no other component covers.
-
-        `inside` tells which ones lie within its other factors, and `along` within this one.
-        Also return what each component then gains from those cells.
+        `depth` tells how many components cover each one.
         """
-        xp, wide, kernels = self._xp, self._slices.wide, self._backend.sparse
-        rows, uses, covers = list(xp.unstack(factor)), [], inside & along
-        depth = xp.sum(xp.astype(covers, xp.int16), axis=0, dtype=xp.int16)
-        for r in range(len(rows)):
-            depth -= xp.astype(covers[r, :], xp.int16)
-            (alone,) = xp.nonzero(inside[r, :] & (depth == 0))
-            index = xp.take(self._coords[mode], alone)
-            hits = kernels.segment_sum(index, xp.ones_like(index, dtype=wide), factor.shape[1])
-            before, rows[r] = rows[r], xp.zeros_like(rows[r])
-            cells = self._free_cells(xp.stack(rows), zones, r, hits > 0)
-            rows[r] = gain(hits, cells, self._weight) > 0
-            now = along[r, :] if xp.all(rows[r] == before) else xp.take(rows[r], self._coords[mode])
-            depth += xp.astype(inside[r, :] & now, xp.int16)
-            uses.append(xp.sum(xp.stack([hits, cells]) * xp.astype(rows[r], wide), axis=1))
-        totals = self._backend.to_numpy(xp.stack(uses, axis=1))
-        return xp.stack(rows), gain(totals[0], totals[1], self._weight)
+        xp, own = self._xp, sides[mode]
+        (inside,) = xp.nonzero(_within(sides[:mode] + sides[mode + 1 :]))
+        alone = xp.take(depth, inside) == xp.astype(xp.take(own.ones, inside), xp.int16)
+        index, terms = xp.take(self._coords[mode], inside), xp.astype(alone, self._slices.wide)
+        return self._backend.sparse.segment_sum(index, terms, own.indices.shape[0])
 
     def _free_cells(self, factor: Array, zones: Regions, component: int, wanted: Array) -> Array:
-        """For each `wanted` index, the cells of `component` that `factor` does not yet cover."""
+        """For each `wanted` index, the cells of `component` that no other of `factor` covers."""
         xp = self._xp
         (rows,), (own,) = xp.nonzero(wanted), xp.nonzero(zones.patterns[:, component])
-        zones = Regions(*(xp.take(field, own, axis=0) for field in zones))
-        taken = covered_weights(self._backend, xp.take(factor, rows, axis=1).mT, zones)[:, 0]
+        patterns, weights = (xp.take(field, own, axis=0) for field in zones)
+        others = patterns & (xp.arange(factor.shape[0], device=factor.device) != component)
+        chosen = xp.take(factor, rows, axis=1).mT
+        taken = covered_weights(self._backend, chosen, Regions(others, weights))
         zeros = xp.zeros_like(wanted, dtype=taken.dtype)
-        return xp.sum(zones.weights) - self._backend.sparse.scatter(rows, taken, zeros)
+        return xp.sum(weights) - self._backend.sparse.scatter(rows, taken, zeros)

@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.boolean.centroids import Objective
 from nmode.boolean.intake import checked_matrix, take_in
 from nmode.boolean.majorities import checked_eps, planned, voters
 from nmode.models.coordinates import rows_of
-from nmode.models.labels import Labels
 from nmode.models.sparse import SparseTensor
 from nmode_backends import Array, backend_of
 
@@ -47,10 +45,10 @@ def boolean_rank_one(
 
 def _from_best_row(x: Any) -> tuple[float, tuple[Array, Array]]:
     """What the fit gains over the zero matrix, and its vectors."""
-    with take_in(_as_one_slice(x), Labels(), 0, "matrix") as data:
-        objective = Objective(data.slices, 1.0)
+    with take_in(_as_one_slice(x), "matrix", 0) as data:
+        objective = data.objective
         fit = objective.scored(objective.rank_one_fits(np.array([0])))
-        _, a, b = data.model_factors([data.slices.beside(np.array([[True]])), *fit.factors])
+        _, a, b = data.model_factors([objective.slices.beside(np.array([[True]])), *fit.factors])
         return fit.total, (a[:, 0], b[:, 0])
 
 
@@ -58,14 +56,14 @@ def _from_majorities(
     x: Any, eps: float, seed: checks.Seed | None
 ) -> tuple[float, tuple[Array, Array]]:
     shorter = int(x.shape[1] < x.shape[0])  # the guarantee holds for the transpose too
-    with take_in(x, Labels(), shorter, "matrix") as data:
-        objective = Objective(data.slices, 1.0)
+    with take_in(x, "matrix", shorter, merge_slices=False) as data:
+        objective = data.objective
         best = objective.empty()
         for candidates in planned(objective, 1, eps, seed).centroids(objective):
             totals = candidates.gains.clip(min=0).sum(axis=1)
             if totals.max() > best.gains.clip(min=0).sum():
                 best = candidates.take(totals.argmax(keepdims=True))
-        a, b = data.model_factors([data.slices.beside(best.gains > 0), *best.factors])
+        a, b = data.model_factors([objective.slices.beside(best.gains > 0), *best.factors])
         return float(best.gains.clip(min=0).sum()), (a[:, 0], b[:, 0])
 
 

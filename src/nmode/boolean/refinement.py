@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
+from nmode.boolean.centroids import Centroids, Objective, SliceFits, in_cache, joined, totals
 
 _MAX_SWEEPS = 50
 _MAX_ROUNDS = 10
@@ -20,16 +20,17 @@ _SWAP_COST = 2**13
 _FULLEST = 64
 # So many of the starts' results take centroids from each other.
 _LEADERS = 5
-_CACHED_GAINS = 2**15
+# Clusters are clear if each centroid is worth this many times what the whole pool could add.
+_MARGIN = 3
 
 _total = attrgetter("total")
 
 
-def first_pool(fits: SliceFits, draws: np.ndarray) -> np.ndarray:
-    """The slices whose fits the search starts from."""
+def first_pool(fits: SliceFits, draws: np.ndarray, refine: bool) -> np.ndarray:
+    """The slices to fit at once: those that were drawn and, for a search, the fullest."""
     ones, k = fits.objective.slices.ones, draws.shape[1]
-    fullest = np.argsort(-ones, kind="stable")[: max(_FULLEST, 2 * k)]
-    wanted = list(dict.fromkeys([*fullest.tolist(), *draws.ravel().tolist()]))
+    fullest = np.argsort(-ones, kind="stable")[: max(_FULLEST, 2 * k)].tolist() if refine else []
+    wanted = list(dict.fromkeys([*fullest, *draws.ravel().tolist()]))
     return np.sort(wanted[: max(fits.capacity, k)])
 
 
@@ -38,76 +39,101 @@ def refined(
 ) -> Centroids:
     """A clustering that is at least as good as `sampled`, and as the empty model.
 
-    `pool` holds the fits of the `tried` slices, and `draws` are further starts.
+    `pool` holds the fits of the `tried` slices. One start is enough where the clusters are clear.
+    Where they are not, `draws` are further starts, and the best results exchange centroids.
     """
     objective, k = fits.objective, draws.shape[1]
-    work = objective.slices.pass_cost + _SWAP_COST * objective.slices.shape[0]
-    spare = min(_SPARE_WORK // work, fits.batch)
-    if spare >= len(tried):
-        own = tried[:, None] == np.arange(objective.slices.shape[0])
-        pool = joined(pool, _moved(objective, _moved(objective, pool, own), own))
-    pool = joined(pool, objective.empty())
-
-    greedy = pool.take(swapped(pool.gains, chosen_greedily(pool.gains, k)))
-    starts = [max(greedy, sampled, key=_total), *map(fits.of, draws[: spare // k])]
-    results = alternated(objective, joined(*starts), k)
-    clusterings = map(results.take, np.arange(len(starts) * k).reshape(-1, k))
-    distinct = {clustering.total: clustering for clustering in clusterings}
-    leaders = sorted(distinct.values(), key=_total, reverse=True)[:_LEADERS]
-    best, pool = leaders[0], joined(pool, results)
-    for _ in range(_MAX_ROUNDS):
-        fits.progress.update(1)
-        if len(fresh := _worst_served(objective, best, tried, k)):
-            pool, tried = joined(pool, fits.of(fresh)), np.union1d(tried, fresh)
-        pool = joined(*leaders, pool)
-        choices = np.arange(len(leaders) * k).reshape(-1, k)
-        rival = max((pool.take(swapped(pool.gains, choice)) for choice in choices), key=_total)
-        if rival.total <= best.total:
-            break
-        best = alternated(objective, rival, k)
-        leaders = [best]
+    # This choice takes the empty centroid for granted, so the last one may have to give way to it.
+    greedy = pool.take(_chosen_greedily(pool.gains[:, tried], k, floor=0.0))
+    with_empty = joined(greedy, objective.empty()).take(np.array([*range(k - 1), k]))
+    best = alternated(objective, max(greedy, with_empty, sampled, key=_total), k)
+    untried = np.bincount(tried, minlength=objective.slices.shape[0]) == 0
+    rivals = [pool, *_worst_served(fits, best, untried)]
+    if not _is_clear(best, rivals):
+        found, results = _restarted(fits, pool, tried, draws)
+        best = _exchanged(fits, joined(best, *results), joined(*rivals, *found), untried, k)
     return best.in_order_of_use()
 
 
-def _worst_served(objective: Objective, best: Centroids, tried: np.ndarray, k: int) -> np.ndarray:
-    """Up to k slices that have not been fitted, and cost most."""
-    costs = objective.weight * objective.slices.ones - best.gains.max(axis=0)
-    costs[tried] = 0
-    return np.argsort(-costs, kind="stable")[: min(k, int(np.count_nonzero(costs > 0)))]
-
-
-def chosen_greedily(gains: np.ndarray, k: int) -> np.ndarray:
-    """k rows of a table of gains, each of which adds most to those before it."""
-    chosen, served = [], np.full(gains.shape[1], -np.inf)
+def _chosen_greedily(gains: np.ndarray, k: int, floor: float = -np.inf) -> np.ndarray:
+    """k rows of a table of gains, each of which adds most to `floor` and to those before it."""
+    chosen, served = [], np.full(gains.shape[1], floor)
     for _ in range(k):
-        totals = [np.maximum(part, served).sum(axis=1) for part in _in_cache(gains)]
-        chosen.append(np.concatenate(totals).argmax())
+        sums = [np.maximum(part, served).sum(axis=1) for part in in_cache(gains, len(served))]
+        chosen.append(np.concatenate(sums).argmax())
         served = np.maximum(served, gains[chosen[-1]])
     return np.array(chosen)
 
 
-def swapped(gains: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Exchange one of the chosen rows for another, the best exchange first, until none helps."""
-    total, clusters = gains[chosen].max(axis=0).sum(), np.arange(len(chosen))
+def _worst_served(fits: SliceFits, best: Centroids, untried: np.ndarray) -> list[Centroids]:
+    """The fits of the `untried` slices that cost most, if any. They then count as tried."""
+    costs = (fits.objective.weight * fits.objective.slices.ones - best.gains.max(axis=0)) * untried
+    fresh = (-costs).argsort(kind="stable")[: min(len(best.gains), np.count_nonzero(costs > 0))]
+    untried[fresh] = False
+    return [fits.of(fresh)] if len(fresh) else []
+
+
+def _is_clear(best: Centroids, rivals: list[Centroids]) -> bool:
+    """Whether each centroid is worth far more than all `rivals` together could add."""
+    members, served = best.members, best.gains.max(axis=0)
+    second = np.where(members, 0, best.gains).max(axis=0)
+    ceiling = np.max([served, *(part.gains.max(axis=0) for part in rivals)], axis=0)
+    return bool((members @ (served - second)).min() > _MARGIN * (ceiling - served).sum())
+
+
+def _restarted(
+    fits: SliceFits, pool: Centroids, tried: np.ndarray, draws: np.ndarray
+) -> tuple[list[Centroids], list[Centroids]]:
+    """More centroids for the pool, and the results of more starts, as far as they cost little."""
+    objective, k, count = fits.objective, draws.shape[1], pool.gains.shape[1]
+    spare = min(_SPARE_WORK // (objective.slices.pass_cost + _SWAP_COST * count), fits.batch)
+    found = [objective.empty()]
+    if spare < k:
+        return found, []
+    if spare >= len(tried):
+        own = tried[:, None] == np.arange(count)
+        found.insert(0, _moved(objective, _moved(objective, pool, own), own))
+    pool = joined(pool, *found)
+    greedy = pool.take(_swapped(pool.gains, _chosen_greedily(pool.gains, k)))
+    starts = joined(greedy, fits.of(draws[: spare // k].ravel()))
+    return found, [alternated(objective, starts, k)]
+
+
+def _exchanged(
+    fits: SliceFits, results: Centroids, pool: Centroids, untried: np.ndarray, k: int
+) -> Centroids:
+    """Let the best of some clusterings take centroids from the others and from the pool."""
+    for _ in range(_MAX_ROUNDS):
+        fits.progress.update(1)
+        leaders = np.unique(-totals(results.gains, k), return_index=True)[1][:_LEADERS]
+        choices, pool = leaders[:, None] * k + np.arange(k), joined(results, pool)
+        rivals = np.array([_swapped(pool.gains, choice) for choice in choices])
+        best, rivals = pool.take(choices[0]), rivals[(rivals != choices).any(axis=1)]
+        if not len(rivals):
+            break
+        results = joined(best, alternated(fits.objective, pool.take(rivals.ravel()), k))
+        best = results.take(totals(results.gains, k).argmax() * k + np.arange(k))
+        pool = joined(pool, *_worst_served(fits, best, untried))
+    return best
+
+
+def _swapped(gains: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Exchange one of the chosen centroids for another, the best exchange first, while it helps."""
+    clusters = np.arange(len(chosen))
     while True:
         members = gains[chosen].argmax(axis=0) == clusters[:, None]
         served = gains[chosen].max(axis=0)
         second = np.where(members, -np.inf, gains[chosen]).max(axis=0)
-        totals, by_cluster = [], members.T.astype(float)
-        for part in _in_cache(gains):
+        sums, by_cluster = [], members.T.astype(float)
+        for part in in_cache(gains, len(served)):
             added = np.maximum(part, served)
             lost = (added - np.maximum(part, second)) @ by_cluster
-            totals.append(added.sum(axis=1, keepdims=True) - lost)
-        row, cluster = divmod(np.concatenate(totals).argmax(), len(chosen))
+            sums.append(added.sum(axis=1, keepdims=True) - lost)
+        row, cluster = divmod(np.concatenate(sums).argmax(), len(chosen))
         rival = np.where(clusters == cluster, row, chosen)
-        if (better := gains[rival].max(axis=0).sum()) <= total:
+        if gains[rival].max(axis=0).sum() <= served.sum():
             return chosen
-        chosen, total = rival, better
-
-
-def _in_cache(table: np.ndarray) -> list[np.ndarray]:
-    step = _CACHED_GAINS // table.shape[1] + 1
-    return [table[start : start + step] for start in range(0, len(table), step)]
+        chosen = rival
 
 
 def alternated(objective: Objective, centroids: Centroids, k: int) -> Centroids:

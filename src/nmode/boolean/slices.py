@@ -1,7 +1,7 @@
 """What a Boolean algorithm may ask of its data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,32 +12,23 @@ from nmode_backends import Array, Backend, Device, DType
 class Slices(ABC):
     """A binary tensor, whose slices lie along its first mode.
 
-    Factors are Boolean and rank-first, (R, I_n). Counts are exact, in the widest float.
+    Factors are Boolean and rank-first, (R, I_n). Counts are floats that hold them exactly.
+
+    Attributes:
+        wide: The type of sums and products of counts.
+        pass_cost: What counting one component takes, in multiplications at the speed of matmul.
     """
 
-    backend: Backend
-    device: Device
-    shape: tuple[int, ...]
+    pass_cost: int
 
-    @property
-    def xp(self) -> Any:
-        """The namespace of the data."""
-        return self.backend.xp
-
-    @property
-    def wide(self) -> DType:
-        """The type of counts."""
-        return self.backend.widest_float(self.device)
+    def __init__(self, backend: Backend, device: Device, shape: Sequence[int]) -> None:
+        self.backend, self.xp, self.device, self.shape = backend, backend.xp, device, tuple(shape)
+        self.wide = backend.widest_float(device)
 
     @property
     @abstractmethod
     def ones(self) -> np.ndarray:
         """For each slice its number of ones, on the host."""
-
-    @property
-    @abstractmethod
-    def pass_cost(self) -> int:
-        """About the multiplications, at the speed of matmul, that counting one component takes."""
 
     @abstractmethod
     def counts(self, others: Sequence[Array], mode: int) -> Array:
@@ -46,6 +37,10 @@ class Slices(ABC):
     @abstractmethod
     def take(self, chosen: np.ndarray) -> "Slices":
         """The tensor of these distinct slices."""
+
+    @abstractmethod
+    def vectors(self, chosen: np.ndarray) -> Array:
+        """These distinct slices of a matrix, as a factor."""
 
     @abstractmethod
     def best_rows(self, chosen: np.ndarray, weight: float) -> "Slices":
@@ -75,3 +70,32 @@ def least_overlap(sizes: np.ndarray, weight: float) -> np.ndarray:
     """The fewest ones that a row must share with a candidate of each size to gain from it."""
     overlap: np.ndarray = np.floor(sizes / (1 + weight)).astype(np.int64) + 1
     return overlap
+
+
+def first_best_rows(
+    rows: np.ndarray,
+    heights: np.ndarray,
+    bounds: np.ndarray,
+    gains_of: Callable[[np.ndarray], np.ndarray],
+    quota: Any,
+) -> np.ndarray:
+    """The best row of each slice, by branch and bound.
+
+    Args:
+        rows: The numbers of the rows, slice after slice, with the most promising ones first.
+        heights: How many of them each slice has.
+        bounds: The most that each can gain.
+        gains_of: What those gain that a mask selects.
+        quota: How many rows of each slice are tried at first.
+    """
+    firsts = heights.cumsum() - heights
+    gains, waiting = np.zeros(len(rows)), np.ones(len(rows), dtype=bool)
+    while waiting.any():
+        due = waiting & (np.arange(len(rows)) < (firsts + quota).repeat(heights))
+        if due.any():
+            gains[due] = gains_of(due)
+        best = np.maximum.reduceat(gains, firsts).repeat(heights)
+        leaders = np.minimum.reduceat(np.where(gains == best, rows, rows.max()), firsts)
+        waiting &= ~due & np.where(rows < leaders.repeat(heights), bounds >= best, bounds > best)
+        quota = 8 * quota
+    return leaders

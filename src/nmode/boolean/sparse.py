@@ -20,7 +20,8 @@ class SparseSlices(Slices):
     """Distinct coordinates in any order, sorted once for each mode that is counted."""
 
     def __init__(self, backend: Backend, coords: Sequence[Array], shape: Sequence[int]) -> None:
-        self.backend, self.device, self.shape = backend, coords[0].device, tuple(shape)
+        super().__init__(backend, coords[0].device, shape)
+        self.pass_cost = _GATHER_COST * (int(coords[0].shape[0]) + sum(shape))
         self._coords = list(coords)
         self._unfoldings: dict[int, SparseRows] = {}
 
@@ -29,10 +30,6 @@ class SparseSlices(Slices):
         slices = self._coords[0]
         sums = self.backend.sparse.segment_sum(slices, self.xp.ones_like(slices), self.shape[0])
         return self.backend.to_numpy(sums)
-
-    @property
-    def pass_cost(self) -> int:
-        return _GATHER_COST * (int(self._coords[0].shape[0]) + sum(self.shape))
 
     def coordinates(self) -> list[Array]:
         _, order = self.backend.sparse.sort(*cell_keys(self.backend, self._coords, self.shape))
@@ -46,13 +43,16 @@ class SparseSlices(Slices):
             self._unfoldings[mode] = unfolding
         dtype = counting_type(self.backend, self.device, coords[0].shape[0])
         matrices = [xp.astype(self.backend.contiguous(factor.mT), dtype) for factor in others]
-        return xp.astype(self._unfoldings[mode].multiply(matrices).mT, self.wide)
+        return self._unfoldings[mode].multiply(matrices).mT
 
     def take(self, chosen: np.ndarray) -> "SparseSlices":
         xp, places = self.xp, np.full(self.shape[0], -1)
         places[chosen] = np.arange(len(chosen))
         slices = xp.take(self.beside(places), self._coords[0])
         return self._where(slices >= 0, [slices, *self._coords[1:]], (len(chosen), *self.shape[1:]))
+
+    def vectors(self, chosen: np.ndarray) -> Array:
+        return densified(self.backend, self.take(chosen)._coords, (len(chosen), self.shape[1]))
 
     def _where(self, kept: Array, coords: Sequence[Array], shape: Sequence[int]) -> "SparseSlices":
         (entries,) = self.xp.nonzero(kept)
@@ -67,3 +67,10 @@ class SparseSlices(Slices):
         columns, _ = numbered(backend, *cell_keys(backend, [slices, *rest], shape))
         winners = self.beside(RowSearch(self, slices, rows, columns, weight).winners())
         return self._where(self.xp.take(winners, rows), [slices, *rest], shape)
+
+
+def densified(backend: Backend, coords: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    """The Boolean array with ones at `coords`."""
+    xp, (cells, size) = backend.xp, cell_keys(backend, coords, shape)
+    ones = xp.ones_like(cells, dtype=xp.bool)
+    return xp.reshape(backend.sparse.scatter(cells, ones, backend.sparse.zeros(size, ones)), shape)

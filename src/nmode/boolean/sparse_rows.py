@@ -4,13 +4,12 @@ The slices form one block-diagonal matrix. A full Gram matrix of its rows would 
 the ones of a popular column, so rows are tried in the order of a bound on their gain.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from nmode.algebra.arrays import block_entries
-from nmode.boolean.slices import Slices, gain, least_overlap
+from nmode.boolean.slices import Slices, first_best_rows, gain, least_overlap
 from nmode.models.coordinates import group_numbers, numbered
 from nmode_backends import Array, Backend
 from nmode_backends.bits import counting_type
@@ -80,27 +79,19 @@ class RowSearch:
 
     def winners(self) -> np.ndarray:
         """For each row, whether it is the best of its slice."""
-        slices, bounds, rows = self._slices, self._bounds, np.arange(len(self._slices))
-        firsts = np.flatnonzero(np.diff(slices, prepend=-1))
-        slices = np.searchsorted(firsts, rows, side="right") - 1
-        gains = np.zeros(len(rows))
-        waiting, quota = np.lexsort((-bounds, slices)), 1
-        while len(waiting):
-            ahead = np.arange(len(waiting)) - np.searchsorted(slices[waiting], slices[waiting])
-            for batch in self._batches(waiting[ahead < quota]):
-                gains[batch] = self._gains(batch)
-            best = np.maximum.reduceat(gains, firsts)[slices]
-            leaders = np.minimum.reduceat(np.where(gains == best, rows, len(rows)), firsts)[slices]
-            can_win = (bounds > best) | ((bounds == best) & (rows < leaders))
-            waiting, quota = waiting[(ahead >= quota) & can_win[waiting]], 8 * quota
-        winners: np.ndarray = rows == leaders
-        return winners
+        rows = np.lexsort((-self._bounds, self._slices))
+        heights = np.unique_counts(self._slices).counts
+        best = first_best_rows(
+            rows, heights, self._bounds[rows], lambda due: self._in_batches(rows[due]), quota=1
+        )
+        return np.bincount(best, minlength=len(rows)) > 0
 
-    def _batches(self, candidates: np.ndarray) -> Iterator[np.ndarray]:
-        """Runs of candidates that visit a bounded number of ones."""
+    def _in_batches(self, candidates: np.ndarray) -> np.ndarray:
+        """The gain of each candidate row, from runs of them that visit a bounded number of ones."""
         budget = 8 * block_entries(self._data.backend, self._rows.items)
         batches = np.cumulative_sum(self._pairs[candidates]) // min(budget, 2**26)
-        yield from np.split(candidates, np.flatnonzero(np.diff(batches)) + 1)
+        runs = np.split(candidates, np.flatnonzero(np.diff(batches)) + 1)
+        return np.concatenate([self._gains(run) for run in runs])
 
     def _gains(self, candidates: np.ndarray, bundle: int = _BUNDLE) -> np.ndarray:
         """The gain of each candidate row. A bundle of them visits each of its columns once."""

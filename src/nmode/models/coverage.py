@@ -18,14 +18,16 @@ _KEY_BITS = 62
 
 
 class Regions(NamedTuple):
-    """For each region the components that it lies in, (n, R), and its cells' weights, (n, W)."""
+    """For each region the components that it lies in, (n, R), and its cells' weights, (n, ...)."""
 
     patterns: Array
     weights: Array
 
 
-def regions(backend: Backend, factors: Sequence[Array], weights: Sequence[Array]) -> Regions:
-    """The regions of some modes. A cell's weight is the product of its indices' `weights`."""
+def regions(backend: Backend, factors: Sequence[Array], weights: Sequence[Array] = ()) -> Regions:
+    """The regions of some modes. A cell's weight is the product of its indices' `weights`, or 1."""
+    wide = backend.widest_float(factors[0].device)
+    weights = weights or [backend.xp.ones_like(factor[:, 0], dtype=wide) for factor in factors]
     each = [_merged(backend, Regions(*pair)) for pair in zip(factors, weights, strict=True)]
     result, *others = sorted(each, key=lambda part: part.patterns.shape[0])
     for other in others:
@@ -76,7 +78,8 @@ def _merged(backend: Backend, source: Regions) -> Regions:
     keys, bound = cell_keys(backend, words, [2 ** (cut.stop - cut.start) for cut in cuts])
     keys, order = backend.sparse.sort(keys, bound)
     groups, firsts = group_numbers(backend, keys)
+    weights = xp.take(source.weights, order, axis=0)
     return Regions(
         xp.take(source.patterns, xp.take(order, firsts), axis=0),
-        backend.sparse.by_row(groups, [order], None, firsts.shape[0]).multiply([source.weights]),
+        backend.sparse.segment_sum(groups, weights, firsts.shape[0]),
     )
