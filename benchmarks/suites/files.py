@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -61,6 +62,7 @@ def _reading(bench: Bench, path: Path) -> Iterator[Row]:
         ("10^6 lines, counts", lambda: sparse(10**6, counts=True), 3),
         ("10^6 lines, dense", dense, 3),
         ("10^4 lines", lambda: sparse(10**4), 1),
+        ("100 lines", lambda: sparse(100), 1),
     ]:
         if bench.wants(case := f"read_tensor, {name}"):
             write()
@@ -116,6 +118,7 @@ def _models(bench: Bench, path: Path) -> Iterator[Row]:
 
 def _tables(bench: Bench) -> Iterator[Row]:
     import pandas as pd
+    import polars as pl
 
     for size in (10, 100):
         rng = np.random.default_rng(0)
@@ -127,6 +130,12 @@ def _tables(bench: Bench) -> Iterator[Row]:
             bench,
             f"from_table, {size**3} rows",
             lambda t=table, m=modes: nmode.from_table(t, m, "v"),
+            {"pandas to_xarray": lambda t=table, m=modes: t.set_index(m)["v"].to_xarray()},
+        )
+        yield from _row(
+            bench,
+            f"from_table, {size**3} rows of Polars",
+            partial(nmode.from_table, pl.DataFrame(table.to_dict("list")), modes, "v"),
             {"pandas to_xarray": lambda t=table, m=modes: t.set_index(m)["v"].to_xarray()},
         )
     factor, names = rng.random((10**5, 16)), np.array([f"site {n}" for n in range(10**5)], object)

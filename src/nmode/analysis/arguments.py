@@ -44,9 +44,8 @@ def refuse_batch(model: Model, name: str) -> None:
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
     """Return the sizes of a tensor's modes."""
-    return tuple(
-        checks.integer(n, "each size in shape", 1) for n in checks.sequence(shape, "shape")
-    )
+    sizes = checks.sequence(shape, "shape")
+    return tuple(checks.integer(size, "each size in shape", 1) for size in sizes)
 
 
 def loaded(x: Any, name: str) -> Any:

@@ -102,9 +102,8 @@ class Folds:
         if self.batched:
             starts = [[self.xp.stack(parts) for parts in zip(*starts, strict=True)]]
         plans = [replace(plan, init=CPTensor(first, rest), starts=1) for first, *rest in starts]
-        return self._scored(
-            [Fit(*pair, progress) for pair in zip(self.operands, plans, strict=True)]
-        )
+        pairs = zip(self.operands, plans, strict=True)
+        return self._scored([Fit(*pair, progress) for pair in pairs])
 
     def _scored(self, fits: list[Fit]) -> Trial:
         objectives, folds = zip(*(fold for fit in fits for fold in _outcomes(fit)), strict=True)
@@ -114,9 +113,8 @@ class Folds:
         best, *others = folds[squares.sum(axis=1).argmin()]
         scores = [factor_match(best, other).score for other in others]
         agreement = float(np.mean(scores)) if scores else math.nan
-        return Trial(
-            squares.ravel() / self.mean_square, np.array(objectives), models, best, agreement
-        )
+        squares = squares.ravel() / self.mean_square
+        return Trial(squares, np.array(objectives), models, best, agreement)
 
 
 def _outcomes(fit: Fit) -> Iterator[tuple[float, list[CPTensor]]]:

@@ -11,10 +11,11 @@ from nmode import checks
 from nmode.algebra.arrays import is_double, moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import in_range, squared_norm
 from nmode.analysis.arguments import cp_model, refuse_batch
-from nmode.analysis.observations import Observations, observe, operand_of, unchecked
+from nmode.analysis.observations import Observations, observe, unchecked
 from nmode.models.cp import CPTensor
 from nmode.models.labels import aligned_with_mask, named_mode
 from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
 from nmode_backends import Array, ready_backend
 
 
@@ -54,25 +55,23 @@ def core_consistency(x: Any, model: Any, *, mask: Any = None) -> float:
     model = cp_model(model)
     for data in _views(x, mask, model):
         with data.backend.fitting(data.operand.device), np.errstate(all="ignore"):
-            if math.isfinite(percent := consistency(data, data.scaled(model))):
+            if math.isfinite(percent := consistency(data.operand, data.scaled(model))):
                 break
     return percent
 
 
-def consistency(observations: Observations, model: CPTensor) -> float:
+def consistency(operand: Operand, model: CPTensor) -> float:
     """The core consistency of a model of `x / scale`.
 
     With factors U S V^H, G is x multiplied by V S^-1 U^H in each mode. Leaving out V changes no
     norm, and keeps the core from being larger than the data.
     """
-    operand, xp = observations.operand, observations.xp
-    factors = (model.factors[0] * model.weights, *model.factors[1:])
+    xp, factors = operand.xp, (model.factors[0] * model.weights, *model.factors[1:])
     bases, values, directions = zip(*(_truncated_svd(xp, f) for f in factors), strict=True)
     gains = math.prod(1 / part[(..., *[None] * n)] for n, part in enumerate(reversed(values)))
     diagonal = CPTensor(None, directions).to_dense()
     if operand.missing:
-        residual = operand_of(observations.residual(model))
-        difference = residual.project(bases) * gains * xp.astype(residual.scale, operand.dtype)
+        difference = operand.residual(model).project(bases) * gains
     else:
         difference = operand.project(bases) * gains - diagonal
     # |G - I|^2 is |difference|^2, plus the R - |diagonal|^2 of I that lies outside V.

@@ -97,48 +97,34 @@ def uniqueness(model: Any, *, rtol: float | None = None) -> Uniqueness:
     if model.ndim == 3:
         conditions["generic"] = _generic(model.shape, model.rank)
     k_ranks = tuple(k.low if k.low == k.high else None for k in found)
-    return Uniqueness(_verdict(conditions), k_ranks, conditions)
-
-
-def _verdict(conditions: dict[str, Condition]) -> bool | None:
     outcomes = {(condition.kind, condition.holds) for condition in conditions.values()}
-    return False if ("necessary", False) in outcomes else ("sufficient", True) in outcomes or None
+    unique = False if ("necessary", False) in outcomes else ("sufficient", True) in outcomes or None
+    return Uniqueness(unique, k_ranks, conditions)
 
 
 def _necessary(factors: list[np.ndarray], found: list[KRank], rtol: float) -> dict[str, Condition]:
     rank, ranks = factors[0].shape[1], [k.rank for k in found]
-    others = ([*factors[:n], *factors[n + 1 :]] for n in range(len(factors)))
+    rests = ([*factors[:n], *factors[n + 1 :]] for n in range(len(factors)))
     # A Khatri-Rao product has rank R if one of its factors has.
     full = ranks.count(rank) > 1 or all(
-        numerical_rank(_merged(rest, rank), rtol) == rank for rest in others
+        numerical_rank(_merged(rest, rank), rtol) == rank for rest in rests
     )
     differences = sum(
         1 if k.low > 1 else _not_parallel(factor, rtol).astype(int)
         for factor, k in zip(factors, found, strict=True)
     )
-    conditions = {
-        "rank product": Condition(
-            "necessary",
-            math.prod(ranks) // max(ranks) >= rank,
-            f"the ranks of all factors but any one multiply to at least {rank}",
-        ),
-        "khatri-rao": Condition(
-            "necessary", full, f"the Khatri-Rao product of all factors but any one has rank {rank}"
-        ),
-        # Two components that differ in two modes alone form a matrix, which has many factorings.
-        "pairs": Condition(
-            "necessary",
-            bool(np.all(differences + 3 * np.eye(rank) >= 3)),
-            "any two components differ in at least three modes",
-        ),
+    # Two components that differ in two modes alone form a matrix, which has many factorings.
+    apart = bool(np.all(differences + 3 * np.eye(rank) >= 3))
+    spanning, others = math.prod(ranks) // max(ranks) >= rank, "all factors but any one"
+    tests: dict[str, tuple[bool | None, str]] = {
+        "rank product": (spanning, f"the ranks of {others} multiply to at least {rank}"),
+        "khatri-rao": (full, f"the Khatri-Rao product of {others} has rank {rank}"),
+        "pairs": (apart, "any two components differ in at least three modes"),
     }
     if rank <= 3 and sum(r > 1 for r in ranks) == 3:
-        conditions["small rank"] = Condition(
-            "necessary",
-            _kruskal(found, rank),
-            "Kruskal's condition, at three modes and rank 2 or 3",
-        )
-    return conditions
+        statement = "Kruskal's condition, at three modes and rank 2 or 3"
+        tests["small rank"] = _kruskal(found, rank), statement
+    return {name: Condition("necessary", *test) for name, test in tests.items()}
 
 
 def _sufficient(factors: list[np.ndarray], found: list[KRank], rtol: float) -> dict[str, Condition]:
@@ -147,11 +133,9 @@ def _sufficient(factors: list[np.ndarray], found: list[KRank], rtol: float) -> d
     statement = f"the k-ranks sum to at least 2R + N - 1 = {2 * rank + ndim - 1} (Kruskal)"
     conditions = {"kruskal": Condition("sufficient", holds, statement)}
     if ndim > 3 and not holds:
-        conditions["merged kruskal"] = Condition(
-            "sufficient",
-            _kruskal_after_merging(factors, found, rtol),
-            "Kruskal's condition, with the modes merged into three",
-        )
+        holds = _kruskal_after_merging(factors, found, rtol)
+        statement = "Kruskal's condition, with the modes merged into three"
+        conditions["merged kruskal"] = Condition("sufficient", holds, statement)
     return conditions
 
 

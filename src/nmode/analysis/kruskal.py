@@ -80,9 +80,8 @@ def _shortened(backend: Backend, matrix: Array) -> np.ndarray:
 
 def without_spare_rows(columns: np.ndarray) -> np.ndarray:
     """A matrix with the same Gram matrix, and no more rows than columns."""
-    return (
-        np.asarray(np.linalg.qr(columns, mode="r")) if len(columns) > columns.shape[1] else columns
-    )
+    is_tall = len(columns) > columns.shape[1]
+    return np.asarray(np.linalg.qr(columns, mode="r")) if is_tall else columns
 
 
 def numerical_rank(columns: np.ndarray, rtol: float) -> int:
@@ -101,17 +100,13 @@ def search_k_rank(columns: np.ndarray, rtol: float, budget: int = MAX_SEARCH) ->
     columns, low, high = without_spare_rows(columns), 1, rank
     while low < high:
         # In general position the k-rank is the rank, so that is tried first if it is affordable.
-        size = next((k for k in (high, low + 1) if _cost(count, k) <= budget), None)
+        size = next((k for k in (high, low + 1) if math.comb(count, k) * k**2 <= budget), None)
         if size is None:
             break
         independent, tested = _all_independent(columns, size, rtol)
         low, high = (size, high) if independent else (low, size - 1)
         budget -= tested * size**2
     return KRank(rank, low, high)
-
-
-def _cost(count: int, size: int) -> int:
-    return math.comb(count, size) * size**2
 
 
 def _all_independent(columns: np.ndarray, size: int, rtol: float) -> tuple[bool, int]:

@@ -58,9 +58,8 @@ def factor_match(a: Any, b: Any, *, weights: bool = True) -> FactorMatch:
     else:
         partners = {row: column for column, row in enumerate(best_assignment(scores.T))}
     matched = [float(scores[r, partners[r]]) if r in partners else 0.0 for r in range(a.rank)]
-    return FactorMatch(
-        sum(matched) / len(partners), list(map(partners.get, range(a.rank))), matched
-    )
+    permutation = [partners.get(r) for r in range(a.rank)]
+    return FactorMatch(sum(matched) / len(partners), permutation, matched)
 
 
 def _pair_scores(a: CPTensor, b: CPTensor, weights: bool) -> np.ndarray:

@@ -3,22 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from functools import reduce
-from operator import mul
 from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import (
-    adjoint,
-    conj,
-    inverse_order,
-    is_complex,
-    memory_order,
-    moved_to,
-    permute_modes,
-    real,
-)
+from nmode.algebra.arrays import conj, is_complex, memory_order, moved_to, permute_modes, real
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.structure import symmetrize
@@ -32,6 +21,7 @@ from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import take_in
 from nmode.operands.masked import MaskedOperand
+from nmode.operands.sparse import SparseOperand
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
 
@@ -48,7 +38,7 @@ def observe(x: Any, mask: Any, dense_cells: int = SMALL_CELLS) -> "Observations"
     if (sparse := as_sparse(x)) is not None:
         limit = SMALL_CELLS if sparse.fill_value else dense_cells
         if math.prod(sparse.shape) > max(limit, 2 * sparse.nnz):
-            return SparseObservations(sparse, operand_of(sparse, mask), labels)
+            return SparseObservations(operand_of(sparse, mask), labels, sparse.values)
         x = sparse.to_dense()
     if (data := hosted(x)) is not x and mask is not None:
         mask = backend_of(x).to_numpy(moved_to(mask, backend_of(x), x.device))
@@ -104,10 +94,6 @@ class Observations(ABC):
         """How far observed entries whose indices are permutations of each other differ, squared."""
 
     @abstractmethod
-    def residual(self, model: CPTensor) -> Any:
-        """The data minus the model where something was observed, and zero elsewhere."""
-
-    @abstractmethod
     def slice_squares(self, model: CPTensor | TuckerTensor, mode: int) -> tuple[Array, Array]:
         """For each slice of a mode, its squared residual and its number of observed entries."""
 
@@ -125,57 +111,43 @@ class DenseObservations(Observations):
 
     operand: DenseOperand
 
-    def _in_mode_order(self, stored: Array) -> Array:
-        return permute_modes(self.xp, stored, inverse_order(self.operand.order))
-
-    def _observed(self) -> Array:
-        if isinstance(self.operand, MaskedOperand):
-            return self._in_mode_order(self.operand.observed != 0)
-        return self.xp.ones(self.operand.shape, dtype=self.xp.bool, device=self.operand.device)
-
-    def _values(self) -> Array:
-        return self._in_mode_order(self.operand.data * self.operand.gain)
+    def _entries(self) -> tuple[Array, Array]:
+        """The values, with zeros in the holes, and where they are observed."""
+        xp, operand = self.xp, self.operand
+        values = operand.project([None] * len(operand.shape))
+        if not isinstance(operand, MaskedOperand):
+            return values, xp.ones_like(values, dtype=xp.bool)
+        return values, permute_modes(xp, operand.observed != 0, np.argsort(operand.order).tolist())
 
     def asymmetry(self) -> Array:
-        xp, values, observed = self.xp, self._values(), self._observed()
+        xp, (values, observed) = self.xp, self._entries()
         shares = symmetrize(xp.astype(observed, values.dtype))
         gaps = xp.where(observed, values - symmetrize(values) / xp.where(observed, shares, 1), 0)
         return squared_norm(self.backend, gaps)
-
-    def residual(self, model: CPTensor) -> Array:
-        difference = self._values() - model.to_dense()
-        return self.xp.where(self._observed(), difference, self.xp.zeros_like(self.operand.gain))
 
     def slice_squares(self, model: CPTensor | TuckerTensor, mode: int) -> tuple[Array, Array]:
         xp, operand, axis = self.xp, self.operand, self.operand.order.index(mode)
         size, spans = operand.shape[mode], defaultdict[int, Array](float)
         for block, residual in operand.residual_blocks(model):
-            runs = xp.reshape(
-                residual, (math.prod(residual.shape[:axis]), residual.shape[axis], -1)
-            )
-            sums = (
-                squared_norm(self.backend, runs, 2)
-                if runs.shape[2] > 1
-                else xp.abs(runs[..., 0]) ** 2
-            )
+            shape = residual.shape
+            runs = xp.reshape(residual, (math.prod(shape[:axis]), shape[axis], -1))
+            is_last = runs.shape[2] == 1  # then sums of one term each would be slow
+            sums = xp.abs(runs[..., 0]) ** 2 if is_last else squared_norm(self.backend, runs, 2)
             spans[block[axis].start] += xp.sum(sums, axis=0, dtype=operand.scale.dtype)
         squares = xp.concat(list(spans.values()))
-        if not operand.missing:
+        if not isinstance(operand, MaskedOperand):
             return squares, xp.full_like(squares, self.count // size, dtype=xp.int64)
-        others = tuple(n for n in range(len(operand.shape)) if n != mode)
-        return squares, xp.astype(xp.count_nonzero(self._observed(), axis=others), xp.int64)
+        others = tuple(n for n in range(len(operand.shape)) if n != axis)
+        return squares, xp.astype(xp.count_nonzero(operand.observed, axis=others), xp.int64)
 
     def split(self, numbers: np.ndarray) -> tuple[Array, Array, Array]:
         xp, backend, shape, device = self.xp, self.backend, self.operand.shape, self.operand.device
-        kept = backend.to_numpy(self._observed()).flatten()
+        values, observed = self._entries()
+        values = xp.reshape(values, (-1,)) * xp.astype(self.operand.scale, values.dtype)
+        kept = backend.to_numpy(observed).flatten()
         cells = np.flatnonzero(kept)[numbers] if self.operand.missing else numbers
         kept[cells] = False
-        values = xp.reshape(self._values(), (-1,)) * xp.astype(
-            self.operand.scale, self.operand.dtype
-        )
-        rest = xp.where(
-            backend.from_numpy(kept, device), values, xp.full_like(values[:1], math.nan)
-        )
+        rest = xp.where(backend.from_numpy(kept, device), values, math.nan)
         coords = backend.from_numpy(np.stack(np.unravel_index(cells, shape)), device)
         return xp.reshape(rest, shape), coords, xp.take(values, backend.from_numpy(cells, device))
 
@@ -183,32 +155,21 @@ class DenseObservations(Observations):
 class SparseObservations(Observations):
     """The entries of a sparse tensor that is too large to be made dense."""
 
-    def __init__(self, x: SparseTensor, operand: Operand, labels: Labels) -> None:
-        super().__init__(operand, labels, x.values)
-        xp = self.xp
-        values = xp.astype(self.backend.detach(x.values), operand.dtype)
-        (stored,) = xp.nonzero(~xp.isnan(values))
-        self.coords = xp.take(x.coords, stored, axis=1)
-        self.given = xp.take(values, stored)
-        self.values = self.given / xp.astype(operand.scale, operand.dtype)
+    operand: SparseOperand
 
     def asymmetry(self) -> Array:
-        xp, ascending = self.xp, rows_of(self.xp.sort(self.coords, axis=0))
-        keys, order = self.backend.sparse.sort(
-            *cell_keys(self.backend, ascending, self.operand.shape)
-        )
-        steps = xp.diff(xp.take(self.values, order))
-        return squared_norm(self.backend, xp.where(xp.diff(keys) == 0, steps, 0))
-
-    def residual(self, model: CPTensor) -> SparseTensor:
-        difference = self.values - model.entries(self.coords)
-        return SparseTensor(self.coords, difference, self.operand.shape)
+        xp, backend, operand = self.xp, self.backend, self.operand
+        ascending = rows_of(xp.sort(operand.pattern.coords, axis=0))
+        keys, order = backend.sparse.sort(*cell_keys(backend, ascending, operand.shape))
+        steps = xp.diff(xp.take(operand.values, order))
+        return squared_norm(backend, xp.where(xp.diff(keys) == 0, steps, 0))
 
     def slice_squares(self, model: CPTensor | TuckerTensor, mode: int) -> tuple[Array, Array]:
-        xp, index, size = self.xp, self.coords[mode, :], self.operand.shape[mode]
+        xp, coords = self.xp, self.operand.pattern.coords
+        index, size = coords[mode, :], self.operand.shape[mode]
         model = model.to(dtype=xp.result_type(model.dtype, self.operand.scale.dtype))
-        fitted, by_slice = model.entries(self.coords), self.backend.sparse.segment_sum
-        squares = by_slice(index, xp.abs(self.values - fitted) ** 2, size)
+        fitted, by_slice = model.entries(coords), self.backend.sparse.segment_sum
+        squares = by_slice(index, xp.abs(self.operand.values - fitted) ** 2, size)
         if self.operand.missing:
             return squares, by_slice(index, xp.ones_like(index), size)
         at_zeros = _slice_energies(model, mode) - by_slice(index, xp.abs(fitted) ** 2, size)
@@ -216,31 +177,26 @@ class SparseObservations(Observations):
         return squares + xp.clip(at_zeros, 0.0), counts
 
     def split(self, numbers: np.ndarray) -> tuple[SparseTensor, Array, Array]:
-        xp, device = self.xp, self.operand.device
-        kept = self.backend.from_numpy(np.delete(np.arange(self.count), numbers), device)
-        held = self.backend.from_numpy(numbers, device)
-        rest = xp.take(self.coords, kept, axis=1), xp.take(self.given, kept), self.operand.shape
-        return (
-            SparseTensor(*rest, fill_value=math.nan),
-            xp.take(self.coords, held, axis=1),
-            xp.take(self.given, held),
-        )
+        xp, operand, coords = self.xp, self.operand, self.operand.pattern.coords
+        values = operand.values * xp.astype(operand.scale, operand.dtype)
+        parts = np.delete(np.arange(self.count), numbers), numbers
+        kept, held = (self.backend.from_numpy(part, operand.device) for part in parts)
+        rest = xp.take(coords, kept, axis=1), xp.take(values, kept), operand.shape
+        held_out = xp.take(coords, held, axis=1), xp.take(values, held)
+        return SparseTensor(*rest, fill_value=math.nan), *held_out
 
 
 def _slice_energies(model: CPTensor | TuckerTensor, mode: int) -> Array:
     """The squared norm of each of a model's slices, from the Gram matrices of its factors."""
     xp, rows = model.backend.xp, model.factors[mode]
-    grams = [
-        None if n == mode or factor is None else adjoint(xp, factor) @ factor
-        for n, factor in enumerate(model.factors)
-    ]
+    grams = [f if f is None else conj(xp, f).mT @ f for f in model.factors]
+    grams[mode] = None
     if isinstance(model, CPTensor):
+        middle: Array = math.prod(gram for gram in grams if gram is not None)
         rows = rows * model.weights
-        middle = reduce(mul, [gram for gram in grams if gram is not None])
     else:
         others = [n for n in range(model.ndim) if n != mode]
         weighted = multiply_modes(model.backend, model.core, grams)
         middle = xp.tensordot(conj(xp, model.core), weighted, axes=(others, others))
-    return real(
-        xp, xp.linalg.diagonal(middle) if rows is None else xp.vecdot(rows, rows @ middle.mT)
-    )
+    squares = xp.linalg.diagonal(middle) if rows is None else xp.vecdot(rows, rows @ middle.mT)
+    return real(xp, squares)

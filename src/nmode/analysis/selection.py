@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.algebra.arrays import real_dot
 from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency
-from nmode.analysis.observations import Observations, SparseObservations, observe, operand_of
+from nmode.analysis.observations import Observations, SparseObservations, observe
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan, default_tol
 from nmode.cp.problem import Constraints
 from nmode.cp.result import best_model
+from nmode.cp.starts import random_factors, singular_factors, unit_rows
 from nmode.driver import Stopping
 from nmode.models.cp import CPTensor
 from nmode.operands.intake import Intake, warn_of_unobserved
@@ -33,7 +35,7 @@ _BETTER_MINIMUM = 1 - _STUDY_TOL
 # A minor component explains under this share of the data's squares, and of those left before it.
 _MINOR_OF_DATA, _MINOR_OF_REST = 1e-3, 0.5
 # A residual has structure if one more component explains this many times what it would of noise.
-_ABOVE_NOISE = 2.0
+_ABOVE_NOISE, _POWER_STARTS, _POWER_SWEEPS = 2.0, 5, 10
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ def select_rank(
             for plan, t in zip(plans, trials, strict=True)
         ]
         major = _last_major(trials[: best + 1])
-        if major < best and _leaves_structure(data, models[best], replace(plans[0], rank=1), bar):
+        if major < best and _leaves_structure(data, models[best], rng):
             best = major
         final = replace(plans[best], stopping=Stopping(0, _FINAL_SWEEPS, 4 * operand.eps))
         models[best] = _refit(data, final, models[best], default_tol(operand.eps), bar)
@@ -206,11 +208,8 @@ def _cross_validate(
 def _refit(
     data: Observations, plan: Plan, start: CPTensor, tol: float, progress: Progress
 ) -> CPTensor:
-    fit = Fit(
-        data.operand,
-        replace(plan, init=start, starts=1, stopping=replace(plan.stopping, tol=tol)),
-        progress,
-    )
+    plan = replace(plan, init=start, starts=1, stopping=replace(plan.stopping, tol=tol))
+    fit = Fit(data.operand, plan, progress)
     return best_model(Intake(data.operand, (), data.labels), fit, fit.run())
 
 
@@ -246,18 +245,27 @@ def _last_major(trials: Sequence[Trial]) -> int:
     )
 
 
-def _leaves_structure(data: Observations, model: CPTensor, plan: Plan, progress: Progress) -> bool:
-    """Of unit Gaussian noise, a rank-one tensor explains at most about (Σ √I_n)² in squares."""
-    residual = operand_of(data.residual(data.scaled(model)))
-    error = Fit(residual, replace(plan, constraints=Constraints()), progress).run().errors.min()
+def _leaves_structure(data: Observations, model: CPTensor, rng: np.random.Generator) -> bool:
+    """Whether the power method finds a component of the residual that noise would not have.
+
+    Of unit Gaussian noise, a rank-one tensor explains at most about (Σ √I_n)² in squares.
+    """
+    residual, modes = (
+        data.operand.residual(data.scaled(model)),
+        [*range(model.ndim)] * _POWER_SWEEPS,
+    )
+    vectors = singular_factors(residual, random_factors(residual, _POWER_STARTS, rng), exact=False)
+    for mode, rows in zip(modes, residual.mttkrps(vectors, modes), strict=True):
+        vectors[mode] = unit_rows(residual, rows)
     of_noise = sum(map(math.sqrt, residual.shape)) ** 2 / math.prod(residual.shape)
-    return bool(1 - error**2 > _ABOVE_NOISE * of_noise)
+    explained = data.xp.max(real_dot(data.xp, rows, rows))
+    return float(explained) > _ABOVE_NOISE * of_noise * float(residual.energy)
 
 
 def _row(data: Observations, trial: Trial, model: CPTensor) -> RankRow:
     error = math.sqrt(trial.squares.mean())
     spread = _standard_error(trial.squares) / (2 * error) if error else 0.0
-    core = consistency(data, data.scaled(model))
+    core = consistency(data.operand, data.scaled(model))
     assert model.info is not None
     fit, model = model.info.error, model.to(data.home[0], device=data.home[1])
     return RankRow(model.rank, fit, error, spread, core, trial.agreement, model)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import is_complex, nonzero_or_one
+from nmode.algebra.arrays import is_complex
 from nmode.analysis.exact_fits import gaussian
 from nmode.analysis.observations import observe
 from nmode.analysis.symmetric_steps import Point, SymmetricSteps
@@ -17,7 +17,7 @@ from nmode.cp.given import given_start
 from nmode.cp.result import normalized
 from nmode.cp.starts import random_factors
 from nmode.driver import Observers, Record, Stopping, iterate, read, warn_if_unfinished
-from nmode.models.cp import CPTensor
+from nmode.models.cp import CPTensor, normal_form
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake, take_in
 from nmode.progress import Progress
@@ -152,20 +152,11 @@ def _shared_rows(operand: Operand, factors: Sequence[Array], rng: np.random.Gene
 
 
 def _in_normal_form(operand: Operand, weights: Array, rows: Array) -> tuple[Array, Array]:
-    """Make each row's largest entry positive, then move the weight's phase to it if that can be."""
+    """CP's normal form puts each phase in the first mode. Spread it, or give it to the weight."""
     xp, ndim = operand.xp, len(operand.shape)
-
-    def phases(values: Array) -> Array:
-        values = nonzero_or_one(xp, values)
-        return values / xp.abs(values)
-
-    largest = xp.argmax(xp.abs(rows), axis=-1, keepdims=True)
-    turns = 1 / phases(xp.take_along_axis(rows, largest, axis=-1)[:, 0])
-    weights = weights / turns**ndim
-    if is_complex(xp, rows.dtype):
-        turns, weights = turns * phases(weights) ** (1 / ndim), xp.abs(weights)
-    elif ndim % 2:
-        turns, weights = turns * phases(weights), xp.abs(weights)
-    order = xp.argsort(-xp.abs(weights))
+    weights, (first, factor, *_) = normal_form(operand.backend, weights, [rows.mT] * ndim)
     weights = weights * xp.astype(operand.scale, weights.dtype)
-    return xp.take(weights, order), xp.take(rows * turns[:, None], order, axis=0).mT
+    phases = xp.vecdot(factor.mT, first.mT)
+    if is_complex(xp, rows.dtype):
+        return weights, factor * phases ** (1 / ndim)
+    return (weights, first) if ndim % 2 else (weights * xp.sign(phases), factor)

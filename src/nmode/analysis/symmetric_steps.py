@@ -86,22 +86,17 @@ class SymmetricSteps:
             old.weights,
         )
         better = new.squared_error <= old.squared_error
-        self.point = Point(
-            *(
-                xp.where(better[(..., *[None] * (kept.ndim - 1))], found, kept)
-                for found, kept in zip(new, old, strict=True)
-            )
-        )
-        damping = xp.where(better[:, None, None], self.damping / 5, self.damping * 10)
+        chosen = [better[:, None, None]] * 3 + [better]
+        self.point = Point(*map(xp.where, chosen, new, old))
+        damping = xp.where(chosen[0], self.damping / 5, self.damping * 10)
         self.damping = xp.clip(damping, self.operand.eps**0.6, _MOST_DAMPING)
         (used,) = read([self.damping])
         before, tried = np.sqrt(read([old.squared_error, new.squared_error]))
         errors = np.fmin(before, tried)
         # A step that overshot is no sign of convergence.
         overshot = ~(tried <= errors + 100 * self.operand.eps) & (used < _MOST_DAMPING / 2)
-        return errors[None], np.where(
-            overshot, np.inf, (before - errors) / (errors + self.operand.eps)
-        )
+        gains = (before - errors) / (errors + self.operand.eps)
+        return errors[None], np.where(overshot, np.inf, gains)
 
     def state(self) -> State:
         return list(self.point)

@@ -1,11 +1,8 @@
 """Saves a model as one .npz file, and loads it. docs/files.md specifies the format."""
 
 import json
-import tokenize
 import zipfile
-import zlib
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -17,12 +14,6 @@ from nmode_backends import Device
 # Files of every earlier format must go on loading: tests/io/format1 holds some.
 FORMAT = 1
 _HEADER = "nmode"
-# What zipfile, NumPy, json and the models' own checks raise on damaged contents.
-_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError),
-    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
-    *(SyntaxError, tokenize.TokenError),
-)
 
 
 def save(path: PathLike, model: Model) -> None:
@@ -64,14 +55,17 @@ def load(path: PathLike, backend: str = "numpy", *, device: Device = None) -> An
     """
     path = checked_path(path)
     with path.open("rb") as file:
-        if not b"PK".startswith(file.read(2)):
-            raise _foreign(path)
         try:
-            version, model = _contents(zipfile.ZipFile(file))
-        except _DAMAGE as error:
+            version, model = _contents(file)
+        except ImportError:  # labels of pandas' types need pandas
+            raise
+        except Exception as error:  # zipfile, NumPy, json and the models each have their own
             raise ValueError(f"{path} is truncated or damaged ({error!r:.200})") from error
     if version is None:
-        raise _foreign(path)
+        raise ValueError(
+            f"{path} is not a model that nmode.save wrote; read tensors in text with "
+            "nmode.read_tensor, and arrays with numpy.load"
+        )
     if version > FORMAT:
         raise ValueError(
             f"{path} has format {version}, from a newer nmode; this one reads up to format "
@@ -80,15 +74,8 @@ def load(path: PathLike, backend: str = "numpy", *, device: Device = None) -> An
     return model if backend == "numpy" and device is None else model.to(backend, device=device)
 
 
-def _foreign(path: Path) -> ValueError:
-    return ValueError(
-        f"{path} is not a model that nmode.save wrote; read tensors in text with "
-        "nmode.read_tensor, and arrays with numpy.load"
-    )
-
-
-def _contents(archive: zipfile.ZipFile) -> tuple[int | None, Any]:
-    """The format of an archive, if it is ours, and its model, if we know that format."""
+def _contents(file: BinaryIO) -> tuple[int | None, Any]:
+    """The format of a file, if it is ours, and its model, if we know that format."""
 
     def array(name: str) -> np.ndarray:
         with archive.open(f"{name}.npy") as member:
@@ -97,7 +84,8 @@ def _contents(archive: zipfile.ZipFile) -> tuple[int | None, Any]:
                 raise ValueError(f"{name} is longer than its shape")
         return values
 
-    if f"{_HEADER}.npy" not in archive.namelist():
+    is_zip = b"PK".startswith(file.read(2))
+    if not is_zip or f"{_HEADER}.npy" not in (archive := zipfile.ZipFile(file)).namelist():
         return None, None
     header = json.loads(array(_HEADER).item())
     if header["format"] > FORMAT:

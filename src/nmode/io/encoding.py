@@ -7,14 +7,13 @@ names its type, so that no label of a user can be taken for anything but what it
 import base64
 import dataclasses
 import datetime as dt
-import importlib
 import math
+import pkgutil
 import sys
 from collections.abc import Callable
-from decimal import Decimal
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
-from uuid import UUID
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -40,72 +39,39 @@ _RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
 }
 
 
-class _Scalar(NamedTuple):
-    """A type of label: where its class is, its parts, and how to build it from them."""
-
-    module: str
-    name: str
-    parts: Callable[[Any], tuple[Any, ...]]
-    build: Callable[..., Any]
+def _text(label: Any) -> tuple[str]:
+    return (str(label),)
 
 
 def _moment(moment: dt.datetime) -> tuple[str, str | None]:
     return moment.isoformat(), getattr(moment.tzinfo, "key", None)
 
 
-def _in_zone(moment: Any, zone: str | None) -> Any:
-    return moment.astimezone(ZoneInfo(zone)) if zone else moment
-
-
-def _pandas() -> Any:
-    return importlib.import_module("pandas")
-
-
-_SCALARS = {
-    "float": _Scalar("builtins", "float", lambda x: (repr(x),), float),
-    "complex": _Scalar("builtins", "complex", lambda x: (x.real, x.imag), complex),
-    "bytes": _Scalar(
-        "builtins", "bytes", lambda x: (base64.b64encode(x).decode(),), base64.b64decode
-    ),
-    "timestamp": _Scalar(
-        "pandas", "Timestamp", _moment, lambda text, zone: _in_zone(_pandas().Timestamp(text), zone)
-    ),
-    "pandas_timedelta": _Scalar(
-        "pandas", "Timedelta", lambda x: (x.to_timedelta64(),), lambda x: _pandas().Timedelta(x)
-    ),
-    "period": _Scalar(
-        "pandas",
-        "Period",
-        lambda x: (x.ordinal, x.freqstr),
-        lambda ordinal, freq: _pandas().Period(ordinal=ordinal, freq=freq),
-    ),
-    "interval": _Scalar(
-        "pandas",
-        "Interval",
-        lambda x: (x.left, x.right, x.closed),
-        lambda *x: _pandas().Interval(*x),
-    ),
-    "datetime": _Scalar(
-        "datetime",
-        "datetime",
-        _moment,
-        lambda text, zone: _in_zone(dt.datetime.fromisoformat(text), zone),
-    ),
-    "date": _Scalar("datetime", "date", lambda x: (x.isoformat(),), dt.date.fromisoformat),
-    "time": _Scalar("datetime", "time", lambda x: (x.isoformat(),), dt.time.fromisoformat),
-    "timedelta": _Scalar(
-        "datetime", "timedelta", lambda x: (x.days, x.seconds, x.microseconds), dt.timedelta
-    ),
-    "decimal": _Scalar("decimal", "Decimal", lambda x: (str(x),), Decimal),
-    "uuid": _Scalar("uuid", "UUID", lambda x: (str(x),), UUID),
-    "path": _Scalar("pathlib", "PurePath", lambda x: (x.as_posix(),), Path),
+# The tag of a label -> its class, by name so that pandas is not imported, and its parts.
+_SCALARS: dict[str, tuple[str, str, Callable[[Any], tuple[Any, ...]]]] = {
+    "float": ("builtins", "float", _text),
+    "complex": ("builtins", "complex", attrgetter("real", "imag")),
+    "bytes": ("builtins", "bytes", lambda x: (base64.b64encode(x).decode(),)),
+    "timestamp": ("pandas", "Timestamp", _moment),
+    "pandas_timedelta": ("pandas", "Timedelta", lambda x: (x.to_timedelta64(),)),
+    "period": ("pandas", "Period", attrgetter("ordinal", "freqstr")),
+    "interval": ("pandas", "Interval", attrgetter("left", "right", "closed")),
+    "datetime": ("datetime", "datetime", _moment),
+    "date": ("datetime", "date", _text),
+    "time": ("datetime", "time", _text),
+    "timedelta": ("datetime", "timedelta", attrgetter("days", "seconds", "microseconds")),
+    "decimal": ("decimal", "Decimal", _text),
+    "uuid": ("uuid", "UUID", _text),
+    "path": ("pathlib", "PurePath", lambda x: (x.as_posix(),)),
 }
 
 
 def encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     """Return `value` as JSON data, and put its arrays in `arrays` under names that begin `name`."""
     if isinstance(value, tuple | list):
-        return _encode_tuple(value, name, arrays)
+        if name.endswith(".history") and value and np.ndim(value[0]):  # one member for all sweeps
+            return {"rows": encode(np.stack(value), name, arrays)}
+        return [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(value)]
     for tag, (kind, fields) in _RECORDS.items():
         if isinstance(value, kind):
             return {tag: {f: encode(getattr(value, f), f"{name}.{f}", arrays) for f in fields}}
@@ -125,19 +91,13 @@ def _encode_scalar(value: Any, name: str) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    for tag, scalar in _SCALARS.items():
-        if isinstance(value, getattr(sys.modules.get(scalar.module), scalar.name, ())):
-            return {tag: [_encode_scalar(part, name) for part in scalar.parts(value)]}
+    for tag, (module, kind, parts) in _SCALARS.items():
+        if isinstance(value, getattr(sys.modules.get(module), kind, ())):
+            return {tag: [_encode_scalar(part, name) for part in parts(value)]}
     raise TypeError(
         f"cannot save {name}, the {type(value).__name__} {value!r}; build the model with labels "
         "that are text, numbers, dates, times or tuples of them"
     )
-
-
-def _encode_tuple(items: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    if name.endswith(".history") and items and np.ndim(items[0]):  # not a member for each sweep
-        return {"rows": encode(np.stack(items), name, arrays)}
-    return [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(items)]
 
 
 def decode(data: Any, array: Callable[[str], np.ndarray]) -> Any:
@@ -159,4 +119,19 @@ def decode(data: Any, array: Callable[[str], np.ndarray]) -> Any:
             return np.fromiter(content, dtype=object, count=len(content))
         case "numpy_time":
             return np.int64(content[0]).view(content[1])
-    return _SCALARS[tag].build(*content)
+    return _decode_scalar(tag, *content)
+
+
+def _decode_scalar(tag: str, first: Any, *rest: Any) -> Any:
+    kind = pkgutil.resolve_name(":".join(_SCALARS[tag][:2]))
+    match tag:
+        case "bytes":
+            return base64.b64decode(first)
+        case "path":
+            return Path(first)
+        case "period":
+            return kind(ordinal=first, freq=rest[0])
+        case "date" | "time" | "datetime" | "timestamp":
+            moment = kind(first) if tag == "timestamp" else kind.fromisoformat(first)
+            return moment.astimezone(ZoneInfo(*rest)) if any(rest) else moment
+    return kind(first, *rest)

@@ -14,7 +14,6 @@ from nmode.io.text import Text
 from nmode.models.cp import CPTensor
 from nmode.models.sparse import SparseTensor
 
-_MAX_ORDER = 64  # that of a NumPy array
 _KINDS = ("tensor", "sptensor", "ktensor", "matrix", "facmatrix")
 _STATED_BASES = {"indices-start-at-zero": 0, "indices-start-at-one": 1}
 _FACTOR_HEADER = re.compile("(fac)?matrix", re.IGNORECASE)
@@ -82,7 +81,7 @@ def _toolbox(text: Text, index_base: IndexBase, order: str | None) -> Any:
 
 
 def _shape(text: Text) -> list[int]:
-    (ndim,) = text.integers(1, "the number of modes", _MAX_ORDER)
+    (ndim,) = text.integers(1, "the number of modes", checks.MAX_ORDER)
     if not ndim:
         raise text.error("a tensor must have at least 1 mode", text.position - 1)
     return text.integers(ndim, "the sizes of the modes")
@@ -125,7 +124,6 @@ def _frostt(text: Text, index_base: IndexBase) -> SparseTensor:
     # Some tools begin with the order, or the order and the number of entries, and then the shape.
     if len(lines) == 3 and len(first) <= 2 and first[0] == str(widths[1]) == str(widths[2] - 1):
         ndim, *count = text.integers(len(first), "the number of modes and of entries")
-        _check_order(text, ndim)
         return _sparse(text, ndim, index_base, text.integers(ndim, "the sizes"), *count)
     if len(first) < 2 or first[0][0] not in "+-.0123456789":
         raise text.error(
@@ -141,7 +139,6 @@ def _frostt(text: Text, index_base: IndexBase) -> SparseTensor:
         )
     # If the first line alone has another width, then it is the bad one.
     ndim = max(sorted(widths)[1] if len(widths) == 3 else widths[0], 2) - 1
-    _check_order(text, ndim)
     return _sparse(text, ndim, index_base)
 
 
@@ -151,18 +148,11 @@ def _ends_like_an_index(fields: list[str]) -> bool:
     return bool(re.fullmatch(whole, fields[-1]))
 
 
-def _check_order(text: Text, ndim: int) -> None:
-    if ndim > _MAX_ORDER:
-        raise text.error(f"entries have {ndim} indices, above the limit of {_MAX_ORDER} modes")
-
-
 def _sparse(
-    text: Text,
-    ndim: int,
-    index_base: IndexBase,
-    shape: list[int] | None = None,
-    count: int | None = None,
+    text: Text, ndim: int, index_base: Any, shape: list[int] | None = None, count: int | None = None
 ) -> SparseTensor:
+    if ndim > checks.MAX_ORDER:
+        raise text.error(f"lines have {ndim} indices, above the limit of {checks.MAX_ORDER} modes")
     start = text.position
     coords, values = text.entries(ndim)
     _check_count(text, len(values), count, "entries")

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from nmode import checks
-from nmode.models.coordinates import cell_keys
-from nmode.models.labels import axis_labels, label_array, label_positions
+from nmode.models.labels import label_array, label_positions
 from nmode.models.sparse import SparseTensor
-from nmode_backends import get_backend
 
 
 def from_table(
@@ -61,18 +60,19 @@ def from_table(
         coords, values = _without_nulls(coords, values, value, fill_value)
     if repeated in ("sum", "mean") and values.dtype.kind in "biu":
         values = values.astype(np.float64)  # sums of small integers would wrap around
-    options: dict[str, Any] = {
-        "fill_value": fill_value,
-        "mode_names": modes,
-        "mode_labels": mode_labels,
-    }
-    x = SparseTensor(coords, values, shape, **options)
-    if x.nnz < len(values) and repeated == "error":
-        raise _repeated_rows(coords, x)
-    if x.nnz < len(values) and repeated == "mean":
-        counts = SparseTensor(coords, np.ones(len(values)), shape).values
-        return SparseTensor(x.coords, (x.values / counts).astype(x.dtype), shape, **options)
-    return x
+    build = partial(SparseTensor, shape=shape, mode_names=modes, mode_labels=mode_labels)
+    x = build(coords, values, fill_value=fill_value)
+    if x.nnz == len(values) or repeated in (None, "sum"):
+        return x
+    counts = build(coords, np.ones(len(values))).values
+    if repeated == "mean":
+        return build(x.coords, (x.values / counts).astype(x.dtype), fill_value=fill_value)
+    cell = zip(modes, mode_labels, x.coords[:, np.argmax(counts > 1)], strict=True)
+    where = ", ".join(f"{name}={part[index]}" for name, part, index in cell)
+    raise ValueError(
+        f"table has several rows for {where}, and {len(values) - x.nnz} repeated in all; pass "
+        "repeated='mean' or 'sum', or add the column that tells them apart to modes"
+    )
 
 
 def _checked_frame(table: Any, modes: list[Any], value: Any, labels: Mapping[Any, Any]) -> Any:
@@ -144,9 +144,8 @@ def _codes(column: Any) -> tuple[np.ndarray, Any]:
 def _nulls(column: Any) -> np.ndarray:
     """Where a column is null, or NaN, which Polars tells apart."""
     nulls = column.is_null()
-    return np.asarray(
-        (nulls | column.is_nan() if column.dtype.is_float() else nulls).to_numpy(), bool
-    )
+    nulls = nulls | column.is_nan() if column.dtype.is_float() else nulls
+    return np.asarray(nulls.to_numpy(), bool)
 
 
 def _numbers(column: Any) -> np.ndarray:
@@ -161,22 +160,16 @@ def _numbers(column: Any) -> np.ndarray:
     if values.dtype.kind == "c":
         return np.asarray(values)
     for row in np.flatnonzero(~nulls):
-        if not _is_number(values[row]):
+        try:
+            float(values[row])
+        except (TypeError, ValueError):
             raise TypeError(
                 f"column {column.name!r} must hold numbers, got {str(values[row])!r} in row {row}, "
                 "counted from 0; tell the CSV reader of decimal commas and marks for missing values"
-            )
+            ) from None
     if column.dtype != nw.Object or any(isinstance(value, str) for value in values):
         raise TypeError(f"column {column.name!r} must hold numbers, got {column.dtype}; convert it")
     return np.where(nulls, np.nan, values).astype(np.float64)
-
-
-def _is_number(value: Any) -> bool:
-    try:
-        float(value)
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def _without_nulls(
@@ -191,15 +184,3 @@ def _without_nulls(
             "fill_value=0 no cell is unobserved; drop such rows, or fill in their values"
         )
     return coords[:, ~nulls], values[~nulls]
-
-
-def _repeated_rows(coords: np.ndarray, x: SparseTensor) -> ValueError:
-    keys = cell_keys(get_backend("numpy"), list(coords), x.shape)[0]
-    _, first, counts = np.unique(keys, return_index=True, return_counts=True)
-    axes = (axis_labels(x, axis) for axis in range(x.ndim))
-    cell = coords[:, first[counts > 1].min()]
-    where = ", ".join(f"{name}={labels[i]}" for (name, labels), i in zip(axes, cell, strict=True))
-    return ValueError(
-        f"table has several rows for {where}, and {len(keys) - x.nnz} repeated in all; pass "
-        "repeated='mean' or 'sum', or add the column that tells them apart to modes"
-    )

@@ -94,9 +94,8 @@ def _exact(values: np.ndarray) -> np.ndarray:
                     f"x has {values.dtype} entries that float64, in which text is read, would "
                     "round; convert x to float64 first"
                 )
-    return (
-        floats if values.dtype.kind == "f" else values.astype(np.promote_types(values.dtype, "u1"))
-    )
+    whole = np.promote_types(values.dtype, "u1")  # Booleans are written as 0 and 1
+    return floats if values.dtype.kind == "f" else values.astype(whole)
 
 
 def _toolbox(x: np.ndarray | SparseTensor | CPTensor) -> Iterator[str]:
@@ -124,15 +123,11 @@ def _frostt(x: np.ndarray | SparseTensor | CPTensor) -> Iterator[str]:
         coords, values = np.array(np.nonzero(x)) + 1, _exact(x)[np.nonzero(x)]
     yield from _lines([*coords, values])
     if not np.array_equal(coords.max(axis=1, initial=0), x.shape):
-        yield f"{_joined(x.shape)} 0\n"  # readers take the largest indices for the shape
+        yield f"{' '.join(map(str, x.shape))} 0\n"  # readers take the largest indices for the shape
 
 
 def _header(kind: str, shape: Sequence[int]) -> str:
-    return f"{kind}\n{len(shape)}\n{_joined(shape)}\n"
-
-
-def _joined(numbers: Sequence[int]) -> str:
-    return " ".join(map(str, numbers))
+    return f"{kind}\n{len(shape)}\n{' '.join(map(str, shape))}\n"
 
 
 def _lines(columns: Sequence[np.ndarray] | np.ndarray) -> Iterator[str]:

@@ -171,6 +171,8 @@ def _keys(labels: np.ndarray) -> list[Any]:
 
 def _same(given: np.ndarray, known: np.ndarray) -> bool:
     """Whether the labels agree one by one, be they repeated or NaN."""
+    if given.dtype == known.dtype and given.tolist() == known.tolist():
+        return True
     return len(given) == len(known) and all(
         a is b or a == b or (a != a and b != b)
         for a, b in zip(_keys(given), _keys(known), strict=True)

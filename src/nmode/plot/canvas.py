@@ -5,11 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
-try:
-    from matplotlib import pyplot
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("nmode.plot needs matplotlib: pip install matplotlib") from error
+from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator
