@@ -63,7 +63,7 @@ def unit_columns(matrix: Any, name: str) -> tuple[np.ndarray, float]:
         raise ValueError(f"{name} must have 2 modes, got shape {tuple(matrix.shape)}")
     columns = _shortened(backend, matrix)
     columns = columns.astype(np.promote_types(columns.dtype, np.float64), copy=False)
-    lengths = np.sqrt(np.vecdot(columns, columns, axis=0).real)
+    lengths = np.sqrt(np.vecdot(columns.T, columns.T).real)
     # A column is zero, or at least as long as its largest entry, which is 1.
     return columns / np.maximum(lengths, 0.5), max(rounding, _EPS * max(matrix.shape))
 
