@@ -1,7 +1,16 @@
-"""The Tucker decomposition, by HOSVD and by HOOI."""
+"""The Tucker decomposition, by HOSVD and by HOOI. Start with `textbook`, which has both.
+
+api, run              the public functions, and the fits of one call of `hooi`
+textbook              HOSVD, sequential HOSVD and a sweep of HOOI
+singular, krylov      the one step that they all repeat: leading singular vectors
+truncation            the HOSVD as a call runs it, through `probe` or `sketch` if the data is large
+sweeps, starts        HOOI as a solver for the driver, and the starts that a user asks for
+imputation, holes     the same two for data with missing entries
+ranks, target         ranks that are given, and ranks that meet `max_error`
+gradient, turns       gradients, and the Hessian that they need
+"""
 
 from nmode.tucker import transform  # noqa: F401  (registers TuckerTensor.transform)
-from nmode.tucker.orthogonal_iteration import hooi
-from nmode.tucker.truncation import hosvd
+from nmode.tucker.api import hooi, hosvd
 
 __all__ = ["hooi", "hosvd"]

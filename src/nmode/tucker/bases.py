@@ -54,12 +54,12 @@ def random_columns(operand: Operand, rng: np.random.Generator, rows: int, count:
 
 
 def column_phases(xp: Any, basis: Array) -> Array:
-    """The sign or phase of each column's largest entry, as a row. Near ties go to the first."""
+    """The sign or phase of the largest entry of each unit column. Near ties go to the first."""
     sizes = xp.abs(basis)
     near = xp.max(sizes, axis=-2, keepdims=True) * (1 - float(xp.finfo(basis.dtype).eps) ** 0.7)
-    ties = xp.astype(sizes >= near, sizes.dtype)
-    first = ties * xp.astype(xp.cumulative_sum(ties, axis=-2) == 1, sizes.dtype)
-    largest = nonzero_or_one(xp, xp.sum(basis * first, axis=-2, keepdims=True))
+    ties = sizes >= near
+    first = ties & (xp.cumulative_sum(xp.astype(ties, sizes.dtype), axis=-2) == 1)
+    largest = xp.sum(xp.where(first, basis, 0), axis=-2, keepdims=True)
     return largest / xp.abs(largest)
 
 

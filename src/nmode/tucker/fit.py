@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import conj
+from nmode.algebra.arrays import conj, is_double
 from nmode.algebra.norms import squared_norm
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
@@ -14,7 +14,6 @@ from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import Intake
 from nmode.tucker.bases import Bases, column_phases
-from nmode.tucker.ranks import Ranks, lowered
 from nmode_backends import Array
 
 
@@ -33,6 +32,16 @@ class Fit(NamedTuple):
         """The widths of the bases."""
         return [None if basis is None else basis.shape[-1] for basis in self.bases]
 
+    @property
+    def modes(self) -> list[int]:
+        """The modes that have a basis."""
+        return [mode for mode, basis in enumerate(self.bases) if basis is not None]
+
+    def within(self, outer: "Fit") -> "Fit":
+        """This fit of the core of `outer`, as a fit of the tensor."""
+        pairs = zip(outer.bases, self.bases, strict=True)
+        return Fit(self.core, [small if large is None else large @ small for large, small in pairs])
+
     def take(self, xp: Any, items: Array) -> "Fit":
         """The fit of some items of a batch."""
         bases = [None if basis is None else xp.take(basis, items, axis=0) for basis in self.bases]
@@ -47,6 +56,15 @@ class Fit(NamedTuple):
         )
 
 
+# A fit, and the error of each item.
+Measured = tuple[Fit, np.ndarray]
+
+
+def is_small(operand: Operand) -> bool:
+    """Whether a fit is so quick that no shortcut is worth any accuracy."""
+    return math.prod(operand.shape) < 2**19
+
+
 def projected(operand: Operand, bases: Sequence[Array | None]) -> Operand:
     """The operand of x ×_n bases[n]^H."""
     if all(basis is None for basis in bases):
@@ -54,9 +72,17 @@ def projected(operand: Operand, bases: Sequence[Array | None]) -> Operand:
     return DenseOperand.part_of(operand, operand.project(bases))
 
 
+def projected_entries(operand: Operand, bases: Sequence[Array | None]) -> int:
+    """How many entries that has, for each item."""
+    pairs = zip(operand.shape, bases, strict=True)
+    return math.prod([size if basis is None else basis.shape[-1] for size, basis in pairs])
+
+
 def noise_level(operand: Operand, rough: bool = False) -> float:
     """The squared error below which |x|^2 - |core|^2 is too noisy to report, or to stop on."""
-    return 300 * operand.eps if rough and operand.eps > 1e-10 else 2 * math.sqrt(operand.eps)
+    if rough and not is_double(operand.xp, operand.dtype):
+        return 300 * operand.eps
+    return 2 * math.sqrt(operand.eps)
 
 
 def lost_energy(operand: Operand, core: Array) -> np.ndarray:
@@ -92,17 +118,18 @@ def core_scale(operand: Operand) -> Array:
     return operand.xp.astype(operand.scale, operand.dtype)[(..., *[None] * len(operand.shape))]
 
 
-def compacted(intake: Intake, bounds: Ranks, target: float | None) -> tuple[Intake, Ranks]:
-    """The data without the empty slices that these ranks can spare, and the ranks for it."""
-    intake = intake.compacted(bounds if target is None else [bound and 1 for bound in bounds])
-    return intake, lowered(bounds, intake.operand.shape)
-
-
 def user_model(intake: Intake, fit: Fit, info: FitInfo) -> TuckerTensor:
     """The fit with the data's scale, batch axes and labels, and with its signs fixed."""
     core, bases = with_fixed_signs(intake.operand, fit, core_scale(intake.operand))
     factors = intake.with_all_rows([unstacked(intake, basis) for basis in bases])
-    return TuckerTensor(unstacked(intake, core), factors, info=info, **intake.labels._asdict())
+    return labelled(intake, unstacked(intake, core), factors, info)
+
+
+def labelled(
+    intake: Intake, core: Array, factors: Sequence[Array | None], info: FitInfo | None
+) -> TuckerTensor:
+    """The model of a fit's arrays, with the names and labels of the data."""
+    return TuckerTensor._of(core, factors, info, *intake.labels)
 
 
 def stacked(operand: Operand, array: Array | None, batch_dims: int) -> Array:

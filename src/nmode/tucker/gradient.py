@@ -14,18 +14,19 @@ from nmode.algebra.arrays import adjoint, is_complex, real_dot
 from nmode.algebra.implicit import over_gaps, phase_gradient
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
+from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import Intake
-from nmode.tucker.fit import projected, stacked
-from nmode.tucker.turns import Matrices, Modes, Turns
+from nmode.operands.masked import MaskedOperand
+from nmode.tucker.fit import core_scale, labelled, projected, stacked
+from nmode.tucker.turns import Holes, Matrices, Modes, Turns
 from nmode_backends import Array
 
 
 def with_hooi_gradient(intake: Intake, model: TuckerTensor) -> TuckerTensor:
     """Return the result of `hooi` as a function of `intake.tracked`."""
     if intake.operand.missing:
-        raise NotImplementedError(
-            "hooi has no gradient for data with missing entries; pass x.detach(), or use cp_als"
-        )
+        core = stacked(intake.operand, model.core, model.batch_dims) / core_scale(intake.operand)
+        return _attach(intake, model, partial(_pullback_with_holes, core=core))
     return _attach(intake, model, _optimal_pullback)
 
 
@@ -55,7 +56,7 @@ def _attach(intake: Intake, model: TuckerTensor, pullback: Callable[..., Array])
     outputs = [model.core, *given.values()]
     core, *tracked = operand.backend.with_gradient(intake.tracked, outputs, x_bar)
     factors = [None if factor is None else tracked.pop(0) for factor in model.factors]
-    return TuckerTensor(core, factors, info=model.info, **intake.labels._asdict())
+    return labelled(intake, core, factors, model.info)
 
 
 def _sequential_pullback(
@@ -83,30 +84,36 @@ def _classic_pullback(x: Operand, factors: Matrices, core_bar: Array, bars: Matr
     return x_bar
 
 
-def _optimal_pullback(x: Operand, factors: Matrices, core_bar: Array, bars: Matrices) -> Array:
+def _optimal_pullback(
+    x: Operand, factors: Matrices, core_bar: Array, bars: Matrices, holes: Holes | None = None
+) -> Array:
     """The gradient with respect to x, for factors that maximize the norm of the core."""
-    modes, xp = Modes(x), x.xp
+    modes = Modes(x)
     # A square factor only rotates, so its mode is left in the coordinates of x.
     square = {n: u for n, u in factors.items() if u.shape[-1] == u.shape[-2]}
-    narrow = {n: u for n, u in factors.items() if n not in square}
-    turns = Turns(x, narrow)
-    core = turns.core
-    core_bar, bars = _through_rotations(modes, modes.project(core, square), factors, core_bar, bars)
-    x_bar = modes.expand(core_bar, square)
-    if not narrow:
-        return x_bar
-    z = turns.solve(
-        [bars[n] + pull for n, pull in zip(narrow, turns.pulled_by(x_bar), strict=True)]
-    )
+    turns = Turns(x, {n: u for n, u in factors.items() if n not in square})
+    core = modes.project(turns.core, square)
+    core_bar, bars = _through_rotations(modes, core, factors, core_bar, bars)
+    core_bar = modes.expand(core_bar, square)
+    if not turns.factors:
+        return core_bar
+    turns_bar = [
+        bars[n] + pull for n, pull in zip(turns.factors, turns.pulled_by(core_bar), strict=True)
+    ]
+    if holes is None:
+        return turns.model_change(core_bar, turns.solve(turns_bar))
+    return turns.model_change(*holes.solve(turns, core_bar, turns_bar))
 
-    # x_bar × U + Σ_n core ×_n Z_n × U, by the product rule, with the largest product last.
-    x_bar = x_bar + turns.core_change(z)
-    *early, last = sorted(narrow, key=lambda n: narrow[n].shape[-2] / narrow[n].shape[-1])
-    for n in (*early, last):
-        both = xp.concat([x_bar, core], axis=modes.first + n)
-        x_bar = modes.expand(both, {n: xp.concat([narrow[n], z[n]], axis=-1)})
-        core = None if n == last else modes.expand(core, {n: narrow[n]})
-    return x_bar
+
+def _pullback_with_holes(
+    x: MaskedOperand, factors: Matrices, core_bar: Array, bars: Matrices, core: Array
+) -> Array:
+    """The fit is also the best one of x with the model in its holes."""
+    model, holes = TuckerTensor._of(core, Modes(x).listed(factors)), Holes(x)
+    filled = DenseOperand.part_of(
+        x, x.project([None] * len(x.shape)) + model.to_dense() * holes.mask
+    )
+    return _optimal_pullback(filled, factors, core_bar, bars, holes) * (1 - holes.mask)
 
 
 def _through_rotations(

@@ -1,6 +1,5 @@
 """HOOI on data with holes, which are filled from the model before each sweep."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -8,42 +7,57 @@ import numpy as np
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.algebra.products import multiply_modes
+from nmode.driver import State
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.tucker.bases import Bases, overlaps
 from nmode.tucker.fit import Fit
-from nmode.tucker.sweeps import Sweeps, sweep
+from nmode.tucker.sweeps import reported
+from nmode.tucker.textbook import hooi_sweep
 from nmode_backends import Array
 
-_SLOW_PATIENCE = 5
+_PATIENCE = 5
 
 
-class ImputingSweeps(Sweeps):
+class ImputingSweeps:
     """HOOI on model + step * residual + momentum * (model - previous model).
 
     With step 1 and no momentum that is the data with the model in its holes, and the error cannot
     rise. But it then falls at a rate of about the observed share, so longer steps are tried first.
     """
 
-    def _start(self) -> np.ndarray:
-        self.previous, self.residual = self.fit, self.operand.residual(self.fit.model())
-        self.step = 1 / observed_share(self.operand, self.fit)
-        self.momentum, self.gain = np.zeros(self.operand.batch), np.full(self.operand.batch, np.inf)
-        self.was_slow = np.zeros(self.operand.batch, dtype=bool)
-        self.recent = deque([self._norms(self.residual)], maxlen=_SLOW_PATIENCE + 1)
-        return self.recent[0]
+    interval = 1
 
-    def _to_beat(self, before: np.ndarray) -> np.ndarray:
-        # Progress pauses whenever momentum starts anew, so one sweep says little.
-        best_gain = np.max(-np.diff(np.array(self.recent), axis=0), axis=0, initial=0)
-        return np.where(self.was_slow, self.errors + best_gain, before)
+    def __init__(self, operand: Operand, start: Fit, accuracy: float) -> None:
+        self.operand, self.accuracy, self.modes = operand, accuracy, start.modes
+        self.fit, self.previous, self.residual = start, start, operand.residual(start.model())
+        self.errors = self._norms(self.residual)
+        self.step = 1 / _observed_share(operand, start, self.residual.energy)
+        self.momentum, self.was_slow = np.zeros(operand.batch), np.zeros(operand.batch, dtype=bool)
+        self.drops = np.empty((0, *operand.batch))  # of the error, in the last few sweeps
+
+    def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
+        before, earlier = self.errors, self.drops[-1] if len(self.drops) else np.inf
+        if self.modes:
+            self._sweep()
+        drop = before - self.errors
+        self.drops = np.concatenate([self.drops[1 - _PATIENCE :], [drop]])
+        # Momentum helps only where drops are slow to shrink. It grows as k / (k + 3).
+        is_slow = (drop > 0.2 * earlier) | (self.momentum > 0)
+        self.momentum = np.where(is_slow, (1 + 2 * self.momentum) / (4 - self.momentum), 0)
+        # Progress pauses whenever momentum starts anew, so one sweep then says little.
+        self.was_slow = self.was_slow | (drop > 0.7 * earlier)
+        return reported(
+            self.operand, self.errors, np.where(self.was_slow, self.drops.max(axis=0), drop)
+        )
 
     def _norms(self, residual: Operand) -> np.ndarray:
         return np.asarray(np.sqrt(self.operand.backend.to_numpy(residual.energy)), np.float64)
 
-    def _sweep(self) -> np.ndarray:
+    def _sweep(self) -> None:
         while True:
-            trial = sweep(self.imputed(self.momentum), self.fit.bases, self.modes, self.accuracy)
+            project = self.imputed(self.momentum)
+            trial = hooi_sweep(project, self.fit.bases, self.modes, self.accuracy)
             residual = self.operand.residual(trial.model())
             errors = self._norms(residual)
             worse = (errors > self.errors) & ((self.step > 1) | (self.momentum > 0))
@@ -53,14 +67,7 @@ class ImputingSweeps(Sweeps):
             self.step = np.where(worse, shorter, self.step)
             self.momentum = np.where(worse, 0, self.momentum)
         self.previous, self.fit, self.residual = self.fit, trial, residual
-        self.step = np.minimum(self.step * 1.05, 1e12)
-        # Momentum helps only where gains are slow to shrink. It grows as k / (k + 3).
-        gain, self.gain = self.gain, self.errors - errors
-        is_slow = (self.gain > 0.2 * gain) | (self.momentum > 0)
-        self.momentum = np.where(is_slow, (1 + 2 * self.momentum) / (4 - self.momentum), 0)
-        self.was_slow = self.was_slow | (self.gain > 0.7 * gain)
-        self.recent.append(errors)
-        return errors
+        self.errors, self.step = errors, np.minimum(self.step * 1.05, 1e12)
 
     def imputed(self, momentum: Any = 0.0) -> Callable[[Bases], Operand]:
         """The projections of the tensor that the next sweep fits, which is never built."""
@@ -78,25 +85,42 @@ class ImputingSweeps(Sweeps):
 
         return project
 
+    def state(self) -> State:
+        return [self.fit.core, *self.fit.bases]
+
     def keep(self, items: Array) -> None:
-        super().keep(items)
-        rows = self.operand.backend.to_numpy(items)
-        self.step, self.momentum, self.gain = self.step[rows], self.momentum[rows], self.gain[rows]
+        xp, rows = self.operand.xp, self.operand.backend.to_numpy(items)
+        self.operand, self.residual = self.operand.take(items), self.residual.take(items)
+        self.fit, self.previous = self.fit.take(xp, items), self.previous.take(xp, items)
+        self.errors, self.drops = self.errors[rows], self.drops[:, rows]
+        self.step, self.momentum = self.step[rows], self.momentum[rows]
         self.was_slow = self.was_slow[rows]
-        self.recent = deque((errors[rows] for errors in self.recent), self.recent.maxlen)
-        self.previous = self.previous.take(self.operand.xp, items)
-        self.residual = self.residual.take(items)
 
 
 def observed_share(operand: Operand, fit: Fit) -> np.ndarray:
     """For each item, the share of the model's energy that lies on observed entries."""
-    backend, xp, ndim = operand.backend, operand.xp, len(fit.bases)
+    xp, ndim = operand.xp, len(fit.bases)
     norms = xp.sqrt(real_dot(xp, fit.core, fit.core, ndim))
     unit = Fit(fit.core / nonzero_or_one(xp, norms)[(..., *[None] * ndim)], fit.bases)
-    distance = operand.squared_residual(unit.model())
-    inner = real_dot(xp, operand.project(fit.bases), unit.core, ndim)
-    share = backend.to_numpy(distance - operand.energy + 2 * xp.astype(inner, distance.dtype))
-    return np.where(share > 10 * operand.eps, np.minimum(share, 1.0), 1.0)
+    return _observed_share(operand, unit, operand.squared_residual(unit.model()))
+
+
+def _observed_share(operand: Operand, fit: Fit, squared_residual: Array) -> np.ndarray:
+    """The same, for a model that is not tiny beside the data and whose distance is known."""
+    backend, xp, ndim = operand.backend, operand.xp, len(fit.bases)
+    inner = xp.astype(
+        real_dot(xp, operand.project(fit.bases), fit.core, ndim), operand.energy.dtype
+    )
+    seen = backend.to_numpy(squared_residual - operand.energy + 2 * inner)
+    whole = backend.to_numpy(real_dot(xp, fit.core, fit.core, ndim))
+    return np.divide(
+        seen, whole, out=np.ones(operand.batch), where=(10 * operand.eps < seen) & (seen < whole)
+    )
+
+
+def rescaled(operand: Operand, fit: Fit) -> Fit:
+    """A fit of the data with zeros in its holes, scaled up to make up for them."""
+    return Fit(fit.core / per_item(operand, observed_share(operand, fit)), fit.bases)
 
 
 def per_item(operand: Operand, numbers: Any) -> Array:

@@ -1,90 +1,97 @@
-"""A first basis for a large tensor in memory, from a sketch instead of a full Gram matrix.
+"""A start for a large tensor in memory, from two passes of narrow matmuls and no Gram matrix.
 
-Contracting another mode with a few random vectors leaves a small tensor whose Gram matrix is, on
-average, that of the whole. The energy that the sketch's best basis misses is therefore on average
-no more than what the whole tensor's best basis misses, and that bound checks the result.
+Contracting the longest mode with a few random vectors leaves a small tensor whose Gram matrices
+are, on average, those of the whole. Its bases serve if the ranks cut its spectra at a gap or in
+a floor of noise. Between components of similar weight it would choose at random, and is dropped.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from nmode.algebra.norms import squared_norm
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
-from nmode.tucker.bases import only, random_columns
-from nmode.tucker.fit import Fit, relative_errors
-from nmode.tucker.ranks import slice_energies
+from nmode.operands.in_memory import in_memory_operand
+from nmode.tucker.bases import Bases, only, random_columns
+from nmode.tucker.fit import Fit, lost_energy, projected
+from nmode.tucker.ranks import Ranks, slice_energies
 from nmode.tucker.singular import singular_vectors
-from nmode_backends import Array
+from nmode.tucker.sweeps import Start
 
-# How far the error may exceed the bound, which is itself random.
-_SLACK = 0.3
-_ACCURACY = 4e-3
+# Gram matrices of fewer entries cost less than the sweep that a probe needs after it.
+_LARGE = 2**21
 _COLUMNS_PER_RANK = 48
-# The factor by which a sketch can misjudge two components' energies against each other.
-_DISTORTION = 4
+_ACCURACY = 4e-3
+# The factors by which a probe can misjudge one energy against the next, and all that is missed.
+_DISTORTION, _SLACK = 4, 1.7
 
 
-class Probe(NamedTuple):
-    """The mode to contract, and with how many random vectors."""
+class _Finding(NamedTuple):
+    """The bases from a probe, the energy that they miss of it, and a `Start.contraction`."""
 
-    mode: int
-    width: int
+    bases: Bases
+    missed: np.ndarray
+    contraction: float
 
 
-def plan_probe(shape: tuple[int, ...], mode: int, rank: int) -> Probe | None:
-    """The sketch for the basis of `mode`, if the tensor is large enough for one to save time."""
-    entries, size = math.prod(shape), shape[mode]
-    if entries < 2**21 or size < max(72, 7 * rank):
+def probed(operand: Operand, ranks: Ranks, order: Sequence[int], accuracy: float) -> Start | None:
+    """The start, or None if a probe would not pay or cannot be trusted."""
+    if operand.pass_cost < _LARGE or len(order) < 2 or operand.unfolding(0) is None:
         return None
-    other = max((n for n in range(len(shape)) if n != mode), key=shape.__getitem__)
-    width = max(8, math.ceil(_COLUMNS_PER_RANK * rank * size * shape[other] / entries))
-    return Probe(other, width) if 6 * width <= shape[other] and width <= 4 * (rank + 8) else None
-
-
-def probed(operand: Operand, mode: int, rank: int) -> Fit | None:
-    """The truncation of one mode, or None if there is no sketch for it or its check fails."""
-    ndim, probe = len(operand.shape), plan_probe(operand.shape, mode, rank)
-    if probe is None or operand.unfolding(mode) is None:
+    shape, long = operand.shape, max(order, key=operand.shape.__getitem__)
+    others, rank = [mode for mode in order if mode != long], ranks[long] or 0
+    unknowns = max(shape[mode] * (ranks[mode] or 0) for mode in others)
+    width = max(8, rank // 2, _COLUMNS_PER_RANK * unknowns * shape[long] // operand.pass_cost)
+    if 6 * width > shape[long] or width > 4 * (rank + 8):
         return None
-    size = operand.shape[probe.mode]
-    vectors = random_columns(operand, np.random.default_rng(0), size, probe.width)
-    sketch = DenseOperand.part_of(operand, operand.project(only(vectors, probe.mode, ndim)))
+    found = _clear_bases(_probe(operand, long, width), ranks, others)
+    if found is None:
+        return None
+    y = projected(operand, found.bases)
+    # On average the probe's bases miss no more of it than the best ones miss of the tensor.
+    allowed = _SLACK * found.missed * shape[long] / width + 30 * operand.eps
+    if np.any(lost_energy(operand, y.project([None] * len(shape))) > allowed):
+        return None
+    bases = list(found.bases)
+    bases[long] = singular_vectors(y, long, rank, accuracy)
+    fit = Fit(y.project(only(bases[long], long, len(shape))), bases)
+    return Start(fit, long, found.contraction, rough=True)
+
+
+def _probe(operand: Operand, mode: int, width: int) -> Operand:
+    vectors = random_columns(operand, np.random.default_rng(0), operand.shape[mode], width)
+    small = operand.project(only(vectors, mode, len(operand.shape)))
     operand.forget()
-    sketch.energy = squared_norm(operand.backend, sketch.data, len(operand.batch))
-
-    candidates = _candidates(sketch, mode, rank)
-    if candidates is None:
-        return None
-    bases = only(candidates[..., :rank], mode, ndim)
-    bound = relative_errors(sketch, Fit(sketch.project(bases), bases), rough=True)
-    bound = bound * math.sqrt(size / probe.width)
-
-    bases = only(candidates, mode, ndim)
-    fit = Fit(operand.project(bases), bases)
-    if candidates.shape[-1] > rank:  # the whole tensor chooses among them
-        part = DenseOperand.part_of(operand, fit.core)
-        operand.forget()
-        best = singular_vectors(part, mode, rank)
-        fit = Fit(part.project(only(best, mode, ndim)), only(candidates @ best, mode, ndim))
-    errors = relative_errors(operand, fit, rough=True)
-    return fit if np.all(errors <= (1 + _SLACK) * bound + 30 * operand.eps) else None
+    return in_memory_operand(operand.backend, small, (), len(operand.batch))
 
 
-def _candidates(sketch: Operand, mode: int, rank: int) -> Array | None:
-    """All the sketch's vectors that may belong to the leading `rank`, unless they are too many."""
-    size, total = sketch.shape[mode], sketch.backend.to_numpy(sketch.energy).reshape(-1, 1)
-    # White noise spreads its energies up to this multiple of their mean (Marchenko and Pastur).
-    spread = (1 + size / math.sqrt(math.prod(sketch.shape))) ** 2
-    for count in (rank + 1, max(rank + 2, min(2 * rank + 8, size // 6))):
-        vectors = singular_vectors(sketch, mode, count, _ACCURACY)
-        core = sketch.project(only(vectors, mode, len(sketch.shape)))
-        energies = slice_energies(sketch.backend, core, mode, len(sketch.batch))
-        rest = (total - energies.sum(axis=1, keepdims=True)) / (size - count)
-        noise = 1.2 * spread * np.maximum(rest, 0) + (30 * sketch.eps) ** 2
-        rivals = energies > np.maximum(energies[:, rank - 1, None] / _DISTORTION, noise)
-        if not rivals[:, -1].any():
-            return vectors[..., : max(rank, int(rivals.sum(axis=1).max()))]
-    return None
+def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int]) -> _Finding | None:
+    """A rough sequential HOSVD, or None as soon as a rank cuts between similar components.
+
+    What an error in one basis does to the others goes through the components that were dropped,
+    so each sweep shrinks it by the ratios of the squared singular values at the cuts.
+    """
+    bases: Bases = [None] * len(ranks)
+    energy, contraction = np.ones(math.prod(x.batch)), 0.0
+    for mode in modes:
+        rank, size = ranks[mode] or 0, x.shape[mode]
+        columns = math.prod(x.shape) // size
+        if rank >= columns:
+            return None
+        vectors = singular_vectors(x, mode, min(rank + 1, size), _ACCURACY)
+        core = x.project(only(vectors, mode, len(bases)))
+        squares = slice_energies(x.backend, core, mode, len(x.batch))
+        kept, dropped = squares[:, rank - 1], squares[:, rank:].sum(axis=1)
+        # White noise spreads up to a known multiple of its mean (Marchenko and Pastur).
+        mean = np.maximum(energy - squares.sum(axis=1), 0) / max(size - rank - 1, 1)
+        noise = 1.2 * (1 + math.sqrt(size / columns)) ** 2 * mean + (30 * x.eps) ** 2
+        if np.any(dropped > np.maximum(kept / _DISTORTION, noise)):
+            return None
+        contraction += float(np.max(dropped / np.maximum(kept, np.finfo(np.float32).tiny)))
+        bases[mode], energy = vectors[..., :rank], squares[:, :rank].sum(axis=1)
+        later_modes = [slice(None)] * (len(bases) - mode - 1)
+        x = DenseOperand.part_of(x, core[(..., slice(rank), *later_modes)])
+    missed = np.maximum(1 - energy, 0) * x.backend.to_numpy(x.scale) ** 2
+    return _Finding(bases, missed, min(contraction, 1.0))

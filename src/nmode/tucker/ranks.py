@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import real_dot
+from nmode.algebra.arrays import is_double, real_dot
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode_backends import Array, Backend
@@ -33,17 +33,18 @@ def checked_ranks(ranks: Any, shape: Sequence[int], target: float | None) -> lis
     return lowered(given, shape)
 
 
-def checked_target(max_error: Any, eps: float) -> float | None:
+def checked_target(max_error: Any, operand: Operand) -> float | None:
     """A user's `max_error`."""
     if max_error is None:
         return None
     target = checks.non_negative(max_error, "max_error")
     if target >= 1:
         raise ValueError(f"max_error is a share of the norm of x, so below 1, got {max_error}")
-    if target < 8 * eps:
+    if target < 8 * operand.eps:
+        advice = "" if is_double(operand.xp, operand.dtype) else ", or use double precision"
         raise ValueError(
-            f"max_error must be at least {8 * eps:.1e}, which is what the type of x can reach, "
-            f"got {max_error}; raise it{', or use double precision' * (eps > 1e-10)}"
+            f"max_error must be at least {8 * operand.eps:.1e}, which is what the type of x can "
+            f"reach, got {max_error}; raise it{advice}"
         )
     return target
 

@@ -17,7 +17,7 @@ from nmode.tucker.bases import Bases, only, orthonormal, overlaps, random_column
 from nmode.tucker.fit import Fit, lost_energy, noise_level, projected
 from nmode.tucker.ranks import Ranks, core_shape, lowered
 from nmode.tucker.singular import singular_vectors, spectrum
-from nmode.tucker.sweeps import sweep
+from nmode.tucker.textbook import hooi_sweep
 from nmode_backends import Array
 
 # A basis has (rank + 8) times one of these in spare columns.
@@ -29,9 +29,7 @@ _SMALL = 2**22
 
 
 def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
-    """A fit with columns to spare, if the operand is streamed and has room for its sketches."""
-    if not operand.streamed:
-        return None
+    """A fit with columns to spare, if there is room for its sketches."""
     modest = min(operand.room // 3, max(operand.pass_cost // 8, _SMALL))
     choices = _choices(operand, ranks, modest)
     if not choices and (fit := _with_stand_ins(operand, ranks)):
@@ -54,11 +52,11 @@ def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
 
 def sharpened(operand: Operand, fit: Fit) -> Fit:
     """A sketched fit with all bases but the last updated, in a pass that the next sweep reuses."""
-    modes = _others(fit.bases)
+    modes = fit.modes
     if len(modes) < 2 or modes[-1] not in operand.holdable_modes(fit.ranks):
         return fit
     operand.hold(modes[-1], fit.bases[modes[-1]])
-    return sweep(partial(projected, operand), fit.bases, modes[:-1], 0.0)
+    return hooi_sweep(partial(projected, operand), fit.bases, modes[:-1], 0.0)
 
 
 def _blur(operand: Operand, ranks: Ranks, widths: Ranks, first: int, second: int) -> float:
@@ -78,7 +76,7 @@ def _in_turn(
     for held, stale in [(second, first), (first, second)]:
         operand.hold(held, bases[held])
         modes = [stale, *_others(bases, first, second)]
-        fit = sweep(partial(projected, operand), bases, modes, 0.0)
+        fit = hooi_sweep(partial(projected, operand), bases, modes, 0.0)
         bases, lost = fit.bases, lost_energy(operand, fit.core)
         in_spare_columns = lost_energy(operand, fit.core[(..., *map(slice, ranks))]) - lost
         if in_spare_columns < _SLACK / 2 * lost or _is_nearly_exact(operand, fit.core):
@@ -120,7 +118,7 @@ def _first_pass(operand: Operand, bases: Bases, first: int, second: int) -> tupl
     """Update all bases but the `first`, and tell whether the spectrum is flat where they end."""
     operand.hold(first, bases[first])
     if others := _others(bases, first, second):
-        bases = sweep(partial(projected, operand), bases, others, 0.0).bases
+        bases = hooi_sweep(partial(projected, operand), bases, others, 0.0).bases
     old: Array = bases[second]
     width, sketch = old.shape[-1], projected(operand, without(bases, second))
     squares, vectors = spectrum(sketch, second, lambda squares: False)

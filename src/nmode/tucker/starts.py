@@ -1,29 +1,25 @@
-"""Where HOOI starts."""
+"""The starts of HOOI that a user asks for."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from nmode.algebra.arrays import is_complex, moved_to
 from nmode.algebra.products import multiply_modes
-from nmode.driver import Observers, Record, Stopping, iterate
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
-from nmode.progress import Progress
 from nmode.tucker.bases import orthonormal, overlaps, random_columns
-from nmode.tucker.fit import Fit, core_scale, relative_errors, stacked
-from nmode.tucker.imputation import ImputingSweeps, observed_share, per_item
-from nmode.tucker.ranks import Ranks, allowance, checked_ranks, lowered, trimmed_ranks
+from nmode.tucker.fit import Fit, core_scale, stacked
+from nmode.tucker.holes import start_with_holes
+from nmode.tucker.imputation import rescaled
+from nmode.tucker.ranks import Ranks, checked_ranks, lowered, trimmed_ranks
 from nmode.tucker.sketch import sharpened
-from nmode.tucker.subspaces import ACCURACY, is_small, recompressed, truncated
-from nmode.tucker.sweeps import sweep
+from nmode.tucker.sweeps import Start
+from nmode.tucker.truncation import ACCURACY, ROUGH, first_truncation, recompressed, truncated
 from nmode_backends import Array
 
-_ACCURACY = 10 * ACCURACY
-_SETTLED = Stopping(tol=0.05, max_iter=15, floor=0)
 _FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
 
 
@@ -105,80 +101,28 @@ def trimmed(operand: Operand, fit: Fit, errors: np.ndarray, target: float) -> Fi
     return _with_lowered_ranks(operand, fit.cut(operand.xp, ranks))
 
 
-def pared(operand: Operand, fit: Fit, target: float) -> Fit:
-    """With holes, the fit without the components that it can spare once the rest is fitted again.
-
-    Their energy in the core does not tell which those are, since much of it may lie in the holes.
-    """
-    modes = [mode for mode, rank in enumerate(fit.ranks) if rank]
-    while modes:
-        mode, ranks = modes.pop(0), fit.ranks
-        ranks[mode] = (ranks[mode] or 0) - 1
-        if ranks[mode]:
-            smaller = recompressed(operand, fit, lowered(ranks, operand.shape))
-            smaller = _swept(operand, smaller, _SETTLED)
-            if np.max(relative_errors(operand, smaller)) ** 2 <= allowance(target, operand.eps):
-                fit, modes = smaller, [*modes, mode]
-    return fit
-
-
 def _with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
     """The same model, with no rank above the product of the others."""
     ranks = lowered(fit.ranks, operand.shape)
     return fit if ranks == fit.ranks else recompressed(operand, fit, ranks)
 
 
-def hosvd_start(operand: Operand, ranks: Ranks) -> Fit:
+def hosvd_start(operand: Operand, ranks: Ranks, hurried: bool) -> Start:
     """What `hosvd` gives, so that HOOI can only improve on it; rougher for sparse or stored data.
 
-    With holes, that of the zero-filled data leads to poor local minima, so it is built in stages.
+    If `hurried`, HOOI takes over from `hosvd` where that would begin to sweep.
     """
-    if operand.streamed or not operand.missing:  # streamed data shows its holes in the first pass
-        fit = truncated(operand, ranks, ACCURACY if operand.unfolding(0) else _ACCURACY)
-        if not operand.missing:
-            return sharpened(operand, fit)
-    scarce = operand.missing > 0.92 * math.prod((*operand.batch, *operand.shape))
-    return _from_above(operand, ranks) if scarce else _from_below(operand, ranks)
-
-
-def _from_below(operand: Operand, ranks: Ranks) -> Fit:
-    """Fit the strongest components, and take more from the data with those in its holes.
-
-    Components that come before the stronger ones have settled get stuck on what those left over.
-    """
-    divisors = (8, 4, 2.8, 2, 1.5, 1.2, 1) if is_small(operand) else (4, 2, 1)
-    stages = [lowered([r and math.ceil(r / n) for r in ranks], operand.shape) for n in divisors]
-    fit = _rescaled(operand, truncated(operand, stages[0], _ACCURACY))
-    for stage in stages[1:]:
-        if stage != fit.ranks:
-            wider = _widened(operand, _swept(operand, fit, _SETTLED), stage)
-            fit = recompressed(operand, wider, stage)
-    return fit
-
-
-def _from_above(operand: Operand, ranks: Ranks) -> Fit:
-    """Fit spare components, which take up the spikes of scarce data, and drop them."""
-    wider = lowered([rank and rank + 3 for rank in ranks], operand.shape)
-    fit = _rescaled(operand, truncated(operand, wider, _ACCURACY))
-    return recompressed(operand, _swept(operand, fit, Stopping(0, 20, 0)), ranks)
-
-
-def _swept(operand: Operand, fit: Fit, stopping: Stopping) -> Fit:
-    solver, record = ImputingSweeps(operand, fit, _ACCURACY), Record(math.prod(operand.batch))
-    core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
-    return Fit(core, bases)
-
-
-def _widened(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
-    """A fit of the imputed data, with some more columns than `ranks`."""
-    solver, rng = ImputingSweeps(operand, fit, _ACCURACY), np.random.default_rng(0)
-    bases, widths = list(fit.bases), lowered([rank and rank + 4 for rank in ranks], operand.shape)
-    for mode in solver.modes:
-        basis: Array = bases[mode]
-        size, rank = basis.shape[-2:]
-        extra = random_columns(operand, rng, size, (widths[mode] or 0) - rank)
-        bases[mode] = orthonormal(operand.backend, operand.xp.concat([basis, extra], axis=-1))
-    return sweep(solver.imputed(), bases, solver.modes, _ACCURACY)
+    if operand.streamed:  # which shows its holes only in the first pass
+        fit = truncated(operand, ranks, ROUGH)
+        return Start(
+            start_with_holes(operand, ranks) if operand.missing else sharpened(operand, fit)
+        )
+    if operand.missing:
+        return Start(start_with_holes(operand, ranks))
+    accuracy = ACCURACY if operand.unfolding(0) else ROUGH
+    if hurried:
+        return first_truncation(operand, ranks, accuracy)
+    return Start(truncated(operand, ranks, accuracy))
 
 
 def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fit:
@@ -187,11 +131,5 @@ def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fi
         rank and orthonormal(operand.backend, random_columns(operand, rng, size, rank))
         for rank, size in zip(ranks, operand.shape, strict=True)
     ]
-    return _rescaled(operand, Fit(operand.project(bases), bases))
-
-
-def _rescaled(operand: Operand, fit: Fit) -> Fit:
-    """Make up for the zeros that stood in for missing entries."""
-    if not operand.missing:
-        return fit
-    return Fit(fit.core / per_item(operand, observed_share(operand, fit)), fit.bases)
+    fit = Fit(operand.project(bases), bases)
+    return rescaled(operand, fit) if operand.missing else fit

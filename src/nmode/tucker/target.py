@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 
 from nmode.operands.base import Operand
-from nmode.tucker.fit import Fit
+from nmode.tucker.fit import Measured
 from nmode.tucker.ranks import Ranks, allowance, core_shape, lowered, tails
 from nmode.tucker.singular import has_spectrum, spectrum
 from nmode_backends import Array
 
 # In a mode too long for a Gram matrix, the search for ranks gives up beyond this one.
 MAX_SEARCHED_RANK = 512
-
-# A fit, and the error of each item.
-Measured = tuple[Fit, np.ndarray]
 
 
 class Budget:

@@ -1,85 +1,29 @@
-"""The truncated higher-order SVD."""
+"""The HOSVD as a call runs it: the order of the modes, and the shortcuts for large data."""
 
 import math
-from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from nmode.models.info import FitInfo
-from nmode.models.tucker import TuckerTensor
+from nmode.algebra.arrays import conj
 from nmode.operands.base import Operand
-from nmode.operands.intake import take_in, untraced
+from nmode.operands.dense import DenseOperand
 from nmode.progress import Progress
-from nmode.tucker.fit import Fit, compacted, relative_errors, user_model
-from nmode.tucker.gradient import with_hosvd_gradient
-from nmode.tucker.ranks import Ranks, check_reached, checked_ranks, checked_target, trimmed_ranks
-from nmode.tucker.subspaces import (
-    Truncation,
-    at_ranks,
-    classic_hosvd,
-    reported,
-    sequential_hosvd,
-    truncated,
-    truncation_order,
-)
-from nmode.tucker.target import Budget, Measured, has_spectra, searched
+from nmode.tucker.bases import Bases, column_phases
+from nmode.tucker.fit import Fit, Measured, is_small, relative_errors, with_fixed_signs
+from nmode.tucker.probe import probed
+from nmode.tucker.ranks import Ranks, core_shape, lowered
+from nmode.tucker.singular import singular_vectors
+from nmode.tucker.sketch import sketched
+from nmode.tucker.sweeps import Start, swept
+from nmode.tucker.target import Budget, has_spectra, searched
+from nmode.tucker.textbook import Leading, classic_hosvd, sequential_hosvd
+from nmode_backends import Array
 
-
-@untraced
-def hosvd(
-    x: Any,
-    ranks: int | Sequence[int | None] | None = None,
-    *,
-    max_error: float | None = None,
-    sequential: bool = True,
-    batch_dims: int = 0,
-    progress: bool | None = None,
-) -> TuckerTensor:
-    """Compute a Tucker model directly, by the truncated higher-order SVD.
-
-    The factor U_n holds the leading left singular vectors of the unfolding X_(n), and the core is
-    x ×_0 U_0^H ×_1 U_1^H ... The error is at most √N times that of the best model of these ranks
-    (De Lathauwer, De Moor and Vandewalle, 2000). `hooi` improves on it.
-
-    Args:
-        x: A dense, sparse or out-of-core tensor without missing entries.
-        ranks: One rank for all modes, or one for each, where None leaves a mode whole. Ranks that
-            the shape does not allow are lowered. With `max_error` they are upper bounds.
-        max_error: The relative error to reach with the smallest model that can be found.
-        sequential: Shrink the tensor after each mode, which is faster and has the same bound
-            (Vannieuwenhoven, Vandebril and Meerbergen, 2012). False gives the textbook algorithm.
-        batch_dims: How many leading axes count independent tensors.
-        progress: Whether to show a progress bar; by default, once the call has run for a while.
-
-    Example:
-        >>> import numpy as np, nmode
-        >>> x = 1 / (1 + np.indices((30, 30, 30)).sum(axis=0))
-        >>> nmode.hosvd(x, (4, 3, None)).ranks
-        (4, 3, 30)
-        >>> nmode.hosvd(x, max_error=1e-10).info.error <= 1e-10
-        True
-    """
-    with Progress("hosvd", None, progress) as bar:
-        intake = take_in(x, bar, batch_dims=batch_dims)
-        target = checked_target(max_error, intake.operand.eps)
-        bounds: Ranks = checked_ranks(ranks, intake.operand.shape, target)
-        intake, bounds = compacted(intake, bounds, target)
-        operand, kept = intake.operand, bounds
-        with operand.backend.fitting(operand.device):
-            method = Hosvd(operand, bounds, sequential, intake.tracked is not None, bar)
-            fit, errors = method.at(bounds) if target is None else method.within(target)
-            if target is not None:
-                kept, errors = trimmed_ranks(operand, fit.core, fit.ranks, errors, target)
-            model = user_model(intake, fit, _info(np.reshape(errors, intake.batch_shape)))
-    if intake.tracked is not None:
-        model = with_hosvd_gradient(intake, model, method.order if sequential else None)
-    if kept != fit.ranks:  # after the gradient is attached, which knows only whole HOSVDs
-        core, factors = Fit(model.core, list(model.factors)).cut(operand.xp, kept)
-        model = TuckerTensor(core, factors, info=model.info, **intake.labels._asdict())
-    check_reached(errors, target, model.ranks, operand.eps)
-    return model
+# The share by which an approximate step may add to the squared error, and that of a rough one.
+ACCURACY = 2e-4
+ROUGH = 2e-3
+_MOST_SWEEPS = 3
 
 
 class Hosvd:
@@ -98,35 +42,32 @@ class Hosvd:
         progress: Progress | None = None,
     ) -> None:
         self.operand, self.bounds, self.progress = operand, bounds, progress
+        self.sequential, self.exact = sequential, exact
         self.order = truncation_order(bounds, operand.shape)
-        self.approximate = sequential and not exact
-        self.algorithm: Callable[..., Fit] = sequential_hosvd if sequential else classic_hosvd
-        if not sequential:
-            self.order.sort()
-        elif exact:
-            self.algorithm = partial(sequential_hosvd, room=math.inf)
         if not operand.streamed:  # streamed data shows its holes only in the first pass
             _refuse_holes(operand)
 
     def at(self, ranks: Ranks) -> Measured:
         """The fit at these ranks."""
-        if self.approximate:
-            return self._measured(truncated(self.operand, ranks, progress=self.progress))
-        return self._truncated_by(at_ranks(ranks))
+        if self.sequential and not self.exact:
+            return self._measured(truncated(self.operand, ranks, ACCURACY, self.progress))
+        return self._truncated_by(partial(_leading, ranks, 0.0))
 
     def within(self, target: float) -> Measured:
         """A fit that meets `target` if the bounds allow it, perhaps with ranks to spare."""
         operand, bounds = self.operand, self.bounds
         if not has_spectra(operand):
             return searched(operand, bounds, target, self.at, rank=16, growth=2)
-        thrifty = self.algorithm is not classic_hosvd
-        fit, errors = self._truncated_by(Budget(bounds, target, operand.eps, thrifty))
+        fit, errors = self._truncated_by(Budget(bounds, target, operand.eps, self.sequential))
         # A bound on a later mode may have needed more than its share.
         return (fit, errors) if np.max(errors) <= target else self.at(bounds)
 
-    def _truncated_by(self, truncate: Truncation) -> Measured:
-        truncate = reported(truncate, self.progress)
-        return self._measured(self.algorithm(self.operand, self.order, truncate))
+    def _truncated_by(self, leading: Leading) -> Measured:
+        operand, leading = self.operand, _shown(leading, self.progress)
+        if not self.sequential:
+            return self._measured(classic_hosvd(operand, sorted(self.order), leading))
+        room = math.inf if self.exact else operand.room
+        return self._measured(sequential_hosvd(operand, self.order, leading, room))
 
     def _measured(self, fit: Fit) -> Measured:
         _refuse_holes(self.operand)
@@ -142,7 +83,80 @@ def _refuse_holes(operand: Operand) -> None:
         )
 
 
-def _info(errors: np.ndarray) -> FitInfo:
-    if errors.ndim:
-        return FitInfo(errors, np.ones(errors.shape, dtype=bool), 0)
-    return FitInfo(float(errors), True, 0)
+def _leading(ranks: Ranks, accuracy: float, x: Operand, mode: int) -> Array:
+    return singular_vectors(x, mode, ranks[mode] or 0, accuracy)
+
+
+def _shown(leading: Leading, progress: Progress | None) -> Leading:
+    """`leading`, with each mode as a step of the progress bar."""
+
+    def step(x: Operand, mode: int) -> Array:
+        basis = leading(x, mode)
+        if progress is not None:
+            progress.update(1, f"mode {mode}")
+        return basis
+
+    return step
+
+
+def truncation_order(ranks: Ranks, shape: tuple[int, ...]) -> list[int]:
+    """The modes to truncate: first those that shrink the tensor most for their work."""
+    entries = math.prod(core_shape(ranks, shape))
+
+    def priority(mode: int) -> tuple[bool, float]:
+        rank, size = ranks[mode] or 0, shape[mode]
+        # Multiplications for each entry: a Gram matrix or Krylov steps, and the projection.
+        work = min(max(size, 64), 12 * (rank + 8)) + 2 * rank + 16
+        # A projection that keeps more than a fifth has no room, so the next mode gains little.
+        shrink = (1.001 - rank / size) / (1 if 5 * rank <= size else 4)
+        # A mode whose rank is the product of the others loses nothing if it comes last.
+        return rank * rank >= entries, work / shrink
+
+    return sorted((n for n in reversed(range(len(shape))) if ranks[n] is not None), key=priority)
+
+
+def truncated(
+    operand: Operand, ranks: Ranks, accuracy: float, progress: Progress | None = None
+) -> Fit:
+    """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
+    start = first_truncation(operand, ranks, accuracy, progress)
+    return swept(operand, start, accuracy, _MOST_SWEEPS) if start.rough else start.fit
+
+
+def first_truncation(
+    operand: Operand, ranks: Ranks, accuracy: float, progress: Progress | None = None
+) -> Start:
+    """`truncated`, but for the sweeps that follow a probe, which HOOI makes anyway."""
+    order = truncation_order(ranks, operand.shape)
+    if operand.streamed and (wider := sketched(operand, ranks)):
+        core = DenseOperand.part_of(operand, wider.core)
+        fit = sequential_hosvd(core, order, partial(_leading, ranks, 0.0), math.inf)
+        # These sweeps read no data, and win back what the sketch has missed.
+        return Start(swept(core, Start(fit), accuracy, _MOST_SWEEPS).within(wider))
+    if start := probed(operand, ranks, order, accuracy):
+        return start
+    small = is_small(operand) and not operand.streamed
+    leading = _shown(partial(_leading, ranks, 1e-14 if small else accuracy), progress)
+    fit = sequential_hosvd(operand, order, leading, operand.room)
+    return Start(fit, order[-1] if small and order else None)
+
+
+def recompressed(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
+    """The HOSVD of a fit's model, from its core alone. At equal ranks it is all-orthogonal."""
+    core = DenseOperand.part_of(operand, fit.core)
+    return classic_hosvd(core, fit.modes, partial(_leading, ranks, 0.0)).within(fit)
+
+
+def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
+    """The leading left singular vectors of an unfolding, as (*batch, I_mode, rank) or narrower."""
+    size = operand.shape[mode]
+    rank = min(rank, size, math.prod(operand.shape) // size)
+    vectors = singular_vectors(operand, mode, rank, ACCURACY / 10)
+    return vectors * conj(operand.xp, column_phases(operand.xp, vectors))
+
+
+def compress(operand: Operand, ranks: Ranks) -> tuple[Array, Bases]:
+    """A core and orthonormal bases that hold nearly the most of the operand, in few passes."""
+    fit = truncated(operand, lowered(ranks, operand.shape), ROUGH)
+    operand.forget()
+    return with_fixed_signs(operand, fit)

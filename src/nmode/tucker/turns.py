@@ -10,11 +10,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, conj, real_dot
+from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real_dot
 from nmode.algebra.implicit import inverse_where, resolution, significant, solve_hessian
 from nmode.algebra.products import multiply_modes
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
+from nmode.operands.masked import MaskedOperand
 from nmode.tucker.singular import spectrum
 from nmode_backends import Array
 
@@ -140,21 +141,46 @@ class Turns:
         )
         return sum(others, first)
 
+    def model_change(self, shift: Array, turns: Matrices) -> Array:
+        """The change of the model when the factors turn, and the core follows and adds `shift`."""
+        xp, modes, factors = self.x.xp, self.modes, self.factors
+        change, core = shift + self.core_change(turns), self.core
+        # By the product rule, with the largest product last.
+        order = sorted(factors, key=lambda n: factors[n].shape[-2] / factors[n].shape[-1])
+        for n in order:
+            both = xp.concat([change, core], axis=modes.first + n)
+            change = modes.expand(both, {n: xp.concat([factors[n], turns[n]], axis=-1)})
+            core = None if n == order[-1] else modes.expand(core, {n: factors[n]})
+        return change
+
+    def model_pull(self, tensor: Array) -> tuple[Array, list[Array]]:
+        """The adjoint of `model_change`."""
+        modes, factors = self.modes, self.factors
+        shift, pulls = modes.project(tensor, factors), []
+        for n, pull in zip(factors, self.pulled_by(shift), strict=True):
+            y = modes.project(tensor, {m: u for m, u in factors.items() if m != n})
+            pulls.append(pull + modes.contract(y, self.core, n))
+        return shift, pulls
+
     def solve(self, right_side: Sequence[Array]) -> dict[int, Array]:
         """The turns that the Hessian maps to `right_side`. For one mode that takes no iteration."""
         if len(self.factors) == 1:
-            turns = self._each_alone(right_side)
+            turns = self.each_alone(right_side)
         else:
-            spaces, slope = self._spaces.values(), self.pulled_by(self.core)
-            outside = [space.outside(part) for space, part in zip(spaces, right_side, strict=True)]
-            turns = solve_hessian(self.x.backend, self._hessian, self._each_alone, outside, slope)
+            outside, slope = self.outside(right_side), self.pulled_by(self.core)
+            turns = solve_hessian(self.x.backend, self.hessian, self.each_alone, outside, slope)
         return dict(zip(self.factors, turns, strict=True))
 
-    def _each_alone(self, matrices: Sequence[Array]) -> list[Array]:
+    def outside(self, matrices: Sequence[Array]) -> list[Array]:
+        """The parts that are orthogonal to the factors."""
+        return [s.outside(m) for s, m in zip(self._spaces.values(), matrices, strict=True)]
+
+    def each_alone(self, matrices: Sequence[Array]) -> list[Array]:
+        """`solve`, as if no turn had an effect on another."""
         return [s.solve(matrix) for s, matrix in zip(self._spaces.values(), matrices, strict=True)]
 
-    def _hessian(self, matrices: Sequence[Array]) -> list[Array]:
-        """The parts inside the spans are left in, since `_each_alone` drops them."""
+    def hessian(self, matrices: Sequence[Array]) -> list[Array]:
+        """The parts inside the spans are left in, since `each_alone` drops them."""
         xp, batch, turns = self.x.xp, self.x.batch, dict(zip(self.factors, matrices, strict=True))
         pulls = zip(turns.items(), self.pulled_by(self.core_change(turns)), strict=True)
         products = {n: turn * self._spaces[n].kept - pull for (n, turn), pull in pulls}
@@ -164,3 +190,43 @@ class Turns:
             products[n] = products[n] - d_wide @ wide_core.mT
             products[m] = products[m] - d_tall.mT @ tall_core
         return list(products.values())
+
+
+class Holes:
+    """Takes the share of the missing entries out of the Hessian of the filled tensor.
+
+    That Hessian is the identity for a shift of the core. The holes tie the shift to the turns.
+    """
+
+    def __init__(self, x: MaskedOperand) -> None:
+        self.mask = 1 - permute_modes(x.xp, x.observed, inverse_order(x.order))
+        slices = x.unobserved_slices()
+        self._seen = [x.backend.from_numpy(~s[..., None], x.device, x.dtype) for s in slices]
+
+    def solve(
+        self, turns: Turns, shift_side: Array, turns_side: Sequence[Array]
+    ) -> tuple[Array, Matrices]:
+        """The shift and the turns that the Hessian maps to these right sides."""
+        modes, core = turns.modes, turns.core
+
+        def parted(parts: Sequence[Array]) -> tuple[Array, Matrices]:
+            return modes.fold(parts[0], 0, core), dict(zip(turns.factors, parts[1:], strict=True))
+
+        def hessian(parts: Sequence[Array]) -> list[Array]:
+            shift, pulls = turns.model_pull(self.mask * turns.model_change(*parted(parts)))
+            whole, lost = [parts[0], *turns.hessian(parts[1:])], [modes.unfold(shift, 0), *pulls]
+            return [a - b for a, b in zip(whole, lost, strict=True)]
+
+        def preconditioner(parts: Sequence[Array]) -> list[Array]:
+            return [parts[0], *turns.each_alone(parts[1:])]
+
+        # A slice with nothing observed stays zero, however a loss pulls at it.
+        pulls = dict(zip(turns.factors, turns_side, strict=True))
+        for n, seen in enumerate(self._seen):
+            if n in pulls:
+                pulls[n] = pulls[n] * seen
+            else:
+                shift_side = modes.fold(modes.unfold(shift_side, n) * seen, n, core)
+        right_side = [modes.unfold(shift_side, 0), *turns.outside(list(pulls.values()))]
+        slope = [0 * right_side[0], *turns.pulled_by(core)]
+        return parted(solve_hessian(modes.backend, hessian, preconditioner, right_side, slope))

@@ -1,0 +1,179 @@
+"""`hosvd` and `hooi`: their arguments, and the model that comes back."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from nmode import checks
+from nmode.algebra.arrays import is_double
+from nmode.driver import Stopping, warn_if_unfinished
+from nmode.models.info import FitInfo
+from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
+from nmode.operands.intake import Intake, take_in, untraced, warn_of_unobserved
+from nmode.progress import Progress
+from nmode.tucker import starts
+from nmode.tucker.fit import Fit, is_small, labelled, user_model
+from nmode.tucker.gradient import with_hooi_gradient, with_hosvd_gradient
+from nmode.tucker.ranks import (
+    Ranks,
+    check_reached,
+    checked_ranks,
+    checked_target,
+    lowered,
+    trimmed_ranks,
+)
+from nmode.tucker.run import Callback, Run
+from nmode.tucker.truncation import Hosvd
+
+
+@untraced
+def hosvd(
+    x: Any,
+    ranks: int | Sequence[int | None] | None = None,
+    *,
+    max_error: float | None = None,
+    sequential: bool = True,
+    batch_dims: int = 0,
+    progress: bool | None = None,
+) -> TuckerTensor:
+    """Compute a Tucker model directly, by the truncated higher-order SVD.
+
+    The factor U_n holds the leading left singular vectors of the unfolding X_(n), and the core is
+    x ×_0 U_0^H ×_1 U_1^H ... The error is at most √N times that of the best model of these ranks
+    (De Lathauwer, De Moor and Vandewalle, 2000). `hooi` improves on it.
+
+    Args:
+        x: A dense, sparse or out-of-core tensor without missing entries.
+        ranks: One rank for all modes, or one for each, where None leaves a mode whole. Ranks that
+            the shape does not allow are lowered. With `max_error` they are upper bounds.
+        max_error: The relative error to reach with the smallest model that can be found.
+        sequential: Shrink the tensor after each mode, which is faster and has the same bound
+            (Vannieuwenhoven, Vandebril and Meerbergen, 2012). False gives the textbook algorithm.
+        batch_dims: How many leading axes count independent tensors.
+        progress: Whether to show a progress bar; by default, once the call has run for a while.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> x = 1 / (1 + np.indices((30, 30, 30)).sum(axis=0))
+        >>> nmode.hosvd(x, (4, 3, None)).ranks
+        (4, 3, 30)
+        >>> nmode.hosvd(x, max_error=1e-10).info.error <= 1e-10
+        True
+    """
+    with Progress("hosvd", None, progress) as bar:
+        intake = take_in(x, bar, batch_dims=batch_dims)
+        target = checked_target(max_error, intake.operand)
+        bounds: Ranks = checked_ranks(ranks, intake.operand.shape, target)
+        intake, bounds = _compacted(intake, bounds, target)
+        operand, kept = intake.operand, bounds
+        with operand.backend.fitting(operand.device):
+            method = Hosvd(operand, bounds, sequential, intake.tracked is not None, bar)
+            fit, errors = method.at(bounds) if target is None else method.within(target)
+            if target is not None:
+                kept, errors = trimmed_ranks(operand, fit.core, fit.ranks, errors, target)
+            model = user_model(intake, fit, _direct_info(errors.reshape(intake.batch_shape)))
+    if intake.tracked is not None:
+        model = with_hosvd_gradient(intake, model, method.order if sequential else None)
+    if kept != fit.ranks:  # after the gradient is attached, which knows only whole HOSVDs
+        cut = Fit(model.core, list(model.factors)).cut(operand.xp, kept)
+        model = labelled(intake, *cut, model.info)
+    check_reached(errors, target, model.ranks, operand.eps)
+    return model
+
+
+@untraced
+def hooi(
+    x: Any,
+    ranks: int | Sequence[int | None] | None = None,
+    *,
+    max_error: float | None = None,
+    init: Any = "auto",
+    seed: checks.Seed = 0,
+    tol: float | None = None,
+    max_iter: int = 200,
+    mask: Any = None,
+    batch_dims: int = 0,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+) -> TuckerTensor:
+    """Fit a Tucker model by higher-order orthogonal iteration.
+
+    It minimizes |x - core ×_0 U_0 ×_1 U_1 ...| over the observed entries. Each sweep replaces
+    every U_n by the leading left singular vectors of x projected on the other factors, so the
+    error never rises (De Lathauwer, De Moor and Vandewalle, 2000). The factors are orthonormal,
+    and the core's slices along each mode are orthogonal and descend in norm.
+
+    Args:
+        x: A dense, sparse or out-of-core tensor. NaN marks a missing entry.
+        ranks: One rank for all modes, or one for each, where None leaves a mode whole. Ranks that
+            the shape does not allow are lowered. With `max_error` they are upper bounds.
+        max_error: The relative error to reach with the smallest model that can be found.
+        init: "auto" or "hosvd", "random", a model, or a (core, factors) pair. A model's ranks
+            are the default for `ranks`.
+        seed: Draws the random start.
+        tol: The relative improvement of the error at which to stop; 0 runs `max_iter` exact
+            sweeps. The default is 1e-4 in single precision and at most 5e-5 in double, and a fit
+            that carries a gradient then goes on until its factors have settled.
+        max_iter: The most sweeps.
+        mask: True where x is observed.
+        batch_dims: How many leading axes count independent tensors.
+        callback: Gets the model after each sweep, and stops the fit by returning True.
+        progress: Whether to show a progress bar; by default, once the call has run for a while.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> x = np.indices((6, 5, 4)).sum(axis=0) * 1.0
+        >>> x[1, 2, 3] = np.nan
+        >>> round(float(nmode.hooi(x, 2)[1, 2, 3]), 6)
+        6.0
+    """
+    max_iter, rng = checks.integer(max_iter, "max_iter", 0), checks.generator(seed)
+    checks.callback(callback)
+    with Progress("hooi", max_iter, progress) as bar:
+        intake = take_in(x, bar, mask, batch_dims)
+        operand = intake.operand
+        target = checked_target(max_error, operand)
+        stopping = Stopping.checked(tol, max_iter, _default_tol(operand), 4 * operand.eps)
+        if intake.tracked is not None:
+            stopping = stopping.for_gradient(tol, init)
+        with operand.backend.fitting(operand.device):
+            given = starts.checked_model(init, intake)
+            unit = None if given is None else starts.unit_model(operand, given)
+            bounds = starts.checked_bounds(ranks, unit, operand.shape, target)
+            random = rng if given is None and init == "random" else None
+            if given is None and random is None:
+                intake, bounds = _compacted(intake, bounds, target)
+            run = Run(intake, stopping, bar, hurried=tol is None and max_iter > 0)
+            if given and unit and max_iter == 0 and target is None:
+                return run.unchanged(given, unit)
+            for start in run.starts(bounds, target, unit or random):
+                model = run.model_from(start, callback)
+                info = cast(FitInfo, model.info)
+                if run.record.interrupted or target is None or np.max(info.error) <= target:
+                    break
+    warn_of_unobserved(run.unobserved)
+    warn_if_unfinished("hooi", info, stopping, run.record)
+    if not run.record.interrupted:
+        check_reached(info.error, target, model.ranks, operand.eps)
+    return model if intake.tracked is None else with_hooi_gradient(intake, model)
+
+
+def _default_tol(operand: Operand) -> float:
+    if not is_double(operand.xp, operand.dtype):
+        return 1e-4
+    # Cheap sweeps go on through plateaus. With holes, progress is too slow for that.
+    return 1e-5 if is_small(operand) and not operand.missing else 5e-5
+
+
+def _compacted(intake: Intake, bounds: Ranks, target: float | None) -> tuple[Intake, Ranks]:
+    """The data without the empty slices that these ranks can spare, and the ranks for it."""
+    intake = intake.compacted(bounds if target is None else [bound and 1 for bound in bounds])
+    return intake, lowered(bounds, intake.operand.shape) if intake.kept else bounds
+
+
+def _direct_info(errors: np.ndarray) -> FitInfo:
+    if errors.ndim:
+        return FitInfo(errors, np.ones(errors.shape, dtype=bool), 0)
+    return FitInfo(float(errors), True, 0)

@@ -1,0 +1,127 @@
+"""The fits of one call of `hooi`, from their starts to the model."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nmode.driver import Observers, Record, State, Stopping, iterate
+from nmode.models.info import FitInfo
+from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Operand
+from nmode.operands.intake import Intake
+from nmode.progress import Progress
+from nmode.tucker import starts
+from nmode.tucker.fit import Fit, Measured, labelled, noise_level, relative_errors, user_model
+from nmode.tucker.holes import pared, start_with_holes, with_zero_rows
+from nmode.tucker.imputation import ImputingSweeps
+from nmode.tucker.ranks import Ranks
+from nmode.tucker.sweeps import Start, Sweeps
+from nmode.tucker.target import searched
+from nmode.tucker.truncation import Hosvd, recompressed
+
+Callback = Callable[[TuckerTensor], Any]
+
+
+class Run:
+    """The fits of one call, and the record of the last.
+
+    Args:
+        hurried: Whether sweeps may use what a `Start` knows, since the user has set no `tol`.
+    """
+
+    def __init__(
+        self, intake: Intake, stopping: Stopping, progress: Progress, hurried: bool
+    ) -> None:
+        self.intake, self.operand = intake, intake.operand
+        self.stopping, self.progress, self.hurried = stopping, progress, hurried
+        self.items = np.arange(math.prod(intake.batch_shape)).reshape(intake.batch_shape)
+        self.record = Record(self.items.size)
+
+    @cached_property
+    def unobserved(self) -> Sequence[np.ndarray]:
+        return self.operand.unobserved_slices()
+
+    def starts(
+        self, bounds: Ranks, target: float | None, init: Fit | np.random.Generator | None
+    ) -> Iterator[Start]:
+        """The start that was asked for; then, should it miss the target, one that cannot."""
+        operand, found = self.operand, None
+        if isinstance(init, Fit):
+            start = starts.start_from(operand, init)
+            if target:
+                start = self._canonical(start)
+                start = starts.trimmed(operand, start, relative_errors(operand, start), target)
+            yield Start(start)
+        if target:
+            found = starts.trimmed(operand, *self._within(bounds, target), target)
+            if operand.missing:
+                found = pared(operand, found, target)
+        if isinstance(init, np.random.Generator):
+            yield Start(starts.random_start(operand, found.ranks if found else bounds, init))
+        if self.intake.tracked is not None and len(operand.shape) == 2 and not operand.missing:
+            # A gradient needs the exact SVD, which sweeps approach only as fast as the gaps allow.
+            found = found or Hosvd(operand, bounds, exact=True).at(bounds)[0]
+        yield Start(found) if found else starts.hosvd_start(operand, bounds, self.hurried)
+
+    def _within(self, bounds: Ranks, target: float) -> Measured:
+        operand = self.operand
+        if not operand.missing:
+            return Hosvd(operand, bounds).within(target)
+
+        # Zeros in the holes would inflate the singular values, so ranks are tried in turn.
+        def fit_at(ranks: Ranks) -> Measured:
+            fit, errors = self._fit_from(Start(start_with_holes(operand, ranks)))
+            return self._canonical(fit), errors
+
+        return searched(operand, bounds, target, fit_at, rank=1, growth=1.3)
+
+    def model_from(self, start: Start, callback: Callback | None) -> TuckerTensor:
+        """Sweep from `start` until the fit stops."""
+        if callback is None:
+            return self._model(*self._fit_from(start))
+
+        def report(state: State) -> Any:
+            return callback(self._model(_as_fit(state), self.record.errors))
+
+        return self._model(*self._fit_from(start, report))
+
+    def _fit_from(self, start: Start, report: Callable[[State], Any] | None = None) -> Measured:
+        operand, self.record = self.operand, Record(self.items.size)
+        solver = _solver(operand, start, self.stopping.tol)
+        fit = _as_fit(iterate(solver, self.stopping, self.record, Observers(self.progress, report)))
+        operand.forget()
+        errors = self.record.errors if self.stopping.max_iter else np.reshape(solver.errors, -1)
+        # Errors that were good enough to stop on may not be good enough to report.
+        rough = (errors**2 < noise_level(operand)) & (errors**2 > noise_level(operand, rough=True))
+        return fit, relative_errors(operand, fit) if rough.any() and not operand.missing else errors
+
+    def _info(self, errors: np.ndarray) -> FitInfo:
+        return self.record.info(np.reshape(errors, -1), self.items, missing=self.operand.missing)
+
+    def _canonical(self, fit: Fit) -> Fit:
+        """The same model with an all-orthogonal core."""
+        if any(slices.any() for slices in self.unobserved):
+            return with_zero_rows(self.operand, fit, self.unobserved)
+        return recompressed(self.operand, fit, fit.ranks)
+
+    def _model(self, fit: Fit, errors: np.ndarray) -> TuckerTensor:
+        return user_model(self.intake, self._canonical(fit), self._info(errors))
+
+    def unchanged(self, given: TuckerTensor, unit: Fit) -> TuckerTensor:
+        """The given model, with its error on the data."""
+        squares = self.operand.backend.to_numpy(self.operand.squared_residual(unit.model()))
+        info = self._info(np.sqrt(squares))
+        return labelled(self.intake, given.core, given.factors, info)
+
+
+def _solver(operand: Operand, start: Start, accuracy: float) -> Sweeps | ImputingSweeps:
+    if operand.missing:
+        return ImputingSweeps(operand, start.fit, accuracy)
+    return Sweeps(operand, start, accuracy)
+
+
+def _as_fit(state: State) -> Fit:
+    return Fit(state[0], state[1:])
