@@ -28,7 +28,7 @@ def _kernel(modes: int, weighted: bool) -> Any:
 class CupySparseKernels(WritableSparseKernels):
     """One fused kernel, with no temporary and no atomic addition."""
 
-    def longest_run(self, offsets: Array) -> int:
+    def longest_run(self, entries: int) -> int:
         return 64
 
     def sum_runs(

@@ -17,9 +17,9 @@ _CACHE_LINE = 64
 class NumpySparseKernels(WritableSparseKernels):
     """Numba's loop where Numba is installed, and blocks of gathered rows where not."""
 
-    def longest_run(self, offsets: Array) -> int:
+    def longest_run(self, entries: int) -> int:
         # The compiled loop holds no temporary, so its runs need not fit the cache.
-        return 2**16 if offsets[-1] >= _COMPILED_FROM and has_numba() else 2**11
+        return 2**16 if entries >= _COMPILED_FROM and has_numba() else 2**11
 
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         bits = len(keys).bit_length()

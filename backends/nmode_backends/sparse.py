@@ -5,7 +5,7 @@ and add up runs of adjacent entries. Entries are sorted by the row of the result
 nothing is scattered and every sum is taken in the same order on every call.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -75,24 +75,24 @@ class SparseKernels:
         if rows.shape[0] > 1 and bool(xp.any(rows[1:] < rows[:-1])):
             rows, order = self.sort(rows, size)
             columns = [self.take(column, order) for column in columns]
-        offsets = xp.searchsorted(rows, xp.arange(size + 1, dtype=rows.dtype, device=rows.device))
-        ones = SparseRows(self, columns, None, order, list(self._levels(offsets)))
-        return ones.with_values(values)
+        return SparseRows(self, columns, None, order, self._levels(rows, size)).with_values(values)
 
-    def _levels(self, offsets: Array) -> Iterator[Array]:
-        xp, limit = self.backend.xp, self.longest_run(offsets)
+    def _levels(self, rows: Array, size: int) -> tuple[Array, ...]:
+        xp, levels = self.backend.xp, []
+        offsets = xp.searchsorted(rows, xp.arange(size + 1, dtype=rows.dtype, device=rows.device))
+        limit = self.longest_run(rows.shape[0])
         while offsets.shape[0] > 1 and int(xp.max(lengths := offsets[1:] - offsets[:-1])) > limit:
             counts = (lengths + (limit - 1)) // limit
             firsts = xp.cumulative_sum(counts, include_initial=True)
             runs = xp.arange(int(firsts[-1]), dtype=offsets.dtype, device=offsets.device)
-            rows = xp.searchsorted(firsts[1:], runs, side="right")
-            starts = xp.take(offsets - limit * firsts, rows) + limit * runs
-            yield xp.concat([starts, offsets[-1:]])
+            owners = xp.searchsorted(firsts[1:], runs, side="right")
+            starts = xp.take(offsets - limit * firsts, owners) + limit * runs
+            levels.append(xp.concat([starts, offsets[-1:]]))
             offsets = firsts
-        yield offsets
+        return *levels, offsets
 
-    def longest_run(self, offsets: Array) -> int:
-        """The most entries that `sum_runs` is given in one run, for rows with these offsets."""
+    def longest_run(self, entries: int) -> int:
+        """The most entries that `sum_runs` is given in one run, if there are so many in all."""
         return 32
 
     def take(self, vector: Array, order: Array) -> Array:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from nmode_backends.numpy_backend import BACKEND as NUMPY
@@ -25,7 +24,7 @@ def _numpy_or(method: Callable[..., Any]) -> Any:
         result = kernel(*views, **options)
         if isinstance(result, tuple):
             return tuple(map(torch.from_numpy, result))
-        return torch.from_numpy(result) if isinstance(result, np.ndarray) else result
+        return torch.from_numpy(result)
 
     return call
 
@@ -47,6 +46,7 @@ class TorchSparseKernels(WritableSparseKernels):
         return views
 
     cheaply = _numpy_or(WritableSparseKernels.cheaply)
+    _levels = _numpy_or(WritableSparseKernels._levels)
     segment_sum = _numpy_or(WritableSparseKernels.segment_sum)
     for_gathering = _numpy_or(WritableSparseKernels.for_gathering)
     scatter = _numpy_or(WritableSparseKernels.scatter)
@@ -55,8 +55,7 @@ class TorchSparseKernels(WritableSparseKernels):
     def take(self, vector: Array, order: Array) -> Array:
         return vector.index_select(0, order)
 
-    @_numpy_or
-    def longest_run(self, offsets: Array) -> int:
+    def longest_run(self, entries: int) -> int:
         return 64
 
     @_numpy_or

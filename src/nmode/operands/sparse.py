@@ -63,12 +63,13 @@ class SparseOperand(Operand):
         xp, indices, shape, kept = self.xp, rows_of(self.pattern.coords), list(self.shape), {}
         count = self.values.shape[0]
         for mode, fewest in enumerate(least):
-            if fewest is not None and shape[mode] > max(2 * (count + fewest), _SHORT_MODE):
+            if fewest is not None and shape[mode] > max(count // 2, 2 * fewest, _SHORT_MODE):
                 spare = xp.arange(fewest, dtype=indices[mode].dtype, device=self.device)
-                places, kept[mode] = numbered(
-                    self.backend, xp.concat([indices[mode], spare]), shape[mode]
-                )
-                indices[mode], shape[mode] = places[:count], kept[mode].shape[0]
+                used = xp.concat([indices[mode], spare])
+                places, distinct = numbered(self.backend, used, shape[mode])
+                if distinct.shape[0] < 0.75 * shape[mode]:
+                    indices[mode], shape[mode] = places[:count], distinct.shape[0]
+                    kept[mode] = distinct
         if not kept:
             return self, kept
         pattern = Pattern(self.backend, xp.stack(indices), shape)
