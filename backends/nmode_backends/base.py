@@ -16,7 +16,7 @@ Device: TypeAlias = Any
 Pullback: TypeAlias = Callable[[Sequence[Array]], Array]
 
 
-def with_functions(xp: ModuleType, **functions: Callable[..., Any]) -> ModuleType:
+def with_functions(xp: ModuleType, **functions: Any) -> ModuleType:
     """A copy of `xp`, with an adapter's own forms of functions that are slow or lose precision."""
     copy = ModuleType(xp.__name__)
     vars(copy).update(vars(xp), **functions)
@@ -109,17 +109,6 @@ class Backend:
     def contiguous(self, x: Array) -> Array:
         """Return `x` in C order, copied only if it is not."""
         return x
-
-    def spread(self, values: Array, step: int, size: int) -> Array:
-        """Rows of `size` zeros that hold `values` at every `step`-th position."""
-        xp, (*batch, count) = self.xp, values.shape
-        if self.on_host(values):  # zeros that are never written cost nothing
-            rows = xp.zeros((*batch, size), dtype=values.dtype, device=values.device)
-            rows[..., ::step] = values
-            return rows
-        gaps = xp.zeros((*batch, count, step - 1), dtype=values.dtype, device=values.device)
-        padded = xp.concat([values[..., None], gaps], axis=-1)
-        return xp.reshape(padded, (*batch, count * step))[..., :size]
 
     # Sums. Callers keep them short enough for their precision, and see to the range.
 

@@ -11,6 +11,11 @@ from nmode_backends.base import Array, Backend, Device, DType, with_functions
 from nmode_backends.numpy_sparse import NumpySparseKernels
 
 
+def _matmul(a: Array, b: Array) -> Array:
+    # `dot` starts in half the time, but clears its result first and copies arrays with gaps.
+    return a.dot(b) if a.ndim < 3 > b.ndim and a.size * b.size < 2**24 else np.matmul(a, b)
+
+
 def _moveaxis(x: Array, source: Any, destination: Any) -> Array:
     if type(source) is not int:
         return np.moveaxis(x, source, destination)
@@ -31,8 +36,10 @@ def _reduction(ufunc: np.ufunc) -> Callable[..., Array]:
 
 # On small arrays, NumPy's functions spend most of their time on the way to these.
 _CREATORS = ["arange", "empty", "eye", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
+_TYPES = ["bool", "int64", "float32", "float64", "complex64", "complex128"]
 _XP = with_functions(
     array_api_compat.numpy,
+    **{name: np.dtype(name) for name in _TYPES},
     **{name: getattr(np, name) for name in _CREATORS},
     all=_reduction(np.logical_and),
     any=_reduction(np.logical_or),
@@ -42,7 +49,7 @@ _XP = with_functions(
     cumulative_sum=np.cumulative_sum,
     finfo=cache(np.finfo),
     isdtype=cache(np.isdtype),
-    matmul=np.matmul,
+    matmul=_matmul,
     max=_reduction(np.maximum),
     min=_reduction(np.minimum),
     moveaxis=_moveaxis,
@@ -55,7 +62,6 @@ _XP = with_functions(
     take=lambda x, indices, axis=None: x.take(indices, axis),
     unstack=lambda x, axis=0: tuple(_moveaxis(x, axis, 0) if axis else x),
 )
-_FLOAT64 = np.dtype(np.float64)
 
 
 class NumpyBackend(Backend):
@@ -89,10 +95,10 @@ class NumpyBackend(Backend):
         return dtype in self.working_types
 
     def default_float(self, device: Device) -> DType:
-        return _FLOAT64
+        return _XP.float64
 
     def widest_float(self, device: Device) -> DType:
-        return _FLOAT64
+        return _XP.float64
 
     def strides(self, x: Array) -> Sequence[int]:
         return tuple(x.strides)

@@ -15,6 +15,8 @@ from nmode_backends.torch_sparse import TorchSparseKernels
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DENSE = torch.strided
+_SERIAL = 2**16
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 class TorchBackend(Backend):
@@ -48,10 +50,10 @@ class TorchBackend(Backend):
         return torch.as_tensor(x, device=device, dtype=dtype)
 
     def on_host(self, x: Array) -> bool:
-        return x.is_cpu and not self.is_traced(x)
+        return x.is_cpu and not (is_compiling() or _is_transformed())
 
     def is_traced(self, x: Array) -> bool:
-        return is_compiling() or torch._C._are_functorch_transforms_active() or x.is_meta
+        return is_compiling() or _is_transformed() or x.is_meta is True
 
     def synchronize(self) -> None:
         if torch.cuda.is_initialized():
@@ -84,7 +86,9 @@ class TorchBackend(Backend):
         return torch.vdot(x.flatten(), y.flatten())
 
     def norm(self, x: Array) -> Array:
-        return torch.linalg.vector_norm(_as_real(x))
+        if x.numel() <= _SERIAL:
+            return torch.linalg.vector_norm(_as_real(x))
+        return self.dot(x, x).real.sqrt()  # which uses all cores
 
     def sum_of_squares(self, x: Array) -> Array:
         if x.is_complex():

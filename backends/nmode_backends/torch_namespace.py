@@ -35,7 +35,7 @@ def _product(a: Array, b: Array) -> Array:
 def _vecdot(a: Array, b: Array, axis: int = -1) -> Array:
     if a.ndim == b.ndim == 1 and a.dtype is b.dtype:
         return torch.vdot(a, b)
-    if a.is_cpu and a.numel() <= _CACHED and a.shape == b.shape:
+    if a.is_cpu and a.shape == b.shape and (a.numel() <= _CACHED or a.stride(axis) != 1):
         return torch.sum(a.conj() * b, axis)
     if axis != -1:
         a, b = a.movedim(axis, -1), b.movedim(axis, -1)

@@ -50,6 +50,8 @@ def mode(value: Any, ndim: int, name: str = "mode") -> int:
 
 def one_or_more(values: Any) -> list[Any]:
     """Return the items of a sequence or array, or a single value, as a list."""
+    if type(values) is tuple:
+        return list(values)
     values = values.tolist() if hasattr(values, "tolist") else values
     return list(values) if isinstance(values, Iterable) else [values]
 
@@ -57,7 +59,7 @@ def one_or_more(values: Any) -> list[Any]:
 def modes(values: Any, ndim: int, name: str = "modes") -> tuple[int, ...]:
     """Return one mode or several distinct ones, counted from 0."""
     given = one_or_more(values)
-    indices = tuple(mode(value, ndim, name) for value in given)
+    indices = tuple([mode(value, ndim, name) for value in given])
     if len(set(indices)) < len(indices):
         raise ValueError(f"{name} must not repeat a mode, got {given}")
     return indices
@@ -65,7 +67,7 @@ def modes(values: Any, ndim: int, name: str = "modes") -> tuple[int, ...]:
 
 def index(value: Any, size: int, axis: int, name: str = "index") -> int:
     """Return a position in a mode, counted from 0."""
-    position = integer(value, name)
+    position = value if type(value) is int else integer(value, name)
     if not -size <= position < size:
         raise OutOfRangeError(
             f"{name} has {position} for mode {axis}, of size {size}; use {-size} to {size - 1}"

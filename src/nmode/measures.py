@@ -103,14 +103,15 @@ def mttkrp(x: Any, factors: Sequence[Array | None], mode: int) -> Array:
     if not isinstance(x, Measurable):
         backend, (x, *others) = as_floats([x, *given], "x and factors")
         return dense_mttkrp(backend, x, _checked_factors(others, shape, mode), mode)
-    if ready_backend(given) is None:
+    if ready_backend([x._first_array, *given] if isinstance(x, Model) else given) is None:
         given = list(as_floats([_beside(factor, x) for factor in given], "factors")[1])
-    return _beside(x, given[0])._mttkrp(_checked_factors(given, shape, mode), mode)
+        x = _beside(x, given[0])
+    return x._mttkrp(_checked_factors(given, shape, mode), mode)
 
 
 def _tensor(x: Any) -> Any:
     """A `Measurable`, or what must be a dense array."""
-    if ready_backend((x,)) or isinstance(x, Measurable):
+    if isinstance(x, Measurable) or ready_backend((x,)):
         return x
     x = split_labels(x)[0]
     if (sparse := as_sparse(x)) is not None:
@@ -120,12 +121,12 @@ def _tensor(x: Any) -> Any:
 
 def _beside(x: Any, other: Any) -> Any:
     """`x` as an array or a `Measurable`. Lists and NumPy models move to the library of `other`."""
-    anchor = getattr(other, "_first_array", other)
-    target = None if isinstance(anchor, Measurable) else find_backend(anchor)
-    if target and target.name != "numpy" and isinstance(x, Model) and x.backend.name == "numpy":
-        return x.to(target, device=anchor.device)
-    if isinstance(x, Measurable):
+    if isinstance(x, Measurable) and not (isinstance(x, Model) and x.backend.name == "numpy"):
         return x
+    anchor = other._first_array if isinstance(other, Model) else other
+    target = None if isinstance(anchor, Measurable) else find_backend(anchor)
+    if isinstance(x, Model):
+        return x.to(target, device=anchor.device) if target and target.name != "numpy" else x
     if target and not find_backend(x):
         return as_floats((x, anchor), "x")[1][0]
     return adopt(x)[1]

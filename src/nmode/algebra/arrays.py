@@ -9,12 +9,12 @@ from nmode_backends import Array, Backend, Device, DType, asarray, common_backen
 
 def is_complex(xp: Any, dtype: DType) -> bool:
     """Whether a working type is complex."""
-    return bool(dtype == xp.complex128 or dtype == xp.complex64)
+    return dtype in (xp.complex128, xp.complex64)
 
 
 def is_double(xp: Any, dtype: DType) -> bool:
     """Whether a working type has double precision."""
-    return bool(dtype == xp.float64 or dtype == xp.complex128)
+    return dtype in (xp.float64, xp.complex128)
 
 
 def conj(xp: Any, x: Array) -> Array:
@@ -29,7 +29,7 @@ def real(xp: Any, x: Array) -> Array:
 
 def adjoint(xp: Any, matrices: Array) -> Array:
     """The conjugate transpose of a stack of matrices."""
-    return conj(xp, matrices).mT
+    return xp.conj(matrices).mT if is_complex(xp, matrices.dtype) else matrices.mT
 
 
 def real_dot(xp: Any, x: Array, y: Array, axes: int = 1) -> Array:

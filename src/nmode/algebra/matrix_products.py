@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import zip_longest
-from operator import and_, mul
+from operator import and_, imul, mul
 from typing import Any
 
 from nmode import checks
@@ -28,8 +27,8 @@ def outer(vectors: Sequence[Array]) -> Array:
                [  2,  20, 200]])
     """
     backend, arrays = as_numbers(checks.sequence(vectors, "vectors"), "vectors")
-    shape = sum([tuple(x.shape) for x in arrays], ())
-    if any(x.ndim != 1 for x in arrays):
+    shape = [x.shape[0] for x in arrays if x.ndim == 1]
+    if len(shape) != len(arrays):
         raise ValueError(f"vectors must all have one axis, got shapes {_shapes(arrays)}")
     checks.dense_size(shape, "the outer product")
     xp, product, times = backend.xp, arrays[-1], _times(backend.xp, arrays)
@@ -51,23 +50,25 @@ def kronecker(arrays: Sequence[Array]) -> Array:
                [ 8, 16]])
     """
     backend, arrays = as_numbers(checks.sequence(arrays, "arrays"), "arrays")
-    checks.dense_size([math.prod(x.shape) for x in arrays], "the product of the arrays' entries")
-    xp, product, times = backend.xp, arrays[-1], _times(backend.xp, arrays)
-    for x in arrays[-2::-1]:
+    shapes = _shapes(arrays)
+    checks.dense_size(list(map(math.prod, shapes)), "the product of the arrays' entries")
+    xp, times = backend.xp, _times(backend.xp, arrays)
+    product, b = arrays[-1], shapes[-1]
+    for n in range(len(arrays) - 2, -1, -1):
+        a = shapes[n]
+        if len(a) != len(b):
+            a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
         # Axes of the two alternate, so that each pair merges into one axis of the result.
-        slow: list[int] = []
-        fast: list[int] = []
-        merged: list[int] = []
-        for a, b in zip_longest(reversed(x.shape), reversed(product.shape), fillvalue=1):
-            slow, fast, merged = [a, 1, *slow], [b, 1, *fast], [a * b, *merged]
-        left, right = xp.reshape(x, tuple(slow)), xp.reshape(product, tuple(fast[:-1]))
+        slow, fast = [1, 1] * len(a), [1, 1] * len(a)
+        slow[::2], fast[1::2], merged = a, b, tuple(map(mul, a, b))
+        left, right = xp.reshape(arrays[n], tuple(slow)), xp.reshape(product, tuple(fast))
         if math.prod(merged) > _LARGE:
-            if min(math.prod(slow[:-2]), math.prod(fast[:-2])) > 8:
+            if min(math.prod(a[:-1]), math.prod(b[:-1])) > 8:
                 # Spelling out the last pair of axes gives the innermost loop whole rows.
-                left = xp.broadcast_to(left, (*slow[:-1], fast[-2]))
-                right = xp.broadcast_to(right, (*fast[:-3], slow[-2], fast[-2]))
+                left = xp.broadcast_to(left, (*slow[:-2], a[-1], b[-1]))
+                right = xp.broadcast_to(right, (*fast[:-2], a[-1], b[-1]))
             left, right = backend.contiguous(left), backend.contiguous(right)
-        product = xp.reshape(times(left, right), tuple(merged))
+        product, b = xp.reshape(times(left, right), merged), merged
     return product
 
 
@@ -94,28 +95,24 @@ def khatri_rao(matrices: Sequence[Array]) -> Array:
                 f"got shapes {_shapes(arrays)}"
             )
         rows *= shape[0]
+    if not columns:
+        return kronecker(arrays)
     checks.dense_size((rows, *columns), "the Khatri-Rao product")
     times = _times(xp, arrays)
-    if (
-        rows > _LARGE
-        and len(arrays) > 1
-        and columns
-        and 2 * columns[0] < arrays[-1].shape[0]
-        and times is mul
-    ):
+    if times is mul and rows > _LARGE and len(arrays) > 1 and 2 * columns[0] < shape[0]:
         # Rank-first, the innermost loop runs down the long columns.
         return row_khatri_rao(xp, [backend.contiguous(x.mT) for x in arrays]).mT
     return column_khatri_rao(xp, arrays, times)
 
 
 def column_khatri_rao(xp: Any, matrices: Sequence[Array], times: Product = mul) -> Array:
-    """The Khatri-Rao product of checked matrices."""
+    """The Khatri-Rao product of checked matrices (..., I_n, R), the last index fastest."""
     product = matrices[-1]
-    rows, *columns = product.shape
     for x in matrices[-2::-1]:
-        size = x.shape[0]
-        rows *= size
-        product = xp.reshape(times(xp.reshape(x, (size, 1, *columns)), product), (rows, *columns))
+        (*batch, slow, rank), fast = x.shape, product.shape[-2]
+        product = product[..., None, :, :] if batch else product
+        pairs = times(xp.reshape(x, (*batch, slow, 1, rank)), product)
+        product = xp.reshape(pairs, (*batch, slow * fast, rank))
     return product
 
 
@@ -132,7 +129,10 @@ def hadamard(arrays: Sequence[Array]) -> Array:
     for x in arrays:
         if x.shape != shape:
             raise ValueError(f"arrays must all have one shape, got {_shapes(arrays)}")
-    return reduce(_times(backend.xp, arrays), arrays)
+    times = _times(backend.xp, arrays)
+    if len(arrays) < 3 or times is not mul or backend.is_traced(x):
+        return reduce(times, arrays)
+    return reduce(imul, arrays[2:], arrays[0] * arrays[1])  # in place, as fresh memory is slow
 
 
 def _times(xp: Any, arrays: Sequence[Array]) -> Product:

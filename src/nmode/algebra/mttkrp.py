@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nmode.algebra.arrays import memory_order, permute_modes
+from nmode.algebra.arrays import is_complex, memory_order, permute_modes
 from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.products import row_khatri_rao
 from nmode.algebra.tree_plan import plan_contraction, plan_single_pass, temporary_budget
@@ -125,17 +125,19 @@ def dense_mttkrp(backend: Backend, x: Array, factors: Sequence[Any], mode: int) 
 
     All arrays have one type. Axes of `x` before its modes are a batch.
     """
-    xp, ndim = backend.xp, len(factors)
-    if not backend.is_contiguous(x):
-        order = memory_order(backend, x, x.ndim - ndim)
+    xp, ndim, shape = backend.xp, len(factors), tuple(x.shape)
+    size, rank = math.prod(shape), factors[mode - 1].shape[-1]
+    if size > _SMALL and not backend.is_contiguous(x):
+        order = memory_order(backend, x, len(shape) - ndim)
         x, mode = permute_modes(xp, x, order), order.index(mode)
-        factors = [factors[n] for n in order]
-    shape, rank = tuple(x.shape), factors[mode - 1].shape[-1]
-    size = math.prod(shape)
-    cheap_to_unfold = len(shape) == ndim and (mode in (0, ndim - 1) or size <= _SMALL)
-    if cheap_to_unfold and size * rank <= _SMALL * shape[mode]:  # the definition is fastest
-        others = column_khatri_rao(xp, [*factors[:mode], *factors[mode + 1 :]])
-        return xp.matmul(_unfolded(xp, x, mode, others.shape[0]), others)
+        factors, shape = [factors[n] for n in order], tuple(x.shape)
+    if len(shape) == ndim and (size <= _SMALL or mode in (0, ndim - 1)):  # cheap to unfold
+        # The definition is fastest with a small Khatri-Rao product, and with a modest one where
+        # complex arithmetic takes all the time anyway.
+        columns = size // shape[mode]
+        if columns * rank <= _SMALL or (4 * rank <= shape[mode] and is_complex(xp, x.dtype)):
+            others = column_khatri_rao(xp, [*factors[:mode], *factors[mode + 1 :]])
+            return xp.matmul(_unfolded(xp, x, mode, columns), others)
     rows = [None if n == mode else factor.mT for n, factor in enumerate(factors)]
     axes, temporaries = plan_single_pass(shape[-ndim:], mode)
     if rank * temporaries > temporary_budget(math.prod(shape[-ndim:])) and not backend.is_traced(x):

@@ -6,13 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import is_complex, is_double, memory_order, nonzero_or_one, permute_modes
+from nmode.algebra.arrays import (
+    conj,
+    is_complex,
+    is_double,
+    memory_order,
+    nonzero_or_one,
+    permute_modes,
+)
 from nmode_backends import Array, Backend, DType
 
 # Sums are taken in runs, and the runs are added up in double precision. At these lengths the
 # rounding within a run stays near 1e-7 in single and 1e-13 in double precision.
 _SINGLE_RUN, _DOUBLE_RUN = 256, 2**16
 _SHORTEST_ROW = 4
+# A temporary of this many entries costs less than planning runs.
+_SMALL = 2**15
 
 
 def wide_dtype(backend: Backend, x: Array) -> DType:
@@ -58,11 +67,13 @@ def squared_norm(backend: Backend, x: Array, batch_dims: int = 0) -> Array:
 def dot(backend: Backend, x: Array, y: Array) -> Array:
     """The sum of conj(x) * y, for arrays of one shape and working type."""
     xp = backend.xp
-    if is_double(xp, x.dtype):
-        if backend.is_contiguous(x) and backend.is_contiguous(y):
-            return backend.dot(x, y)
-    elif math.prod(x.shape) <= _SINGLE_RUN:
+    if is_double(xp, x.dtype) and backend.is_contiguous(x) and backend.is_contiguous(y):
         return backend.dot(x, y)
+    size = math.prod(x.shape)
+    if size <= _SINGLE_RUN:
+        return backend.dot(x, y)
+    if size <= _SMALL:
+        return xp.sum(conj(xp, x) * y)  # libraries add in pairs, which keeps the digits
     return xp.astype(_sum_all(backend, xp.vecdot, 0, x, y), x.dtype, copy=False)
 
 
@@ -95,18 +106,17 @@ def in_range(backend: Backend, squares: Array, double: bool) -> bool:
 
 def norm(backend: Backend, x: Array) -> Array:
     """The norm of an array of a working type. On the host, only extreme data is scaled."""
-    xp, size, double = backend.xp, math.prod(x.shape), is_double(backend.xp, x.dtype)
-    if size == 0:
-        return xp.sum(xp.abs(x))
-    if not backend.on_host(x):
-        return safe_norm(backend, x)
-    if size <= _DOUBLE_RUN:  # in double precision, where a small copy costs less than runs
-        root = backend.norm(x if double else xp.astype(x, wide_dtype(backend, x)))
-        fits = not double or 1e-125 < backend.to_float(root) < 1e125
-    else:
-        with np.errstate(all="ignore"):
-            squares = squared_norm(backend, x)
-        root, fits = xp.sqrt(squares), in_range(backend, squares, double)
-    if not fits:
-        return safe_norm(backend, x)
-    return root if double else xp.astype(root, xp.float32)
+    xp, double = backend.xp, is_double(backend.xp, x.dtype)
+    if backend.on_host(x):
+        if (double and backend.is_contiguous(x)) or math.prod(x.shape) <= _DOUBLE_RUN:
+            # One sum in double precision: a small copy costs less than runs.
+            if not double:
+                return xp.astype(backend.norm(xp.astype(x, wide_dtype(backend, x))), xp.float32)
+            if 1e-125 < backend.to_float(root := backend.norm(x)) < 1e125:
+                return root
+        else:
+            with np.errstate(all="ignore"):
+                squares = squared_norm(backend, x)
+            if in_range(backend, squares, double):
+                return xp.sqrt(squares) if double else xp.astype(xp.sqrt(squares), xp.float32)
+    return xp.sum(xp.abs(x)) if 0 in x.shape else safe_norm(backend, x)

@@ -6,19 +6,17 @@ from typing import Any
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import (
-    blocks,
-    conj,
-    inverse_order,
-    memory_order,
-    permute_modes,
-)
+from nmode.algebra.arrays import blocks, conj, inverse_order, memory_order, permute_modes
 from nmode_backends import Array, Backend
 
 # A side of a matmul is narrow at this many columns, or this many times fewer than it sums over.
 _SLIVER = 4
-# An array of fewer entries stays in cache, and needs no plan.
+# An array of fewer entries is copied faster than a way around that is planned.
+_TINY = 2**13
+# An array of fewer entries stays in cache, where any shape of matmul is fast.
 _SMALL = 2**16
+# A longer sum with few results is taken in runs of this many terms.
+_RUN = 2**11
 # Writing an entry to memory takes as long as about this many multiplications.
 _WRITE_COST = 32
 
@@ -39,6 +37,11 @@ def multiply_mode(xp: Any, x: Array, matrix: Array, mode: int, batch_dims: int =
     A vector in place of the matrix drops the mode.
     """
     shape, axis = tuple(x.shape), batch_dims + mode
+    if len(shape) == 3 and not batch_dims:  # already a stack of matrices
+        if mode == 1 and shape[0] > 1 < shape[2]:
+            return xp.matmul(matrix, x)
+        if mode == 2 and shape[0] <= shape[1] < 32:
+            return xp.matmul(x, matrix if matrix.ndim == 1 else matrix.mT)
     batch, size, after = shape[:batch_dims], shape[axis], shape[axis + 1 :]
     left, right = math.prod(shape[batch_dims:axis]), math.prod(after)
     result = shape[:axis] + tuple(matrix.shape)[-2:-1] + after
@@ -47,8 +50,6 @@ def multiply_mode(xp: Any, x: Array, matrix: Array, mode: int, batch_dims: int =
         return xp.reshape(xp.matmul(xp.reshape(x, (*batch, left, size)), matrix), result)
     if left == 1:
         return xp.reshape(xp.matmul(matrix, xp.reshape(x, (*batch, size, right))), result)
-    if len(shape) == 3 and not batch:  # already a stack of matrices
-        return xp.matmul(matrix, x)
     matrix = matrix if matrix.ndim < 3 else matrix[..., None, :, :]
     return xp.reshape(xp.matmul(matrix, xp.reshape(x, (*batch, left, size, right))), result)
 
@@ -60,7 +61,9 @@ def multiply_modes(backend: Backend, x: Array, matrices: Sequence[Array | None])
     """
     xp, batch_dims = backend.xp, x.ndim - len(matrices)
     for mode in _cheapest_first(matrices):
-        if backend.is_contiguous(x):
+        if math.prod(x.shape) < _TINY:
+            x = multiply_mode(xp, backend.contiguous(x), matrices[mode], mode, batch_dims)
+        elif backend.is_contiguous(x):
             x = _multiply_stored(backend, x, matrices[mode], mode, batch_dims)
         else:
             order = memory_order(backend, x, batch_dims)
@@ -71,7 +74,7 @@ def multiply_modes(backend: Backend, x: Array, matrices: Sequence[Array | None])
 
 
 def _multiply_stored(backend: Backend, x: Array, u: Array, mode: int, batch_dims: int) -> Array:
-    """`multiply_mode`, but for two shapes of matmul that BLAS takes at half its speed or less."""
+    """`multiply_mode`, but for the shapes of matmul that BLAS takes at half its speed or less."""
     xp, shape = backend.xp, tuple(x.shape)
     if batch_dims or math.prod(shape) < _SMALL or not backend.on_host(x):
         return multiply_mode(xp, x, u, mode, batch_dims)
@@ -79,6 +82,8 @@ def _multiply_stored(backend: Backend, x: Array, u: Array, mode: int, batch_dims
     left, right = math.prod(before), math.prod(after)
     if right == 1 and _SLIVER * rows <= size:  # a tall, narrow result: form its transpose
         product = xp.matmul(u, xp.reshape(x, (left, size)).mT).mT
+    elif left == 1 and size > 16 * _RUN and rows * right < _RUN // 4:
+        product = _matmul_in_runs(xp, u, xp.reshape(x, (size, right)))
     elif 1 < right <= _SLIVER < size and left > 1 and not backend.tracks_gradient(x):
         # Many narrow results, as for the channels of an image: transpose blocks within the cache.
         stack, step = xp.reshape(x, (left, size, right)), _SMALL // (size * right)
@@ -87,6 +92,15 @@ def _multiply_stored(backend: Backend, x: Array, u: Array, mode: int, batch_dims
     else:
         return multiply_mode(xp, x, u, mode)
     return xp.reshape(product, (*before, rows, *after))
+
+
+def _matmul_in_runs(xp: Any, a: Array, b: Array) -> Array:
+    """a @ b as a stack of shorter products, since BLAS does not share out one long sum."""
+    count = b.shape[0] // _RUN
+    whole = count * _RUN
+    left = xp.moveaxis(xp.reshape(a[:, :whole], (a.shape[0], count, _RUN)), 1, 0)
+    runs = xp.matmul(left, xp.reshape(b[:whole, :], (count, _RUN, b.shape[1])))
+    return xp.sum(runs, axis=0) + xp.matmul(a[:, whole:], b[whole:, :])
 
 
 def _cheapest_first(matrices: Sequence[Array | None]) -> list[int]:
@@ -99,7 +113,7 @@ def _cheapest_first(matrices: Sequence[Array | None]) -> list[int]:
     keys: list[float] = []
     for axis, matrix in enumerate(matrices):
         if matrix is not None:
-            size, rows = matrix.shape[-1], matrix.shape[-2]
+            *_, rows, size = matrix.shape
             key = (1 - size / (rows or 1)) / (size + _WRITE_COST)
             place = len(keys)
             while place and (keys[place - 1] > key or keys[place - 1] == key > 0):
@@ -129,8 +143,8 @@ def mode_product(x: Array, u: Array, mode: int) -> Array:
     shape = x.shape
     mode = checks.mode(mode, len(shape))
     _check_multiplier(u, shape, mode, "u")
-    if backend.is_contiguous(x) and math.prod(shape) + u.shape[0] < _SMALL:
-        return multiply_mode(backend.xp, x, u, mode)
+    if math.prod(shape) + u.shape[0] < _TINY:
+        return multiply_mode(backend.xp, backend.contiguous(x), u, mode)
     return _multiply(backend, x, {mode: u})
 
 

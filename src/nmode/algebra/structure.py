@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import working_dtype
+from nmode.algebra.arrays import memory_order, permute_modes, working_dtype
 from nmode_backends import Array, Backend, adopt
 
 # Entries that are equal but for the order of their sums differ by less than this many eps.
@@ -35,10 +35,25 @@ def superdiagonal(backend: Backend, values: Array, ndim: int) -> Array:
     """A diagonal tensor for each vector in a stack."""
     xp, (*batch, size) = backend.xp, values.shape
     checks.order(ndim, "the diagonal tensor")
-    shape = (*batch, *[size] * ndim)
+    cube = (size,) * ndim
+    shape, step = (*batch, *cube), _diagonal_step(cube)
     checks.dense_size(shape, "the diagonal tensor")
-    step = sum([size**power for power in range(ndim)])
-    return xp.reshape(backend.spread(values, step, size**ndim), shape)
+    if backend.on_host(values):  # zeros that are never written cost nothing
+        flat = xp.zeros((*batch, size**ndim), dtype=values.dtype, device=values.device)
+        flat[..., ::step] = values
+    else:
+        gaps = xp.zeros((*batch, size, step - 1), dtype=values.dtype, device=values.device)
+        padded = xp.concat([values[..., None], gaps], axis=-1)
+        flat = xp.reshape(padded, (*batch, size * step))[..., : size**ndim]
+    return xp.reshape(flat, shape)
+
+
+def _diagonal_step(shape: Sequence[int]) -> int:
+    """How far (i + 1, ..., i + 1) lies from (i, ..., i) in C order."""
+    step = 1
+    for size in shape[1:]:
+        step = step * size + 1
+    return step
 
 
 def is_diagonal(x: Array) -> bool:
@@ -50,10 +65,13 @@ def is_diagonal(x: Array) -> bool:
         True
     """
     backend, x = adopt(x)
-    xp = backend.xp
-    positions = xp.arange(min(x.shape) if x.ndim else 0, device=x.device)
-    diagonal = x[(positions,) * x.ndim]
-    return _truth(backend, xp.count_nonzero(x != 0) == xp.count_nonzero(diagonal))
+    xp, x = backend.xp, permute_modes(backend.xp, x, memory_order(backend, x))
+    shape = tuple(x.shape) or (1,)
+    if 0 in shape:
+        return True
+    nonzero, step = xp.reshape(x != 0, (-1,)), _diagonal_step(shape)
+    diagonal = nonzero[: (min(shape) - 1) * step + 1 : step]
+    return _truth(backend, xp.count_nonzero(nonzero) == xp.count_nonzero(diagonal))
 
 
 def symmetrize(x: Array, modes: Sequence[int] | None = None) -> Array:

@@ -59,14 +59,16 @@ def plan_contraction(
 
 
 def plan_single_pass(shape: tuple[int, ...], mode: int) -> tuple[range, int]:
-    """The leading or trailing modes whose contraction leaves the fewest entries a component."""
+    """Return the leading or trailing axes to contract first, and the entries a component takes.
+
+    A Khatri-Rao product is made entry by entry, so it costs more than a matmul's result.
+    """
     ndim, size = len(shape), math.prod(shape)
-    best, least = range(0), 2 * size + 1
+    best, least, entries = range(0), math.inf, 0
     for n in range(ndim):
         if n != mode:
             axes = range(n + 1) if n < mode else range(n, ndim)
             contracted = math.prod(shape[axes.start : axes.stop])
-            entries = contracted + size // contracted
-            if entries < least:
-                best, least = axes, entries
-    return best, least
+            if (cost := 2 * contracted + size // contracted) < least:
+                best, least, entries = axes, cost, contracted + size // contracted
+    return best, entries

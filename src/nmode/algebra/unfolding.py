@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from nmode import checks
-from nmode.algebra.arrays import inverse_order
 from nmode_backends import Array, adopt
 
 
@@ -26,12 +25,15 @@ def unfold(x: Array, mode: int, *, order: str = "F") -> Array:
     backend, x = adopt(x)
     xp, sizes = backend.xp, list(x.shape)
     mode = checks.mode(mode, len(sizes))
-    axes = _unfolded_axes(len(sizes), mode, order)
-    rows = sizes.pop(mode)
-    if order == "F" and mode == len(sizes) and backend.is_contiguous(x):
+    rows, columns = sizes.pop(mode), math.prod(sizes)
+    if order == "C":
+        return xp.reshape(xp.moveaxis(x, mode, 0), (rows, columns))
+    _check_kolda(order)
+    others = [axis for axis in range(len(sizes), -1, -1) if axis != mode]
+    if mode == len(sizes) and backend.is_contiguous(x):
         # The transpose is made of whole rows of x, which are copied several times faster.
-        return xp.reshape(xp.permute_dims(x, (*axes[1:], mode)), (math.prod(sizes), rows)).mT
-    return xp.reshape(xp.permute_dims(x, axes), (rows, math.prod(sizes)))
+        return xp.reshape(xp.permute_dims(x, (*others, mode)), (columns, rows)).mT
+    return xp.reshape(xp.permute_dims(x, (mode, *others)), (rows, columns))
 
 
 def fold(matrix: Array, mode: int, shape: Sequence[int], *, order: str = "F") -> Array:
@@ -44,26 +46,25 @@ def fold(matrix: Array, mode: int, shape: Sequence[int], *, order: str = "F") ->
                [6, 8]])
     """
     backend, matrix = adopt(matrix)
-    sizes = checks.shape(shape)
+    xp, sizes = backend.xp, list(checks.shape(shape))
     mode = checks.mode(mode, len(sizes))
-    axes = _unfolded_axes(len(sizes), mode, order)
-    permuted = tuple([sizes[axis] for axis in axes])
-    expected = (permuted[0], math.prod(permuted[1:]))
-    if matrix.shape != expected:
+    rows, columns = sizes.pop(mode), math.prod(sizes)
+    if matrix.shape != (rows, columns):
         raise ValueError(
-            f"matrix must have shape {expected} to fold along mode {mode} into shape {sizes}, "
-            f"got {tuple(matrix.shape)}"
+            f"matrix must have shape {(rows, columns)} to fold along mode {mode} into shape "
+            f"{checks.shape(shape)}, got {tuple(matrix.shape)}"
         )
-    return backend.xp.permute_dims(backend.xp.reshape(matrix, permuted), inverse_order(axes))
+    if order == "C":
+        return xp.moveaxis(xp.reshape(matrix, (rows, *sizes)), 0, mode)
+    _check_kolda(order)
+    axes = list(range(len(sizes), 0, -1))
+    axes.insert(mode, 0)
+    return xp.permute_dims(xp.reshape(matrix, (rows, *sizes[::-1])), tuple(axes))
 
 
-def _unfolded_axes(ndim: int, mode: int, order: str) -> tuple[int, ...]:
-    """The mode of an unfolding's rows, and then those of its columns, slowest first."""
-    if order not in ("F", "C"):
+def _check_kolda(order: str) -> None:
+    if order != "F":
         raise ValueError(f"order must be 'F' (Kolda and Bader) or 'C' (TensorLy), got {order!r}")
-    others = list(range(ndim) if order == "C" else range(ndim - 1, -1, -1))
-    others.remove(mode)
-    return (mode, *others)
 
 
 def fiber(x: Array, mode: int, index: Sequence[int] | int) -> Array:
@@ -75,12 +76,14 @@ def fiber(x: Array, mode: int, index: Sequence[int] | int) -> Array:
         array([12, 16, 20])
     """
     _, x = adopt(x)
-    mode = checks.mode(mode, x.ndim)
-    given = checks.one_or_more(index)
-    if len(given) != x.ndim - 1:
-        raise ValueError(f"index must fix the {x.ndim - 1} other modes, got {index!r}")
-    given.insert(mode, slice(None))
-    key = [i if n == mode else checks.index(i, x.shape[n], n) for n, i in enumerate(given)]
+    shape, key = x.shape, checks.one_or_more(index)
+    mode = checks.mode(mode, len(shape))
+    if len(key) != len(shape) - 1:
+        raise ValueError(f"index must fix the {len(shape) - 1} other modes, got {index!r}")
+    key.insert(mode, slice(None))
+    for axis, size in enumerate(shape):
+        if axis != mode:
+            key[axis] = checks.index(key[axis], size, axis)
     return x[tuple(key)]
 
 

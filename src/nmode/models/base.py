@@ -1,7 +1,7 @@
 """What all models share: immutability, indexing, conversion and labels."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
 from typing import Any, ClassVar, NoReturn, Self
@@ -18,7 +18,7 @@ from nmode.models.labels import checked_labels
 from nmode_backends import Array, Backend, Device, DType, asarray, backend_of, common_backend
 
 
-class Measurable(ABC):
+class Measurable:  # no ABC, for which `isinstance` is ten times slower
     """What `norm`, `inner` and `mttkrp` ask of a model, a sparse tensor or chunked data."""
 
     shape: tuple[int, ...]
@@ -66,9 +66,10 @@ class Model(Measurable):
     ) -> None:
         if mode_names is not None or mode_labels is not None:
             mode_names, mode_labels = checked_labels(mode_names, mode_labels, shape)
-        fields.update(shape=tuple(shape), mode_names=mode_names, mode_labels=mode_labels)
-        for name, value in fields.items():  # torch 2.11 cannot compile vars(self).update
-            object.__setattr__(self, name, value)
+        own = self.__dict__
+        own["shape"], own["mode_names"], own["mode_labels"] = tuple(shape), mode_names, mode_labels
+        for name in fields:  # torch 2.11 cannot compile `own.update`
+            own[name] = fields[name]
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; build a new one")
@@ -193,6 +194,8 @@ class Model(Measurable):
         if isinstance(coords, list | tuple) and backend.is_traced(self._first_array):
             coords = common_backend([self._first_array, *coords])[1][1:]  # NumPy is not traced
         xp, coords = backend.xp, checked_coords(coords, self.shape, backend, self.device)
+        if coords.ndim == 2:
+            return self._entries_in_blocks(coords)
         flat = xp.reshape(coords, (self.ndim, math.prod(coords.shape[1:])))
         return xp.reshape(self._entries_in_blocks(flat), coords.shape[1:])
 

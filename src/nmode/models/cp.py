@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from nmode import checks
 from nmode.algebra.arrays import adjoint, conj, nonzero_or_one
+from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
-from nmode.algebra.products import row_khatri_rao
 from nmode.algebra.structure import superdiagonal
 from nmode.models.indexing import take_ranges, take_rows
 from nmode.models.info import FitInfo
@@ -54,34 +54,31 @@ class CPTensor(MultilinearModel):
         mode_names: Sequence[str] | None = None,
         mode_labels: Sequence[Any] | None = None,
     ) -> None:
-        given = checks.sequence(factors, "factors")
-        arrays = model_arrays(given if weights is None else [*given, weights], "factors")
-        factors = [f[:, None] if f.ndim == 1 else f for f in arrays[: len(given)]]
-        expected = _weights_shape(factors)
+        factors = checks.sequence(factors, "factors")
+        if weights is None:
+            factors = model_arrays(factors, "factors")
+        else:
+            *factors, weights = model_arrays([*factors, weights], "factors")
+        factors, shape, expected = _as_matrices(factors)
         if weights is None:
             weights = backend_of(factors[0]).xp.ones_like(factors[0][..., 0, :])
-        else:
-            weights = arrays[-1][None] if arrays[-1].ndim == 0 else arrays[-1]
+        elif weights.ndim == 0:
+            weights = weights[None]
         if weights.shape != expected:
             raise ValueError(
                 f"weights must have shape {expected}, one for each column of the factors, "
                 f"got {tuple(weights.shape)}"
             )
-        self._hold(weights, factors, info, mode_names, mode_labels)
+        self._hold(shape, weights, factors, (info, mode_names, mode_labels))
 
-    def _hold(self, coefficients: Array, factors: Sequence[Any], *notes: Any) -> None:
-        info, names, labels = notes
-        batch = tuple(coefficients.shape)[:-1]
-        shape = batch + tuple([factor.shape[-2] for factor in factors])
-        self._freeze(
-            shape,
-            names,
-            labels,
-            weights=coefficients,
-            factors=tuple(factors),
-            batch_dims=len(batch),
-            info=info,
-        )
+    @staticmethod
+    def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
+        return [*coefficients.shape][:-1] + [factor.shape[-2] for factor in factors]
+
+    def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
+        (info, names, labels), factors = notes, tuple(factors)
+        n = len(shape) - len(factors)
+        self._freeze(shape, names, labels, weights=array, factors=factors, batch_dims=n, info=info)
 
     @property
     def rank(self) -> int:
@@ -132,16 +129,18 @@ class CPTensor(MultilinearModel):
     def _first_array(self) -> Array:
         return self.weights
 
+    def _weighted(self, factor: Array) -> Array:
+        return factor * (self.weights[..., None, :] if self.batch_dims else self.weights)
+
     def _dense(self) -> Array:
         """One matmul of two Khatri-Rao products, split so that they are as small as can be."""
-        xp, sizes = self.backend.xp, self.shape[self.batch_dims :]
-        rows = [factor.mT for factor in self.factors]
-        if len(rows) == 1:
-            return xp.sum(rows[0] * self.weights[..., None], axis=-2)
-        half, lightest = _even_split(sizes), 0 if sizes[0] <= sizes[-1] else -1
-        rows[lightest] = rows[lightest] * self.weights[..., None]
-        left, right = row_khatri_rao(xp, rows[:half]), row_khatri_rao(xp, rows[half:])
-        return xp.reshape(xp.matmul(left.mT, right), self.shape)
+        xp, sizes, factors = self.backend.xp, self.shape[self.batch_dims :], list(self.factors)
+        half, shorter = _even_split(sizes), 0 if sizes[0] <= sizes[-1] else -1
+        factors[shorter] = self._weighted(factors[shorter])
+        if len(factors) == 1:
+            return xp.sum(factors[0], axis=-1)
+        left, right = column_khatri_rao(xp, factors[:half]), column_khatri_rao(xp, factors[half:])
+        return xp.reshape(xp.matmul(left, right.mT), self.shape)
 
     def _entries(self, coords: Sequence[Array]) -> Array:
         xp, items = self.backend.xp, coords[: self.batch_dims]
@@ -160,15 +159,19 @@ class CPTensor(MultilinearModel):
         return scale, self._of(weights / scale, factors)
 
     def _inner_with(self, other: Any) -> Array:
-        backend, xp, (first, *rest) = self.backend, self.backend.xp, self.factors
+        backend = self.backend
+        xp = backend.xp
         if isinstance(other, CPTensor):
             pairs = zip(self.factors, other.factors, strict=True)
             cross = reduce(mul, [xp.matmul(adjoint(xp, ours), theirs) for ours, theirs in pairs])
-            return dot(backend, self.weights, xp.matmul(cross, other.weights[..., None])[..., 0])
-        scaled = first * self.weights[..., None, :]
+            if self.batch_dims:
+                return dot(backend, self.weights, xp.sum(other._weighted(cross), axis=-1))
+            return backend.dot(self.weights, xp.matmul(cross, other.weights))
+        first, *rest = self.factors
         if not rest:
-            return dot(backend, xp.sum(scaled, axis=-1), other)
-        return dot(backend, scaled, dense_mttkrp(backend, other, [None, *_conj(xp, rest)], 0))
+            return dot(backend, self._dense(), other)
+        sums = dense_mttkrp(backend, other, [None, *[conj(xp, factor) for factor in rest]], 0)
+        return dot(backend, self._weighted(first), sums)
 
     def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
         xp, terms = self.backend.xp, self.weights[:, None]
@@ -186,21 +189,21 @@ def _even_split(sizes: Sequence[int]) -> int:
     return half
 
 
-def _conj(xp: Any, factors: Sequence[Array]) -> list[Array]:
-    return [conj(xp, factor) for factor in factors]
-
-
-def _weights_shape(factors: Sequence[Array]) -> tuple[int, ...]:
-    """The batch axes and the rank, on which all factors must agree."""
-    shapes = [tuple(factor.shape) for factor in factors]
-    expected = shapes[0][:-2] + shapes[0][-1:]
-    for shape in shapes:
-        if len(shape) < 2 or 0 in shape or shape[:-2] + shape[-1:] != expected:
+def _as_matrices(factors: Sequence[Array]) -> tuple[list[Array], list[int], tuple[int, ...]]:
+    """The factors with vectors as columns, the tensor's shape, and the shape of the weights."""
+    matrices, sizes, agreed = [], [], None
+    for factor in factors:
+        factor = factor[:, None] if factor.ndim == 1 else factor
+        shape = [*factor.shape]
+        sizes.append(shape.pop(-2) if shape else 0)
+        agreed = agreed or shape
+        if shape != agreed or 0 in shape or 0 in sizes:
             raise ValueError(
                 "factors must be matrices that are not empty, with the same number of columns "
-                f"and the same batch axes, got shapes {shapes}"
+                f"and the same batch axes, got shapes {[tuple(f.shape) for f in factors]}"
             )
-    return expected
+        matrices.append(factor)
+    return matrices, shape[:-1] + sizes, tuple(shape)
 
 
 def normal_form(
@@ -213,25 +216,29 @@ def normal_form(
     """
     xp, factors = backend.xp, list(factors)
     free = [mode for mode in range(len(factors)) if mode not in fixed_modes]
-    lengths = {}
-    for mode in free:
-        # Dividing by the largest entry fixes the sign, and keeps the squares in range.
-        factor = factors[mode]
-        position = xp.argmax(xp.abs(factor), axis=-2, keepdims=True)
-        largest = xp.take_along_axis(factor, position, axis=-2)
-        factors[mode] = factor = factor / nonzero_or_one(xp, largest)
-        squares = nonzero_or_one(xp, squared_norm(backend, factor.mT, factor.ndim - 1))
-        lengths[mode] = xp.astype(xp.sqrt(squares), factor.dtype, copy=False)
-        weights = weights * (largest[..., 0, :] * lengths[mode])
-    phase = nonzero_or_one(xp, weights)
-    lengths[free[0]] = lengths[free[0]] * conj(xp, phase / xp.abs(phase))
-    for mode, length in lengths.items():
-        factors[mode] = factors[mode] / length[..., None, :]
+    # Dividing by the largest entry fixes the sign, and keeps the squares in range. The numbers
+    # of all modes are stacked, as (modes, ..., 1, R), so that they take few calls.
+    largest = xp.stack([_largest_in_columns(xp, factors[mode]) for mode in free])
+    for mode, divisor in zip(free, xp.unstack(nonzero_or_one(xp, largest)), strict=True):
+        factors[mode] = factors[mode] / divisor
+    squares = xp.stack([squared_norm(backend, factors[mode].mT, weights.ndim) for mode in free])
+    lengths = xp.sqrt(xp.clip(squares, 0.5))  # only a zero column is shorter than 1
+    lengths = xp.reshape(xp.astype(lengths, largest.dtype, copy=False), largest.shape)
+    scales = xp.reshape(largest * lengths, (len(free), *weights.shape))
+    weights = reduce(mul, xp.unstack(scales), weights)
+    phase, divisors = nonzero_or_one(xp, weights), list(xp.unstack(lengths))
+    divisors[0] = divisors[0] * conj(xp, phase / xp.abs(phase))[..., None, :]
+    for mode, divisor in zip(free, divisors, strict=True):
+        factors[mode] = factors[mode] / divisor
     weights = xp.abs(weights)
     if fixed_modes:
         return weights, factors
     order = xp.argsort(-weights, axis=-1)
     return _take_columns(xp, weights, order), [_take_columns(xp, f, order) for f in factors]
+
+
+def _largest_in_columns(xp: Any, x: Array) -> Array:
+    return xp.take_along_axis(x, xp.argmax(xp.abs(x), axis=-2, keepdims=True), axis=-2)
 
 
 def _take_columns(xp: Any, x: Array, order: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import moved_to
-from nmode_backends import Array, Backend, Device, common_backend
+from nmode_backends import Array, Backend, Device, adopt, common_backend
 
 
 def basic_index(key: Any, shape: Sequence[int]) -> tuple[list[range], tuple[int, ...]]:
@@ -52,14 +52,12 @@ def _position(part: Any) -> int:
 
 def take_ranges(xp: Any, x: Array, ranges: Sequence[range]) -> Array:
     """Select one range on each leading axis of `x`."""
-    for axis, span in enumerate(ranges):
-        if span.step == 1 and len(span) == x.shape[axis]:
-            continue
-        first, last = (span[0], span[-1]) if len(span) else (0, -1)
-        cut = slice(min(first, last), max(first, last) + 1, abs(span.step)) if span else slice(0, 0)
-        x = x[(*[slice(None)] * axis, cut, ...)]
-        if span.step < 0:
-            x = xp.flip(x, axis=axis)
+    for axis, (span, size) in enumerate(zip(ranges, x.shape, strict=False)):
+        if span != range(size):
+            rising = span if span.step > 0 else span[::-1]
+            cut = slice(rising[0], rising[-1] + 1, rising.step) if span else slice(0, 0)
+            x = x[(*[slice(None)] * axis, cut, ...)]
+            x = x if rising is span else xp.flip(x, axis=axis)
     return x
 
 
@@ -70,7 +68,8 @@ def checked_coords(coords: Any, shape: Sequence[int], backend: Backend, device: 
         if any(row.shape != rows[0].shape for row in rows):
             raise ValueError(f"coords must have rows of one length, got {[r.shape for r in rows]}")
         coords = source.xp.stack(rows)
-    source, (coords,) = common_backend((coords,))
+    else:
+        source, coords = adopt(coords)
     xp = source.xp
     if coords.ndim == 0 or coords.shape[0] != len(shape):
         raise ValueError(
@@ -91,12 +90,15 @@ def _has_negatives(backend: Backend, coords: Array, shape: Sequence[int], unsign
     """Check the extremes of each row, which costs one read from the device."""
     if 0 in coords.shape:
         return False
-    xp, rows = backend.xp, backend.xp.reshape(coords, (len(shape), -1))
-    extremes = backend.to_numpy(xp.concat([xp.min(rows, axis=1), xp.max(rows, axis=1)]))
-    values = (extremes.astype(np.uint64) if unsigned else extremes).tolist()
-    for n, value in enumerate(values):
-        checks.index(value, shape[n % len(shape)], n % len(shape), "coords")
-    return bool(min(values) < 0)
+    if backend.on_host(coords):  # NumPy's calls cost least
+        backend, coords = adopt(backend.to_numpy(coords))
+    xp, axes = backend.xp, tuple(range(1, coords.ndim))
+    extremes = backend.to_numpy(xp.stack([xp.min(coords, axis=axes), xp.max(coords, axis=axes)]))
+    lows, highs = (extremes.astype(np.uint64) if unsigned else extremes).tolist()
+    for axis, size in enumerate(shape):
+        checks.index(lows[axis], size, axis, "coords")
+        checks.index(highs[axis], size, axis, "coords")
+    return bool(min(lows) < 0)
 
 
 def flat_positions(coords: Sequence[Array], shape: Sequence[int]) -> Array:
@@ -110,5 +112,7 @@ def flat_positions(coords: Sequence[Array], shape: Sequence[int]) -> Array:
 def take_rows(xp: Any, x: Array, coords: Sequence[Array]) -> Array:
     """The (n, ...) array x[coords[0], coords[1], ..., :]."""
     lead = len(coords)
-    merged = x if lead == 1 else xp.reshape(x, (-1, *x.shape[lead:]))
+    if lead == 1:
+        return xp.take(x, coords[0], axis=0)
+    merged = xp.reshape(x, (-1, *x.shape[lead:]))
     return xp.take(merged, flat_positions(coords, x.shape[:lead]), axis=0)

@@ -13,7 +13,16 @@ from nmode.algebra.norms import in_range, safe_root, wide_dtype
 from nmode.models.base import Model, fit_rows
 from nmode.models.info import FitInfo
 from nmode.models.labels import aligned_with_mask, mode_index
-from nmode_backends import Array, Backend, Device, DType, common_backend, native_dtype
+from nmode_backends import (
+    Array,
+    Backend,
+    Device,
+    DType,
+    backend_of,
+    common_backend,
+    native_dtype,
+    ready_backend,
+)
 
 
 class MultilinearModel(Model):
@@ -22,9 +31,14 @@ class MultilinearModel(Model):
     factors: tuple[Any, ...]
     info: FitInfo | None
 
+    @staticmethod
     @abstractmethod
-    def _hold(self, coefficients: Array, factors: Sequence[Any], *notes: Any) -> None:
-        """Set the fields from arrays that fit together, and the info, names and labels."""
+    def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
+        """The shape of the tensor that these arrays stand for."""
+
+    @abstractmethod
+    def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
+        """Set the fields from coefficients and factors that fit together, and `_notes`."""
 
     @abstractmethod
     def _balanced(self) -> tuple[Array, Self]:
@@ -46,7 +60,7 @@ class MultilinearModel(Model):
     def _of(cls, coefficients: Array, factors: Sequence[Any], *notes: Any) -> Self:
         """A model of arrays that need no check."""
         model = object.__new__(cls)
-        model._hold(coefficients, factors, *(notes or (None, None, None)))
+        model._hold(cls._shape(coefficients, factors), coefficients, factors, notes or (None,) * 3)
         return model
 
     @classmethod
@@ -76,8 +90,10 @@ class MultilinearModel(Model):
         return self._of(function(self._first_array), factors, *self._notes)
 
     def _cast(self, dtype: DType) -> Self:
+        if self._first_array.dtype == dtype:
+            return self
         xp = self.backend.xp
-        return self if self.dtype == dtype else self._map(lambda array: xp.astype(array, dtype))
+        return self._map(lambda array: xp.astype(array, dtype))
 
     def to(
         self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None
@@ -129,16 +145,18 @@ class MultilinearModel(Model):
 
     def _norm(self) -> Array:
         # Gram matrices lose half the digits where components cancel, so they get the widest type.
-        backend, first = self.backend, self._first_array
-        xp, model = backend.xp, self._cast(wide_dtype(backend, first))
-        dtype = xp.float64 if is_double(xp, self.dtype) else xp.float32
+        first = self._first_array
+        backend = backend_of(first)
+        xp = backend.xp
+        if not is_double(xp, first.dtype) and (wide := wide_dtype(backend, first)) != first.dtype:
+            return xp.astype(self._cast(wide)._norm(), xp.float32)
         if backend.on_host(first):
             with np.errstate(all="ignore"):
-                squares = real(xp, model._inner_with(model))
-            if in_range(backend, squares, is_double(xp, model.dtype)):
-                return xp.astype(xp.sqrt(squares), dtype, copy=False)
-        scale, model = model._balanced()
-        return xp.astype(scale * safe_root(xp, real(xp, model._inner_with(model))), dtype)
+                squares = real(xp, self._inner_with(self))
+            if in_range(backend, squares, is_double(xp, first.dtype)):
+                return xp.sqrt(squares)
+        scale, model = self._balanced()
+        return scale * safe_root(xp, real(xp, model._inner_with(model)))
 
     def _inner(self, other: Any) -> Array:
         if not isinstance(other, MultilinearModel):
@@ -152,17 +170,17 @@ class MultilinearModel(Model):
     def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
         if self.batch_dims:
             return super()._mttkrp(factors, mode)
-        others = [factor for factor in factors if factor is not None]
-        _, (first, *others) = as_floats([self._first_array, *others], "x and factors")
-        return self._cast(first.dtype)._mttkrp_with([*others[:mode], None, *others[mode:]], mode)
+        arrays = [self._first_array, *factors[:mode], *factors[mode + 1 :]]
+        first, *others = as_floats(arrays, "x and factors")[1]
+        others.insert(mode, None)
+        return self._cast(first.dtype)._mttkrp_with(others, mode)
 
 
 def model_arrays(values: Sequence[Any], name: str) -> Sequence[Array]:
     """The arrays of a model in one floating type. Half precision is kept if all have it."""
-    backend, arrays = as_floats(values, name)
-    if arrays[0] is not values[0]:
-        given = common_backend(values)[1]
-        dtype = given[0].dtype
-        if backend.xp.isdtype(dtype, "real floating") and all(x.dtype == dtype for x in given):
-            return given if backend.xp.finfo(dtype).bits < 32 else arrays
-    return arrays
+    if ready_backend(values):
+        return values
+    backend, arrays = common_backend(values)
+    xp, dtype = backend.xp, arrays[0].dtype
+    half = xp.isdtype(dtype, "real floating") and xp.finfo(dtype).bits < 32
+    return arrays if half and all(x.dtype == dtype for x in arrays) else as_floats(values, name)[1]

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from nmode import checks
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import adjoint, moved_to, permute_modes
@@ -52,25 +54,21 @@ class TuckerTensor(MultilinearModel):
     ) -> None:
         factors = checks.sequence(factors, "factors")
         core, *given = model_arrays([core, *_present(factors)], "core and factors")
-        factors = _placed([f[:, None] if f.ndim == 1 else f for f in given], factors)
-        _check_shapes(tuple(core.shape), factors)
-        self._hold(core, factors, info, mode_names, mode_labels)
+        factors, shape = _as_matrices(core, _placed(given, factors))
+        self._hold(shape, core, factors, (info, mode_names, mode_labels))
 
-    def _hold(self, coefficients: Array, factors: Sequence[Any], *notes: Any) -> None:
-        info, names, labels = notes
-        shape, batch_dims = list(coefficients.shape), coefficients.ndim - len(factors)
-        for axis, factor in enumerate(factors, start=batch_dims):
+    @staticmethod
+    def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
+        shape = [*coefficients.shape]
+        for axis, factor in enumerate(factors, -len(factors)):
             if factor is not None:
                 shape[axis] = factor.shape[-2]
-        self._freeze(
-            shape,
-            names,
-            labels,
-            core=coefficients,
-            factors=tuple(factors),
-            batch_dims=batch_dims,
-            info=info,
-        )
+        return shape
+
+    def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
+        (info, names, labels), factors = notes, tuple(factors)
+        n = len(shape) - len(factors)
+        self._freeze(shape, names, labels, core=array, factors=factors, batch_dims=n, info=info)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -107,9 +105,9 @@ class TuckerTensor(MultilinearModel):
         ]
         core, *given = as_floats([self.core, *given], "matrices")[1]
         matrices, factors = _placed(given, matrices), list(self._cast(core.dtype).factors)
-        for mode, matrix in enumerate(matrices):
+        for mode, (matrix, rank) in enumerate(zip(matrices, self.ranks, strict=True)):
             if matrix is not None:
-                square = (*self.shape[: self.batch_dims], self.ranks[mode], self.ranks[mode])
+                square = (*self.shape[: self.batch_dims], rank, rank)
                 inverse = _checked_inverse(backend, matrix, square, f"matrices[{mode}]")
                 if factors[mode] is None:
                     inverse = backend.xp.broadcast_to(inverse, square)
@@ -209,8 +207,10 @@ def _present(matrices: Sequence[Any]) -> list[Any]:
     return [matrix for matrix in matrices if matrix is not None]
 
 
-def _placed(arrays: Sequence[Array], pattern: Sequence[Any]) -> list[Array | None]:
+def _placed(arrays: list[Array], pattern: Sequence[Any]) -> list[Array | None]:
     """`arrays`, with None wherever `pattern` has it."""
+    if len(arrays) == len(pattern):
+        return arrays
     remaining = iter(arrays)
     return [None if item is None else next(remaining) for item in pattern]
 
@@ -222,32 +222,39 @@ def _product(xp: Any, a: Array | None, b: Array | None) -> Array:
     return xp.matmul(a, b)
 
 
-def _check_shapes(core: tuple[int, ...], factors: Sequence[Array | None]) -> None:
-    batch_dims = len(core) - len(factors)
-    if batch_dims < 0 or 0 in core:
+def _as_matrices(core: Array, factors: list[Any]) -> tuple[list[Any], list[int]]:
+    """The factors with vectors as columns, checked against the core, and the tensor's shape."""
+    shape = [*core.shape]
+    batch_dims = len(shape) - len(factors)
+    if batch_dims < 0 or 0 in shape:
         raise ValueError(
             f"core must have a mode that is not empty for each of the {len(factors)} factors, "
-            f"got shape {core}"
+            f"got shape {tuple(shape)}"
         )
+    batch = shape[:batch_dims]
     for mode, factor in enumerate(factors):
         if factor is None:
             continue
-        shape, batch, rank = tuple(factor.shape), core[:batch_dims], core[batch_dims + mode]
-        if len(shape) != batch_dims + 2 or shape[:-2] != batch:
+        if factor.ndim == 1:
+            factors[mode] = factor = factor[:, None]
+        given, axis = [*factor.shape], batch_dims + mode
+        if not given or given[:-2] != batch:
             raise ValueError(
-                f"factors must hold a matrix or None for each mode of the core, of shape {core}; "
-                f"got {len(factors)}, and factors[{mode}] has shape {shape}"
+                "factors must hold a matrix or None for each mode of the core, of shape "
+                f"{tuple(core.shape)}; got {len(factors)}, and factors[{mode}] has shape "
+                f"{tuple(given)}"
             )
-        if shape[-1] != rank or shape[-2] == 0:
+        if given[-1] != shape[axis] or given[-2] == 0:
             raise ValueError(
-                f"factors[{mode}] must have {rank} columns to match the core's shape {core}, "
-                f"and at least one row; got shape {shape}"
+                f"factors[{mode}] must have {shape[axis]} columns to match the core's shape "
+                f"{tuple(core.shape)}, and at least one row; got shape {tuple(given)}"
             )
+        shape[axis] = given[-2]
+    return factors, shape
 
 
 def _checked_inverse(backend: Backend, matrix: Array, shape: tuple[int, ...], name: str) -> Array:
     """The inverse of one matrix, or of one for each model of a batch."""
-    xp = backend.xp
     if tuple(matrix.shape) not in (shape, shape[-2:]):
         raise ValueError(f"{name} must have shape {shape}, got {tuple(matrix.shape)}")
     inverse = backend.inverse(matrix)
@@ -255,9 +262,8 @@ def _checked_inverse(backend: Backend, matrix: Array, shape: tuple[int, ...], na
         return inverse
     # A condition number that the scales of rows and columns do not change. The second test is
     # for libraries whose failed factorization gives finite values.
-    terms = matrix * inverse.mT
-    condition, traces = xp.max(xp.abs(terms)), xp.abs(xp.sum(terms))
-    limit, rows = 0.01 / float(xp.finfo(matrix.dtype).eps), math.prod(matrix.shape[:-1])
-    if not (backend.to_float(condition) < limit and abs(backend.to_float(traces) - rows) < 0.5):
+    terms = backend.to_numpy(matrix * inverse.mT)
+    limit, rows = 0.01 / np.finfo(terms.dtype).eps, math.prod(terms.shape[:-1])
+    if not (abs(terms).max() < limit and abs(terms.sum() - rows) < 0.5):
         raise ValueError(f"{name} must be finite and invertible, but is singular")
     return inverse
