@@ -101,7 +101,7 @@ class SparseOperand(Operand):
     def _stored_residual(self, model: CPTensor | TuckerTensor) -> Array:
         return self.values - model._entries_in_blocks(self.pattern.coords)
 
-    def residual(self, model: TuckerTensor) -> "SparseOperand":
+    def residual(self, model: CPTensor | TuckerTensor) -> "SparseOperand":
         values = self._stored_residual(model)
         return SparseOperand(self.pattern, values, self.scale, squared_norm(self.backend, values))
 

@@ -114,7 +114,7 @@ class ChunkedOperand(Operand):
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
         return self._total(lambda region: methodcaller("squared_residual", _part(model, region)))
 
-    def residual(self, model: TuckerTensor) -> Operand:
+    def residual(self, model: CPTensor | TuckerTensor) -> Operand:
         return _Residual(self, model)
 
     def _total(self, job: Job, whole: int | None = None) -> Array:
@@ -127,7 +127,7 @@ class _Residual(ChunkedOperand):
 
     missing = 0  # its holes hold zeros
 
-    def __init__(self, data: ChunkedOperand, model: TuckerTensor) -> None:
+    def __init__(self, data: ChunkedOperand, model: CPTensor | TuckerTensor) -> None:
         super().__init__(data._passes.through(partial(_subtracting, model)), data.shape)
         self._data, self._model = data, model
 
@@ -136,7 +136,7 @@ class _Residual(ChunkedOperand):
         return self._data.squared_residual(self._model)
 
 
-def _subtracting(model: TuckerTensor, region: Region) -> Callable[[DenseOperand], Operand]:
+def _subtracting(model: Any, region: Region) -> Callable[[DenseOperand], Operand]:
     return methodcaller("residual", _part(model, region))
 
 
