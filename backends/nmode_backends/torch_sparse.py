@@ -39,7 +39,7 @@ class TorchSparseKernels(WritableSparseKernels):
             if isinstance(x, torch.Tensor):
                 if not backend.on_host(x) or backend.tracks_gradient(x) or x.dtype in _NOT_IN_NUMPY:
                     return None
-                x = x.numpy(force=x.requires_grad or x.is_conj() or x.is_neg())
+                x = x.numpy(force=True)
             elif isinstance(x, (list, tuple)) and (x := self._views(x)) is None:
                 return None
             views.append(x)
