@@ -48,8 +48,12 @@ def planted_rows(bench: Bench) -> Iterator[Row]:
         ((700, 500, 50), 7, ", Fortran order", 1),
         ((2000, 1500, 60), 7, "", 1),
         ((20, 20000, 20), 4, "", 1),
+        ((20, 20000, 20), 4, ", refine=False", 1),
         ((40, 30, 3000), 7, "", 1),
+        ((40, 30, 3000), 7, ", refine=False", 1),
         ((15, 15, 15), 3, "", 1),
+        ((15, 15, 15), 3, ", refine=False", 1),
+        ((100, 90, 80), 10, "", 1),
     ]:
         if bench.wants(case := f"saboteur, planted {name(shape)}, k = {k}{variant}"):
             x, clean = planted(shape, k, 0.05 if min(shape[:2]) > 100 else 0.2)
@@ -111,11 +115,14 @@ def other_fit_rows(bench: Bench) -> Iterator[Row]:
     if bench.wants(case := "boolean_rank_one, random 100x80, eps = 0.12"):
         data = bench.array(rng.random((100, 80)) < 0.5)
         yield Row(case, Timing(bench.time(lambda: nmode.boolean_rank_one(data, eps=0.12))[0]))
+    rows = (rng.random((10, 500)) < 0.3)[np.arange(5000) % 10] ^ (rng.random((5000, 500)) < 0.1)
+    data, columns = bench.array(rows), np.ascontiguousarray(rows.T[None])
     if bench.wants(case := "hypercube_segmentation, planted 5000x500, k = 10"):
-        rows = (rng.random((10, 500)) < 0.3)[np.arange(5000) % 10] ^ (rng.random((5000, 500)) < 0.1)
-        data = bench.array(rows)
         ours, _ = fitted(bench, lambda: nmode.hypercube_segmentation(data, 10))
-        yield Row(case, ours, sampling(bench, np.ascontiguousarray(rows.T[None]), 10))
+        yield Row(case, ours, sampling(bench, columns, 10))
+    if bench.wants(case := "saboteur, planted 5000x500, k = 10, refine=False"):
+        ours, _ = fitted(bench, lambda: nmode.saboteur(data, 10, mode=0, refine=False))
+        yield Row(case, ours, sampling(bench, columns, 10, remember=True))
     if bench.wants(case := "saboteur, planted 700x500x50, k = mdl"):
         data = bench.array(planted((700, 500, 50), 7)[0])
         ours, model = fitted(bench, lambda: nmode.saboteur(data, "mdl"))

@@ -57,7 +57,15 @@ def test_blocks_of_regions_and_of_cells(on_native, rng, monkeypatch):
     factors = random_factors(rng, (6, 9, 8, 7), 6)
     model = nmode.BooleanCP([on_native(f) for f in factors])
     assert model.count_ones() == dense(factors).sum()
-    np.testing.assert_array_equal(on_native.numpy(model.to_dense()), dense(factors))
+    assert float(nmode.inner(model, on_native(dense(factors)))) == dense(factors).sum()
+
+
+@pytest.mark.parametrize(("shape", "rank"), [((50, 40, 45), 8), ((300, 400), 21), ((7,) * 6, 3)])
+def test_a_large_model_is_built_from_bytes(on, rng, shape, rank):
+    factors, other = random_factors(rng, shape, rank, 0.3), rng.random(shape) < 0.5
+    model = nmode.BooleanCP([on(f) for f in factors])
+    np.testing.assert_array_equal(on.numpy(model.to_dense()), dense(factors))
+    assert float(nmode.inner(model, on(other))) == np.sum(dense(factors) & other)
 
 
 def test_a_huge_model_is_measured_but_not_built(on_native, monkeypatch):

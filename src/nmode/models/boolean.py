@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce, singledispatch
-from operator import and_
+from operator import and_, ior
 from typing import Any, Self
+
+import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import block_entries, blocks
@@ -15,6 +17,10 @@ from nmode.models.cp import CPTensor
 from nmode.models.indexing import take_ranges
 from nmode.models.labels import aligned
 from nmode_backends import Array, Backend, Device, DType, common_backend, find_backend
+
+# Up to this many cells, and for a thin matrix, the sum of the components is the faster to build.
+_FEW_CELLS = 2**16
+_BITS = 2 ** np.arange(8, dtype=np.float32)
 
 
 @dataclass(frozen=True)
@@ -126,16 +132,24 @@ class BooleanCP(Model):
         return CPTensor._of(weights, [xp.astype(factor, dtype) for factor in self.factors])
 
     def _dense(self) -> Array:
-        xp, size = self.backend.xp, 4 * block_entries(self.backend, self._first_array)
-        if math.prod(self.shape) <= size:
-            return self._as_sum(xp.float32).to_dense() > 0
-        parts = [xp.reshape(self[block], (-1,)) for block in blocks(self.shape, size)]
-        return xp.reshape(xp.concat(parts), self.shape)
+        xp, counts = self.backend.xp, self._as_sum(self.backend.xp.float32)
+        if math.prod(self.shape) <= _FEW_CELLS + 32 * sum(self.shape):
+            return counts.to_dense() > 0
+        # Eight components share a byte, so a cell is one AND of a byte from each mode.
+        bits, covered = self.backend.from_numpy(_BITS, self.device), None
+        for (cut,) in blocks((self.rank,), 8):
+            sums = (f[:, cut] @ bits[: cut.stop - cut.start] for f in reversed(counts.factors))
+            cells, *slower = (xp.astype(octets, xp.uint8) for octets in sums)
+            for octets in slower:
+                cells = xp.reshape(octets[:, None] & cells, (-1,))
+            covered = cells if covered is None else ior(covered, cells)
+        return xp.reshape(xp.astype(covered, xp.bool), self.shape)
 
     def _entries(self, coords: Sequence[Array]) -> Array:
         xp = self.backend.xp
         members = (xp.take(f, index, axis=0) for f, index in zip(self.factors, coords, strict=True))
-        return xp.any(reduce(and_, members), axis=1)
+        ones = xp.ones(self.rank, dtype=xp.float32, device=self.device)
+        return xp.astype(reduce(and_, members), xp.float32) @ ones > 0  # faster than `any`
 
     def count_ones(self) -> int:
         """The number of True cells, exact up to 2^53, without building the tensor.
@@ -168,7 +182,8 @@ class BooleanCP(Model):
             first, *others = other.factors
             return xp.sum(other.weights * first * self._mttkrp([None, *others], 0))
         if find_backend(other) and other.dtype == xp.bool:
-            pairs = (common_backend([part, other[block]])[1] for block, part in self._blocks())
+            cuts = blocks(self.shape, 8 * block_entries(self.backend, self._first_array))
+            pairs = (common_backend([self[cut], other[cut]])[1] for cut in cuts)
             shared = xp.stack([xp.count_nonzero(a & b) for a, b in pairs])
             return xp.sum(xp.astype(shared, self.backend.widest_float(self.device)))
         return super()._inner(other)
