@@ -18,7 +18,7 @@ _PACKED_FROM = 2**16
 _HOST_BLOCK, _DEVICE_BLOCK = 2**20, 2**26
 
 
-def counting_type(backend: Backend, device: Device, most: int) -> DType:
+def counting_type(backend: Backend, device: Device, most: float) -> DType:
     """The fastest type that counts up to `most` exactly."""
     return backend.xp.float32 if most <= _EXACT_IN_FLOAT32 else backend.widest_float(device)
 

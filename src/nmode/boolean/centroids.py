@@ -4,6 +4,7 @@ A missed one costs `weight` and a false one costs 1. Against leaving a slice X e
 a o b then gains (1 + weight) a^T X b - |a| |b|, so no centroid is ever built.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import mul
@@ -99,20 +100,23 @@ class Objective:
         self.slices, self.weight, self._repeats = slices, weight, repeats
         if repeats is not None:
             self._repeats_beside = slices.beside(repeats[:, None], slices.wide)
+        whole = weight % 1 == 0 and repeats is None  # all sums of gains are then integers
+        most = (1 + int(weight)) * math.prod(slices.shape) if whole else math.inf
+        self._type = counting_type(slices.backend, slices.device, most)
         # As an array it widens the counts, and a GPU does not multiply by its reciprocal instead.
-        self._weight = slices.xp.full((1, 1), weight, dtype=slices.wide, device=slices.device)
+        self._weight = slices.xp.full((1, 1), weight, dtype=self._type, device=slices.device)
 
     def scored(self, factors: Sequence[Array]) -> Centroids:
         """The centroids with these factors."""
         gains = gain(self.slices.counts(factors, 0), self._cells(factors), self._weight)
-        gains = np.ascontiguousarray(self.slices.backend.to_numpy(gains), float)
+        gains = np.ascontiguousarray(self.slices.backend.to_numpy(gains))
         return Centroids(factors, gains if self._repeats is None else gains * self._repeats)
 
     def empty(self) -> Centroids:
         """The centroid without ones, which is the best for a slice that has no block."""
         slices, xp = self.slices, self.slices.xp
         factors = [xp.zeros((1, n), dtype=xp.bool, device=slices.device) for n in slices.shape[1:]]
-        return Centroids(factors, np.zeros((1, slices.shape[0])))
+        return Centroids(factors, np.zeros((1, slices.shape[0]), np.float32))
 
     def best_response(self, others: Sequence[Array], mode: int) -> Array:
         """The best factor of `mode` given all others: True for each index that gains from it."""
@@ -159,7 +163,7 @@ class Objective:
         slices, xp, sizes = self.slices, self.slices.xp, []
         for factor in factors:  # a product of floats is several times faster than count_nonzero
             ones = xp.astype(factor, counting_type(slices.backend, slices.device, factor.shape[1]))
-            sizes.append(xp.astype(xp.vecdot(ones, ones), slices.wide))
+            sizes.append(xp.astype(xp.vecdot(ones, ones), self._type, copy=False))
         return reduce(mul, sizes)[:, None]
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from operator import is_
+from typing import Any
 
 import numpy as np
 
@@ -119,22 +120,31 @@ def _best_rows(
     matrix: BinaryMatrix, sizes: np.ndarray, chosen: np.ndarray, weight: float
 ) -> np.ndarray:
     """Try the fullest rows first, against only those that are full enough to gain from them."""
-    backend, height = matrix.backend, sizes.shape[1]
-    rows = chosen[:, None] * height + (-sizes[chosen]).argsort(axis=1)
-    sizes = sizes.take(rows)
-    least = least_overlap(sizes, weight)
-    reach, bounds = _reach_and_bounds(sizes, least, weight)
+    height = sizes.shape[1]
+    firsts = chosen[:, None] * height
+    if height <= _FEW_ROWS:
+        gains = _gains(matrix, firsts + np.arange(height), sizes[chosen], weight)
+        return firsts + gains.argmax(axis=1, keepdims=True)
+    rows = firsts + (-sizes[chosen]).argsort(axis=1)
+    reach, bounds = _reach_and_bounds(sizes := sizes.take(rows), weight)
 
     def gains_of(due: np.ndarray) -> np.ndarray:
         gains = np.zeros(sizes.shape)
         for part in _alike((reach * due.reshape(sizes.shape)).max(axis=1)):
-            given = (backend.from_numpy(a[part], matrix.device) for a in (rows, least))
-            hits, members = backend.to_numpy(matrix.neighbours(*given)).astype(float, copy=False)
-            gains[part] = gain(hits, members * sizes[part], weight)
+            gains[part] = _gains(matrix, rows[part], sizes[part], weight)
         return gains.ravel()[due]
 
-    heights, quota = np.full(len(chosen), height), reach[:, 0] + _FEW_ROWS
+    heights, quota = np.full(len(chosen), height), reach[:, 0].clip(min=1)
     return first_best_rows(rows.ravel(), heights, bounds.ravel(), gains_of, quota)
+
+
+def _gains(matrix: BinaryMatrix, rows: np.ndarray, sizes: np.ndarray, weight: float) -> Any:
+    """What each of `rows`, (slices, depth), gains from those of the same slice."""
+    given = (
+        matrix.backend.from_numpy(a, matrix.device) for a in (rows, least_overlap(sizes, weight))
+    )
+    hits, members = matrix.backend.to_numpy(matrix.neighbours(*given)).astype(float, copy=False)
+    return gain(hits, members * sizes, weight)
 
 
 def _alike(depths: np.ndarray) -> Iterator[tuple[np.ndarray, slice]]:
@@ -147,16 +157,16 @@ def _alike(depths: np.ndarray) -> Iterator[tuple[np.ndarray, slice]]:
         slices = slices[~alike]
 
 
-def _reach_and_bounds(
-    sizes: np.ndarray, least: np.ndarray, weight: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _reach_and_bounds(sizes: np.ndarray, weight: float) -> tuple[np.ndarray, np.ndarray]:
     """For rows in descending order of size, how many can gain from each, and how much at most.
 
     Two rows share at most the ones of the smaller.
     """
     own = np.arange(sizes.size).reshape(sizes.shape)
     offsets = own[:, :1] * (sizes.max() + 2)
-    ends = (offsets - sizes).ravel().searchsorted(offsets - least, side="right")
+    ends = (
+        (offsets - sizes).ravel().searchsorted(offsets - least_overlap(sizes, weight), side="right")
+    )
     totals, reach = sizes.cumsum(), ends - own[:, :1]
     hits = (own[0] + 1) * sizes + totals[np.maximum(ends - 1, own)] - totals[own]
     return reach, gain(hits, reach * sizes, weight)

@@ -57,7 +57,7 @@ def refined(
 
 def _chosen_greedily(gains: np.ndarray, k: int, floor: float = -np.inf) -> np.ndarray:
     """k rows of a table of gains, each of which adds most to `floor` and to those before it."""
-    chosen, served = [], np.full(gains.shape[1], floor)
+    chosen, served = [], np.full(gains.shape[1], floor, gains.dtype)
     for _ in range(k):
         sums = [np.maximum(part, served).sum(axis=1) for part in in_cache(gains, len(served))]
         chosen.append(np.concatenate(sums).argmax())
@@ -124,7 +124,7 @@ def _swapped(gains: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         members = gains[chosen].argmax(axis=0) == clusters[:, None]
         served = gains[chosen].max(axis=0)
         second = np.where(members, -np.inf, gains[chosen]).max(axis=0)
-        sums, by_cluster = [], members.T.astype(float)
+        sums, by_cluster = [], members.T.astype(gains.dtype)
         for part in in_cache(gains, len(served)):
             added = np.maximum(part, served)
             lost = (added - np.maximum(part, second)) @ by_cluster
