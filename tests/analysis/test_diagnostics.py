@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmode
-from nmode.analysis import arguments
-from nmode.analysis.arguments import SMALL_CELLS
+from nmode.analysis import arguments, observations
+from nmode.analysis.observations import SMALL_CELLS
 from tests.reference import cp_dense, normal
 
 
@@ -118,7 +118,8 @@ def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, shape, fi
 def test_results_are_the_same_without_the_view_as_numpy(on_torch, rng, monkeypatch):
     x, pair = noisy(rng, (2, 7, 6), 3, np.complex64)
     pair[1][1][:, 1] = pair[1][1][:, 0]
-    monkeypatch.setattr(arguments, "SMALL_CELLS", 0)
+    monkeypatch.setattr(arguments, "FEW_ENTRIES", 0)
+    monkeypatch.setattr(observations, "SMALL_CELLS", 0)
     for data in (x, np.where(rng.random(x.shape) < 0.9, x, np.nan)):
         expected = nmode.core_consistency(data, pair)
         assert nmode.core_consistency(on_torch(data), pair) == pytest.approx(expected, abs=0.01)

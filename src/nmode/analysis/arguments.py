@@ -17,8 +17,8 @@ from nmode_backends import Array, Backend, adopt, ready_backend
 
 # What a few operations in a type leave of an exact zero, in units of its machine epsilon.
 _ROUNDING = 16
-# Up to this many cells, the cost of calls matters more than memory or threads do.
-SMALL_CELLS = 2**22
+# NumPy works on this many entries without its threads, which would go on competing with torch's.
+FEW_ENTRIES = 2**13
 
 
 def cp_model(model: Any, name: str = "model") -> CPTensor:
@@ -63,11 +63,12 @@ def loaded(x: Any, name: str) -> Any:
     return storage.read_all([x], tuple(slice(0, size) for size in shape))[0]
 
 
-def hosted(x: Any) -> Any:
+def hosted(x: Any, limit: int | None = None) -> Any:
     """Return a small array on the host as a NumPy view, on which each call costs least."""
     backend = ready_backend([x])
-    small = backend and math.prod(x.shape) <= SMALL_CELLS and backend.on_host(x)
-    return backend.to_numpy(x) if backend and small else x
+    if backend and math.prod(x.shape) <= (limit or FEW_ENTRIES) and backend.on_host(x):
+        return backend.to_numpy(x)
+    return x
 
 
 def complete_array(

@@ -10,13 +10,13 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import is_double, moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import in_range, squared_norm
-from nmode.analysis.arguments import cp_model, refuse_batch
+from nmode.analysis.arguments import cp_model, hosted, refuse_batch
 from nmode.analysis.observations import Observations, observe, unchecked
 from nmode.models.cp import CPTensor
 from nmode.models.labels import aligned_with_mask, named_mode
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode_backends import Array, ready_backend
+from nmode_backends import Array, asarray, ready_backend
 
 
 def _views(x: Any, mask: Any, model: Any) -> Iterator[Observations]:
@@ -66,16 +66,19 @@ def consistency(operand: Operand, model: CPTensor) -> float:
     With factors U S V^H, G is x multiplied by V S^-1 U^H in each mode. Leaving out V changes no
     norm, and keeps the core from being larger than the data.
     """
-    xp, factors = operand.xp, (model.factors[0] * model.weights, *model.factors[1:])
-    bases, values, directions = zip(*(_truncated_svd(xp, f) for f in factors), strict=True)
+    given = [model.factors[0] * model.weights, *model.factors[1:]]
+    views = [hosted(factor) for factor in given]  # used only if all factors are small
+    backend = ready_backend(views) or operand.backend
+    factors = given if backend is operand.backend else views
+    bases, values, directions = zip(*(_truncated_svd(backend.xp, f) for f in factors), strict=True)
     gains = math.prod(1 / part[(..., *[None] * n)] for n, part in enumerate(reversed(values)))
     diagonal = CPTensor(None, directions).to_dense()
-    if operand.missing:
-        difference = operand.residual(model).project(bases) * gains
-    else:
-        difference = operand.project(bases) * gains - diagonal
+    # With holes filled in from the model, G - I is the core of the residual.
+    data = operand.residual(model) if operand.missing else operand
+    core = data.project([moved_to(basis, operand.backend, operand.device) for basis in bases])
+    difference = asarray(core, backend) * gains - (0 if operand.missing else diagonal)
     # |G - I|^2 is |difference|^2, plus the R - |diagonal|^2 of I that lies outside V.
-    matched = squared_norm(operand.backend, diagonal) - squared_norm(operand.backend, difference)
+    matched = squared_norm(backend, diagonal) - squared_norm(backend, difference)
     return min(100 * float(matched) / model.rank, 100.0)
 
 

@@ -11,7 +11,7 @@ from nmode.algebra.arrays import conj, is_complex, memory_order, moved_to, permu
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.structure import symmetrize
-from nmode.analysis.arguments import SMALL_CELLS, hosted, loaded
+from nmode.analysis.arguments import hosted, loaded
 from nmode.models.coordinates import cell_keys, rows_of
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels, aligned, split_labels
@@ -25,22 +25,25 @@ from nmode.operands.sparse import SparseOperand
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
 
+# A sparse tensor is made dense up to so many cells: always, and to hold out its zeros.
+SMALL_CELLS, MAX_DENSE_CELLS = 2**22, 2 * 10**8
+
 
 def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
     """The operand of any data, taken in without a progress bar."""
     return take_in(x, Progress("", None, False), mask, batch_dims).operand
 
 
-def observe(x: Any, mask: Any, dense_cells: int = SMALL_CELLS) -> "Observations":
-    """Check `x`, and find its observed entries. Sparse zeros are made dense up to `dense_cells`."""
+def observe(x: Any, mask: Any, study: bool = False) -> "Observations":
+    """Check `x`, and find its observed entries. A `study` of ranks also views larger arrays."""
     x, labels = split_labels(x)
     x, mask = loaded(x, "x"), loaded(split_labels(aligned(mask, labels, "mask"))[0], "mask")
     if (sparse := as_sparse(x)) is not None:
-        limit = SMALL_CELLS if sparse.fill_value else dense_cells
+        limit = MAX_DENSE_CELLS if study and not sparse.fill_value else SMALL_CELLS
         if math.prod(sparse.shape) > max(limit, 2 * sparse.nnz):
             return SparseObservations(operand_of(sparse, mask), labels, sparse.values)
         x = sparse.to_dense()
-    if (data := hosted(x)) is not x and mask is not None:
+    if (data := hosted(x, SMALL_CELLS if study else None)) is not x and mask is not None:
         mask = backend_of(x).to_numpy(moved_to(mask, backend_of(x), x.device))
     return DenseObservations(operand_of(data, mask), labels, x)
 

@@ -12,7 +12,7 @@ from nmode import checks
 from nmode.algebra.arrays import real_dot
 from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency
-from nmode.analysis.observations import Observations, SparseObservations, observe
+from nmode.analysis.observations import MAX_DENSE_CELLS, Observations, SparseObservations, observe
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit, Plan, default_tol
 from nmode.cp.problem import Constraints
@@ -24,8 +24,6 @@ from nmode.operands.intake import Intake, warn_of_unobserved
 from nmode.progress import Progress
 
 _MAX_RANKS = 1000
-# Zeros are held out like any entry, so a sparse tensor of zeros is made dense, up to this size.
-_MAX_DENSE_CELLS = 2 * 10**8
 # Fits that are only compared need the error less precisely than the held-out entries measure it.
 _STUDY_TOL, _STUDY_SWEEPS = 3e-3, 60
 # The models of the rows are fitted further, and the chosen one as far as `cp_als` would.
@@ -164,10 +162,10 @@ def _checked_ranks(ranks: Any) -> list[int]:
 
 
 def _checked_data(x: Any, mask: Any) -> Observations:
-    data = observe(x, mask, _MAX_DENSE_CELLS)
+    data = observe(x, mask, study=True)
     if isinstance(data, SparseObservations) and not data.operand.missing:
         raise ValueError(
-            f"x has shape {data.operand.shape}, above the limit of {_MAX_DENSE_CELLS:.0e} cells "
+            f"x has shape {data.operand.shape}, above the limit of {MAX_DENSE_CELLS:.0e} cells "
             "for sparse data whose zeros count; pass a part, or fill_value=nan if they do not"
         )
     if data.count < 2:

@@ -125,10 +125,10 @@ def is_gzipped(path: Path) -> bool:
 
 def _blocks(path: Path) -> Generator[tuple[str, str], None, None]:
     """Yield runs of whole lines, as they are written and cleaned. Every line keeps its number."""
-    opener, separator = gzip.open if is_gzipped(path) else open, None
+    opener, separator, size = gzip.open if is_gzipped(path) else open, None, block_size()
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-            while written := file.read(block_size()) + file.readline():
+            while written := file.read(size) + file.readline():
                 text = _uncommented(written if written.endswith("\n") else written + "\n")
                 # A comma separates only if it comes first: in "1 2 3,5" it is a decimal comma.
                 separator = separator or _SEPARATOR.search(text)
