@@ -116,3 +116,53 @@ def test_spare_components_do_not_cancel(seed, dtype):
     rng = np.random.default_rng(seed)
     x = cp_dense([rng.random((size, 2)) for size in (8, 7, 6)]).astype(dtype)
     assert nmode.cp_als(x, 4).info.error < 100 * np.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("shape", "rank", "cosine", "noise"),
+    [((20, 22, 18), 4, 0.98, 1e-3), ((12, 13, 14), 3, 0.99, 3e-4), ((130, 120, 110), 5, 0.99, 5e-4)],
+)
+def test_single_precision_does_not_stop_on_a_saddle(on_native, rng, shape, rank, cosine, noise):
+    x = on_native(collinear(rng, shape, rank, cosine, noise).astype(np.float32))
+    for seed in range(6):
+        model = nmode.cp_als(x, rank, init="random", seed=seed)
+        assert model.info.error < 1.01 * noise  # the error of the planted model
+        assert (model.dtype, model.info.converged) == (x.dtype, True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("options", [{}, {"ridge": 1e-6}, {"starts": 2}, {"accelerate": False}])
+def test_a_stage_in_double_precision_shows_only_in_the_error(on, rng, dtype, options):
+    x, seen = collinear(rng, (7, 6, 5), 2, 0.7, 1e-3).astype(dtype), set()
+    observed = rng.random(x.shape) > 0.1
+    data = on(np.where(observed, x, np.nan).astype(dtype))
+    model = nmode.cp_als(data, 2, callback=lambda now: seen.add(now.dtype), **options)
+    assert seen == {model.dtype} == {data.dtype}
+    assert model.info.error == pytest.approx(true_error(x, model, observed), rel=1e-3)
+    assert model.info.error < 1.1e-3
+
+
+def test_only_the_tensors_that_need_double_precision_go_on_in_it(rng):
+    x = np.stack([collinear(rng, (9, 8, 7), 2, 0, noise) for noise in (0.1, 1e-3, 0.1, 0.1)])
+    x = x.astype(np.float32)
+    together = nmode.cp_als(x, 2, batch_dims=1)
+    assert together.info.converged.all()
+    for n, tensor in enumerate(x):
+        np.testing.assert_allclose(dense(together)[n], dense(nmode.cp_als(tensor, 2)), atol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "rank", "seed"), [((20, 20, 20), 5, 4), ((30, 30, 30), 3, 7)])
+def test_the_gradient_of_a_slow_fit_in_single_precision(on_torch, shape, rank, seed):
+    """On pure noise, against central differences of fits that are run to the end in double."""
+    x, direction, probe = np.random.default_rng(seed).standard_normal((3, *shape), np.float32)
+    data = on_torch(x).requires_grad_()
+    model = nmode.cp_als(data, rank)
+    (model.to_dense() * on_torch(probe)).sum().backward()
+    options = {"init": model.to("numpy"), "tol": 0, "max_iter": 600}
+    ahead, behind = (
+        dense(nmode.cp_als(x + np.float64(step) * direction, rank, **options))
+        for step in (1e-4, -1e-4)
+    )
+    change = (ahead - behind) / 2e-4
+    found = np.vdot(on_torch.numpy(data.grad), direction)
+    assert abs(found - np.vdot(probe, change)) < 2e-3 * np.linalg.norm(change)

@@ -50,8 +50,8 @@ def cp_als(
         starts: How many starts to run; the best is returned. All but the first are random.
         seed: Fixes the random draws, which are the same on every backend.
         tol: The relative improvement of the error at which to stop: by default 1e-8, or 1e-5 in
-            single precision. With 0, exactly `max_iter` sweeps are run. By default, a slow fit in
-            single precision is finished in double, and a fit that carries a gradient goes on until
+            single precision. With 0, exactly `max_iter` sweeps are run. By default, a fit that
+            single precision may have stalled is finished in double, and a fit that carries a gradient goes on until
             its factors have settled.
         max_iter: The most sweeps.
         accelerate: Use momentum, Gauss-Newton steps and a compressed core where they help.

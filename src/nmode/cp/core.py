@@ -12,7 +12,7 @@ from nmode.algebra.arrays import conj
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_double
-from nmode.tucker.subspaces import compress
+from nmode.tucker.truncation import compress
 from nmode_backends import Array, DType
 
 # The most entries that are copied to double precision, unless a gradient needs them all.
@@ -55,7 +55,8 @@ def leading_core(data: Operand, rank: int) -> Core | None:
     if data.pass_cost < max(8 * entries, 5 * 10**6 / rank):
         return None
     values, bases = compress(data, ranks)
-    return Core(_operand(data, values), bases, data.dtype)
+    core = _operand(data, values)
+    return Core(in_double(core) or core, bases, data.dtype)  # small, so precision is free
 
 
 def double_core(

@@ -22,19 +22,15 @@ def warn_if_degenerate(model: CPTensor) -> None:
     """Warn if a fitted model is on its way to a limit that has a higher rank."""
     info, backend, xp = cast(FitInfo, model.info), model.backend, model.backend.xp
     free_signs = len(model.factors) - len(info.nonnegative)
-    if (
-        len(model.factors) < 3
-        or model.rank < 2
-        or info.ridge
-        or not free_signs
-        or not info.iterations
-    ):
+    if len(model.factors) < 3 or info.ridge or not free_signs or not info.iterations:
         return
     weights = model.weights / peak(backend, model.weights, (-1,))
-    parts = [model.factors[0] * weights[..., None, :], *model.factors[1:]]
+    products = weights[..., :, None] * weights[..., None, :]
     with np.errstate(all="ignore"):
-        products = real(xp, math.prod(adjoint(xp, part) @ part for part in parts))
+        products = real(xp, math.prod((adjoint(xp, f) @ f for f in model.factors), start=products))
         products = backend.to_numpy(products).astype(np.float64).reshape(-1, model.rank, model.rank)
+        if products.min() >= 0:
+            return
         norms = np.sqrt(np.diagonal(products, axis1=1, axis2=2))
         cosines = products / (norms[:, :, None] * norms[:, None, :])
         sizes = norms / np.sqrt(np.abs(products.sum(axis=(1, 2))))[:, None]

@@ -23,8 +23,8 @@ from nmode_backends import Array
 
 # The core is left once a sweep on it gains less than this.
 _CORE_TOL = 1e-4
-# A fit may be in a swamp after this many sweeps, or with this cosine between two components.
-_SLOW, _PARALLEL = 20, 0.8
+# Fits that take more sweeps than this, or end with an error below this, may have met a swamp.
+_SLOW, _CLOSE = 20, 0.01
 
 
 def default_tol(eps: float) -> float:
@@ -173,7 +173,7 @@ class Fit:
     def _run_stages(
         self, factors: list[Array], record: Record, callback: Callable[[Runs], Any] | None
     ) -> list[Array]:
-        """Sweep a small core, then the data, and then in double precision if single was slow."""
+        """Sweep a small core, then the data, and then in double precision if single is in doubt."""
         plan, data = self.plan, Core(self.operand, [None] * len(factors), self.operand.dtype)
         algorithm = AcceleratedALS if plan.accelerate else ALS
 
@@ -189,10 +189,10 @@ class Fit:
             return core.left(iterate(solver, stopping, record, observers, chosen))
 
         if self.core:
-            tol, floor = max(_CORE_TOL, plan.stopping.tol), 10 * self.operand.eps**0.5
+            tol, floor = max(_CORE_TOL, plan.stopping.tol), 10 * self.core.operand.eps**0.5
             factors = stage(self.core, factors, Stopping(tol, plan.stopping.max_iter, floor), False)
         factors = stage(data, factors, plan.stopping, self.warm)
-        if not plan.finish_in_double or not (chosen := self._in_doubt(factors, record)).any():
+        if not (plan.finish_in_double and (chosen := self._in_doubt(record)).any()):
             return factors
         has_gradient = plan.stopping.drift < np.inf
         if wide := double_core(self.operand, self.core, factors, whole=has_gradient):
@@ -202,18 +202,11 @@ class Fit:
                 factors = stage(data, factors, plan.stopping, True, chosen)
         return factors
 
-    def _in_doubt(self, factors: list[Array], record: Record) -> np.ndarray:
-        """The items that stopped after slow progress, or with nearly parallel components.
-
-        Single precision cannot see the gains that lead such a fit out of a swamp.
-        """
-        xp, overlaps = self.xp, self.xp.abs(self.problem.overlaps(factors))
-        norms = xp.sqrt(xp.linalg.diagonal(overlaps))
-        parallel = overlaps > _PARALLEL * norms[..., :, None] * norms[..., None, :]
-        (pairs,) = read([xp.count_nonzero(parallel, axis=(-2, -1))])
+    def _in_doubt(self, record: Record) -> np.ndarray:
+        """The items that single precision may have stopped in a swamp, whose gains it cannot see."""
         stopped = record.converged & (record.sweeps < self.plan.stopping.max_iter)
-        doubt: np.ndarray = stopped & ((record.sweeps > _SLOW) | (pairs > self.plan.rank))
-        return doubt
+        close = (record.errors < _CLOSE) & (record.errors > 100 * self.operand.eps)
+        return np.asarray(stopped & ((record.sweeps > _SLOW) | close))
 
     def _true_errors(self, factors: list[Array], record: Record) -> np.ndarray:
         """The last errors, taken from the residual if norms cannot give them four digits."""

@@ -129,12 +129,8 @@ class Problem:
     def squared_weights(self, factors: Sequence[Array]) -> Array:
         """The components' squared norms on observed entries, summed: what cancels in an error."""
         xp, wide = self.operand.xp, self.operand.energy.dtype
-        squares = xp.linalg.diagonal(real(xp, self.overlaps(factors)))
+        squares = xp.linalg.diagonal(real(xp, reduce(mul, self.operand.factor_grams(factors))))
         return xp.sum(squares, axis=-1, dtype=wide) * self.observed_share
-
-    def overlaps(self, factors: Sequence[Array]) -> Array:
-        """The inner products of the components, (..., R, R)."""
-        return reduce(mul, self.operand.factor_grams(factors))
 
     def objective(self, squared_error: Array, factors: Sequence[Array]) -> Array:
         """The squared error plus the penalty."""

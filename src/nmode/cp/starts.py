@@ -9,7 +9,7 @@ from nmode.algebra.arrays import adjoint, is_complex, nonzero_or_one, real_dot
 from nmode.cp.problem import Problem
 from nmode.cp.updates import Updates
 from nmode.operands.base import Operand
-from nmode.tucker.subspaces import compress, leading_vectors
+from nmode.tucker.truncation import compress, leading_vectors
 from nmode_backends import Array
 
 

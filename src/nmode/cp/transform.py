@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from nmode import checks
 from nmode.algebra.arrays import moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import peak
 from nmode.cp.problem import Equations, Problem
@@ -10,6 +9,7 @@ from nmode.cp.updates import Updates
 from nmode.models.base import fit_rows
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
+from nmode.operands.base import Operand
 from nmode.operands.intake import take_new_slices
 from nmode_backends import Array
 
@@ -18,42 +18,48 @@ _MAX_ROUNDS = 200
 
 @fit_rows.register
 def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
-    mode = checks.mode(mode, len(model.factors))
     info = model.info or FitInfo(None, True, 0)
     operand = take_new_slices(model, x_new, mode, mask)
     backend, xp = operand.backend, operand.xp
-
-    def beside_data(array: Array) -> Array:
-        array = xp.astype(moved_to(array, backend, operand.device), operand.dtype, copy=False)
-        return xp.reshape(array, (*operand.batch, *array.shape[model.batch_dims :]))
-
     with backend.computing(operand.device):
-        # The unknowns are the rows times `sizes`, beside factors whose largest entries are 1.
-        factors = [beside_data(factor).mT for factor in model.factors]
-        weights = sizes = beside_data(model.weights)
-        for n in set(range(len(factors))) - {mode}:
+        weights, *factors = (_beside(operand, model, a) for a in (model.weights, *model.factors))
+        # The unknowns are the rows times `sizes`, beside factors of ordinary size.
+        factors, sizes = [factor.mT for factor in factors], weights[..., None]
+        is_normal = info.iterations and not info.fixed_modes
+        for n in () if is_normal else set(range(len(factors))) - {mode}:
             largest = peak(backend, factors[n], (-1,))
-            sizes, factors[n] = sizes * largest[..., 0], factors[n] / largest
-        alive = xp.astype(sizes != 0, operand.dtype)[..., None]
-        sizes = nonzero_or_one(xp, sizes)[..., None]
-        factors[mode - 1] = factors[mode - 1] * alive
+            sizes, factors[n] = sizes * largest, factors[n] / largest
+        factors[mode - 1] = xp.where(sizes == 0, 0, factors[mode - 1])
+        sizes = nonzero_or_one(xp, sizes)
 
         problem = Problem(operand, [mode])
-        update = Updates(problem, model.rank)
-        ((gram, mttkrp),) = problem.equations(factors, [mode])
+        update, (equations,) = Updates(problem, model.rank), problem.equations(factors, [mode])
         if info.ridge and mode not in info.fixed_modes:
             spread = xp.abs(weights[..., None]) ** (1 / (len(factors) - len(info.fixed_modes)))
             penalty = (info.ridge**0.5 * spread / xp.abs(sizes)) ** 2 * update.eye
-            gram = gram + (penalty[..., None, :, :] if gram.ndim > mttkrp.ndim else penalty)
-        equations, rows = Equations(gram, mttkrp), xp.zeros_like(mttkrp)
-        if mode in info.nonnegative:
-            equations = _on_support(update, equations, _nonnegative_rows(update, equations))
-        for _ in range(3):  # each pass removes the regularization's share of the last
-            rows = update.least_squares(equations, rows)
-        if mode in info.nonnegative:
-            rows = xp.where(rows > 0, rows, xp.zeros_like(rows))
-        rows = rows * (xp.astype(operand.scale, rows.dtype)[..., None, None] / sizes)
+            penalty = penalty[..., None, :, :] if equations.by_row else penalty
+            equations = Equations(equations.gram + penalty, equations.mttkrp)
+        rows = _solved(update, equations, mode in info.nonnegative)
+        rows = rows * (xp.astype(operand.scale, rows.dtype, copy=False)[..., None, None] / sizes)
     return xp.reshape(rows.mT, (*model.shape[: model.batch_dims], -1, model.rank))
+
+
+def _beside(operand: Operand, model: CPTensor, array: Array) -> Array:
+    """One of the model's arrays with the data's device, type and single batch axis."""
+    xp, array = operand.xp, moved_to(array, operand.backend, operand.device)
+    array = xp.astype(array, operand.dtype, copy=False)
+    if not operand.batch:
+        return array
+    return xp.reshape(array, (*operand.batch, *array.shape[model.batch_dims :]))
+
+
+def _solved(update: Updates, equations: Equations, nonnegative: bool) -> Array:
+    xp, zeros = update.xp, update.xp.zeros_like(equations.mttkrp)
+    if nonnegative:
+        equations = _on_support(update, equations, _nonnegative_rows(update, equations))
+    # Each pass removes the regularization's share of the last.
+    rows = update.least_squares(equations, zeros, passes=3)
+    return xp.where(rows > 0, rows, zeros) if nonnegative else rows
 
 
 def _on_support(update: Updates, equations: Equations, rows: Array) -> Equations:

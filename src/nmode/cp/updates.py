@@ -31,9 +31,7 @@ class Updates:
         equations = self.penalized(equations)
         if mode not in self.problem.nonnegative:
             # A raw start is so far off that correcting it loses digits; once more wins them back.
-            for _ in range(1 + (raw and mode == self.problem.free[0])):
-                factor = self.least_squares(equations, factor)
-            return factor
+            return self.least_squares(equations, factor, 1 + (raw and mode == self.problem.free[0]))
         # Passes over the components are worth repeating if the data costs far more than they do.
         rank, size = factor.shape[-2:]
         passes = min(1 + self.problem.operand.pass_cost // (4 * rank * size + 10**5), 4)
@@ -47,18 +45,23 @@ class Updates:
         ridge = ridge[(..., *[None] * (2 + equations.by_row))]
         return Equations(equations.gram + ridge * self.eye, equations.mttkrp)
 
-    def least_squares(self, equations: Equations, factor: Array) -> Array:
-        """Solve the equations, as a correction to `factor`.
+    def least_squares(self, equations: Equations, factor: Array, passes: int = 1) -> Array:
+        """Solve the equations, by that many corrections to `factor`.
 
         So the regularization leaves no bias at the solution, and where the equations are
         singular the factor stays as it is. That needs no pseudo-inverse, check or sync.
         """
-        gram, residual = equations.gram * self._boost + self._floor, equations.residual(factor)
-        if equations.by_row:
-            return factor + self.backend.solve(gram, residual.mT[..., None])[..., 0].mT
-        better = equations.product(self.backend.inverse(gram), residual)
-        better += factor
-        return better
+        gram = equations.gram * self._boost + self._floor
+        inverse = None if equations.by_row else self.backend.inverse(gram)
+        for _ in range(passes):
+            residual = equations.residual(factor)
+            if inverse is None:
+                factor = factor + self.backend.solve(gram, residual.mT[..., None])[..., 0].mT
+            else:
+                better = equations.product(inverse, residual)
+                better += factor  # in place: on a long mode, fresh memory costs most
+                factor = better
+        return factor
 
     def hals(self, equations: Equations, factor: Array, passes: int = 1) -> Array:
         """Give each component in turn its best non-negative values (Cichocki and Phan)."""

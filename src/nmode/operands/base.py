@@ -145,7 +145,7 @@ class Operand(ABC):
         return None
 
     @abstractmethod
-    def residual(self, model: TuckerTensor) -> "Operand":
+    def residual(self, model: CPTensor | TuckerTensor) -> "Operand":
         """The tensor minus `model`, with zeros in its holes.
 
         It is not divided by its own norm: its `energy` is its squared norm.
