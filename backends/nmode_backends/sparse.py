@@ -5,6 +5,7 @@ and add up runs of adjacent entries. Entries are sorted by the row of the result
 nothing is scattered and every sum is taken in the same order on every call.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -36,7 +37,7 @@ class SparseRows(NamedTuple):
     def with_values(self, values: Array | None) -> "SparseRows":
         """The matrix with other values, in the order in which the entries were given."""
         if values is not None and self.order is not None:
-            values = self.kernels.take(values, self.order)
+            values = self.kernels.backend.xp.take(values, self.order)
         return self._replace(values=values)
 
     def multiply(self, matrices: Arrays) -> Array:
@@ -74,7 +75,7 @@ class SparseKernels:
         xp, order = self.backend.xp, None
         if rows.shape[0] > 1 and bool(xp.any(rows[1:] < rows[:-1])):
             rows, order = self.sort(rows, size)
-            columns = [self.take(column, order) for column in columns]
+            columns = [xp.take(column, order) for column in columns]
         return SparseRows(self, columns, None, order, self._levels(rows, size)).with_values(values)
 
     def _levels(self, rows: Array, size: int) -> tuple[Array, ...]:
@@ -94,10 +95,6 @@ class SparseKernels:
     def longest_run(self, entries: int) -> int:
         """The most entries that `sum_runs` is given in one run, if there are so many in all."""
         return 32
-
-    def take(self, vector: Array, order: Array) -> Array:
-        """vector[order], where no index is negative."""
-        return self.backend.xp.take(vector, order)
 
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         """Keys from 0 to `bound` - 1 in ascending order, and the stable order that sorts them."""
@@ -137,25 +134,36 @@ class SparseKernels:
         positions = xp.arange(index.shape[0], dtype=index.dtype, device=index.device)
         return self.by_row(index, [positions], None, size).multiply([terms])
 
+    def scattered(self, cells: Array, values: Array, shape: Sequence[int], fill: Any = 0) -> Array:
+        """The dense array with `values` at distinct `cells` of its flattened form, else `fill`."""
+        xp = self.backend.xp
+        flat = xp.zeros(math.prod(shape), dtype=values.dtype, device=values.device)
+        flat = xp.full_like(flat, fill) if fill else flat
+        return xp.reshape(self._assigned(flat, cells, values), tuple(shape))
+
+    def _assigned(self, flat: Array, cells: Array, values: Array) -> Array:
+        """`flat`, which may be overwritten, with `values` at `cells`."""
+        xp = self.backend.xp
+        if not cells.shape[0]:
+            return flat
+        cells, order = self.sort(cells, flat.shape[0])
+        everywhere = xp.arange(flat.shape[0], dtype=cells.dtype, device=cells.device)
+        nearest = xp.searchsorted(cells[:-1], everywhere)
+        found = xp.take(cells, nearest) == everywhere
+        return xp.where(found, xp.take(xp.take(values, order), nearest), flat)
+
     def zeros(self, size: int, like: Array) -> Array:
-        """A vector to scatter into, with the type and device of `like`."""
+        """Superseded by `scattered`."""
         return self.backend.xp.zeros(size, dtype=like.dtype, device=like.device)
 
     def scatter(self, index: Array, values: Array, background: Array) -> Array:
-        """The vector `background`, which may be overwritten, with `values` at distinct `index`."""
-        xp = self.backend.xp
-        if not index.shape[0]:
-            return background
-        index, order = self.sort(index, background.shape[0])
-        values = self.take(values, order)
-        cells = xp.arange(background.shape[0], dtype=index.dtype, device=index.device)
-        nearest = xp.searchsorted(index[:-1], cells)
-        return xp.where(xp.take(index, nearest) == cells, xp.take(values, nearest), background)
+        """Superseded by `scattered`."""
+        return self._assigned(background, index, values)
 
 
 class WritableSparseKernels(SparseKernels):
     """The kernels of a library whose arrays can be assigned to through an index vector."""
 
-    def scatter(self, index: Array, values: Array, background: Array) -> Array:
-        background[index] = values
-        return background
+    def _assigned(self, flat: Array, cells: Array, values: Array) -> Array:
+        flat[cells] = values
+        return flat

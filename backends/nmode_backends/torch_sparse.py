@@ -49,11 +49,7 @@ class TorchSparseKernels(WritableSparseKernels):
     _levels = _numpy_or(WritableSparseKernels._levels)
     segment_sum = _numpy_or(WritableSparseKernels.segment_sum)
     for_gathering = _numpy_or(WritableSparseKernels.for_gathering)
-    scatter = _numpy_or(WritableSparseKernels.scatter)
-    zeros = _numpy_or(WritableSparseKernels.zeros)  # NumPy takes zeroed pages, and writes none
-
-    def take(self, vector: Array, order: Array) -> Array:
-        return vector.index_select(0, order)
+    scattered = _numpy_or(WritableSparseKernels.scattered)  # NumPy's zeros touch no memory
 
     def longest_run(self, entries: int) -> int:
         return 64

@@ -1,6 +1,5 @@
 """Coordinates of sparse entries: checking, ordering and merging them, for shapes of any size."""
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_
@@ -63,8 +62,7 @@ def numbered(backend: Backend, keys: Array, bound: int) -> tuple[Array, Array]:
     """The rank of each key among the distinct ones, and those in ascending order."""
     ordered, order = backend.sparse.sort(keys, bound)
     ranks, firsts = group_numbers(backend, ordered)
-    in_given_order = backend.sparse.scatter(order, ranks, backend.xp.empty_like(ranks))
-    return in_given_order, backend.xp.take(ordered, firsts)
+    return backend.sparse.scattered(order, ranks, ranks.shape), backend.xp.take(ordered, firsts)
 
 
 def rows_of(coords: Array) -> list[Array]:
@@ -85,17 +83,17 @@ def canonical(
     backend: Backend, coords: Array, values: Array, shape: Sequence[int], skip_nan: bool = False
 ) -> Entries:
     """Sort entries into C order, and merge those of one cell, where NaN may give way to numbers."""
-    xp, take = backend.xp, backend.sparse.take
+    xp = backend.xp
     keys, bound = cell_keys(backend, rows_of(coords), shape)
     if keys.shape[0] < 2 or bool(xp.all(keys[1:] > keys[:-1])):
         return coords, values, keys
     keys, order = backend.sparse.sort(keys, bound)
-    values = take(values, order)
+    values = xp.take(values, order)
     if bool(xp.any(keys[1:] == keys[:-1])):
         groups, firsts = group_numbers(backend, keys)
         merge = _merged_numbers if skip_nan else _merged
         values = merge(backend, groups, values, firsts.shape[0])
-        keys, order = take(keys, firsts), take(order, firsts)
+        keys, order = xp.take(keys, firsts), xp.take(order, firsts)
     return xp.take(coords, order, axis=1), values, keys
 
 
@@ -127,21 +125,12 @@ def _merged_numbers(backend: Backend, groups: Array, values: Array, count: int) 
     return xp.where(_merged(backend, groups, known, count), sums, xp.full_like(sums, xp.nan))
 
 
-def scattered(
-    backend: Backend, cells: Array, values: Array, shape: Sequence[int], fill_value: float = 0
-) -> Array:
-    """The dense array with `values` at distinct positions `cells` of its flattened form."""
-    flat = backend.sparse.zeros(math.prod(shape), values)
-    flat = backend.xp.full_like(flat, fill_value) if fill_value else flat
-    return backend.xp.reshape(backend.sparse.scatter(cells, values, flat), tuple(shape))
-
-
 def spread_rows(backend: Backend, matrix: Array, rows: Array, size: int) -> Array:
     """`matrix` as these `rows` of a matrix with `size` rows, of which the others are zero."""
     xp, width = backend.xp, matrix.shape[1]
     row, column = xp.nonzero(matrix)
     values = xp.take(xp.reshape(matrix, (-1,)), row * width + column)
-    return scattered(backend, xp.take(rows, row) * width + column, values, (size, width))
+    return backend.sparse.scattered(xp.take(rows, row) * width + column, values, (size, width))
 
 
 def within_ranges(
@@ -158,7 +147,7 @@ def within_ranges(
         coords, values = coords[:, part], values[part]
     if cut:
         (kept,) = xp.nonzero(reduce(and_, [_is_in(coords[n, :], ranges[n]) for n in cut]))
-        coords, values = xp.take(coords, kept, axis=1), backend.sparse.take(values, kept)
+        coords, values = xp.take(coords, kept, axis=1), xp.take(values, kept)
     grid = backend.from_numpy(np.array([[s.start, s.step] for s in ranges]), device)
     return canonical(backend, (coords - grid[:, :1]) // grid[:, 1:], values, [*map(len, ranges)])
 

@@ -18,15 +18,12 @@ from nmode.models.coordinates import (
     cell_keys,
     checked_entries,
     rows_of,
-    scattered,
     within_ranges,
 )
 from nmode.models.cp import CPTensor
 from nmode.models.indexing import checked_coords, flat_positions
 from nmode.models.sparse_products import Pattern
 from nmode_backends import Array, Backend, asarray, backend_of, common_backend
-
-__all__ = ["SparseTensor"]
 
 
 class SparseTensor(Model):
@@ -85,9 +82,8 @@ class SparseTensor(Model):
     ) -> Self:
         coords, values, cells = entries
         if fill:
-            backend = backend_of(values)
-            floating = working_dtype(backend, values.dtype, values.device)
-            values = backend.xp.astype(values, floating, copy=False)
+            floating = working_dtype(backend_of(values), values.dtype, values.device)
+            values = asarray(values, dtype=floating)
         arrays = {"coords": coords, "values": values, "_cells": cells}
         self._freeze(shape, names, labels, **arrays, fill_value=fill)
         return self
@@ -114,10 +110,8 @@ class SparseTensor(Model):
 
     def _map(self, function: Callable[[Array], Array]) -> Self:
         values = function(self.values)
-        coords, cells = (
-            asarray(indices, backend_of(values), device=values.device)
-            for indices in (self.coords, self._cells)
-        )
+        backend, device = backend_of(values), values.device
+        coords, cells = (asarray(a, backend, device=device) for a in (self.coords, self._cells))
         notes = self.shape, self.fill_value, self.mode_names, self.mode_labels
         return object.__new__(type(self))._hold((coords, values, cells), *notes)
 
@@ -129,9 +123,7 @@ class SparseTensor(Model):
         return object.__new__(type(self))._hold(entries, *notes)
 
     def _dense(self) -> Array:
-        return backend_of(self.values).sparse.cheaply(
-            scattered, self._cells, self.values, shape=self.shape, fill_value=self.fill_value
-        )
+        return self.backend.sparse.scattered(self._cells, self.values, self.shape, self.fill_value)
 
     def entries(self, coords: Any) -> Array:
         """Return the entries at `coords`, of shape (ndim, n): `fill_value` where none is stored.
@@ -144,9 +136,8 @@ class SparseTensor(Model):
         backend, xp = self.backend, self.backend.xp
         coords = checked_coords(coords, self.shape, backend, self.device)
         if not self.nnz or 0 in coords.shape:
-            return scattered(
-                backend, self._cells[:0], self.values[:0], coords.shape[1:], self.fill_value
-            )
+            nothing = self._cells[:0], self.values[:0]
+            return backend.sparse.scattered(*nothing, coords.shape[1:], self.fill_value)
         stored, flat = self._cells, xp.reshape(coords, (self.ndim, -1))
         if math.prod(self.shape) <= MAX_INDEX:
             wanted = flat_positions(rows_of(flat), self.shape)
@@ -154,10 +145,10 @@ class SparseTensor(Model):
             both = rows_of(xp.concat([self.coords, flat], axis=1))
             keys, _ = cell_keys(backend, both, self.shape)
             stored, wanted = keys[: self.nnz], keys[self.nnz :]
-        nearest, take = xp.searchsorted(stored[:-1], wanted), backend.sparse.take
-        values = take(self.values, nearest)
+        nearest = xp.searchsorted(stored[:-1], wanted)
+        values = xp.take(self.values, nearest)
         absent = xp.full_like(values, self.fill_value) if self.fill_value else xp.zeros_like(values)
-        found = xp.where(take(stored, nearest) == wanted, values, absent)
+        found = xp.where(xp.take(stored, nearest) == wanted, values, absent)
         return xp.reshape(found, coords.shape[1:])
 
     def _floats(self, name: str, *others: Array) -> tuple[Backend, Sequence[Array]]:
@@ -185,9 +176,8 @@ class SparseTensor(Model):
             theirs = other.entries(self.coords)
         else:
             order = memory_order(backend, common_backend([self.values, other])[1][1])
-            cells = flat_positions(
-                [self.coords[n, :] for n in order], [self.shape[n] for n in order]
-            )
+            rows, sizes = [self.coords[n, :] for n in order], [self.shape[n] for n in order]
+            cells = flat_positions(rows, sizes)
             theirs = xp.take(xp.reshape(permute_modes(xp, other, order), (-1,)), cells)
         return norms.dot(backend, *self._floats("inner", theirs)[1])
 

@@ -9,7 +9,7 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import inverse_order, permute_modes
 from nmode.algebra.products import multiply_modes
-from nmode.models.coordinates import cell_keys, rows_of, scattered
+from nmode.models.coordinates import cell_keys, rows_of
 from nmode_backends import Array, Backend
 from nmode_backends.sparse import SparseRows
 
@@ -83,7 +83,7 @@ class SparseProducts:
         given = {n: u for n, u in enumerate(matrices) if u is not None}
         if not given:
             cells, _ = self.pattern.keys(range(len(shape)))
-            return scattered(self.backend, cells, self.values, shape)
+            return self.backend.sparse.scattered(cells, self.values, shape)
         last: list[Array | None] = [None] * len(shape)
         if len(given) == len(shape):  # one mode makes the rows, and is multiplied when dense
             mode = min(given, key=lambda n: (self.values.shape[0] + shape[n]) / sizes[n])

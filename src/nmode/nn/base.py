@@ -22,6 +22,7 @@ class FactorizedLayer(nn.Module, ABC):
     # The dense layers that a class stands in for.
     replaces: ClassVar[tuple[type[nn.Module], ...]]
     bias: nn.Parameter | None
+    _fan_in: int  # how many inputs each output depends on
 
     def _create(self, shapes: Shapes, biases: int | None, device: Device, dtype: DType) -> None:
         self._factor_names = tuple(name for name, shape in shapes.items() if shape)
@@ -34,11 +35,6 @@ class FactorizedLayer(nn.Module, ABC):
     @abstractmethod
     def weight(self) -> torch.Tensor:
         """The dense weight, built anew for modules that read it. Writing to it has no effect."""
-
-    @property
-    @abstractmethod
-    def _fan_in(self) -> int:
-        """How many inputs each output depends on."""
 
     @classmethod
     @abstractmethod

@@ -41,7 +41,7 @@ class LowRankLinear(FactorizedLayer):
         dtype: DType = None,
     ) -> None:
         super().__init__()
-        self.in_features = checks.integer(in_features, "in_features", 1)
+        self.in_features = self._fan_in = checks.integer(in_features, "in_features", 1)
         self.out_features = checks.integer(out_features, "out_features", 1)
         self.rank = min(checks.integer(rank, "rank", 1), self.in_features, self.out_features)
         shapes = {"core": (self.rank, in_features), "out_factor": (out_features, self.rank)}
@@ -72,10 +72,6 @@ class LowRankLinear(FactorizedLayer):
     def _build(cls, dense: Any, ranks: Any) -> Self:
         bias = dense.bias is not None
         return cls(dense.in_features, dense.out_features, ranks[0], bias, device="meta")
-
-    @property
-    def _fan_in(self) -> int:
-        return self.in_features
 
     @property
     def weight(self) -> torch.Tensor:

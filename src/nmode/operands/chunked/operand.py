@@ -10,13 +10,14 @@ import numpy as np
 from array_api_compat import is_dask_array
 
 from nmode import checks
-from nmode.algebra.arrays import conj
+from nmode.algebra.arrays import adjoint, conj
+from nmode.algebra.products import multiply_modes
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.chunked import storage
-from nmode.operands.chunked.blocks import Job, Region, assembled, ranges
-from nmode.operands.chunked.partials import Contractions, Projections, layout, projecting
+from nmode.operands.chunked.blocks import Job, Layout, Region, assembled, cutter, ranges
+from nmode.operands.chunked.contractions import Contractions, Kept, Matrices
 from nmode.operands.chunked.passes import Passes
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
@@ -32,8 +33,8 @@ class ChunkedOperand(Operand):
     def __init__(self, passes: Passes, shape: tuple[int, ...]) -> None:
         self.backend, self.shape = backend_of(passes.like), shape
         self.dtype, self.device = passes.like.dtype, passes.like.device
-        self._passes = passes
-        self._contractions, self._projections = Contractions(passes), Projections(passes)
+        self._passes, self._contractions = passes, Contractions(passes)
+        self._held: Kept | None = None
 
     @cached_property
     def scale(self) -> Array:
@@ -72,21 +73,47 @@ class ChunkedOperand(Operand):
         pairs = self._contractions.pairs
         return (pairs.matrices(self._contractions(factors, mode)[1]) for mode in modes)
 
-    def project(self, bases: Sequence[Array | None]) -> Array:
-        return self._projections(bases)
+    def project(self, bases: Matrices) -> Array:
+        if not (self._held and self._held.serves(bases)):
+            self._hold_for_sweep(bases)
+        if not (held := self._held):
+            return self.project_each([bases])[0]
+        rest, cut = [None if n in held.used else u for n, u in enumerate(bases)], cutter(-2)
+        (result,) = self._passes.finish(
+            held.blocks, lambda region: partial(_projected, cut(rest, region)), [_layout(bases)]
+        )
+        return result * held.gain
 
-    def project_each(self, choices: Sequence[Sequence[Array | None]]) -> list[Array]:
-        layouts = [layout(bases) for bases in choices]
-        return self._passes.linear(projecting(choices), layouts)
+    def project_each(self, choices: Sequence[Matrices]) -> list[Array]:
+        return self._passes.linear(_projecting(choices), [_layout(bases) for bases in choices])
 
-    def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
-        return self._projections.holdable_modes(ranks)
+    def holdable_modes(self, ranks: Sequence[int | None], share: float = 0.25) -> list[int]:
+        shape, room = self._passes.largest_block()
+        shares = {n: rank / shape[n] for n, rank in reversed(list(enumerate(ranks))) if rank}
+        limit = min(room / math.prod(shape), share)
+        return sorted((mode for mode in shares if shares[mode] <= limit), key=shares.__getitem__)
 
     def hold(self, mode: int, basis: Array) -> None:
-        self._projections.hold([basis if n == mode else None for n in range(len(self.shape))])
+        self.forget()
+        self._held = Kept({mode: basis}, *self._passes.keep(_projecting([self._only(mode, basis)])))
 
     def forget(self) -> None:
-        self._projections = Projections(self._passes)
+        self._held = None
+
+    def _hold_for_sweep(self, bases: Matrices) -> None:
+        """Hold the projection that serves the most updates, if any serves more than this one."""
+        self.forget()
+        skipped = [mode for mode, basis in enumerate(bases) if basis is None]
+        ranks = [None if basis is None else basis.shape[-1] for basis in bases]
+        uses = {
+            mode: min(((mode - n) % len(bases) for n in skipped), default=1)
+            for mode in self.holdable_modes(ranks, share=0.1)  # a larger one costs what it saves
+        }
+        if max(uses.values(), default=0) > 1:
+            self.hold(best := max(uses, key=uses.__getitem__), bases[best])
+
+    def _only(self, mode: int, basis: Array) -> Matrices:
+        return [basis if n == mode else None for n in range(len(self.shape))]
 
     def gram(self, mode: int, basis: Array | None = None) -> Array:
         if basis is not None and (rows := self._rows(mode, basis)) is not None:
@@ -108,8 +135,7 @@ class ChunkedOperand(Operand):
         """basis^H @ X_(mode) as a tensor, if there is room. That spares cutting new blocks."""
         if self.pass_cost // self.shape[mode] * basis.shape[-1] > self.room:
             return None
-        bases = [basis if n == mode else None for n in range(len(self.shape))]
-        return self.project_each([bases])[0]
+        return self.project_each([self._only(mode, basis)])[0]
 
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
         return self._total(lambda region: methodcaller("squared_residual", _part(model, region)))
@@ -128,7 +154,8 @@ class _Residual(ChunkedOperand):
     missing = 0  # its holes hold zeros
 
     def __init__(self, data: ChunkedOperand, model: CPTensor | TuckerTensor) -> None:
-        super().__init__(data._passes.through(partial(_subtracting, model)), data.shape)
+        passes = data._passes.through(lambda region: methodcaller("residual", _part(model, region)))
+        super().__init__(passes, data.shape)
         self._data, self._model = data, model
 
     @cached_property
@@ -136,8 +163,19 @@ class _Residual(ChunkedOperand):
         return self._data.squared_residual(self._model)
 
 
-def _subtracting(model: Any, region: Region) -> Callable[[DenseOperand], Operand]:
-    return methodcaller("residual", _part(model, region))
+def _layout(bases: Matrices) -> Layout:
+    return [mode if basis is None else None for mode, basis in enumerate(bases)]
+
+
+def _projecting(choices: Sequence[Matrices]) -> Job:
+    cut = cutter(-2)
+    return lambda region: methodcaller("project_each", [cut(bases, region) for bases in choices])
+
+
+def _projected(bases: Matrices, kept: list[Array]) -> list[Array]:
+    backend = backend_of(kept[0])
+    adjoints = [None if basis is None else adjoint(backend.xp, basis) for basis in bases]
+    return [multiply_modes(backend, kept[0], adjoints)]
 
 
 def _part(model: Any, region: Region) -> Any:
