@@ -6,7 +6,6 @@ from typing import Any, cast
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import is_double
 from nmode.driver import Stopping, warn_if_unfinished
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
@@ -161,7 +160,7 @@ def hooi(
 
 
 def _default_tol(operand: Operand) -> float:
-    if not is_double(operand.xp, operand.dtype):
+    if not operand.is_double:
         return 1e-4
     # Cheap sweeps go on through plateaus. With holes, progress is too slow for that.
     return 1e-5 if is_small(operand) and not operand.missing else 5e-5

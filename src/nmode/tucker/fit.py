@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, is_double
+from nmode.algebra.arrays import conj
 from nmode.algebra.norms import squared_norm
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
@@ -80,9 +80,7 @@ def projected_entries(operand: Operand, bases: Sequence[Array | None]) -> int:
 
 def noise_level(operand: Operand, rough: bool = False) -> float:
     """The squared error below which |x|^2 - |core|^2 is too noisy to report, or to stop on."""
-    if rough and not is_double(operand.xp, operand.dtype):
-        return 300 * operand.eps
-    return 2 * math.sqrt(operand.eps)
+    return 300 * operand.eps if rough and not operand.is_double else 2 * math.sqrt(operand.eps)
 
 
 def lost_energy(operand: Operand, core: Array) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import is_double, real_dot
+from nmode.algebra.arrays import real_dot
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode_backends import Array, Backend
@@ -41,7 +41,7 @@ def checked_target(max_error: Any, operand: Operand) -> float | None:
     if target >= 1:
         raise ValueError(f"max_error is a share of the norm of x, so below 1, got {max_error}")
     if target < 8 * operand.eps:
-        advice = "" if is_double(operand.xp, operand.dtype) else ", or use double precision"
+        advice = "" if operand.is_double else ", or use double precision"
         raise ValueError(
             f"max_error must be at least {8 * operand.eps:.1e}, which is what the type of x can "
             f"reach, got {max_error}; raise it{advice}"

@@ -11,6 +11,7 @@ from nmode.driver import Observers, Record, State, Stopping, iterate
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
+from nmode.operands.in_memory import in_double
 from nmode.operands.intake import Intake
 from nmode.progress import Progress
 from nmode.tucker import starts
@@ -23,6 +24,9 @@ from nmode.tucker.target import searched
 from nmode.tucker.truncation import Hosvd, recompressed
 
 Callback = Callable[[TuckerTensor], Any]
+
+# A fit of more sweeps than this converges so slowly that it stops far from its solution.
+_SLOW = 8
 
 
 class Run:
@@ -80,20 +84,25 @@ class Run:
 
     def model_from(self, start: Start, callback: Callback | None) -> TuckerTensor:
         """Sweep from `start` until the fit stops."""
-        if callback is None:
-            return self._model(*self._fit_from(start))
 
         def report(state: State) -> Any:
-            return callback(self._model(_as_fit(state), self.record.errors))
+            return callback and callback(self._model(_as_fit(self.operand, state), self.record.errors))
 
-        return self._model(*self._fit_from(start, report))
+        return self._model(*self._fit_from(start, callback and report))
 
     def _fit_from(self, start: Start, report: Callable[[State], Any] | None = None) -> Measured:
-        operand, self.record = self.operand, Record(self.items.size)
-        solver = _solver(operand, start, self.stopping.tol)
-        fit = _as_fit(iterate(solver, self.stopping, self.record, Observers(self.progress, report)))
+        operand, stopping, observers = self.operand, self.stopping, Observers(self.progress, report)
+        record = self.record = Record(self.items.size)
+        if stopping.max_iter == 0:
+            return start.fit, relative_errors(operand, start.fit)
+        state = iterate(_solver(operand, start, stopping.tol), stopping, record, observers)
         operand.forget()
-        errors = self.record.errors if self.stopping.max_iter else np.reshape(solver.errors, -1)
+        # A gradient needs settled factors, whose last steps single precision cannot see.
+        slow = record.converged & (record.sweeps > _SLOW) if stopping.drift < np.inf else None
+        if slow is not None and slow.any() and (wide := in_double(operand)):
+            solver = _solver(wide, Start(_as_fit(wide, state)), stopping.tol)
+            state = iterate(solver, stopping.in_double(), record, observers, slow)
+        fit, errors = _as_fit(operand, state), record.errors
         # Errors that were good enough to stop on may not be good enough to report.
         rough = (errors**2 < noise_level(operand)) & (errors**2 > noise_level(operand, rough=True))
         return fit, relative_errors(operand, fit) if rough.any() and not operand.missing else errors
@@ -123,5 +132,6 @@ def _solver(operand: Operand, start: Start, accuracy: float) -> Sweeps | Imputin
     return Sweeps(operand, start, accuracy)
 
 
-def _as_fit(state: State) -> Fit:
-    return Fit(state[0], state[1:])
+def _as_fit(operand: Operand, state: State) -> Fit:
+    core, *bases = (a if a is None else operand.xp.astype(a, operand.dtype, copy=False) for a in state)
+    return Fit(core, bases)
