@@ -42,18 +42,16 @@ class DenseOperand(Operand):
     ) -> None:
         self.backend, self.data, self.order = backend, data, tuple(order)
         self.dtype, self.device = data.dtype, data.device
-        self.batch = tuple(data.shape[: -len(order)])
-        self.shape = tuple(data.shape[len(self.batch) + axis] for axis in inverse_order(order))
+        sizes, self._axes = tuple(data.shape), inverse_order(self.order)
+        self.batch = sizes[: -len(order)]
+        self.shape = tuple([sizes[axis - len(order)] for axis in self._axes])
         self.gain = None if gain is None else backend.xp.astype(gain, data.dtype)
         self.scale, self.energy = scale, energy
+        self._projector = Projector(backend, data, self.order, self.gain, self.room)
 
     @cached_property
     def _tree(self) -> DimensionTree:
         return DimensionTree(self.xp, self.data, self.order, self.gain)
-
-    @cached_property
-    def _projector(self) -> Projector:
-        return Projector(self.backend, self.data, self.order, self.gain, self.room)
 
     @staticmethod
     def part_of(whole: Operand, values: Array) -> "DenseOperand":
@@ -77,7 +75,7 @@ class DenseOperand(Operand):
     def project(self, bases: Sequence[Array | None]) -> Array:
         whole = all(basis is None for basis in bases)
         product = self._gained(self.data) if whole else self._projector(bases)
-        return permute_modes(self.xp, product, inverse_order(self.order))
+        return permute_modes(self.xp, product, self._axes)
 
     def forget(self) -> None:
         self._projector.forget()
@@ -89,13 +87,12 @@ class DenseOperand(Operand):
         return self.unfolding(mode).gram_product(vectors)
 
     def unfolding(self, mode: int) -> Unfolding:
-        axis = self.order.index(mode)
-        return Unfolding(self.backend, self.data, axis, len(self.batch), self.gain)
+        return Unfolding(self.backend, self.data, self._axes[mode], len(self.batch), self.gain)
 
     def _gained(self, values: Array) -> Array:
         return values if self.gain is None else values * self.gain[(..., *[None] * len(self.shape))]
 
-    def residual(self, model: TuckerTensor) -> "DenseOperand":
+    def residual(self, model: CPTensor | TuckerTensor) -> "DenseOperand":
         everything = (slice(None),) * len(self.shape)
         data = self._residual(everything, model.transpose(self.order).to_dense())
         data = self.backend.contiguous(data)

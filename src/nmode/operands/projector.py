@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from nmode.algebra.arrays import adjoint
@@ -42,30 +43,19 @@ class Projector:
 
     def __call__(self, bases: Sequence[Array | None]) -> Array:
         """Project on at least one basis. The result's axes are in the order of those of x."""
-        given = {axis: u for axis, mode in enumerate(self.order) if (u := bases[mode]) is not None}
-        matrices = {axis: adjoint(self.backend.xp, basis) for axis, basis in given.items()}
-        if self.partial is None or given.get(self.partial.axis) is not self.partial.basis:
+        xp, given = self.backend.xp, [bases[mode] for mode in self.order]
+        matrices: list[Array] = [None if basis is None else adjoint(xp, basis) for basis in given]
+        if self.partial is None or given[self.partial.axis] is not self.partial.basis:
             self.forget()
-            axis = min(given, key=lambda n: self._cost(n, given)) if len(given) > 1 else min(given)
+            ranks = tuple([0 if basis is None else basis.shape[-1] for basis in given])
+            axis, slabs = _plan(self.shape, self.order, ranks, self.room)
             if self.gain is not None:
                 matrices[axis] = matrices[axis] * self.gain[..., None, None]
-            if len(given) > 1 and (entries := self._entries(axis, given)) > self.room:
-                return self._in_slabs(matrices, math.ceil(4 * entries / self.room))
+            if slabs:
+                return self._in_slabs(matrices, slabs)
             self.partial = _Partial(axis, given[axis], self._first_product(axis, matrices[axis]))
-        del matrices[self.partial.axis]
-        return self._multiply(self.partial.values, matrices)
-
-    def _entries(self, axis: int, bases: dict[int, Array]) -> int:
-        return int(math.prod(self.shape) // self.shape[axis] * bases[axis].shape[-1])
-
-    def _cost(self, axis: int, bases: dict[int, Array]) -> tuple[bool, float]:
-        """Whether starting at `axis` is too large, and its work for each entry and update."""
-        rank, ndim = bases[axis].shape[-1], len(self.shape)
-        skipped = [mode for other, mode in enumerate(self.order) if other not in bases]
-        # In a sweep, the product serves every update until that of its own mode.
-        uses = min(((self.order[axis] - mode) % ndim for mode in skipped), default=1)
-        work = (rank + 16) / uses + 64 * rank / self.shape[axis]
-        return self._entries(axis, bases) > self.room, work
+        matrices[self.partial.axis] = None
+        return multiply_modes(self.backend, self.partial.values, matrices)
 
     def _first_product(self, axis: int, matrix: Array) -> Array:
         xp, batch = self.backend.xp, self.x.shape[: -len(self.shape)]
@@ -75,20 +65,33 @@ class Projector:
         product = matrix @ xp.reshape(self.x, (*batch, -1, self.shape[-1])).mT
         return xp.moveaxis(xp.reshape(product, (*batch, -1, *self.shape[:-1])), len(batch), -1)
 
-    def _multiply(self, x: Array, matrices: dict[int, Array]) -> Array:
-        if not matrices:
-            return x
-        return multiply_modes(self.backend, x, [matrices.get(n) for n in range(len(self.shape))])
-
-    def _in_slabs(self, matrices: dict[int, Array], count: int) -> Array:
+    def _in_slabs(self, matrices: Sequence[Array | None], count: int) -> Array:
         """The projection, from about `count` slabs along the slowest axis."""
         axis = next(n for n, size in enumerate(self.shape) if size > 1)
         size, after = self.shape[axis], [slice(None)] * (len(self.shape) - axis - 1)
-        step = math.ceil(size / count)
+        step, whole, cut = math.ceil(size / count), matrices[axis], list(matrices)
         parts: list[Array] = []
         for start in range(0, size, step):
             rows = slice(start, min(start + step, size))
-            cut = {n: matrix[..., rows] if n == axis else matrix for n, matrix in matrices.items()}
-            part = self._multiply(self.x[(..., rows, *after)], cut)
-            parts.append(parts.pop() + part if parts and axis in matrices else part)
+            cut[axis] = None if whole is None else whole[..., rows]
+            part = multiply_modes(self.backend, self.x[(..., rows, *after)], cut)
+            parts.append(parts.pop() + part if parts and whole is not None else part)
         return self.backend.xp.concat(parts, axis=axis - len(self.shape))
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    shape: tuple[int, ...], order: tuple[int, ...], ranks: tuple[int, ...], room: int
+) -> tuple[int, int]:
+    """The axis to start at, and in how many slabs if its product has no room. Rank 0 skips one."""
+    entries = {n: math.prod(shape) // shape[n] * rank for n, rank in enumerate(ranks) if rank}
+    skipped = [mode for axis, mode in enumerate(order) if not ranks[axis]]
+
+    def cost(axis: int) -> tuple[bool, float]:
+        # In a sweep, the product serves every update until that of its own mode.
+        uses = min(((order[axis] - mode) % len(shape) for mode in skipped), default=1)
+        return entries[axis] > room, (ranks[axis] + 16) / uses + 64 * ranks[axis] / shape[axis]
+
+    axis = min(entries, key=cost)
+    fits = entries[axis] <= room or len(entries) == 1
+    return axis, 0 if fits else math.ceil(4 * entries[axis] / room)

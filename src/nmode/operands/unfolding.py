@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from functools import reduce
+from operator import add
 
 from nmode.algebra.arrays import adjoint, block_entries, blocks, permute_modes
 from nmode.algebra.norms import wide_dtype
@@ -41,21 +43,17 @@ class Unfolding:
 
     def gram(self, basis: Array | None = None) -> Array:
         """Z @ Z^H for Z = A or basis^H @ A, added up in the widest type."""
-        xp = self.backend.xp
-        wide = wide_dtype(self.backend, self.x)
+        xp, wide = self.backend.xp, wide_dtype(self.backend, self.x)
         parts = self._blocks(_COLUMNS) if basis is None else self._projected(basis)
-        grams = (xp.astype(z @ adjoint(xp, z), wide, copy=False) for z in parts)
-        total = sum(grams, next(grams))
-        return (
-            total if basis is not None or self.gain is None else self._gained(self._gained(total))
-        )
+        total = reduce(add, (xp.astype(z @ adjoint(xp, z), wide, copy=False) for z in parts))
+        return self._gained(self._gained(total)) if basis is None else total
 
     def gram_product(self, vectors: Array) -> Array:
         """A @ (A^H @ vectors), with both products taken while a block is in cache."""
         xp = self.backend.xp
         rows = self._gained(adjoint(xp, vectors))
         terms = ((rows @ block) @ adjoint(xp, block) for block in self._blocks(_COLUMNS // 16))
-        return adjoint(xp, self._gained(sum(terms, next(terms))))
+        return adjoint(xp, self._gained(reduce(add, terms)))
 
     def project(self, basis: Array) -> Array:
         """basis^H @ A."""
@@ -75,14 +73,12 @@ class Unfolding:
         if fewest >= self.columns:
             yield self._matrix(self.x)
             return
-        step = max(fewest, min(columns, self.columns // 12), 1)
+        step, every = max(fewest, min(columns, self.columns // 12), 1), slice(None)
         for cut in blocks((size,) if self.transposed else (left, right), step):
-            key = (
-                (..., cut[0], slice(None))
-                if self.transposed
-                else (..., cut[0], slice(None), cut[1])
+            lefts, middle, rights = (
+                (every, *cut, every) if self.transposed else (cut[0], every, cut[1])
             )
-            yield self._matrix(self.x[key])
+            yield self._matrix(self.x[..., lefts, middle, rights])
 
     def _matrix(self, block: Array) -> Array:
         xp, (left, size, right) = self.backend.xp, block.shape[-3:]

@@ -86,7 +86,9 @@ class Run:
         """Sweep from `start` until the fit stops."""
 
         def report(state: State) -> Any:
-            return callback and callback(self._model(_as_fit(self.operand, state), self.record.errors))
+            return callback and callback(
+                self._model(_as_fit(self.operand, state), self.record.errors)
+            )
 
         return self._model(*self._fit_from(start, callback and report))
 
@@ -133,5 +135,7 @@ def _solver(operand: Operand, start: Start, accuracy: float) -> Sweeps | Imputin
 
 
 def _as_fit(operand: Operand, state: State) -> Fit:
-    core, *bases = (a if a is None else operand.xp.astype(a, operand.dtype, copy=False) for a in state)
+    core, *bases = (
+        a if a is None else operand.xp.astype(a, operand.dtype, copy=False) for a in state
+    )
     return Fit(core, bases)

@@ -1,8 +1,9 @@
-"""Leading left singular vectors of an unfolding, by the cheapest route that keeps their digits.
+"""Leading left singular vectors of an unfolding.
 
-They are eigenvectors of the Gram matrix of the unfolding's shorter side. If that matrix is large
-beside the rank, a Krylov method finds them without it. If the singular values that matter are so
-small that their squares drown in rounding, a second Gram matrix recovers them.
+They are eigenvectors of the Gram matrix of the unfolding's shorter side. Two things are added:
+- If that matrix is large beside the rank, Krylov steps find them without it.
+- If singular values that matter are so small that their squares drown in rounding, a second Gram
+  matrix recovers them.
 """
 
 import math
@@ -18,9 +19,11 @@ from nmode.tucker.bases import eigenpairs, orthonormal, random_columns
 from nmode.tucker.krylov import krylov_vectors
 from nmode_backends import Array
 
+# Krylov steps carry this many columns beyond the rank.
 _EXTRA_COLUMNS = 8
 _MOST_STEPS = 300
-_SMALL = 96  # no iteration beats factorizing a matrix of this size
+# No iteration beats factorizing a matrix of this size.
+_SMALL = 96
 
 
 class Spectrum(NamedTuple):
@@ -34,23 +37,29 @@ class _ShortSide:
     """An unfolding or, if that is tall and in memory, its transpose."""
 
     def __init__(self, operand: Operand, mode: int) -> None:
-        self.operand, self.mode, self.matrix = operand, mode, operand.unfolding(mode)
-        tall = self.matrix and self.matrix.rows > self.matrix.columns
-        self.turned = self.matrix.transpose() if self.matrix and tall else None
-        side = self.turned or self.matrix
-        self.rows = side.rows if side else operand.shape[mode]
-        self.gram = side.gram if side else partial(operand.gram, mode)
-        self.gram_product = side.gram_product if side else partial(operand.gram_product, mode)
+        self.operand, self.mode, self.rows = operand, mode, operand.shape[mode]
+        self.tall = operand.unfolding(mode) if self.rows**2 > math.prod(operand.shape) else None
+        self.wide = self.tall and self.tall.transpose()
+        if self.wide:
+            self.rows = self.wide.rows
 
-    def to_left(self, vectors: Array) -> Array:
-        """The unfolding's left singular vectors, from this side's."""
-        if self.turned is None:
-            return vectors
-        return orthonormal(self.operand.backend, self.turned.project(vectors).mT)
+    def gram(self, basis: Array | None = None) -> Array:
+        return self.wide.gram(basis) if self.wide else self.operand.gram(self.mode, basis)
+
+    def gram_product(self, vectors: Array) -> Array:
+        if self.wide:
+            return self.wide.gram_product(vectors)
+        return self.operand.gram_product(self.mode, vectors)
+
+    def to_left(self, vectors: Array, rank: int) -> Array:
+        """The unfolding's leading left singular vectors, from this side's."""
+        backend = self.operand.backend
+        vectors = backend.xp.astype(vectors[..., :rank], self.operand.dtype)
+        return orthonormal(backend, self.wide.project(vectors).mT) if self.wide else vectors
 
     def from_left(self, vectors: Array) -> Array:
         """Vectors of this side that capture no less than `vectors` of the unfolding."""
-        return self.matrix.project(vectors).mT if self.matrix and self.turned else vectors
+        return self.tall.project(vectors).mT if self.tall else vectors
 
 
 def singular_vectors(
@@ -62,25 +71,23 @@ def singular_vectors(
         accuracy: The share by which the squared error may exceed that of the exact vectors.
         guess: Vectors to improve on. The result then captures no less than they do.
     """
-    products = _affordable_products(operand, mode, rank + _EXTRA_COLUMNS)
-    if guess is not None and accuracy and products >= 2.5:  # later sweeps finish the work
-        return _iterated(_ShortSide(operand, mode), rank, accuracy, guess, 1 + (products >= 8))[0]
-    if products >= (4 if accuracy else 100):
-        steps = int(min(products / 2, _MOST_STEPS))
-        vectors, converged = _iterated(_ShortSide(operand, mode), rank, accuracy, guess, steps)
+    side = _ShortSide(operand, mode)
+    worth = _steps_per_spectrum(side, rank + _EXTRA_COLUMNS)
+    if guess is not None and accuracy and worth >= 2.5:  # later sweeps finish the work
+        return _iterated(side, rank, accuracy, guess, steps=1 if worth < 8 else 2)[0]
+    if worth >= (4 if accuracy else 100):  # a try that fails adds half to the cost
+        steps = int(min(worth / 2, _MOST_STEPS))
+        vectors, converged = _iterated(side, rank, accuracy, guess, steps)
         if converged or steps == _MOST_STEPS:
             return vectors
-    return spectrum(operand, mode, partial(_blurred, rank=rank, eps=operand.eps)).vectors(rank)
+    return side.to_left(_factorized(side, partial(_blurred, rank, operand.eps))[1], rank)
 
 
 def spectrum(operand: Operand, mode: int, is_blurred: Callable[[np.ndarray], bool]) -> Spectrum:
     """All singular values of X_(mode), refined if `is_blurred` says so of their squares."""
-    backend, xp, side = operand.backend, operand.xp, _ShortSide(operand, mode)
-    values, vectors = eigenpairs(backend, side.gram(None))
-    squares = backend.to_numpy(values)
-    if is_blurred(squares):
-        squares, vectors = _refined(side, xp.astype(vectors, operand.dtype))
-    return Spectrum(squares, lambda r: side.to_left(xp.astype(vectors[..., :r], operand.dtype)))
+    side = _ShortSide(operand, mode)
+    squares, vectors = _factorized(side, is_blurred)
+    return Spectrum(squares, partial(side.to_left, vectors))
 
 
 def has_spectrum(operand: Operand, mode: int) -> bool:
@@ -88,14 +95,27 @@ def has_spectrum(operand: Operand, mode: int) -> bool:
     return operand.shape[mode] ** 2 <= operand.room or operand.unfolding(mode) is not None
 
 
-def _affordable_products(operand: Operand, mode: int, width: int) -> float:
-    """How many Krylov steps cost as much as the spectrum, counting slow factorizations dearly."""
-    rows = operand.shape[mode]
-    if rows > _SMALL:
-        rows = _ShortSide(operand, mode).rows
+def _factorized(
+    side: _ShortSide, is_blurred: Callable[[np.ndarray], bool]
+) -> tuple[np.ndarray, Array]:
+    """The eigenvalues of the side's Gram matrix on the host, and their vectors."""
+    backend = side.operand.backend
+    values, vectors = eigenpairs(backend, side.gram())
+    squares = backend.to_numpy(values)
+    if is_blurred(squares):
+        return _refined(side, backend.xp.astype(vectors, side.operand.dtype))
+    return squares, vectors
+
+
+def _steps_per_spectrum(side: _ShortSide, width: int) -> float:
+    """How many Krylov steps of this width cost as much as the Gram matrix and its eigenvectors.
+
+    Costs are in the multiplications of a matmul, of which a factorization's count for many.
+    """
+    operand, rows = side.operand, side.rows
     if rows <= max(_SMALL, 3 * width):
         return 0
-    if not has_spectrum(operand, mode):
+    if not has_spectrum(operand, side.mode):
         return math.inf
     direct = rows * operand.pass_cost + 25 * rows**3
     if rows**2 > operand.room:  # spend time to save memory
@@ -104,7 +124,7 @@ def _affordable_products(operand: Operand, mode: int, width: int) -> float:
     return 0 if operand.streamed else direct / step
 
 
-def _blurred(squares: np.ndarray, rank: int, eps: float) -> bool:
+def _blurred(rank: int, eps: float, squares: np.ndarray) -> bool:
     """Whether rounding in a Gram matrix could add noticeably to the error of `rank` vectors."""
     kept = squares[..., :rank]
     squared_error = np.maximum(1 - kept.sum(axis=-1), squares[..., rank:].sum(axis=-1)) - 16 * eps
@@ -144,6 +164,6 @@ def _iterated(
         start = operand.xp.concat([side.from_left(guess), start], axis=-1)
     squares, vectors, converged = krylov_vectors(backend, product, start, rank, accuracy, steps)
     # Plain subspace iteration keeps each vector's digits, however weak it is.
-    for _ in range(3 if _blurred(squares, rank, operand.eps) else 0):
+    for _ in range(3 if _blurred(rank, operand.eps, squares) else 0):
         vectors = _refined(side, orthonormal(backend, product(vectors)))[1]
-    return side.to_left(vectors[..., :rank]), converged
+    return side.to_left(vectors, rank), converged

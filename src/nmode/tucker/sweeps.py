@@ -29,8 +29,11 @@ class Start(NamedTuple):
 
     @property
     def modes(self) -> list[int]:
-        """The order of a sweep."""
-        return sorted(self.fit.modes, key=lambda mode: mode < (self.fresh or 0))
+        """The order of a sweep. A square basis spans everything, so it needs no update."""
+        modes = [
+            n for n, u in enumerate(self.fit.bases) if u is not None and u.shape[-1] < u.shape[-2]
+        ]
+        return sorted(modes, key=lambda mode: mode < (self.fresh or 0))
 
     @property
     def first_modes(self) -> list[int]:
