@@ -148,6 +148,7 @@ def common_backend(arrays: Sequence[Any]) -> tuple[Backend, list[Array]]:
 def _read(x: Any) -> Array:
     """The values of nested lists, a number, or anything else that NumPy can read."""
     if isinstance(x, list | tuple):
+        _refuse_masks(x)
         return np.asarray(x)
     if hasattr(x, "to_dense") or hasattr(x, "toarray"):
         raise TypeError(f"got a {type(x).__name__} where a dense array is needed; make it dense")
@@ -155,6 +156,17 @@ def _read(x: Any) -> Array:
     if values.dtype == object:
         raise TypeError(f"expected an array or nested lists of numbers, got {reprlib.repr(x)}")
     return NUMPY.adopt(values)
+
+
+def _refuse_masks(items: Sequence[Any]) -> None:
+    """NumPy would drop the masks of the arrays in a list."""
+    for item in items:
+        if isinstance(item, list | tuple):
+            _refuse_masks(item)
+        elif isinstance(item, np.ndarray):
+            NUMPY.adopt(item)
+        else:
+            return  # a row of numbers
 
 
 def asarray(

@@ -15,6 +15,7 @@ from nmode_backends.torch_sparse import TorchSparseKernels
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DENSE = torch.strided
+# Up to this many entries, a sum runs on one core and its temporary stays in cache.
 _SERIAL = 2**16
 _is_transformed = torch._C._are_functorch_transforms_active
 
@@ -93,6 +94,8 @@ class TorchBackend(Backend):
     def sum_of_squares(self, x: Array) -> Array:
         if x.is_complex():
             x = _as_real(x).reshape(*x.shape[:-1], 2 * x.shape[-1])
+        if x.is_cpu and x.numel() <= _SERIAL and not self.is_contiguous(x):
+            return torch.sum(x * x, -1)
         return torch.linalg.vector_norm(x, dim=-1).square()
 
     # The _ex forms skip the error check, which would wait for the device.

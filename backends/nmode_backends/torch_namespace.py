@@ -56,10 +56,23 @@ def _take(x: Array, indices: Array, axis: int = 0) -> Array:
     return torch.index_select(x, axis, indices)
 
 
+def _take_along_axis(x: Array, indices: Array, axis: int = -1) -> Array:
+    ours, theirs = [*x.shape], [*indices.shape]
+    ours[axis] = theirs[axis]
+    return x.gather(axis, indices) if ours == theirs else torch.take_along_dim(x, indices, axis)
+
+
+def _argmax(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    if axis is None or not x.is_cpu:
+        return torch.argmax(x, axis, keepdims)
+    return torch.max(x, axis, keepdims)[1]  # up to twice as fast
+
+
 # Unlike the standard's, these two `take`s want indices that are not negative: wrapping them
 # around would cost three more passes.
 XP = with_functions(
     compat,
+    argmax=_argmax,
     astype=_astype,
     broadcast_to=torch.broadcast_to,
     eye=_eye,
@@ -70,7 +83,7 @@ XP = with_functions(
     sign=lambda x: torch.where(x.isnan(), x, x.sgn()),  # without a mask, which would sync
     squeeze=lambda x, axis: torch.squeeze(x, axis),
     take=_take,
-    take_along_axis=lambda x, indices, axis=-1: torch.take_along_dim(x, indices, axis),
+    take_along_axis=_take_along_axis,
     unstack=lambda x, axis=0: torch.unbind(x, axis),
     vecdot=_vecdot,
 )

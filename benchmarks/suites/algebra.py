@@ -30,6 +30,8 @@ class Case(NamedTuple):
 # Name -> shape, rank, type and memory order.
 INPUTS = {
     "15^3": ((15, 15, 15), 5, np.float64, "C"),
+    "15^3 complex": ((15, 15, 15), 5, np.complex128, "C"),
+    "9x20x12 F float32": ((9, 20, 12), 10, np.float32, "F"),
     "200x210x220": ((200, 210, 220), 16, np.float64, "C"),
     "200x210x220 F float32": ((200, 210, 220), 16, np.float32, "F"),
     "100x110x120 complex": ((100, 110, 120), 16, np.complex128, "C"),
@@ -61,7 +63,7 @@ def compare(bench: Bench, label: str, cases: Iterable[Any], small: bool) -> Iter
 
     Large ones must also be twice as fast as the peer, or within 1.2 times their floor.
     """
-    calls, budget = (20, 0.02) if small else (1, 0.05)
+    calls, budget = (20, 0.012) if small else (1, 0.05)
 
     def repeated(work: Work) -> None:
         for _ in range(calls):
@@ -71,7 +73,11 @@ def compare(bench: Bench, label: str, cases: Iterable[Any], small: bool) -> Iter
         if not bench.wants(f"{name}, {label}"):
             continue
         works = {"ours": ours, **peers, **({"floor": floor} if floor and not small else {})}
-        times = bench.times({key: partial(repeated, work) for key, work in works.items()}, budget)
+        works = {key: partial(repeated, work) for key, work in works.items()}
+        if small or floor:
+            times = bench.times(works, budget)
+        else:  # peers that make a model dense first are too slow to repeat so often
+            times = {key: bench.time(work, budget)[0] for key, work in works.items()}
         timings = {key: Timing(seconds / calls) for key, seconds in times.items()}
         row = Row(f"{name}, {label}", timings["ours"], {peer: timings[peer] for peer in peers})
         if "floor" in times and row.ours.seconds > 1e-4:
@@ -148,7 +154,8 @@ def _products(bench: Bench, x: Any, factors: list[Any]) -> Iterator[Any]:
         ours, theirs = getattr(nmode, name), getattr(tenalg, name)
         work = partial(ours, given)
         yield name, work, {"tensorly": partial(theirs, given)}, copy_of(bench, work)
-    yield "hadamard", lambda: nmode.hadamard([x] * 3), {"x * x * x": lambda: reduce(mul, [x] * 3)}
+    bare = partial(reduce, mul, [x] * 3)
+    yield "hadamard", partial(nmode.hadamard, [x] * 3), {"x * x * x": bare}, bare
 
 
 def _structure(bench: Bench, size: int, ndim: int) -> Iterator[Any]:

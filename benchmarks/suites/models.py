@@ -45,6 +45,12 @@ def _shared(kind: str, model: Any, dense: Any, x: Any, factors: list[Any]) -> It
         lambda: nmode.mttkrp(model, factors, 0),
         {"tensorly": lambda: tl.tenalg.unfolding_dot_khatri_rao(dense(), (None, factors), 0)},
     )
+    order = tuple(reversed(range(model.ndim)))
+    yield (
+        f"{kind}.transpose",
+        lambda: model.transpose(order),
+        {"tensorly": lambda: tl.transpose(dense(), order)},
+    )
     yield f"{kind}.to", lambda: model.to(dtype="complex128"), {}
 
 

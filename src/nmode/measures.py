@@ -77,7 +77,7 @@ def mttkrp(x: Any, factors: Sequence[Array | None], mode: int) -> Array:
     """Return the matricized tensor times the Khatri-Rao product of the other modes' factors.
 
     Entry (i, r) is the sum, over the slice i of `mode`, of x times the factors' columns r.
-    Nothing is conjugated, and neither the unfolding nor the Khatri-Rao product is formed.
+    Nothing is conjugated, and no large unfolding or Khatri-Rao product is formed.
 
     Args:
         x: An array, a model, a sparse tensor or chunked data.

@@ -112,6 +112,21 @@ def test_products_of_larger_tensors(on, rng, order):
     on.assert_close(nmode.khatri_rao([on(u.T) for u in us]), columns)
 
 
+@pytest.mark.parametrize("size", [2**16, 40_001])
+def test_a_long_mode_is_summed_in_runs(on, rng, size):
+    x, u = normal(rng, (size, 2, 3)), normal(rng, (size, 4))
+    on.assert_close(nmode.mode_product(on(x), on(u).mT, 0), reference_product(x, u.T, 0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_mttkrp_of_larger_tensors_in_other_types(on, rng, dtype):
+    x = normal(rng, (60, 50, 70), dtype)
+    factors = [normal(rng, (size, 8), dtype) for size in x.shape]
+    for mode in range(3):
+        result = nmode.mttkrp(on(x), [on(factor) for factor in factors], mode)
+        on.assert_close(result, reference_mttkrp(x, factors, mode), 1e-4)
+
+
 def test_no_full_khatri_rao_product_is_formed(rng):
     x = rng.random((3, 150, 150))
     factors = [rng.random((size, 20)) for size in x.shape]

@@ -65,6 +65,21 @@ def test_norm_of_models_whose_factors_have_opposite_scales(on):
     on.assert_close(nmode.norm(nmode.TuckerTensor(on(np.eye(2)), factors)), 13.0)
 
 
+@pytest.mark.parametrize("tucker", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "factor"),
+    [([1000, -1000], [[1, 1.001], [1, 1]]), ([1e-24], [[1e8]] * 10)],
+    ids=["components cancel", "factors are huge"],
+)
+def test_inner_of_single_precision_models(on, weights, factor, tucker):
+    weights, factor = np.float32(weights), np.float32(factor)
+    model = nmode.CPTensor(on(weights), [on(factor)] * 3)
+    result = nmode.inner(model, model.to_tucker() if tucker else model)
+    dense = np.einsum("r,ir,jr,kr->ijk", weights, *[factor.astype(float)] * 3)
+    on.assert_close(result, np.sum(dense**2), 1e-6)
+    assert result.dtype == model.dtype
+
+
 def test_ten_million_equal_entries(on):
     x = on(np.full((100, 100, 1000), 0.1, np.float32))
     squares = float(np.float32(0.1)) ** 2 * 1e7
@@ -143,6 +158,7 @@ X, F = np.ones((2, 3)), [np.ones((2, 4)), np.ones((3, 4))]
         (lambda: nmode.norm("text"), TypeError, "x must hold numbers"),
         (lambda: nmode.norm(None), TypeError, "got None"),
         (lambda: nmode.norm(np.ma.masked_equal(X, 1)), TypeError, "masked"),
+        (lambda: nmode.norm([[X, np.ma.masked_equal(X, 1)]]), TypeError, "masked"),
         (lambda: nmode.mttkrp(X, F, 2), ValueError, "mode 2 is out of range"),
         (lambda: nmode.mttkrp(X, F[:1], 0), ValueError, "each of the 2 modes"),
         (lambda: nmode.mttkrp(X, F[::-1], 0), ValueError, r"factors\[1\] must have shape \(3, 4\)"),

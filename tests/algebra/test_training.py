@@ -32,7 +32,7 @@ CALLS = {
     ),
     "kronecker": lambda x, a, b, c: nmode.kronecker([a, b.mT]),
     "khatri_rao": lambda x, *factors: nmode.khatri_rao(factors),
-    "hadamard": lambda x, a, b, c: nmode.hadamard([a, c]),
+    "hadamard": lambda x, a, b, c: nmode.hadamard([a, c, a]),
     "outer": lambda x, *factors: nmode.outer([f[:, 0] for f in factors]),
     "mttkrp": lambda x, *factors: nmode.mttkrp(x, factors, 1),
     "norm": lambda x, *_: nmode.norm(x),

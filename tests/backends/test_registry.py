@@ -124,6 +124,19 @@ def test_replaced_functions_follow_the_standard(on, rng):
     on.assert_close(
         xp.matmul(on(x[0].real.T @ x[0].real), on(x).mT), x[0].real.T @ x[0].real @ x.mT
     )
+    real, order = x.real.copy(), np.array([2, 0, 2])
+    for axis in (0, 1, -1):
+        for name in ("max", "min", "argmax"):
+            result = getattr(xp, name)(on(real), axis=axis, keepdims=True)
+            on.assert_close(result, getattr(np, name)(real, axis=axis, keepdims=True))
+        on.assert_close(xp.take(on(x), on(order % 2), axis=axis), x.take(order % 2, axis))
+    for indices in (real.argmax(axis=1, keepdims=True), order[None, :, None]):
+        on.assert_close(
+            xp.take_along_axis(on(x), on(indices), axis=1), np.take_along_axis(x, indices, 1)
+        )
+    on.assert_close(xp.vecdot(on(x), on(x[::-1])), np.sum(x.conj() * x[::-1], axis=-1))
+    assert xp.clip(on(real, np.float32), 0.0, 0.5).dtype == xp.float32
+    assert int(xp.argmax(on([[1.0, 3, 3]]), axis=1)[0]) == 1
     np.testing.assert_array_equal(on.numpy(xp.sign(on([-2, 0, np.nan]))), [-1, 0, np.nan])
 
 

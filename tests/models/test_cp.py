@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmode
+from benchmarks.harness import peak_bytes
 from nmode.models.cp import normal_form
 from tests.models.samples import sample
 from tests.reference import cp_dense, normal
@@ -75,6 +76,13 @@ def test_to_tucker(on, rng, kind):
     tucker = model.to_tucker()
     assert set(tucker.ranks) == {model.rank}
     on.assert_close(tucker.to_dense(), dense)
+
+
+def test_a_rank_far_above_the_sizes_takes_bounded_memory(on, rng):
+    weights, factors = normal(rng, 1500), [normal(rng, (size, 1500)) for size in (40, 41, 42)]
+    expected = np.stack([(factors[1] * row * weights) @ factors[2].T for row in factors[0]])
+    on.assert_close(nmode.CPTensor(on(weights), [on(f) for f in factors]).to_dense(), expected)
+    assert peak_bytes(nmode.CPTensor(weights, factors).to_dense) < 12 * expected.nbytes
 
 
 def test_vectors_give_the_rank_one_tensor(on):

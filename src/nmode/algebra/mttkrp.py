@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nmode.algebra.arrays import is_complex, memory_order, permute_modes
+from nmode.algebra.arrays import memory_order, permute_modes
 from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.products import row_khatri_rao
 from nmode.algebra.tree_plan import plan_contraction, plan_single_pass, temporary_budget
@@ -132,10 +132,12 @@ def dense_mttkrp(backend: Backend, x: Array, factors: Sequence[Any], mode: int) 
         x, mode = permute_modes(xp, x, order), order.index(mode)
         factors, shape = [factors[n] for n in order], tuple(x.shape)
     if len(shape) == ndim and (size <= _SMALL or mode in (0, ndim - 1)):  # cheap to unfold
-        # The definition is fastest with a small Khatri-Rao product, and with a modest one where
-        # complex arithmetic takes all the time anyway.
+        # The definition is fastest with a small Khatri-Rao product. BLAS takes its tall matmul
+        # faster than a wide one in all types but float64, where a modest product pays too.
         columns = size // shape[mode]
-        if columns * rank <= _SMALL or (4 * rank <= shape[mode] and is_complex(xp, x.dtype)):
+        if columns * rank <= _SMALL or (
+            4 * rank <= shape[mode] and x.dtype != xp.float64 and backend.on_host(x)
+        ):
             others = column_khatri_rao(xp, [*factors[:mode], *factors[mode + 1 :]])
             return xp.matmul(_unfolded(xp, x, mode, columns), others)
     rows = [None if n == mode else factor.mT for n, factor in enumerate(factors)]

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from operator import mul
+from operator import add, itemgetter, mul
 from typing import Any, Self
 
 from nmode import checks
-from nmode.algebra.arrays import adjoint, conj, nonzero_or_one
+from nmode.algebra.arrays import adjoint, blocks, conj, nonzero_or_one
 from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
@@ -17,6 +17,9 @@ from nmode.models.info import FitInfo
 from nmode.models.multilinear import MultilinearModel, model_arrays
 from nmode.models.tucker import TuckerTensor
 from nmode_backends import Array, Backend, backend_of
+
+# A large tensor is built from this many components at a time, which bounds the temporaries.
+_COMPONENTS = 256
 
 
 class CPTensor(MultilinearModel):
@@ -136,6 +139,9 @@ class CPTensor(MultilinearModel):
         """One matmul of two Khatri-Rao products, split so that they are as small as can be."""
         xp, sizes, factors = self.backend.xp, self.shape[self.batch_dims :], list(self.factors)
         half, shorter = _even_split(sizes), 0 if sizes[0] <= sizes[-1] else -1
+        if self.rank > _COMPONENTS and len(sizes) > 2 and math.prod(self.shape) > _COMPONENTS**2:
+            cuts = [itemgetter((..., cut)) for (cut,) in blocks([self.rank], _COMPONENTS)]
+            return reduce(add, (self._map(cut)._dense() for cut in cuts))
         factors[shorter] = self._weighted(factors[shorter])
         if len(factors) == 1:
             return xp.sum(factors[0], axis=-1)
@@ -221,11 +227,10 @@ def normal_form(
     largest = xp.stack([_largest_in_columns(xp, factors[mode]) for mode in free])
     for mode, divisor in zip(free, xp.unstack(nonzero_or_one(xp, largest)), strict=True):
         factors[mode] = factors[mode] / divisor
-    squares = xp.stack([squared_norm(backend, factors[mode].mT, weights.ndim) for mode in free])
+    squares = xp.stack([squared_norm(backend, factors[n].mT, largest.ndim - 2) for n in free])
     lengths = xp.sqrt(xp.clip(squares, 0.5))  # only a zero column is shorter than 1
     lengths = xp.reshape(xp.astype(lengths, largest.dtype, copy=False), largest.shape)
-    scales = xp.reshape(largest * lengths, (len(free), *weights.shape))
-    weights = reduce(mul, xp.unstack(scales), weights)
+    weights = reduce(mul, xp.unstack(xp.reshape(largest * lengths, squares.shape)), weights)
     phase, divisors = nonzero_or_one(xp, weights), list(xp.unstack(lengths))
     divisors[0] = divisors[0] * conj(xp, phase / xp.abs(phase))[..., None, :]
     for mode, divisor in zip(free, divisors, strict=True):

@@ -164,8 +164,10 @@ class MultilinearModel(Model):
             return self._cast(other.dtype)._inner_with(other)
         if other.batch_dims != self.batch_dims:
             return super()._inner(other)
-        dtype = as_floats((self._first_array, other._first_array), "x and y")[1][0].dtype
-        return self._cast(dtype)._inner_with(other._cast(dtype))
+        backend, (first, _) = as_floats((self._first_array, other._first_array), "x and y")
+        wide = wide_dtype(backend, first)  # as for the norm
+        product = self._cast(wide)._inner_with(other._cast(wide))
+        return product if wide == first.dtype else backend.xp.astype(product, first.dtype)
 
     def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
         if self.batch_dims:
