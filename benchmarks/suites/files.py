@@ -1,7 +1,6 @@
 """Text files beside pyttb, saved models beside NumPy, and tables beside pandas and xarray."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,6 +12,7 @@ import numpy as np
 
 import nmode
 from benchmarks.harness import Bench, Row, Timing
+from nmode.io import parsers
 
 BACKENDS = ("numpy", "torch")
 
@@ -31,7 +31,7 @@ def _row(
     bench: Bench, case: str, ours: Callable[[], Any], peers: dict[str, Any], **fields: Any
 ) -> Iterator[Row]:
     if bench.wants(case):
-        times = {k: Timing(t) for k, t in bench.times({"nmode": ours, **peers}).items()}
+        times = {k: Timing(t) for k, t in bench.times({"nmode": ours, **peers}, 0.15).items()}
         yield Row(case, times.pop("nmode"), times, **fields)
 
 
@@ -68,7 +68,7 @@ def _reading(bench: Bench, path: Path) -> Iterator[Row]:
             write()
             yield from _row(bench, case, lambda: nmode.read_tensor(path), peers, target=target)
             if target > 1:
-                with mock.patch.dict(sys.modules, polars=None):
+                with mock.patch.object(parsers, "HAS_POLARS", False):
                     case += ", without Polars"
                     yield from _row(bench, case, lambda: nmode.read_tensor(path), peers)
 

@@ -174,6 +174,13 @@ def test_bad_tables(frame, columns, options, message):
         )
 
 
+def test_a_long_table(frame, rng):
+    x = rng.random((150, 100))
+    site, day = np.unravel_index(rng.permutation(x.size), x.shape)
+    table = frame({"site": site / 2, "day": day - 50, "mm": x[site, day]})
+    np.testing.assert_array_equal(rain(table).to_dense(), x)
+
+
 def test_a_path_is_no_table():
     with pytest.raises(TypeError, match="read_csv"):
         rain("rain.csv")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+HAS_POLARS = importlib.util.find_spec("polars") is not None
 # Less text than this is not worth importing Polars for.
 _POLARS_FROM = 2**20
 
@@ -23,14 +24,13 @@ class Rows(NamedTuple):
 
 def block_size() -> int:
     """How much text to parse at once: enough for Polars' threads, or what stays in cache."""
-    return 2**22 if importlib.util.find_spec("polars") else 2**17
+    return 2**22 if HAS_POLARS else 2**17
 
 
 def parse(text: str, ndim: int) -> Rows | None:
     """Parse lines of `ndim` indices and a value, or with no indices of many values; None if bad."""
     text = text if ndim else text.replace(" ", "\n")
-    polars_pays = len(text) >= _POLARS_FROM and importlib.util.find_spec("polars")
-    if polars_pays and (rows := _with_polars(text, ndim)):
+    if HAS_POLARS and len(text) >= _POLARS_FROM and (rows := _with_polars(text, ndim)):
         return rows
     lines = text.split("\n")
     with suppress(ValueError):

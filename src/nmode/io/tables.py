@@ -11,6 +11,9 @@ from nmode import checks
 from nmode.models.labels import label_array, label_positions
 from nmode.models.sparse import SparseTensor
 
+# From this many rows on, a frame's own hash table finds numbers sooner than a binary search.
+_HASHED_FROM = 10**4
+
 
 def from_table(
     table: Any,
@@ -131,14 +134,16 @@ def _codes(column: Any) -> tuple[np.ndarray, Any]:
     import narwhals as nw
 
     distinct = column.unique().sort()
-    if _nulls(distinct).any():
+    kind, last = distinct.dtype, distinct[-1]
+    if distinct.null_count() or last != last:  # NaN is sorted last
         return -_nulls(column).astype(np.int64), None
     # NumPy's dates would drop a time zone, and Python's the nanoseconds.
-    if distinct.dtype.is_temporal() and not getattr(distinct.dtype, "time_zone", None):
+    is_time = kind.is_temporal() and not getattr(kind, "time_zone", None)
+    if is_time or (kind.is_numeric() and len(column) < _HASHED_FROM):
         return np.searchsorted(distinct.to_numpy(), column.to_numpy()), distinct.to_numpy()
     keys = distinct.to_list()
     codes = column.replace_strict(keys, list(range(len(keys))), return_dtype=nw.Int64)
-    return codes.to_numpy(), distinct.to_numpy() if distinct.dtype.is_numeric() else keys
+    return codes.to_numpy(), distinct.to_numpy() if kind.is_numeric() else keys
 
 
 def _nulls(column: Any) -> np.ndarray:
