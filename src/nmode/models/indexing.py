@@ -61,8 +61,8 @@ def take_ranges(xp: Any, x: Array, ranges: Sequence[range]) -> Array:
     return x
 
 
-def checked_coords(coords: Any, shape: Sequence[int], backend: Backend, device: Device) -> Array:
-    """Return `coords` (ndim, ...) as non-negative int64 positions on the device."""
+def integer_coords(coords: Any, ndim: int) -> tuple[Backend, Array]:
+    """Return the backend of `coords`, and them as one array of integers, (ndim, ...)."""
     if isinstance(coords, (list, tuple)) and coords:
         source, rows = common_backend(coords)
         if any(row.shape != rows[0].shape for row in rows):
@@ -70,14 +70,18 @@ def checked_coords(coords: Any, shape: Sequence[int], backend: Backend, device: 
         coords = source.xp.stack(rows)
     else:
         source, coords = adopt(coords)
-    xp = source.xp
-    if coords.ndim == 0 or coords.shape[0] != len(shape):
-        raise ValueError(
-            f"coords must have shape ({len(shape)}, n), one row for each axis, "
-            f"got {tuple(coords.shape)}"
-        )
-    if 0 not in coords.shape and not xp.isdtype(coords.dtype, "integral"):
+    shape = tuple(coords.shape)
+    if shape[:1] != (ndim,):
+        raise ValueError(f"coords must have shape ({ndim}, n), one row for each axis, got {shape}")
+    if 0 not in shape and not source.xp.isdtype(coords.dtype, "integral"):
         raise TypeError(f"coords must hold integers, got {coords.dtype}")
+    return source, coords
+
+
+def checked_coords(coords: Any, shape: Sequence[int], backend: Backend, device: Device) -> Array:
+    """Return `coords` (ndim, ...) as non-negative int64 positions on the device."""
+    source, coords = integer_coords(coords, len(shape))
+    xp = source.xp
     unsigned = xp.isdtype(coords.dtype, "unsigned integer")
     coords = xp.astype(coords, xp.int64, copy=False)
     if source.is_traced(coords) or _has_negatives(source, coords, shape, unsigned):

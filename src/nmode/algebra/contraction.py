@@ -1,3 +1,0 @@
-from nmode.algebra.mttkrp import dense_mttkrp
-
-__all__ = ["dense_mttkrp"]

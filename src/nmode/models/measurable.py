@@ -1,3 +1,0 @@
-from nmode.models.base import Measurable
-
-__all__ = ["Measurable"]
