@@ -128,7 +128,11 @@ def operations(bench, shape, count):
     rng = np.random.default_rng(1)
     factors = [rng.random((size, RANK)) for size in shape]
     model, ktensor = nmode.CPTensor(None, factors).to(bench.library), pyttb.ktensor(factors)
-    wanted = coords[:, : count // 100]
+    wanted, cell = coords[:, : count // 100], tuple(coords[:, 0].tolist())
+    core = rng.random((4, 4, 4))
+    thin = [factor[:, :4].copy() for factor in factors]
+    tucker = nmode.TuckerTensor(core, thin).to(bench.library)
+    ttensor = pyttb.ttensor(pyttb.tensor(core), thin)
     return {
         "SparseTensor": (
             lambda: nmode.SparseTensor(*given, shape),
@@ -139,11 +143,17 @@ def operations(bench, shape, count):
         ),
         "to_dense": (x.to_dense, {"pydata": pydata.todense, "pyttb": ttb.full}),
         "slice": (lambda: x[:, 5], {"pydata": lambda: pydata[:, 5].todense()}),
+        "first-mode slice": (lambda: x[5], {"pydata": lambda: pydata[5].todense()}),
+        "one entry": (lambda: x[cell], {"pydata": lambda: pydata[cell]}),
         "entries": (lambda: x.entries(wanted), {"pydata": lambda: pydata[tuple(wanted)].todense()}),
         "to": (lambda: x.to(dtype="float32"), {"pydata": lambda: pydata.astype("float32")}),
         "norm": (lambda: nmode.norm(x), {"pyttb": ttb.norm}),
         "inner, sparse": (lambda: nmode.inner(x, x), {"pydata": lambda: (pydata * pydata).sum()}),
         "inner, CP": (lambda: nmode.inner(x, model), {"pyttb": lambda: ttb.innerprod(ktensor)}),
+        "inner, Tucker": (
+            lambda: nmode.inner(x, tucker),
+            {"pyttb": lambda: ttensor.innerprod(ttb)},
+        ),
         "mttkrp": (
             lambda: nmode.mttkrp(x, model.factors, 1),
             {"pyttb": lambda: ttb.mttkrp(factors, 1)},
