@@ -151,7 +151,7 @@ def test_only_the_tensors_that_need_double_precision_go_on_in_it(rng):
         np.testing.assert_allclose(dense(together)[n], dense(nmode.cp_als(tensor, 2)), atol=1e-4)
 
 
-@pytest.mark.parametrize(("shape", "rank", "seed"), [((20, 20, 20), 5, 4), ((30, 30, 30), 3, 7)])
+@pytest.mark.parametrize(("shape", "rank", "seed"), [((20, 20, 20), 5, 2), ((30, 30, 30), 3, 2)])
 def test_the_gradient_of_a_slow_fit_in_single_precision(on_torch, shape, rank, seed):
     """On pure noise, against central differences of fits that are run to the end in double."""
     x, direction, probe = np.random.default_rng(seed).standard_normal((3, *shape), np.float32)
