@@ -1,9 +1,7 @@
 """Exact counts of the ones that the rows and columns of a binary matrix share with patterns."""
 
 import math
-from abc import ABC, abstractmethod
-from functools import reduce
-from operator import add
+from functools import cached_property
 
 import numpy as np
 
@@ -23,78 +21,67 @@ def counting_type(backend: Backend, device: Device, most: float) -> DType:
     return backend.xp.float32 if most <= _EXACT_IN_FLOAT32 else backend.widest_float(device)
 
 
-class BinaryMatrix(ABC):
+def matrix_type(x: Array) -> type["BinaryMatrix"]:
+    """Bits where a compiled loop can count the cells of `x`, and else the portable form."""
+    if isinstance(x, np.ndarray) and x.size >= _PACKED_FROM and has_numba():
+        from nmode_backends.numba_bits import PackedMatrix
+
+        return PackedMatrix
+    return BinaryMatrix
+
+
+class BinaryMatrix:
     """A Boolean array of any layout, as a matrix whose rows run over its first `row_axes` axes.
 
-    Patterns are Boolean matrices, and counts are floats that hold them exactly.
+    Patterns are Boolean matrices, and counts are floats that hold them exactly. In this portable
+    form, one block of bytes at a time is turned into floats and counted by matmul.
     """
 
     def __init__(self, backend: Backend, x: Array, row_axes: int) -> None:
-        self.backend, self.device = backend, x.device
+        self.backend, self.device, self._xp = backend, x.device, backend.xp
         self.height, self.width = math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])
+        self._block = _HOST_BLOCK if backend.on_host(x) else _DEVICE_BLOCK
+        self._cells = self._stored(x, row_axes)
 
-    @abstractmethod
+    def _stored(self, x: Array, row_axes: int) -> Array:
+        xp, size = self._xp, self.height * self.width
+        if size <= _HOST_BLOCK:  # a small matrix stays floats
+            return xp.reshape(xp.astype(x, xp.float32), (self.height, self.width))
+        # Cut along the axis that is slowest in memory, a transposition stays in cache.
+        strides = self.backend.strides(x) or [0]
+        axis = max(range(len(strides)), key=lambda n: abs(strides[n]) * (x.shape[n] > 1))
+        cuts = self._cuts(x.shape[axis], size // x.shape[axis])
+        parts = (xp.astype(x[(*[slice(None)] * axis, cut, ...)], xp.uint8) for cut in cuts)
+        whole = xp.concat([self.backend.contiguous(part) for part in parts], axis=axis)
+        return xp.reshape(whole, (self.height, self.width))
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The ones in each row, on the host."""
+        everything = self._xp.ones((1, self.width), dtype=self._xp.bool, device=self.device)
+        return self.backend.to_numpy(self.row_overlaps(everything))[0].astype(np.int64)
+
     def rows(self, index: Array) -> Array:
         """These rows, as Booleans."""
+        return self._xp.take(self._cells, index, axis=0) > 0
 
-    @abstractmethod
     def row_overlaps(self, patterns: Array) -> Array:
         """The ones that each of (R, width) patterns shares with each row, (R, height)."""
+        floats, cuts = self._floats(patterns, self.width), self._cuts(self.height, self.width)
+        parts = [floats @ self._floats(self._cells[cut, :], self.width).mT for cut in cuts]
+        return self._xp.concat(parts, axis=1)
 
-    @abstractmethod
     def column_overlaps(self, patterns: Array) -> Array:
         """The ones that each of (R, height) patterns shares with each column, (R, width)."""
+        floats, cuts = self._floats(patterns, self.height), self._cuts(self.height, self.width)
+        return sum(floats[:, cut] @ self._floats(self._cells[cut, :], self.height) for cut in cuts)
 
-    @abstractmethod
     def neighbours(self, index: Array, least: Array) -> Array:
         """Compare the rows within each of some groups, given as `index`, (groups, size).
 
         A row's neighbours share at least `least` ones with it. The result, (2, groups, size),
         holds the ones that it shares with all of them together, and their number.
         """
-
-
-def matrix_type(x: Array) -> type[BinaryMatrix]:
-    """Bits where a compiled loop can count the cells of `x`, and else bytes."""
-    if isinstance(x, np.ndarray) and x.size >= _PACKED_FROM and has_numba():
-        from nmode_backends.numba_bits import PackedMatrix
-
-        return PackedMatrix
-    return ByteMatrix
-
-
-class ByteMatrix(BinaryMatrix):
-    """The portable form: one block at a time is turned into floats, and counted by matmul."""
-
-    def __init__(self, backend: Backend, x: Array, row_axes: int) -> None:
-        super().__init__(backend, x, row_axes)
-        self._xp = xp = backend.xp
-        self._block = _HOST_BLOCK if backend.on_host(x) else _DEVICE_BLOCK
-        if self.height * self.width <= _HOST_BLOCK:  # one block stays floats
-            whole = xp.astype(x, xp.float32)
-        else:  # cut along the axis that is slowest in memory, a transposition stays in cache
-            strides = backend.strides(x) or [0]
-            axis = max(range(len(strides)), key=lambda n: abs(strides[n]) * (x.shape[n] > 1))
-            cuts = self._cuts(x.shape[axis], math.prod(x.shape) // x.shape[axis])
-            parts = (xp.astype(x[(*[slice(None)] * axis, cut, ...)], xp.uint8) for cut in cuts)
-            whole = xp.concat([backend.contiguous(part) for part in parts], axis=axis)
-        self._cells = xp.reshape(whole, (self.height, self.width))
-        self._blocks = self._cuts(self.height, self.width)
-
-    def rows(self, index: Array) -> Array:
-        return self._xp.take(self._cells, index, axis=0) > 0
-
-    def row_overlaps(self, patterns: Array) -> Array:
-        floats = self._floats(patterns, self.width)
-        parts = [floats @ self._floats(self._cells[cut, :], self.width).mT for cut in self._blocks]
-        return self._xp.concat(parts, axis=1)
-
-    def column_overlaps(self, patterns: Array) -> Array:
-        floats = self._floats(patterns, self.height)
-        parts = (floats[:, c] @ self._floats(self._cells[c, :], self.height) for c in self._blocks)
-        return reduce(add, parts)
-
-    def neighbours(self, index: Array, least: Array) -> Array:
         xp, size = self._xp, index.shape[1]
         cuts = self._cuts(index.shape[0], 2 * size * max(size, self.width))
         return xp.concat([self._neighbours(index[c, :], least[c, :]) for c in cuts], axis=1)

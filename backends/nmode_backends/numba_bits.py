@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from nmode_backends.base import Array, Backend
+from nmode_backends.base import Array
 from nmode_backends.bits import BinaryMatrix, counting_type
 from nmode_backends.jit import compiled
 
@@ -21,33 +21,34 @@ _LOWEST_BITS = np.uint64(0x0101010101010101)
 
 
 class PackedMatrix(BinaryMatrix):
-    """A NumPy array. Row i is the bytes of words[:, i], and if those are n, column j is bit j // n
-    of byte j % n: in that order, cells are packed and counted along the direction of memory.
+    """A NumPy array as words, of which column i holds row i.
+
+    If a row has n bytes, its cell j is bit j // n of byte j % n. In that order, cells are packed
+    and counted along the direction of memory, however short the array's last axis is.
     """
 
-    def __init__(self, backend: Backend, x: Array, row_axes: int) -> None:
-        super().__init__(backend, x, row_axes)
-        self._words = _packed(x.reshape(*x.shape[:row_axes], self.width)).reshape(-1, self.height)
+    def _stored(self, x: Array, row_axes: int) -> Array:
+        return _packed(x.reshape(*x.shape[:row_axes], self.width)).reshape(-1, self.height)
 
     def rows(self, index: Array) -> Array:
-        octets = np.ascontiguousarray(self._words[:, index].T).view(np.uint8)
+        octets = np.ascontiguousarray(self._cells[:, index].T).view(np.uint8)
         return (octets[:, None, :] & _BITS).reshape(len(index), -1)[:, : self.width] > 0
 
     def row_overlaps(self, patterns: Array) -> Array:
         dtype = counting_type(self.backend, self.device, self.width)
         counts = np.empty((len(patterns), self.height), dtype)
-        _row_overlaps(self._words, _packed(patterns), counts)
+        _row_overlaps(self._cells, _packed(patterns), counts)
         return counts
 
     def column_overlaps(self, patterns: Array) -> Array:
         dtype = counting_type(self.backend, self.device, self.height)
         counts = np.zeros((len(patterns), self.width), dtype)
-        _column_overlaps(self._words, np.ascontiguousarray(patterns), counts)
+        _column_overlaps(self._cells, np.ascontiguousarray(patterns), counts)
         return counts
 
     def neighbours(self, index: Array, least: Array) -> Array:
         totals = np.empty((2, *index.shape))
-        _neighbours(self._words, np.ascontiguousarray(index), np.ascontiguousarray(least), totals)
+        _neighbours(self._cells, np.ascontiguousarray(index), np.ascontiguousarray(least), totals)
         return totals
 
 

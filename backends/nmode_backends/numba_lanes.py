@@ -1,6 +1,7 @@
 """A vector type for Numba: `LANES` adjacent columns of a C-ordered matrix, held in registers.
 
-Numba's own loops over columns keep their sums in memory, which takes two to six times as long.
+Numba does not keep a row's sums in vector registers: as loops over columns or as tuples, the sparse
+product takes two to six times as long, with AVX-512 or with AVX2.
 Numba's cache does not notice a change to this file: touch the kernel's file after making one.
 """
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nmode
-from nmode.boolean import dense, sparse_rows
+from nmode.boolean import dense, sparse
 from nmode.boolean.intake import take_in
 from nmode_backends import bits
 from tests.boolean.definitions import best_row_fit, checked, cost, planted
@@ -69,7 +69,7 @@ def test_pruning_finds_the_first_best_row(on, storage, rng, weight):
 def test_small_blocks_change_nothing(on_native, storage, rng, monkeypatch):
     x = np.moveaxis(awkward_slices(rng), 0, 2)
     whole = checked(on_native, nmode.saboteur(on_native(x), 3), x)
-    for module in (dense, sparse_rows):
+    for module in (dense, sparse):
         monkeypatch.setattr(module, "block_entries", lambda backend, x: 50)
     monkeypatch.setattr(bits, "_HOST_BLOCK", 1000)
     np.testing.assert_array_equal(checked(on_native, nmode.saboteur(on_native(x), 3), x), whole)

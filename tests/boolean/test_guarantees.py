@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import binom, hypergeom
 
 import nmode
-from nmode.boolean.majorities import sample_size, voters
+from nmode.boolean.matrices import sample_size, voters
 from tests.boolean.definitions import (
     best_rank_one_similarity,
     best_row_fit,
@@ -97,9 +97,9 @@ def test_segmentation_reaches_its_ratio(rng, k, eps, seed):
 
 def test_the_scheme_alone_is_optimal_when_it_tries_every_set(rng, monkeypatch):
     monkeypatch.setattr(
-        "nmode.boolean.hypercube.cluster", lambda fits, *_, **__: fits.objective.empty()
+        "nmode.boolean.matrices.cluster", lambda fits, *_, **__: fits.objective.empty()
     )
-    monkeypatch.setattr("nmode.boolean.hypercube.alternated", lambda objective, start, k: start)
+    monkeypatch.setattr("nmode.boolean.matrices.alternated", lambda objective, start, k: start)
     for k in (1, 2, 3):
         rows = rng.random((9, 6)) < 0.5
         found = nmode.hypercube_segmentation(rows, k, eps=0.001).info.mismatches

@@ -1,9 +1,8 @@
 """Boolean decompositions: clustering, rank-one fits and overlapping components."""
 
 from nmode.boolean.clustering import saboteur
-from nmode.boolean.hypercube import hypercube_segmentation
+from nmode.boolean.matrices import boolean_rank_one, hypercube_segmentation
 from nmode.boolean.overlapping import boolean_cp
-from nmode.boolean.rank_one import boolean_rank_one
 from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
 
 __all__ = [

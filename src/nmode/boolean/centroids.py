@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nmode.algebra.arrays import blocks
 from nmode.boolean.slices import Slices, gain
+from nmode.boolean.tables import memberships
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
 from nmode_backends.bits import counting_type
@@ -21,7 +23,6 @@ from nmode_backends.bits import counting_type
 _POOL_BYTES = 2**27
 # The most numbers in the factors of the centroids that are fitted at once.
 _BATCH_ENTRIES = 2**24
-_CACHED_GAINS = 2**15
 
 
 class Centroids(NamedTuple):
@@ -36,16 +37,9 @@ class Centroids(NamedTuple):
     gains: np.ndarray
 
     @property
-    def labels(self) -> np.ndarray:
-        """The nearest centroid of each slice."""
-        labels: np.ndarray = self.gains.argmax(axis=0)
-        return labels
-
-    @property
     def members(self) -> np.ndarray:
         """Whether each centroid is the nearest to each slice, (centroids, slices)."""
-        members: np.ndarray = self.labels == np.arange(len(self.gains))[:, None]
-        return members
+        return memberships(self.gains, len(self.gains))
 
     @property
     def total(self) -> float:
@@ -58,6 +52,10 @@ class Centroids(NamedTuple):
         index = backend.from_numpy(chosen, self.factors[0].device)
         factors = [backend.xp.take(factor, index, axis=0) for factor in self.factors]
         return Centroids(factors, self.gains[chosen])
+
+    def best_block(self) -> "Centroids":
+        """The one that gains most from all the slices that it suits."""
+        return self.take(self.gains.clip(min=0).sum(axis=1).argmax(keepdims=True))
 
     def in_order_of_use(self) -> "Centroids":
         """The same centroids, numbered by their first slice. Those without any come last."""
@@ -76,18 +74,6 @@ def joined(*parts: Centroids) -> Centroids:
     xp = backend_of(parts[0].factors[0]).xp
     factors, gains = zip(*parts, strict=True)
     return Centroids([xp.concat(f) for f in zip(*factors, strict=True)], np.concatenate(gains))
-
-
-def totals(gains: np.ndarray, k: int) -> np.ndarray:
-    """What each run of k centroids gains, if every slice joins the nearest of them."""
-    sums: np.ndarray = gains.reshape(-1, k, gains.shape[1]).max(axis=1).sum(axis=1)
-    return sums
-
-
-def in_cache(rows: np.ndarray, gains_each: int) -> list[np.ndarray]:
-    """Runs of `rows` whose gains stay in the cache."""
-    step = _CACHED_GAINS // gains_each + 1
-    return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
 class Objective:
@@ -154,7 +140,9 @@ class Objective:
     def hits_and_cells(self, clustering: Centroids) -> tuple[int, int]:
         """The ones that a clustering covers, and all cells that it covers."""
         sizes = self.slices.backend.to_numpy(self._cells(clustering.factors))[:, 0]
-        cells = sizes[clustering.labels] * (1 if self._repeats is None else self._repeats)
+        cells = sizes[clustering.gains.argmax(axis=0)] * (
+            1 if self._repeats is None else self._repeats
+        )
         hits = np.rint((clustering.gains.max(axis=0) + cells) / (1 + self.weight))
         return int(hits.sum()), int(cells.sum())
 
@@ -201,9 +189,8 @@ class SliceFits:
         return self._fitted(distinct).take(places)
 
     def _fitted(self, chosen: np.ndarray) -> Centroids:
-        parts = []
-        for start in range(0, len(chosen), self.batch):
-            factors = self.objective.rank_one_fits(chosen[start : start + self.batch])
-            parts.append(self.objective.scored(factors))
+        objective, parts = self.objective, []
+        for (cut,) in blocks(chosen.shape, self.batch):
+            parts.append(objective.scored(objective.rank_one_fits(chosen[cut])))
             self.progress.update(1)
         return joined(*parts)

@@ -7,10 +7,11 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import moved_to
-from nmode.boolean.centroids import Centroids, SliceFits, in_cache, totals
+from nmode.boolean.centroids import Centroids, SliceFits
 from nmode.boolean.description_length import description_length, shortest
-from nmode.boolean.intake import Intake, checked_data, checked_weight, take_in
+from nmode.boolean.intake import Intake, checked_data, take_in
 from nmode.boolean.refinement import first_pool, refined
+from nmode.boolean.tables import in_cache, totals
 from nmode.models.boolean import BooleanClustering, nearest_clusters
 from nmode.models.labels import Labels, named_mode
 from nmode.progress import Progress
@@ -57,7 +58,7 @@ def saboteur(
         (array([0, 1, 0]), 0)
     """
     x, labels = checked_data(x, "x")
-    mode, weight = named_mode(mode, labels.mode_names, x.ndim), checked_weight(weight)
+    mode = named_mode(mode, labels.mode_names, x.ndim)
     if not isinstance(refine, bool | np.bool):
         raise TypeError(f"refine must be True or False, got {refine!r}")
     with Progress("saboteur", None, progress) as bar, take_in(x, "x", mode, weight) as data:
@@ -103,12 +104,9 @@ def drawn(data: Intake, k: Any, samples: Any, rng: np.random.Generator) -> np.nd
 
 def as_model(data: Intake, labels: Labels, centroids: Centroids) -> BooleanClustering:
     """The user's model of a clustering."""
-    return BooleanClustering(
-        data.model_factors([data.objective.slices.beside(centroids.members), *centroids.factors]),
-        data.order[0],
-        info=data.info(*data.objective.hits_and_cells(centroids)),
-        **labels._asdict(),
-    )
+    factors = data.model_factors(centroids.members, centroids.factors)
+    info = data.info(*data.objective.hits_and_cells(centroids))
+    return BooleanClustering(factors, data.order[0], info=info, **labels._asdict())
 
 
 @nearest_clusters.register
@@ -117,15 +115,11 @@ def _predict(model: BooleanClustering, x_new: Any) -> Array:
         x_new = moved_to(x_new, model.backend, model.device)
     x, _ = checked_data(x_new, "x_new")
     wanted = ["any" if mode == model.mode else size for mode, size in enumerate(model.shape)]
-    if x.ndim != model.ndim or any(
-        w not in ("any", n) for w, n in zip(wanted, x.shape, strict=True)
-    ):
+    if ["any" if mode == model.mode else size for mode, size in enumerate(x.shape)] != wanted:
         shape = ", ".join(map(str, wanted))
         raise ValueError(f"x_new must have shape ({shape}), got {tuple(x.shape)}")
     weight = model.info.weight if model.info else 1.0
     with take_in(x, "x_new", model.mode, weight, drop_indices=False, merge_slices=False) as data:
-        slices, factors = data.objective.slices, []
-        for mode in data.order[1:]:
-            factor = moved_to(model.factors[mode], *data.home)
-            factors.append(asarray(factor, slices.backend, device=slices.device).mT)
-        return data.returned(data.objective.scored(factors).labels)
+        slices, factors = data.objective.slices, [model.factors[n] for n in data.order[1:]]
+        factors = [asarray(moved_to(f, *data.home), slices.backend).mT for f in factors]
+        return data.returned(data.objective.scored(factors).gains.argmax(axis=0))

@@ -37,19 +37,8 @@ class DenseSlices(Slices):
         return self._kind(self.backend, self._x, self._row_modes)
 
     @cached_property
-    def _row_sizes(self) -> np.ndarray:
-        return self._sizes(self._matrix)
-
-    def _sizes(self, matrix: BinaryMatrix) -> np.ndarray:
-        """The ones in each row of `matrix`, (slices, rows of a slice)."""
-        everything = self.xp.ones((1, matrix.width), dtype=self.xp.bool, device=self.device)
-        sizes = self.backend.to_numpy(matrix.row_overlaps(everything))
-        return sizes.astype(np.int64).reshape(self.shape[0], -1)
-
-    @cached_property
     def ones(self) -> np.ndarray:
-        ones: np.ndarray = self._row_sizes.sum(axis=1)
-        return ones
+        return np.sum(self._matrix.sizes.reshape(self.shape[0], -1), axis=1)
 
     def coordinates(self) -> list[Array]:
         return list(self.xp.nonzero(self._x))
@@ -98,20 +87,16 @@ class DenseSlices(Slices):
     def vectors(self, chosen: np.ndarray) -> Array:
         return self.xp.take(self._x, self.beside(chosen), axis=0)
 
-    def take(self, chosen: np.ndarray) -> "DenseSlices":
+    def take(self, chosen: np.ndarray) -> Slices:
         each = self._matrix.height // self.shape[0]
         return self._of_rows(self._matrix, chosen[:, None] * each + np.arange(each), self.shape[1:])
 
-    def best_rows(self, chosen: np.ndarray, weight: float) -> "DenseSlices":
-        if self._row_modes == 2:
-            matrix, sizes = self._matrix, self._row_sizes
-        else:
-            sizes = self._sizes(matrix := self._kind(self.backend, self._x, 2))
+    def best_rows(self, chosen: np.ndarray, weight: float) -> Slices:
+        matrix = self._matrix if self._row_modes == 2 else self._kind(self.backend, self._x, 2)
+        sizes = matrix.sizes.reshape(self.shape[:2])
         return self._of_rows(matrix, _best_rows(matrix, sizes, chosen, weight), self.shape[2:])
 
-    def _of_rows(
-        self, matrix: BinaryMatrix, rows: np.ndarray, shape: Sequence[int]
-    ) -> "DenseSlices":
+    def _of_rows(self, matrix: BinaryMatrix, rows: np.ndarray, shape: Sequence[int]) -> Slices:
         taken = matrix.rows(self.beside(rows.ravel()))
         return DenseSlices(self.backend, self.xp.reshape(taken, (len(rows), *shape)), self._kind)
 

@@ -54,10 +54,11 @@ class Intake(NamedTuple):
         backend, device = self.home
         return backend.from_numpy(x, device) if isinstance(x, np.ndarray) else x
 
-    def model_factors(self, factors: Sequence[Array]) -> list[Array]:
-        """The rank-first factors of a fit as a model's."""
-        slices = self.objective.slices
-        backend, matrices = slices.backend, [factor.mT for factor in factors]
+    def model_factors(self, first: np.ndarray | Array, others: Sequence[Array]) -> list[Array]:
+        """The rank-first factors of a fit as a model's. That of the slices may be on the host."""
+        slices, backend = self.objective.slices, self.objective.slices.backend
+        first = slices.beside(first) if isinstance(first, np.ndarray) else first
+        matrices = [factor.mT for factor in (first, *others)]
         if self.places is not None:
             matrices[0] = slices.xp.take(matrices[0], slices.beside(self.places), axis=0)
         for n, kept in enumerate(self.kept):
@@ -71,16 +72,6 @@ class Intake(NamedTuple):
         mismatches = ones + covered - 2 * hits
         similarity = 1 - mismatches / math.prod(self.shape)
         return BooleanInfo(mismatches, ones, similarity, ones - hits, self.objective.weight)
-
-
-def checked_weight(weight: Any) -> float:
-    """Return the cost of a missed one."""
-    value = checks.non_negative(weight, "weight")
-    if not LEAST_WEIGHT <= value <= 1 / LEAST_WEIGHT:
-        raise ValueError(
-            f"weight must be from {LEAST_WEIGHT:g} to {1 / LEAST_WEIGHT:g}, got {weight}"
-        )
-    return value
 
 
 def checked_data(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
@@ -108,20 +99,12 @@ def checked_data(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
     return x, labels
 
 
-def checked_matrix(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
-    """`checked_data`, for two modes."""
-    x, labels = checked_data(x, name)
-    if x.ndim != 2:
-        raise ValueError(f"{name} must have 2 modes, got shape {tuple(x.shape)}; see saboteur")
-    return x, labels
-
-
 @contextmanager
 def take_in(
     x: Array | SparseTensor,
     name: str,
     mode: int,
-    weight: float = 1.0,
+    weight: Any = 1.0,
     *,
     drop_indices: bool = True,
     merge_slices: bool = True,
@@ -131,6 +114,8 @@ def take_in(
     Density alone chooses the storage. Sparse data loses the indices that no slice uses, and all
     of its empty slices but the first.
     """
+    if not LEAST_WEIGHT <= (weight := checks.non_negative(weight, "weight")) <= 1 / LEAST_WEIGHT:
+        raise ValueError(f"weight must be from {LEAST_WEIGHT} to {1 / LEAST_WEIGHT}, got {weight}")
     shape, order = tuple(x.shape), _mode_order(x.shape, mode)
     home = x.backend if isinstance(x, SparseTensor) else backend_of(x)
     kept: list[Array | None] = [None] * len(shape)
@@ -148,9 +133,8 @@ def take_in(
                 coords[0] = backend.xp.take(backend.from_numpy(places, coords[0].device), coords[0])
                 sizes[0] = len(repeats := np.bincount(places))
             slices = from_coordinates(backend, coords, sizes)
-        yield Intake(
-            Objective(slices, weight, repeats), shape, (home, x.device), order, kept, places
-        )
+        objective = Objective(slices, weight, repeats)
+        yield Intake(objective, shape, (home, x.device), order, kept, places)
 
 
 def _cells_or_coordinates(

@@ -10,13 +10,7 @@ import numpy as np
 from nmode import checks
 from nmode.boolean.centroids import Objective, SliceFits
 from nmode.boolean.clustering import cluster, drawn
-from nmode.boolean.intake import (
-    LEAST_WEIGHT,
-    checked_data,
-    checked_weight,
-    from_coordinates,
-    take_in,
-)
+from nmode.boolean.intake import LEAST_WEIGHT, checked_data, from_coordinates, take_in
 from nmode.boolean.slices import Slices, gain
 from nmode.models.boolean import BooleanCP
 from nmode.models.coverage import Regions, covered_weights, regions
@@ -67,9 +61,9 @@ def boolean_cp(
     x, labels = checked_data(x, "x")
     if (rank := checks.integer(rank, "rank", 1)) > MAX_RANK:
         raise ValueError(f"rank must be at most the limit of {MAX_RANK}, got {rank}")
-    mode, weight = named_mode(mode, labels.mode_names, x.ndim), checked_weight(weight)
+    mode = named_mode(mode, labels.mode_names, x.ndim)
     with Progress("boolean_cp", None, progress) as bar, take_in(x, "x", mode, weight) as data:
-        slices, rng = data.objective.slices, checks.generator(seed)
+        slices, weight, rng = data.objective.slices, data.objective.weight, checks.generator(seed)
         draws = drawn(data, min(rank, x.shape[mode]), samples, rng)
         start = cluster(SliceFits(data.objective, bar), draws, refine=True)
         search = _Search(slices, weight, rng, bar)
@@ -80,9 +74,9 @@ def boolean_cp(
             best = strict if strict.beats(best, weight) else best
         xp, spare = slices.xp, rank - len(best.components)
         factors = (search.factor(best.components, n) for n in range(x.ndim))
-        padded = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in factors]
+        first, *others = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in factors]
         info = data.info(best.hits, best.cells)
-        return BooleanCP(data.model_factors(padded), info=info, **labels._asdict())
+        return BooleanCP(data.model_factors(first, others), info=info, **labels._asdict())
 
 
 class _Side(NamedTuple):
@@ -160,8 +154,7 @@ class _Search:
             for index, size in zip(coords, slices.shape, strict=True)
         ]
         modes = self._rng.permutation(len(cells)).tolist()
-        blocks = rest.scored(rest.swept(cells, 2 * modes)[1:])
-        best = blocks.take(blocks.gains.clip(min=0).sum(axis=1).argmax(keepdims=True))
+        best = rest.scored(rest.swept(cells, 2 * modes)[1:]).best_block()
         return self.components([slices.beside(best.gains > 0), *best.factors])
 
     def _descended(self, components: Sequence[_Component]) -> _Fit:

@@ -8,7 +8,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from nmode.boolean.centroids import Centroids, Objective, SliceFits, in_cache, joined, totals
+from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
+from nmode.boolean.tables import chosen_greedily, memberships, swapped, totals
 
 _MAX_SWEEPS = 50
 _MAX_ROUNDS = 10
@@ -44,7 +45,7 @@ def refined(
     """
     objective, k = fits.objective, draws.shape[1]
     # This choice takes the empty centroid for granted, so the last one may have to give way to it.
-    greedy = pool.take(_chosen_greedily(pool.gains[:, tried], k, floor=0.0))
+    greedy = pool.take(chosen_greedily(pool.gains[:, tried], k, floor=0.0))
     with_empty = joined(greedy, objective.empty()).take(np.array([*range(k - 1), k]))
     best = alternated(objective, max(greedy, with_empty, sampled, key=_total), k)
     untried = np.bincount(tried, minlength=objective.slices.shape[0]) == 0
@@ -53,16 +54,6 @@ def refined(
         found, results = _restarted(fits, pool, tried, draws)
         best = _exchanged(fits, joined(best, *results), joined(*rivals, *found), untried, k)
     return best.in_order_of_use()
-
-
-def _chosen_greedily(gains: np.ndarray, k: int, floor: float = -np.inf) -> np.ndarray:
-    """k rows of a table of gains, each of which adds most to `floor` and to those before it."""
-    chosen, served = [], np.full(gains.shape[1], floor, gains.dtype)
-    for _ in range(k):
-        sums = [np.maximum(part, served).sum(axis=1) for part in in_cache(gains, len(served))]
-        chosen.append(np.concatenate(sums).argmax())
-        served = np.maximum(served, gains[chosen[-1]])
-    return np.array(chosen)
 
 
 def _worst_served(fits: SliceFits, best: Centroids, untried: np.ndarray) -> list[Centroids]:
@@ -94,7 +85,7 @@ def _restarted(
         own = tried[:, None] == np.arange(count)
         found.insert(0, _moved(objective, _moved(objective, pool, own), own))
     pool = joined(pool, *found)
-    greedy = pool.take(_swapped(pool.gains, _chosen_greedily(pool.gains, k)))
+    greedy = pool.take(swapped(pool.gains, chosen_greedily(pool.gains, k)))
     starts = joined(greedy, fits.of(draws[: spare // k].ravel()))
     return found, [alternated(objective, starts, k)]
 
@@ -107,7 +98,7 @@ def _exchanged(
         fits.progress.update(1)
         leaders = np.unique(-totals(results.gains, k), return_index=True)[1][:_LEADERS]
         choices, pool = leaders[:, None] * k + np.arange(k), joined(results, pool)
-        rivals = np.array([_swapped(pool.gains, choice) for choice in choices])
+        rivals = np.array([swapped(pool.gains, choice) for choice in choices])
         best, rivals = pool.take(choices[0]), rivals[(rivals != choices).any(axis=1)]
         if not len(rivals):
             break
@@ -117,36 +108,17 @@ def _exchanged(
     return best
 
 
-def _swapped(gains: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Exchange one of the chosen centroids for another, the best exchange first, while it helps."""
-    clusters = np.arange(len(chosen))
-    while True:
-        members = gains[chosen].argmax(axis=0) == clusters[:, None]
-        served = gains[chosen].max(axis=0)
-        second = np.where(members, -np.inf, gains[chosen]).max(axis=0)
-        sums, by_cluster = [], members.T.astype(gains.dtype)
-        for part in in_cache(gains, len(served)):
-            added = np.maximum(part, served)
-            lost = (added - np.maximum(part, second)) @ by_cluster
-            sums.append(added.sum(axis=1, keepdims=True) - lost)
-        row, cluster = divmod(np.concatenate(sums).argmax(), len(chosen))
-        rival = np.where(clusters == cluster, row, chosen)
-        if gains[rival].max(axis=0).sum() <= served.sum():
-            return chosen
-        chosen = rival
-
-
 def alternated(objective: Objective, centroids: Centroids, k: int) -> Centroids:
     """Fit each factor to its cluster's slices and reassign them, until nothing improves.
 
     `centroids` may hold several clusterings, of k each, which then share the passes over the data.
     """
     xp = objective.slices.xp
-    members, total = _members(centroids, k)
+    members, total = memberships(centroids.gains, k), totals(centroids.gains, k).sum()
     for _ in range(_MAX_SWEEPS):
         before, old_members, old_total = centroids, members, total
         centroids = _moved(objective, centroids, members)
-        members, total = _members(centroids, k)
+        members, total = memberships(centroids.gains, k), totals(centroids.gains, k).sum()
         # The last factor was fitted first, so it is still the best if nothing else has changed.
         pairs = zip(before.factors[:-1], centroids.factors[:-1], strict=True)
         settled = np.array_equal(members, old_members) and all(xp.all(a == b) for a, b in pairs)
@@ -159,10 +131,3 @@ def _moved(objective: Objective, centroids: Centroids, members: np.ndarray) -> C
     """Replace each factor in turn by the best one for the centroid's `members`."""
     factors = [objective.slices.beside(members), *centroids.factors]
     return objective.scored(objective.swept(factors, range(len(factors) - 1, 0, -1))[1:])
-
-
-def _members(centroids: Centroids, k: int) -> tuple[np.ndarray, float]:
-    """The slices of each centroid within its own clustering, and what all clusterings gain."""
-    gains = centroids.gains.reshape(-1, k, centroids.gains.shape[1])
-    members = gains.argmax(axis=1)[:, None, :] == np.arange(k)[:, None]
-    return members.reshape(centroids.gains.shape), float(gains.max(axis=1).sum())
