@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import nmode
 from nmode import SparseTensor
+from nmode.models.indexing import basic_index
 from nmode.models.sparse import as_sparse
 from tests.reference import cp_dense, normal
 
@@ -36,6 +37,8 @@ def test_entries_are_sorted_and_repeats_add_up(on, shape, count):
 def test_indexing(on, key):
     x, dense = with_repeats(on, (4, 3, 5))
     on.assert_close(x[key], dense[key])
+    ranges, _ = basic_index(key, x.shape)
+    on.assert_close(x.section(ranges).to_dense(), dense[np.ix_(*ranges)])
 
 
 @pytest.mark.parametrize(

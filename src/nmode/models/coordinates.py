@@ -1,11 +1,11 @@
 """Coordinates of sparse entries: checking, ordering and merging them, for shapes of any size."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_
 
-import numpy as np
-
+from nmode.models.indexing import flat_positions
 from nmode_backends import Array, Backend
 
 MAX_INDEX = 2**63 - 1
@@ -18,13 +18,8 @@ def checked_entries(
 ) -> Entries:
     """A user's entries, copied and made `canonical`. No index may count from the end."""
     xp = backend.xp
-    if coords.ndim != 2 or coords.shape[0] != len(shape):
-        raise ValueError(
-            f"coords must have shape ({len(shape)}, n), one row for each mode of {tuple(shape)}, "
-            f"got {tuple(coords.shape)}"
-        )
-    if coords.shape[1] and coords.dtype != xp.int64 and not xp.isdtype(coords.dtype, "integral"):
-        raise TypeError(f"coords must hold integers, got an array of type {coords.dtype}")
+    if coords.ndim != 2:
+        raise ValueError(f"coords must have shape ({len(shape)}, n), got {tuple(coords.shape)}")
     if tuple(values.shape) != (coords.shape[1],):
         raise ValueError(
             f"values must have shape ({coords.shape[1]},), one for each column of coords, "
@@ -80,7 +75,7 @@ def group_numbers(backend: Backend, keys: Array) -> tuple[Array, Array]:
 
 
 def canonical(
-    backend: Backend, coords: Array, values: Array, shape: Sequence[int], skip_nan: bool = False
+    backend: Backend, coords: Array, values: Array, shape: Sequence[int], skip_nan: bool
 ) -> Entries:
     """Sort entries into C order, and merge those of one cell, where NaN may give way to numbers."""
     xp = backend.xp
@@ -134,27 +129,38 @@ def spread_rows(backend: Backend, matrix: Array, rows: Array, size: int) -> Arra
 
 
 def within_ranges(
-    backend: Backend, coords: Array, values: Array, shape: Sequence[int], ranges: Sequence[range]
-) -> Entries:
-    """The canonical entries that one range for each mode selects, at their new coordinates."""
-    xp, device = backend.xp, coords.device
+    backend: Backend, entries: Sequence[Array], shape: Sequence[int], ranges: Sequence[range]
+) -> tuple[Array, Array]:
+    """The coordinates and values of the entries that one range for each mode selects."""
+    xp, (coords, values, cells) = backend.xp, entries
+    if not all(ranges):
+        return coords[:, :0], values[:0]
+    rising = [span if span.step > 0 else span[::-1] for span in ranges]
     cut = [mode for mode, span in enumerate(ranges) if len(span) < shape[mode]]
-    if 0 in cut and ranges[0]:  # the first mode's part is found without a pass over all
-        first, last = sorted((ranges[0][0], ranges[0][-1]))
-        ends = backend.from_numpy(np.array([first, last + 1]), device)
-        low, high = backend.to_numpy(xp.searchsorted(coords[0, :], ends)).tolist()
+    if 0 in cut:  # all lie between the first and the last cell, which a binary search finds
+        known = len(shape) if math.prod(shape) <= MAX_INDEX else 1
+        first, last = ([span[end] for span in rising[:known]] for end in (0, -1))
+        ends = [flat_positions(first, shape[:known]), flat_positions(last, shape[:known]) + 1]
+        keys = cells if known > 1 else coords[0, :]
+        found = xp.searchsorted(keys, xp.asarray(ends, dtype=keys.dtype, device=keys.device))
+        low, high = backend.to_numpy(found).tolist()
         part = slice(low, high) if low < high else slice(0)
         coords, values = coords[:, part], values[part]
+        cut = [n for n in cut if n >= known or first[: n + 1] != last[: n + 1]]
     if cut:
-        (kept,) = xp.nonzero(reduce(and_, [_is_in(coords[n, :], ranges[n]) for n in cut]))
+        (kept,) = xp.nonzero(reduce(and_, [_is_in(coords[n, :], rising[n]) for n in cut]))
         coords, values = xp.take(coords, kept, axis=1), xp.take(values, kept)
-    grid = backend.from_numpy(np.array([[s.start, s.step] for s in ranges]), device)
-    return canonical(backend, (coords - grid[:, :1]) // grid[:, 1:], values, [*map(len, ranges)])
+    return coords, values
 
 
 def _is_in(indices: Array, span: range) -> Array:
-    if len(span) < 2:
-        return indices == (span.start if span else -1)
-    first, last = sorted((span[0], span[-1]))
-    between = (indices >= first) & (indices <= last)
-    return between if abs(span.step) == 1 else between & ((indices - first) % span.step == 0)
+    if len(span) == 1:
+        return indices == span.start
+    between = (indices >= span[0]) & (indices <= span[-1])
+    return between if span.step == 1 else between & ((indices - span[0]) % span.step == 0)
+
+
+def places_in(span: range, indices: Array) -> Array:
+    """The position in `span` of each of these of its members."""
+    steps = indices - span.start if span.start else indices
+    return steps // span.step if span.step != 1 and len(span) > 1 else steps

@@ -17,13 +17,14 @@ from nmode.models.coordinates import (
     Entries,
     cell_keys,
     checked_entries,
+    places_in,
     rows_of,
     within_ranges,
 )
 from nmode.models.cp import CPTensor
-from nmode.models.indexing import checked_coords, flat_positions
+from nmode.models.indexing import basic_index, checked_coords, flat_positions, integer_coords
 from nmode.models.sparse_products import Pattern
-from nmode_backends import Array, Backend, asarray, backend_of, common_backend
+from nmode_backends import Array, Backend, adopt, asarray, backend_of, common_backend
 
 
 class SparseTensor(Model):
@@ -69,8 +70,12 @@ class SparseTensor(Model):
         mode_labels: Sequence[Any] | None = None,
     ) -> None:
         shape, fill_value = _checked_shape(shape), _checked_fill(fill_value)
-        coords, values = _beside_each_other(coords, values)
-        backend = backend_of(values)
+        source, coords = integer_coords(coords, len(shape))
+        if source.name == "numpy":  # coordinates on the host follow the values
+            backend, values = adopt(values)
+            coords = moved_to(coords, backend, values.device)
+        else:
+            backend, (coords, values) = common_backend([coords, values])
         working_dtype(backend, values.dtype, values.device, "values")  # refuses all but numbers
         entries = backend.sparse.cheaply(
             checked_entries, coords, values, shape=shape, skip_nan=bool(fill_value)
@@ -97,6 +102,10 @@ class SparseTensor(Model):
     def _first_array(self) -> Array:
         return self.values
 
+    @property
+    def _stored(self) -> Entries:
+        return self.coords, self.values, self._cells
+
     def _summary(self) -> str:
         return f"nnz={self.nnz}" + (", fill_value=nan" if self.fill_value else "")
 
@@ -115,12 +124,23 @@ class SparseTensor(Model):
         notes = self.shape, self.fill_value, self.mode_names, self.mode_labels
         return object.__new__(type(self))._hold((coords, values, cells), *notes)
 
-    def section(self, ranges: Sequence[range]) -> Self:
-        entries = self.backend.sparse.cheaply(
-            within_ranges, self.coords, self.values, shape=self.shape, ranges=ranges
-        )
-        notes = [*map(len, ranges)], self.fill_value, None, None
-        return object.__new__(type(self))._hold(entries, *notes)
+    def section(self, ranges: Sequence[range]) -> "SparseTensor":
+        coords, values = within_ranges(self.backend, self._stored, self.shape, ranges)
+        rows = [*map(places_in, ranges, rows_of(coords))]
+        return SparseTensor(rows, values, [*map(len, ranges)], fill_value=self.fill_value)
+
+    def __getitem__(self, key: Any) -> Array:
+        ranges, shape = basic_index(key, self.shape)
+        checks.dense_size(shape, "the dense tensor")
+        modes = [n for n, span in enumerate(ranges) if len(span) > 1] or [0]
+
+        def selected(backend: Backend, *stored: Array) -> Array:
+            coords, values = within_ranges(backend, stored, self.shape, ranges)
+            rows = [places_in(ranges[n], coords[n, :]) for n in modes]
+            cells = flat_positions(rows, [len(ranges[n]) for n in modes])
+            return backend.sparse.scattered(cells, values, shape, self.fill_value)
+
+        return self.backend.sparse.cheaply(selected, *self._stored)
 
     def _dense(self) -> Array:
         return self.backend.sparse.scattered(self._cells, self.values, self.shape, self.fill_value)
@@ -200,20 +220,6 @@ def _checked_fill(fill_value: Any) -> float:
     if getattr(fill_value, "ndim", 0) or not (fill_value == 0 or fill_value != fill_value):
         raise ValueError(f"fill_value must be 0, or NaN for unobserved entries, got {fill_value!r}")
     return 0 if fill_value == 0 else math.nan
-
-
-def _beside_each_other(coords: Any, values: Any) -> tuple[Array, Array]:
-    """Both as arrays of one backend. Coordinates on the host follow the values."""
-    if isinstance(coords, list | tuple) and coords:
-        backend, rows = common_backend(coords)
-        if len({tuple(row.shape) for row in rows}) > 1:
-            raise ValueError(f"coords must have rows of one length, got {[r.shape for r in rows]}")
-        coords = backend.xp.stack(rows)
-    if backend_of(coords).name == "numpy":
-        backend, (values,) = common_backend([values])
-        return moved_to(coords, backend, values.device), values
-    coords, values = common_backend([coords, values])[1]
-    return coords, values
 
 
 def as_sparse(x: Any) -> SparseTensor | None:
