@@ -152,22 +152,21 @@ class GaussNewton:
         """Solve in the inner product of the steps Y F, with the blocks as preconditioner."""
         xp, (grams, couplings, blocks, inverses, residual) = self.xp, system
         metric, flat = conj(xp, grams), (*residual.shape[:-3], -1)
-        spread = (..., None, None, None) if len(flat) > 1 else ()
 
         def dot(x: Array, y: Array) -> Array:
-            return real_dot(xp, xp.reshape(x, flat), xp.reshape(y, flat))[spread] + self._tiny
+            if len(flat) == 1:
+                return real(xp, self.backend.dot(x, y)) + self._tiny
+            sums = real_dot(xp, xp.reshape(x, flat), xp.reshape(y, flat))
+            return sums[..., None, None, None] + self._tiny
 
         solution, direction = 0.0, inverses @ residual
-        weighted = direction @ metric
-        size = dot(weighted, residual)
+        size = dot(direction @ metric, residual)
         for _ in range(_CG_STEPS):
-            coupled = xp.sum(couplings * weighted.mT[..., None, :, :, :], axis=-3)
-            image = blocks @ direction + coupled
+            weighted = direction @ metric
+            image = blocks @ direction + xp.sum(couplings * weighted.mT[..., None, :, :, :], axis=-3)
             length = size / dot(weighted, image)
             solution, residual = solution + length * direction, residual - length * image
             improved = inverses @ residual
-            improved_weighted = improved @ metric
-            size, last_size = dot(improved_weighted, residual), size
-            turn = size / last_size
-            direction, weighted = improved + turn * direction, improved_weighted + turn * weighted
+            size, last_size = dot(improved @ metric, residual), size
+            direction = improved + size / last_size * direction
         return solution
