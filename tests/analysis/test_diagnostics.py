@@ -119,7 +119,8 @@ def test_results_are_the_same_without_the_view_as_numpy(on_torch, rng, monkeypat
     x, pair = noisy(rng, (2, 7, 6), 3, np.complex64)
     pair[1][1][:, 1] = pair[1][1][:, 0]
     monkeypatch.setattr(arguments, "FEW_ENTRIES", 0)
-    monkeypatch.setattr(observations, "SMALL_CELLS", 0)
+    for limit in ("SMALL_CELLS", "_THIN_PRODUCTS"):
+        monkeypatch.setattr(observations, limit, 0)
     for data in (x, np.where(rng.random(x.shape) < 0.9, x, np.nan)):
         expected = nmode.core_consistency(data, pair)
         assert nmode.core_consistency(on_torch(data), pair) == pytest.approx(expected, abs=0.01)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes
+from nmode.algebra.arrays import adjoint, conj, inverse_order, memory_order, permute_modes
 from nmode.algebra.norms import squared_norm
 from nmode.analysis.arguments import checked_shape, complete_array, tolerance
 from nmode_backends import Array, Backend
@@ -35,7 +35,7 @@ def concise_core(backend: Backend, x: Array, rounding: float, rtol: float | None
     """The core of an exact Tucker model of `x` with the least ranks."""
     xp, size, eps = backend.xp, math.prod(x.shape), float(backend.xp.finfo(x.dtype).eps)
     # Short modes are cheap and go first, since each may shrink the tensor for the next.
-    order = sorted(range(x.ndim), key=x.shape.__getitem__)
+    order = sorted(memory_order(backend, x), key=x.shape.__getitem__)
     x, ranks = permute_modes(xp, x, order), []
     for length in tuple(x.shape):
         # Each pass takes the first mode and puts it last, so that no unfolding is a copy.

@@ -27,6 +27,7 @@ from nmode_backends import Array, backend_of
 
 # A sparse tensor is made dense up to so many cells: always, and to hold out its zeros.
 SMALL_CELLS, MAX_DENSE_CELLS = 2**22, 2 * 10**8
+_THIN_PRODUCTS = 2**15  # NumPy multiplies this many entries by a factor without its threads
 
 
 def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
@@ -50,7 +51,7 @@ def observe(x: Any, mask: Any, study: bool = False) -> "Observations":
 
 def unchecked(x: Array) -> "Observations":
     """The entries of a plain array as they are, which saves the pass that finds holes and scale."""
-    backend = backend_of(data := hosted(x))
+    backend = backend_of(data := hosted(x, _THIN_PRODUCTS))
     xp, order = backend.xp, memory_order(backend, data)
     one = xp.ones((), dtype=backend.widest_float(data.device), device=data.device)
     data = backend.contiguous(permute_modes(xp, backend.detach(data), order))

@@ -107,10 +107,9 @@ def aligned(x: Any, like: Any, name: str, free_axis: int | None = None) -> Any:
         name: What errors call `x`.
         free_axis: An axis of `like` along which `x` has slices of its own.
     """
-    own, wanted = split_labels(x)[1], split_labels(like)[1]
-    ndim = len(wanted.mode_names or wanted.mode_labels or ())
-    if not ndim or not any(own):
+    if not any(own := split_labels(x)[1]) or not any(wanted := split_labels(like)[1]):
         return x
+    ndim = len(wanted.mode_names or wanted.mode_labels or ())
     if x.ndim != ndim:
         modes = f"the modes {wanted.mode_names}" if wanted.mode_names else f"{ndim} modes"
         raise ValueError(f"{name} must have {modes}, got {own.mode_names or x.ndim}")
