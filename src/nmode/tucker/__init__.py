@@ -8,6 +8,8 @@ sweeps, starts        HOOI as a solver for the driver, and the starts that a use
 imputation, holes     the same two for data with missing entries
 ranks, target         ranks that are given, and ranks that meet `max_error`
 gradient, turns       gradients, and the Hessian that they need
+transform             the factor rows of new slices
+fit, bases, modes     small operations that the others share
 """
 
 from nmode.tucker import transform  # noqa: F401  (registers TuckerTensor.transform)

@@ -13,17 +13,11 @@ from nmode.operands.base import Operand
 from nmode.operands.intake import Intake, take_in, untraced, warn_of_unobserved
 from nmode.progress import Progress
 from nmode.tucker import starts
-from nmode.tucker.fit import Fit, is_small, labelled, user_model
+from nmode.tucker.fit import arrays_of, is_small, labelled, unit_fit, user_model
 from nmode.tucker.gradient import with_hooi_gradient, with_hosvd_gradient
-from nmode.tucker.ranks import (
-    Ranks,
-    check_reached,
-    checked_ranks,
-    checked_target,
-    lowered,
-    trimmed_ranks,
-)
+from nmode.tucker.ranks import Ranks, checked_ranks, lowered
 from nmode.tucker.run import Callback, Run
+from nmode.tucker.target import check_reached, checked_target, trimmed_ranks
 from nmode.tucker.truncation import Hosvd
 
 
@@ -76,8 +70,7 @@ def hosvd(
     if intake.tracked is not None:
         model = with_hosvd_gradient(intake, model, method.order if sequential else None)
     if kept != fit.ranks:  # after the gradient is attached, which knows only whole HOSVDs
-        cut = Fit(model.core, list(model.factors)).cut(operand.xp, kept)
-        model = labelled(intake, *cut, model.info)
+        model = labelled(intake, arrays_of(model).cut(operand.xp, kept), model.info)
     check_reached(errors, target, model.ranks, operand.eps)
     return model
 
@@ -139,7 +132,7 @@ def hooi(
             stopping = stopping.for_gradient(tol, init)
         with operand.backend.fitting(operand.device):
             given = starts.checked_model(init, intake)
-            unit = None if given is None else starts.unit_model(operand, given)
+            unit = None if given is None else unit_fit(operand, given)
             bounds = starts.checked_bounds(ranks, unit, operand.shape, target)
             random = rng if given is None and init == "random" else None
             if given is None and random is None:

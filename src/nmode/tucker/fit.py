@@ -1,20 +1,21 @@
 """A Tucker fit in progress: its error, and the model that a user gets for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import conj
+from nmode.algebra.arrays import conj, real_dot
 from nmode.algebra.norms import squared_norm
+from nmode.algebra.products import multiply_modes
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import Intake
-from nmode.tucker.bases import Bases, column_phases
-from nmode_backends import Array
+from nmode.tucker.bases import Bases, column_phases, overlaps
+from nmode_backends import Array, Backend
 
 
 class Fit(NamedTuple):
@@ -42,18 +43,23 @@ class Fit(NamedTuple):
         pairs = zip(outer.bases, self.bases, strict=True)
         return Fit(self.core, [small if large is None else large @ small for large, small in pairs])
 
+    def map(self, function: Callable[[Array], Array]) -> "Fit":
+        """The fit with `function` applied to each array."""
+        return Fit(function(self.core), [u if u is None else function(u) for u in self.bases])
+
     def take(self, xp: Any, items: Array) -> "Fit":
         """The fit of some items of a batch."""
-        bases = [None if basis is None else xp.take(basis, items, axis=0) for basis in self.bases]
-        return Fit(xp.take(self.core, items, axis=0), bases)
+        return self.map(lambda array: xp.take(array, items, axis=0))
+
+    def project(self, backend: Backend, bases: Sequence[Array | None]) -> Array:
+        """The model's tensor projected on `bases`, without building it."""
+        return multiply_modes(backend, self.core, overlaps(backend.xp, bases, self.bases))
 
     def cut(self, xp: Any, ranks: Sequence[int | None]) -> "Fit":
         """The fit with only the first `ranks` columns of each basis, as copies."""
         pairs = zip(self.bases, ranks, strict=True)
-        return Fit(
-            xp.astype(self.core[(..., *map(slice, ranks))], self.core.dtype),
-            [None if u is None else xp.astype(u[..., :rank], u.dtype) for u, rank in pairs],
-        )
+        bases = [None if basis is None else basis[..., :rank] for basis, rank in pairs]
+        return Fit(self.core[(..., *map(slice, ranks))], bases).map(lambda a: xp.astype(a, a.dtype))
 
 
 # A fit, and the error of each item.
@@ -99,6 +105,17 @@ def relative_errors(operand: Operand, fit: Fit, rough: bool = False) -> np.ndarr
     return np.sqrt(squares, dtype=np.float64)
 
 
+def slice_energies(backend: Backend, core: Array, mode: int, batch_dims: int) -> np.ndarray:
+    """The squared norms of the slices along a mode, as a host array (items, size)."""
+    xp, axis = backend.xp, batch_dims + mode
+    inner = core.ndim - (2 if axis == core.ndim - 1 else 1)
+    fibers = xp.moveaxis(core, inner, -1)
+    squares = xp.astype(real_dot(xp, fibers, fibers), backend.widest_float(core.device))
+    squares = xp.moveaxis(squares, min(axis, core.ndim - 2), batch_dims)
+    squares = xp.reshape(squares, (math.prod(core.shape[:batch_dims]), core.shape[axis], -1))
+    return backend.to_numpy(xp.sum(squares, axis=-1))
+
+
 def with_fixed_signs(operand: Operand, fit: Fit, scale: Any = 1.0) -> Fit:
     """The fit times `scale`, with the largest entry of each column real and positive."""
     xp, ndim, bases = operand.xp, len(fit.bases), list(fit.bases)
@@ -118,28 +135,30 @@ def core_scale(operand: Operand) -> Array:
 
 def user_model(intake: Intake, fit: Fit, info: FitInfo) -> TuckerTensor:
     """The fit with the data's scale, batch axes and labels, and with its signs fixed."""
-    core, bases = with_fixed_signs(intake.operand, fit, core_scale(intake.operand))
-    factors = intake.with_all_rows([unstacked(intake, basis) for basis in bases])
-    return labelled(intake, unstacked(intake, core), factors, info)
+    operand, batch = intake.operand, intake.batch_shape
+    fit = with_fixed_signs(operand, fit, core_scale(operand))
+    if len(batch) > 1:
+        fit = fit.map(lambda array: operand.xp.reshape(array, (*batch, *array.shape[1:])))
+    return labelled(intake, Fit(fit.core, intake.with_all_rows(fit.bases)), info)
 
 
-def labelled(
-    intake: Intake, core: Array, factors: Sequence[Array | None], info: FitInfo | None
-) -> TuckerTensor:
+def labelled(intake: Intake, fit: Fit, info: FitInfo | None) -> TuckerTensor:
     """The model of a fit's arrays, with the names and labels of the data."""
-    return TuckerTensor._of(core, factors, info, *intake.labels)
+    return TuckerTensor._of(fit.core, fit.bases, info, *intake.labels)
 
 
-def stacked(operand: Operand, array: Array | None, batch_dims: int) -> Array:
-    """A user's array in the operand's type, with its batch axes as one. None stays None."""
-    if array is None:
-        return None
+def arrays_of(model: TuckerTensor) -> Fit:
+    """A user's model as a fit, though its factors are as they were given."""
+    return Fit(model.core, list(model.factors))
+
+
+def stacked(operand: Operand, array: Array, batch_dims: int) -> Array:
+    """A user's array in the operand's type, with its batch axes as one."""
     array = operand.xp.astype(array, operand.dtype, copy=False)
     return operand.xp.reshape(array, (*operand.batch, *array.shape[batch_dims:]))
 
 
-def unstacked(intake: Intake, array: Array | None) -> Array:
-    """A result with the user's batch axes. None stays None."""
-    if array is None or len(intake.batch_shape) < 2:
-        return array
-    return intake.operand.xp.reshape(array, (*intake.batch_shape, *array.shape[1:]))
+def unit_fit(operand: Operand, model: TuckerTensor) -> Fit:
+    """A user's model at the operand's scale and with its batch axis."""
+    core, factors = arrays_of(model).map(lambda array: stacked(operand, array, model.batch_dims))
+    return Fit(core / core_scale(operand), factors)

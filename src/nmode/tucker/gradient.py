@@ -17,16 +17,18 @@ from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import Intake
 from nmode.operands.masked import MaskedOperand
-from nmode.tucker.fit import core_scale, labelled, projected, stacked
-from nmode.tucker.turns import Holes, Matrices, Modes, Turns
+from nmode.tucker.fit import Fit, labelled, projected, stacked, unit_fit
+from nmode.tucker.modes import Matrices, Modes
+from nmode.tucker.turns import Holes, Turns
 from nmode_backends import Array
 
 
 def with_hooi_gradient(intake: Intake, model: TuckerTensor) -> TuckerTensor:
     """Return the result of `hooi` as a function of `intake.tracked`."""
     if intake.operand.missing:
-        core = stacked(intake.operand, model.core, model.batch_dims) / core_scale(intake.operand)
-        return _attach(intake, model, partial(_pullback_with_holes, core=core))
+        return _attach(
+            intake, model, partial(_pullback_with_holes, unit_fit(intake.operand, model))
+        )
     return _attach(intake, model, _optimal_pullback)
 
 
@@ -56,7 +58,7 @@ def _attach(intake: Intake, model: TuckerTensor, pullback: Callable[..., Array])
     outputs = [model.core, *given.values()]
     core, *tracked = operand.backend.with_gradient(intake.tracked, outputs, x_bar)
     factors = [None if factor is None else tracked.pop(0) for factor in model.factors]
-    return labelled(intake, core, factors, model.info)
+    return labelled(intake, Fit(core, factors), model.info)
 
 
 def _sequential_pullback(
@@ -97,22 +99,19 @@ def _optimal_pullback(
     core_bar = modes.expand(core_bar, square)
     if not turns.factors:
         return core_bar
-    turns_bar = [
-        bars[n] + pull for n, pull in zip(turns.factors, turns.pulled_by(core_bar), strict=True)
-    ]
+    pulls = zip(turns.factors, turns.pulled_by(core_bar), strict=True)
+    turns_bar = [bars[n] + pull for n, pull in pulls]
     if holes is None:
         return turns.model_change(core_bar, turns.solve(turns_bar))
     return turns.model_change(*holes.solve(turns, core_bar, turns_bar))
 
 
 def _pullback_with_holes(
-    x: MaskedOperand, factors: Matrices, core_bar: Array, bars: Matrices, core: Array
+    fit: Fit, x: MaskedOperand, factors: Matrices, core_bar: Array, bars: Matrices
 ) -> Array:
     """The fit is also the best one of x with the model in its holes."""
-    model, holes = TuckerTensor._of(core, Modes(x).listed(factors)), Holes(x)
-    filled = DenseOperand.part_of(
-        x, x.project([None] * len(x.shape)) + model.to_dense() * holes.mask
-    )
+    holes, values = Holes(x), x.project([None] * len(x.shape))
+    filled = DenseOperand.part_of(x, values + fit.model().to_dense() * holes.mask)
     return _optimal_pullback(filled, factors, core_bar, bars, holes) * (1 - holes.mask)
 
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nmode.algebra.products import multiply_modes
 from nmode.driver import Observers, Record, Stopping, iterate
 from nmode.operands.base import Operand
 from nmode.operands.masked import MaskedOperand
 from nmode.progress import Progress
-from nmode.tucker.bases import orthonormal, overlaps, random_columns
-from nmode.tucker.fit import Fit, Measured, is_small
+from nmode.tucker.bases import orthonormal, random_columns
+from nmode.tucker.fit import Fit, Measured, is_small, slice_energies
 from nmode.tucker.imputation import ImputingSweeps, observed_share, per_item, rescaled
-from nmode.tucker.ranks import Ranks, allowance, lowered, slice_energies
+from nmode.tucker.ranks import Ranks, lowered
+from nmode.tucker.target import allowance
 from nmode.tucker.textbook import hooi_sweep
 from nmode.tucker.truncation import ROUGH, recompressed, truncated
 from nmode_backends import Array
@@ -45,7 +45,7 @@ def _missing_shares(operand: Operand) -> np.ndarray:
     if not (operand.batch and isinstance(operand, MaskedOperand)):
         return np.asarray(operand.missing / math.prod(operand.shape))
     shares = operand.xp.mean(operand.observed, axis=tuple(range(1, operand.observed.ndim)))
-    return 1 - operand.backend.to_numpy(shares)
+    return operand.backend.to_numpy(1 - shares)
 
 
 def _either(operand: Operand, takes_first: np.ndarray, first: Fit, second: Fit) -> Fit:
@@ -136,8 +136,7 @@ def with_zero_rows(operand: Operand, fit: Fit, unobserved: Sequence[np.ndarray])
         u if u is None else _basis_of_seen_rows(operand, u, hidden)
         for u, hidden in zip(fit.bases, unobserved, strict=True)
     ]
-    core = multiply_modes(operand.backend, fit.core, overlaps(operand.xp, bases, fit.bases))
-    within = Fit(core, bases)
+    within = Fit(fit.project(operand.backend, bases), bases)
     return recompressed(operand, within, lowered(within.ranks, operand.shape))
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
-from nmode.algebra.products import multiply_modes
 from nmode.driver import State
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
-from nmode.tucker.bases import Bases, overlaps
+from nmode.tucker.bases import Bases
 from nmode.tucker.fit import Fit
 from nmode.tucker.sweeps import reported
 from nmode.tucker.textbook import hooi_sweep
@@ -47,9 +46,8 @@ class ImputingSweeps:
         self.momentum = np.where(is_slow, (1 + 2 * self.momentum) / (4 - self.momentum), 0)
         # Progress pauses whenever momentum starts anew, so one sweep then says little.
         self.was_slow = self.was_slow | (drop > 0.7 * earlier)
-        return reported(
-            self.operand, self.errors, np.where(self.was_slow, self.drops.max(axis=0), drop)
-        )
+        drop = np.where(self.was_slow, self.drops.max(axis=0), drop)
+        return reported(self.operand, self.errors, drop)
 
     def _norms(self, residual: Operand) -> np.ndarray:
         return np.asarray(np.sqrt(self.operand.backend.to_numpy(residual.energy)), np.float64)
@@ -79,8 +77,7 @@ class ImputingSweeps:
 
         def project(bases: Bases) -> Operand:
             y = self.residual.project(bases) * step
-            for core, factors in terms:
-                y = y + multiply_modes(operand.backend, core, overlaps(operand.xp, bases, factors))
+            y = sum((term.project(operand.backend, bases) for term in terms), y)
             return DenseOperand.part_of(operand, y)
 
         return project
@@ -108,13 +105,11 @@ def observed_share(operand: Operand, fit: Fit) -> np.ndarray:
 def _observed_share(operand: Operand, fit: Fit, squared_residual: Array) -> np.ndarray:
     """The same, for a model that is not tiny beside the data and whose distance is known."""
     backend, xp, ndim = operand.backend, operand.xp, len(fit.bases)
-    inner = xp.astype(
-        real_dot(xp, operand.project(fit.bases), fit.core, ndim), operand.energy.dtype
-    )
-    seen = backend.to_numpy(squared_residual - operand.energy + 2 * inner)
+    inner = backend.to_numpy(real_dot(xp, operand.project(fit.bases), fit.core, ndim))
+    seen = backend.to_numpy(squared_residual - operand.energy) + 2 * inner
     whole = backend.to_numpy(real_dot(xp, fit.core, fit.core, ndim))
-    return np.divide(
-        seen, whole, out=np.ones(operand.batch), where=(10 * operand.eps < seen) & (seen < whole)
+    return np.where(
+        seen > 10 * operand.eps, seen / np.maximum(whole, np.maximum(seen, operand.eps)), 1.0
     )
 
 

@@ -15,8 +15,8 @@ from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
 from nmode.tucker.bases import Bases, only, random_columns
-from nmode.tucker.fit import Fit, lost_energy, projected
-from nmode.tucker.ranks import Ranks, slice_energies
+from nmode.tucker.fit import Fit, lost_energy, projected, slice_energies
+from nmode.tucker.ranks import Ranks
 from nmode.tucker.singular import singular_vectors
 from nmode.tucker.sweeps import Start
 

@@ -15,7 +15,15 @@ from nmode.operands.in_memory import in_double
 from nmode.operands.intake import Intake
 from nmode.progress import Progress
 from nmode.tucker import starts
-from nmode.tucker.fit import Fit, Measured, labelled, noise_level, relative_errors, user_model
+from nmode.tucker.fit import (
+    Fit,
+    Measured,
+    arrays_of,
+    labelled,
+    noise_level,
+    relative_errors,
+    user_model,
+)
 from nmode.tucker.holes import pared, start_with_holes, with_zero_rows
 from nmode.tucker.imputation import ImputingSweeps
 from nmode.tucker.ranks import Ranks
@@ -125,7 +133,7 @@ class Run:
         """The given model, with its error on the data."""
         squares = self.operand.backend.to_numpy(self.operand.squared_residual(unit.model()))
         info = self._info(np.sqrt(squares))
-        return labelled(self.intake, given.core, given.factors, info)
+        return labelled(self.intake, arrays_of(given), info)
 
 
 def _solver(operand: Operand, start: Start, accuracy: float) -> Sweeps | ImputingSweeps:
@@ -135,7 +143,4 @@ def _solver(operand: Operand, start: Start, accuracy: float) -> Sweeps | Imputin
 
 
 def _as_fit(operand: Operand, state: State) -> Fit:
-    core, *bases = (
-        a if a is None else operand.xp.astype(a, operand.dtype, copy=False) for a in state
-    )
-    return Fit(core, bases)
+    return Fit(state[0], state[1:]).map(lambda a: operand.xp.astype(a, operand.dtype, copy=False))

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import is_complex, moved_to
-from nmode.algebra.products import multiply_modes
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
-from nmode.tucker.bases import orthonormal, overlaps, random_columns
-from nmode.tucker.fit import Fit, core_scale, stacked
+from nmode.tucker.bases import orthonormal, random_columns
+from nmode.tucker.fit import Fit
 from nmode.tucker.holes import start_with_holes
 from nmode.tucker.imputation import rescaled
-from nmode.tucker.ranks import Ranks, checked_ranks, lowered, trimmed_ranks
+from nmode.tucker.ranks import Ranks, checked_ranks, lowered
 from nmode.tucker.sketch import sharpened
 from nmode.tucker.sweeps import Start
+from nmode.tucker.target import trimmed_ranks
 from nmode.tucker.truncation import ACCURACY, ROUGH, first_truncation, recompressed, truncated
 from nmode_backends import Array
 
@@ -62,12 +62,6 @@ def _beside(operand: Operand, array: Any) -> Array:
     return array
 
 
-def unit_model(operand: Operand, model: TuckerTensor) -> Fit:
-    """A user's model at the operand's scale and with its batch axis. Its factors are as given."""
-    core, *factors = (stacked(operand, a, model.batch_dims) for a in (model.core, *model.factors))
-    return Fit(core / core_scale(operand), factors)
-
-
 def checked_bounds(
     ranks: Any, given: Fit | None, shape: tuple[int, ...], target: float | None
 ) -> Ranks:
@@ -86,12 +80,8 @@ def checked_bounds(
 
 def start_from(operand: Operand, given: Fit) -> Fit:
     """A given model, with orthonormal bases and ranks that the shape allows."""
-    backend = operand.backend
-    bases = [None if factor is None else orthonormal(backend, factor) for factor in given.bases]
-    if operand.missing:
-        core = multiply_modes(backend, given.core, overlaps(operand.xp, bases, given.bases))
-    else:
-        core = operand.project(bases)
+    bases = [u if u is None else orthonormal(operand.backend, u) for u in given.bases]
+    core = given.project(operand.backend, bases) if operand.missing else operand.project(bases)
     return _with_lowered_ranks(operand, Fit(core, bases))
 
 
@@ -112,13 +102,12 @@ def hosvd_start(operand: Operand, ranks: Ranks, hurried: bool) -> Start:
 
     If `hurried`, HOOI takes over from `hosvd` where that would begin to sweep.
     """
-    if operand.streamed:  # which shows its holes only in the first pass
-        fit = truncated(operand, ranks, ROUGH)
-        return Start(
-            start_with_holes(operand, ranks) if operand.missing else sharpened(operand, fit)
-        )
+    # Streamed data shows its holes only in the first pass.
+    fit = truncated(operand, ranks, ROUGH) if operand.streamed else None
     if operand.missing:
         return Start(start_with_holes(operand, ranks))
+    if fit:
+        return Start(sharpened(operand, fit))
     accuracy = ACCURACY if operand.unfolding(0) else ROUGH
     if hurried:
         return first_truncation(operand, ranks, accuracy)

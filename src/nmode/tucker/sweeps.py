@@ -30,9 +30,8 @@ class Start(NamedTuple):
     @property
     def modes(self) -> list[int]:
         """The order of a sweep. A square basis spans everything, so it needs no update."""
-        modes = [
-            n for n, u in enumerate(self.fit.bases) if u is not None and u.shape[-1] < u.shape[-2]
-        ]
+        sizes = {n: u.shape[-2:] for n, u in enumerate(self.fit.bases) if u is not None}
+        modes = [mode for mode, (size, rank) in sizes.items() if rank < size]
         return sorted(modes, key=lambda mode: mode < (self.fresh or 0))
 
     @property

@@ -1,19 +1,42 @@
-"""Two ways to find ranks that meet `max_error`: from singular values, or by trying."""
+"""Ranks that meet `max_error`: found from singular values or by trying, and then trimmed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from nmode import checks
+from nmode.notices import warn
 from nmode.operands.base import Operand
-from nmode.tucker.fit import Measured
-from nmode.tucker.ranks import Ranks, allowance, core_shape, lowered, tails
+from nmode.tucker.fit import Measured, slice_energies
+from nmode.tucker.ranks import Ranks, core_shape, lowered, tails
 from nmode.tucker.singular import has_spectrum, spectrum
 from nmode_backends import Array
 
 # In a mode too long for a Gram matrix, the search for ranks gives up beyond this one.
 MAX_SEARCHED_RANK = 512
+
+
+def checked_target(max_error: Any, operand: Operand) -> float | None:
+    """A user's `max_error`."""
+    if max_error is None:
+        return None
+    target = checks.non_negative(max_error, "max_error")
+    if target >= 1:
+        raise ValueError(f"max_error is a share of the norm of x, so below 1, got {max_error}")
+    if target < 8 * operand.eps:
+        advice = "" if operand.is_double else ", or use double precision"
+        raise ValueError(
+            f"max_error must be at least {8 * operand.eps:.1e}, which is what the type of x can "
+            f"reach, got {max_error}; raise it{advice}"
+        )
+    return target
+
+
+def allowance(target: float, eps: float) -> float:
+    """The squared error to aim at, so that rounding cannot take the true one past `target`."""
+    return float((target * (1 - 3 * eps**0.5) - 6 * eps) ** 2)
 
 
 class Budget:
@@ -91,3 +114,59 @@ def _is_too_large(operand: Operand, ranks: Ranks) -> bool:
     long = [rank or 0 for mode, rank in enumerate(ranks) if not has_spectrum(operand, mode)]
     entries = math.prod(core_shape(ranks, operand.shape))
     return max(long, default=0) > MAX_SEARCHED_RANK or entries > 8 * operand.room
+
+
+def trimmed_ranks(
+    operand: Operand, core: Array, ranks: Ranks, errors: np.ndarray, target: float
+) -> tuple[list[int | None], np.ndarray]:
+    """Drop last slices of `core` for as long as the errors stay within `target`.
+
+    The slices that cost least for the numbers that they save go first. Slices of different modes
+    overlap, so each round overestimates the loss, and the next spends what is left.
+
+    Returns:
+        The lower ranks, and their errors.
+    """
+    backend, shape, batch_dims = operand.backend, operand.shape, len(operand.batch)
+    sizes, lost = core_shape(ranks, shape), np.reshape(errors, (-1, 1)) ** 2
+    modes = [mode for mode, rank in enumerate(ranks) if rank is not None]
+    while modes:
+        slices = {mode: slice_energies(backend, core, mode, batch_dims) for mode in modes}
+        savings = {mode: math.prod(sizes) // sizes[mode] + shape[mode] for mode in modes}
+        drops = _cheapest_drops(slices, savings, allowance(target, operand.eps) - lost)
+        if not drops:
+            break
+        for count, mode in enumerate(sorted(set(drops))):
+            sizes[mode] -= drops.count(mode)
+            energies = slice_energies(backend, core, mode, batch_dims) if count else slices[mode]
+            lost = lost + energies[:, sizes[mode] :].sum(axis=1, keepdims=True)
+            core = core[(*[slice(None)] * (batch_dims + mode), slice(sizes[mode]), ...)]
+    kept = [None if rank is None else size for rank, size in zip(ranks, sizes, strict=True)]
+    return kept, np.sqrt(lost).reshape(operand.batch)
+
+
+def _cheapest_drops(
+    slices: dict[int, np.ndarray], savings: dict[int, int], spare: np.ndarray
+) -> list[int]:
+    """The modes of the slices to drop in one round: no more than half of any mode."""
+    modes, prices, energies = [], [], []
+    for mode, energy in slices.items():
+        last = energy[:, ::-1][:, : energy.shape[1] // 2]
+        last = last[:, (np.cumsum(last, axis=1) <= spare).all(axis=0)]
+        modes.append(np.full(last.shape[1], mode))
+        prices.append(np.maximum.accumulate(last.max(axis=0)) / savings[mode])
+        energies.append(last)
+    order = np.argsort(np.concatenate(prices), kind="stable")
+    fits = (np.cumsum(np.concatenate(energies, axis=1)[:, order], axis=1) <= spare).all(axis=0)
+    drops: list[int] = np.concatenate(modes)[order][fits].tolist()
+    return drops
+
+
+def check_reached(errors: Any, target: float | None, ranks: Sequence[int], eps: float) -> None:
+    """Raise if rounding kept a fit from its target, and warn if bounds on the ranks did."""
+    if target is None or np.max(errors) <= target:
+        return
+    miss = f"the error is {np.max(errors):.3g} at ranks {tuple(ranks)}, above max_error={target:g}"
+    if np.max(errors) < 100 * eps:
+        raise ValueError(f"{miss}, and the type of x can reach no less; raise max_error")
+    warn(f"{miss}; raise the bounds in ranks, or max_error")

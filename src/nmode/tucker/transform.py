@@ -16,8 +16,9 @@ from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.intake import take_new_slices
-from nmode.tucker.bases import only, overlaps, without
+from nmode.tucker.bases import only, without
 from nmode.tucker.fit import Fit, stacked
+from nmode.tucker.modes import Modes
 from nmode.tucker.singular import spectrum
 from nmode_backends import Array
 
@@ -29,11 +30,12 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
         raise ValueError(f"mode {mode} was left whole and has no factor; choose another mode")
     operand = take_new_slices(model, x_new, mode, mask)
     backend, xp = operand.backend, operand.xp
-    parts = [model.core, *without(model.factors, mode)]
-    parts = [a if a is None else moved_to(a, backend, operand.device) for a in parts]
+    rest = Fit(model.core, without(model.factors, mode))
+    rest = rest.map(lambda array: moved_to(array, backend, operand.device))
     with backend.computing(operand.device):
-        core, *factors = (stacked(operand, a, model.batch_dims) for a in parts)
-        rows = _least_squares(operand, Fit(core, factors), mode)
+        rows = _least_squares(
+            operand, rest.map(lambda a: stacked(operand, a, model.batch_dims)), mode
+        )
     return xp.reshape(rows, (*model.shape[: model.batch_dims], *rows.shape[-2:]))
 
 
@@ -41,10 +43,10 @@ def _least_squares(operand: Operand, rest: Fit, mode: int) -> Array:
     """`rest` is the model without the factor of `mode`."""
     backend, xp = operand.backend, operand.xp
     bases = [None if factor is None else xp.linalg.qr(factor)[0] for factor in rest.bases]
-    core = multiply_modes(backend, rest.core, overlaps(xp, bases, rest.bases))
+    core = rest.project(backend, bases)
     whitener = _whitener(operand, backend.detach(core), mode)
     white = Fit(multiply_modes(backend, core, only(whitener, mode, len(bases))), bases)
-    inner = _with_slices(operand, operand.project(bases), white, mode)
+    inner = Modes(operand).contract(operand.project(bases), white.core, mode)
     inverses = xp.linalg.pinv(_normal_matrices(operand, white, inner, mode), rtol=256 * operand.eps)
     rows = (inner[..., None, :] @ inverses)[..., 0, :] if operand.missing else inner @ inverses
     return rows @ (whitener * xp.astype(operand.scale, operand.dtype)[..., None, None])
@@ -61,20 +63,10 @@ def _whitener(operand: Operand, core: Array, mode: int) -> Array:
     return weights * adjoint(xp, vectors(squares.shape[-1]))
 
 
-def _with_slices(operand: Operand, y: Array, model: Fit, mode: int) -> Array:
-    """The inner products of the slices of a projection `y` with those of the core."""
-    xp, axis = operand.xp, len(operand.batch) + mode
-    rows, others = (
-        xp.reshape(xp.moveaxis(a, axis, len(operand.batch)), (*operand.batch, a.shape[axis], -1))
-        for a in (y, model.core)
-    )
-    return rows @ adjoint(xp, others)
-
-
 def _normal_matrices(operand: Operand, white: Fit, inner: Array, mode: int) -> Array:
     """The inner products of the model's slices; with holes, on each new slice's own entries."""
     if not operand.missing:
-        return _with_slices(operand, white.core, white, mode)
+        return Modes(operand).contract(white.core, white.core, mode)
     xp, rows = operand.xp, []
     identity = xp.eye(inner.shape[-1], dtype=operand.dtype, device=operand.device)
     for component in range(inner.shape[-1]):
@@ -82,5 +74,5 @@ def _normal_matrices(operand: Operand, white: Fit, inner: Array, mode: int) -> A
         factors = list(white.bases)
         factors[mode] = xp.broadcast_to(identity[component, :], inner.shape)
         y = operand.residual(TuckerTensor(white.core, factors)).project(white.bases)
-        rows.append(inner - _with_slices(operand, y, white, mode))
+        rows.append(inner - Modes(operand).contract(y, white.core, mode))
     return xp.stack(rows, axis=-2)

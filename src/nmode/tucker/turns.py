@@ -6,59 +6,18 @@ Z_n Λ_n - d(Y_n) G_n^H - Y_n d(G_n)^H that are orthogonal to U_n.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real_dot
 from nmode.algebra.implicit import inverse_where, resolution, significant, solve_hessian
-from nmode.algebra.products import multiply_modes
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.masked import MaskedOperand
+from nmode.tucker.modes import Matrices, Modes
 from nmode.tucker.singular import spectrum
 from nmode_backends import Array
-
-# One matrix for each of some modes.
-Matrices = Mapping[int, Array]
-
-
-class Modes:
-    """Products along the modes of arrays with the order and the batch of `operand`."""
-
-    def __init__(self, operand: Operand) -> None:
-        self.backend, self.xp, self.ndim = operand.backend, operand.xp, len(operand.shape)
-        self.batch, self.first = operand.batch, len(operand.batch)
-
-    def listed(self, matrices: Matrices) -> list[Array | None]:
-        return [matrices.get(n) for n in range(self.ndim)]
-
-    def expand(self, x: Array, matrices: Matrices) -> Array:
-        return multiply_modes(self.backend, x, self.listed(matrices)) if matrices else x
-
-    def project(self, x: Array, bases: Matrices) -> Array:
-        return self.expand(x, {n: adjoint(self.xp, basis) for n, basis in bases.items()})
-
-    def unfold(self, x: Array, mode: int) -> Array:
-        moved = self.xp.moveaxis(x, self.first + mode, self.first)
-        return self.xp.reshape(moved, (*moved.shape[: self.first + 1], -1))
-
-    def fold(self, matrix: Array, mode: int, like: Array) -> Array:
-        shape = list(like.shape)
-        shape.insert(self.first, shape.pop(self.first + mode))
-        return self.xp.moveaxis(
-            self.xp.reshape(matrix, tuple(shape)), self.first, self.first + mode
-        )
-
-    def contract(self, x: Array, y: Array, mode: int) -> Array:
-        """X_(mode) Y_(mode)^H."""
-        return self.unfold(x, mode) @ adjoint(self.xp, self.unfold(y, mode))
-
-    def between(self, x: Array, n: int, m: int) -> tuple[Array, Array]:
-        """One copy of x, seen as a matrix whose rows are mode n and as one whose columns are m."""
-        moved = self.xp.moveaxis(x, (self.first + n, self.first + m), (self.first, x.ndim - 1))
-        wide = self.xp.reshape(moved, (*moved.shape[: self.first + 1], -1))
-        return wide, self.xp.reshape(wide, (*self.batch, -1, moved.shape[-1]))
 
 
 class _Subspace:
