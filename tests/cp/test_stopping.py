@@ -120,7 +120,11 @@ def test_spare_components_do_not_cancel(seed, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "rank", "cosine", "noise"),
-    [((20, 22, 18), 4, 0.98, 1e-3), ((12, 13, 14), 3, 0.99, 3e-4), ((130, 120, 110), 5, 0.99, 5e-4)],
+    [
+        ((20, 22, 18), 4, 0.98, 1e-3),
+        ((12, 13, 14), 3, 0.99, 3e-4),
+        ((130, 120, 110), 5, 0.99, 5e-4),
+    ],
 )
 def test_single_precision_does_not_stop_on_a_saddle(on_native, rng, shape, rank, cosine, noise):
     x = on_native(collinear(rng, shape, rank, cosine, noise).astype(np.float32))

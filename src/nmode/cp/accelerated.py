@@ -10,12 +10,12 @@ from functools import cached_property
 
 from nmode.algebra.arrays import nonzero_or_one, real, real_dot
 from nmode.cp.als import ALS
-from nmode.cp.gauss_newton import GaussNewton, pays_off
+from nmode.cp.gauss_newton import GaussNewton, sweeps_to_wait
 from nmode.cp.problem import Problem
 from nmode_backends import Array
 
 # Plain sweeps make the most of a raw start, and are all that a warm one needs.
-_SWEEPS_BEFORE_NEWTON = 3
+_PLAIN_SWEEPS = 3
 # Those sweeps are damped, or spare components settle into pairs that cancel.
 _CAUTION = 1e-2
 _FIRST_DAMPING = 1e-3
@@ -37,23 +37,22 @@ class AcceleratedALS(ALS):
     ) -> None:
         super().__init__(problem, factors, tol, warm)
         self.previous = self.factors
+        self._first_newton = _PLAIN_SWEEPS + sweeps_to_wait(problem, factors[0].shape[-2])
         # For each item: the steps since one failed, the damping, what the last step gained, and
         # how far it showed the objective to be from settled.
         self.streak = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
         self.damping, self.gain, self.fall = self.streak + _FIRST_DAMPING, self.streak, self.streak
 
     @cached_property
-    def newton(self) -> GaussNewton | None:
-        """What computes Gauss-Newton steps, if they are worth their cost."""
-        rank = self.factors[0].shape[-2]
-        return GaussNewton(self.problem, self.update.eye) if pays_off(self.problem, rank) else None
+    def newton(self) -> GaussNewton:
+        return GaussNewton(self.problem, self.update.eye)
 
     def step(self) -> Array:
-        if self.sweeps <= _SWEEPS_BEFORE_NEWTON and not self.warm:
-            self.update.hold_back(_CAUTION if self.sweeps < _SWEEPS_BEFORE_NEWTON else 0.0)
+        if self.sweeps <= _PLAIN_SWEEPS and not self.warm:
+            self.update.hold_back(_CAUTION if self.sweeps < _PLAIN_SWEEPS else 0.0)
         if self.sweeps == 0:
             return super().step()
-        newton = self.newton if self.sweeps >= _SWEEPS_BEFORE_NEWTON else None
+        newton = self.newton if self.sweeps >= self._first_newton else None
         trial, trial_error = self.sweep(self._guess(newton))
         before, after = self.objective, self.problem.objective(trial_error, trial)
         gain, where = before - after, self._where

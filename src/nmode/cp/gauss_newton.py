@@ -24,10 +24,16 @@ _DIRECT_UNKNOWNS = 110
 _CG_STEPS = 20
 
 
-def pays_off(problem: Problem, rank: int) -> bool:
-    """Whether the step applies, and costs no more than the sweeps that it saves."""
-    affordable = 1 < rank**2 <= max(problem.operand.pass_cost / 8, 32**2)
-    return problem.is_dense and affordable and len(problem.free) > 1 and not problem.nonnegative
+def sweeps_to_wait(problem: Problem, rank: int) -> float:
+    """How long plain sweeps should be given to finish the fit; inf if steps never pay off.
+
+    At high ranks a step costs many sweeps, and the wait costs about as much as five steps.
+    """
+    pass_cost = problem.operand.pass_cost
+    affordable = 1 < rank**2 <= max(pass_cost / 8, 32**2)
+    if not (affordable and problem.is_dense and len(problem.free) > 1) or problem.nonnegative:
+        return math.inf
+    return 700 * rank**3 // (rank * pass_cost + 10**6)
 
 
 class _System(NamedTuple):
@@ -163,7 +169,9 @@ class GaussNewton:
         size = dot(direction @ metric, residual)
         for _ in range(_CG_STEPS):
             weighted = direction @ metric
-            image = blocks @ direction + xp.sum(couplings * weighted.mT[..., None, :, :, :], axis=-3)
+            image = blocks @ direction + xp.sum(
+                couplings * weighted.mT[..., None, :, :, :], axis=-3
+            )
             length = size / dot(weighted, image)
             solution, residual = solution + length * direction, residual - length * image
             improved = inverses @ residual
