@@ -13,7 +13,7 @@ from nmode_backends.numpy_sparse import NumpySparseKernels
 
 def _matmul(a: Array, b: Array) -> Array:
     # `dot` starts in half the time, but clears its result first and copies arrays with gaps.
-    return a.dot(b) if a.ndim < 3 > b.ndim and a.size * b.size < 2**24 else np.matmul(a, b)
+    return a.dot(b) if a.ndim < 3 and b.ndim < 3 and a.size * b.size < 2**24 else a @ b
 
 
 def _moveaxis(x: Array, source: Any, destination: Any) -> Array:
@@ -28,10 +28,9 @@ def _stack(arrays: Sequence[Array], axis: int = 0) -> Array:
     return np.stack(arrays, axis) if axis else np.array(arrays)
 
 
-def _reduction(ufunc: np.ufunc) -> Callable[..., Array]:
-    return lambda x, axis=None, dtype=None, keepdims=False: ufunc.reduce(
-        x, axis, dtype, None, keepdims
-    )
+def _reduction(ufunc: Any) -> Callable[..., Array]:
+    reduce = ufunc.reduce
+    return lambda x, axis=None, dtype=None, keepdims=False: reduce(x, axis, dtype, None, keepdims)
 
 
 # On small arrays, NumPy's functions spend most of their time on the way to these.
@@ -94,17 +93,13 @@ class NumpyBackend(Backend):
                 return False
         return dtype in self.working_types
 
-    def default_float(self, device: Device) -> DType:
-        return _XP.float64
-
     def widest_float(self, device: Device) -> DType:
         return _XP.float64
 
+    default_float = widest_float
+
     def strides(self, x: Array) -> Sequence[int]:
         return tuple(x.strides)
-
-    def is_contiguous(self, x: Array) -> bool:
-        return x.flags.c_contiguous is True
 
     def contiguous(self, x: Array) -> Array:
         return np.asarray(x, order="C")

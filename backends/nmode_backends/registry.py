@@ -77,10 +77,8 @@ def get_backend(name: str) -> Backend:
 def find_backend(x: object) -> Backend | None:
     """Return the backend of an array, and None for anything else."""
     backend = _by_type.get(type(x))
-    if backend is None:
-        backend = _discover(x)
-        if backend is not None:
-            _by_type[type(x)] = backend
+    if backend is None and (backend := _discover(x)):
+        _by_type[type(x)] = backend
     return backend
 
 

@@ -3,7 +3,7 @@
 import array_api_compat.torch as compat
 import torch
 
-from nmode_backends.base import Array, Device, DType, with_functions
+from nmode_backends.base import Array, DType, with_functions
 from nmode_backends.torch_autograd import full_precision
 
 # A temporary of this many entries stays in cache.
@@ -46,10 +46,6 @@ def _astype(x: Array, dtype: DType, copy: bool = True) -> Array:
     return x.type(dtype) if x.dtype is not dtype else x.clone() if copy else x
 
 
-def _eye(size: int, *, dtype: DType, device: Device = None) -> Array:
-    return torch.eye(size, dtype=dtype, device=device)
-
-
 def _take(x: Array, indices: Array, axis: int = 0) -> Array:
     if x.ndim > 1 and axis in (-1, x.ndim - 1):  # of columns, gather is several times faster
         return x.gather(-1, indices.long().expand(*x.shape[:-1], -1))
@@ -75,7 +71,7 @@ XP = with_functions(
     argmax=_argmax,
     astype=_astype,
     broadcast_to=torch.broadcast_to,
-    eye=_eye,
+    eye=torch.eye,
     matmul=_matmul,
     moveaxis=torch.movedim,  # which vmap knows
     permute_dims=torch.permute,

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from nmode.algebra.arrays import is_complex, is_double, working_dtype
-from nmode_backends import Array, Backend, DType, common_backend, find_backend, ready_backend
+from nmode_backends import Array, Backend, common_backend, find_backend, ready_backend
+
+_WHOLE = ("bool", "integral")
 
 
 def as_floats(values: Sequence[Any], name: str) -> tuple[Backend, Sequence[Array]]:
@@ -13,46 +15,32 @@ def as_floats(values: Sequence[Any], name: str) -> tuple[Backend, Sequence[Array
     The widest floating array sets the precision, which is at least single. Integers, Booleans
     and nested lists follow it; among themselves they give float64, which counts exactly.
     """
-    backend = ready_backend(values)
-    if backend is not None:
+    if backend := ready_backend(values):
         return backend, values
     backend, arrays = common_backend(values)
-    return backend, _cast(backend, arrays, _float_type(backend, values, arrays, name))
-
-
-def as_numbers(values: Sequence[Any], name: str) -> tuple[Backend, Sequence[Array]]:
-    """As `as_floats`, but integers among themselves give int64, and Booleans stay Booleans."""
-    backend = ready_backend(values)
-    if backend is not None:
-        return backend, values
-    backend, arrays = common_backend(values)
-    xp = backend.xp
-    if all(x.dtype == xp.bool for x in arrays):
-        return backend, arrays
-    exact = all(_is_whole(xp, x) and x.dtype != xp.uint64 for x in arrays)
-    dtype = xp.int64 if exact else _float_type(backend, values, arrays, name)
-    return backend, _cast(backend, arrays, dtype)
-
-
-def _cast(backend: Backend, arrays: Sequence[Array], dtype: DType) -> list[Array]:
-    return [backend.xp.astype(x, dtype, copy=False) for x in arrays]
-
-
-def _is_whole(xp: Any, x: Array) -> bool:
-    return bool(xp.isdtype(x.dtype, ("bool", "integral")))
-
-
-def _float_type(
-    backend: Backend, values: Sequence[Any], arrays: Sequence[Array], name: str
-) -> DType:
     xp, device = backend.xp, getattr(arrays[0], "device", None)
     types = [working_dtype(backend, x.dtype, device, name) for x in arrays]
     deciding = [
         dtype
         for value, x, dtype in zip(values, arrays, types, strict=True)
-        if find_backend(value) and not _is_whole(xp, x)
+        if find_backend(value) and not xp.isdtype(x.dtype, _WHOLE)
     ] or [backend.widest_float(device)]
     double = any(is_double(xp, dtype) for dtype in deciding)
     if any(is_complex(xp, dtype) for dtype in types):
-        return xp.complex128 if double else xp.complex64
-    return xp.float64 if double else xp.float32
+        dtype = xp.complex128 if double else xp.complex64
+    else:
+        dtype = xp.float64 if double else xp.float32
+    return backend, [xp.astype(x, dtype, copy=False) for x in arrays]
+
+
+def as_numbers(values: Sequence[Any], name: str) -> tuple[Backend, Sequence[Array]]:
+    """As `as_floats`, but integers among themselves give int64, and Booleans stay Booleans."""
+    if backend := ready_backend(values):
+        return backend, values
+    backend, arrays = common_backend(values)
+    xp = backend.xp
+    if all(x.dtype == xp.bool for x in arrays):
+        return backend, arrays
+    if all(xp.isdtype(x.dtype, _WHOLE) and x.dtype != xp.uint64 for x in arrays):
+        return backend, [xp.astype(x, xp.int64, copy=False) for x in arrays]
+    return as_floats(values, name)

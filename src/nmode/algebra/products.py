@@ -37,10 +37,10 @@ def multiply_mode(xp: Any, x: Array, matrix: Array, mode: int, batch_dims: int =
     A vector in place of the matrix drops the mode.
     """
     shape, axis = tuple(x.shape), batch_dims + mode
-    if len(shape) == 3 and not batch_dims:  # already a stack of matrices
-        if mode == 1 and shape[0] > 1 < shape[2]:
+    if len(shape) == 3 and mode and not batch_dims:  # already a stack of matrices
+        if mode == 1 and min(shape[0], shape[2]) > 1:
             return xp.matmul(matrix, x)
-        if mode == 2 and shape[0] <= shape[1] < 32:
+        if mode == 2 and math.prod(shape) < _TINY:
             return xp.matmul(x, matrix if matrix.ndim == 1 else matrix.mT)
     batch, size, after = shape[:batch_dims], shape[axis], shape[axis + 1 :]
     left, right = math.prod(shape[batch_dims:axis]), math.prod(after)

@@ -65,7 +65,8 @@ def is_diagonal(x: Array) -> bool:
         True
     """
     backend, x = adopt(x)
-    xp, x = backend.xp, permute_modes(backend.xp, x, memory_order(backend, x))
+    xp = backend.xp
+    x = x if backend.is_contiguous(x) else permute_modes(xp, x, memory_order(backend, x))
     shape = tuple(x.shape) or (1,)
     if 0 in shape:
         return True

@@ -7,7 +7,7 @@ from operator import add, itemgetter, mul
 from typing import Any, Self
 
 from nmode import checks
-from nmode.algebra.arrays import adjoint, blocks, conj, nonzero_or_one
+from nmode.algebra.arrays import blocks, conj, is_complex, nonzero_or_one
 from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
@@ -46,6 +46,7 @@ class CPTensor(MultilinearModel):
     weights: Array
     factors: tuple[Array, ...]
 
+    _coefficients = "weights"
     _precedence = 1
 
     def __init__(
@@ -78,11 +79,6 @@ class CPTensor(MultilinearModel):
     def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
         return [*coefficients.shape][:-1] + [factor.shape[-2] for factor in factors]
 
-    def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
-        (info, names, labels), factors = notes, tuple(factors)
-        n = len(shape) - len(factors)
-        self._freeze(shape, names, labels, weights=array, factors=factors, batch_dims=n, info=info)
-
     @property
     def rank(self) -> int:
         """The number of components."""
@@ -114,10 +110,6 @@ class CPTensor(MultilinearModel):
         core = superdiagonal(self.backend, self.weights, len(self.factors))
         return TuckerTensor._of(core, self.factors, *self._notes)
 
-    def transpose(self, order: Sequence[int]) -> Self:
-        """Return the model with its modes in another order."""
-        return self._transposed(self.weights, self._checked_order(order))
-
     def section(self, ranges: Sequence[range]) -> Self:
         xp, batch, spans = self.backend.xp, ranges[: self.batch_dims], ranges[self.batch_dims :]
         return self._of(
@@ -138,10 +130,10 @@ class CPTensor(MultilinearModel):
     def _dense(self) -> Array:
         """One matmul of two Khatri-Rao products, split so that they are as small as can be."""
         xp, sizes, factors = self.backend.xp, self.shape[self.batch_dims :], list(self.factors)
-        half, shorter = _even_split(sizes), 0 if sizes[0] <= sizes[-1] else -1
         if self.rank > _COMPONENTS and len(sizes) > 2 and math.prod(self.shape) > _COMPONENTS**2:
             cuts = [itemgetter((..., cut)) for (cut,) in blocks([self.rank], _COMPONENTS)]
             return reduce(add, (self._map(cut)._dense() for cut in cuts))
+        half, shorter = _even_split(sizes), 0 if sizes[0] <= sizes[-1] else -1
         factors[shorter] = self._weighted(factors[shorter])
         if len(factors) == 1:
             return xp.sum(factors[0], axis=-1)
@@ -165,25 +157,25 @@ class CPTensor(MultilinearModel):
         return scale, self._of(weights / scale, factors)
 
     def _inner_with(self, other: Any) -> Array:
-        backend = self.backend
+        backend, factors = backend_of(self.weights), self.factors
         xp = backend.xp
+        if is_complex(xp, self.weights.dtype):
+            factors = tuple(map(xp.conj, factors))
         if isinstance(other, CPTensor):
-            pairs = zip(self.factors, other.factors, strict=True)
-            cross = reduce(mul, [xp.matmul(adjoint(xp, ours), theirs) for ours, theirs in pairs])
+            cross = reduce(mul, map(xp.matmul, [factor.mT for factor in factors], other.factors))
             if self.batch_dims:
                 return dot(backend, self.weights, xp.sum(other._weighted(cross), axis=-1))
             return backend.dot(self.weights, xp.matmul(cross, other.weights))
-        first, *rest = self.factors
-        if not rest:
+        if len(factors) == 1:
             return dot(backend, self._dense(), other)
-        sums = dense_mttkrp(backend, other, [None, *[conj(xp, factor) for factor in rest]], 0)
-        return dot(backend, self._weighted(first), sums)
+        sums = dense_mttkrp(backend, other, factors, 0)
+        return dot(backend, self._weighted(self.factors[0]), sums)
 
     def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
         xp, terms = self.backend.xp, self.weights[:, None]
-        for ours, theirs in zip(self.factors, factors, strict=True):
-            if theirs is not None:
-                terms = terms * xp.matmul(ours.mT, theirs)
+        for n, ours in enumerate(self.factors):
+            if n != mode:
+                terms = terms * xp.matmul(ours.mT, factors[n])
         return xp.matmul(self.factors[mode], terms)
 
 

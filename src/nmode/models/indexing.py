@@ -96,8 +96,8 @@ def _has_negatives(backend: Backend, coords: Array, shape: Sequence[int], unsign
         return False
     if backend.on_host(coords):  # NumPy's calls cost least
         backend, coords = adopt(backend.to_numpy(coords))
-    xp, axes = backend.xp, tuple(range(1, coords.ndim))
-    extremes = backend.to_numpy(xp.stack([xp.min(coords, axis=axes), xp.max(coords, axis=axes)]))
+    xp, rows = backend.xp, backend.xp.reshape(coords, (len(shape), -1))
+    extremes = backend.to_numpy(xp.stack([xp.min(rows, axis=1), xp.max(rows, axis=1)]))
     lows, highs = (extremes.astype(np.uint64) if unsigned else extremes).tolist()
     for axis, size in enumerate(shape):
         checks.index(lows[axis], size, axis, "coords")

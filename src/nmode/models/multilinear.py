@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -31,14 +31,13 @@ class MultilinearModel(Model):
     factors: tuple[Any, ...]
     info: FitInfo | None
 
+    # The attribute that holds the coefficients.
+    _coefficients: ClassVar[str]
+
     @staticmethod
     @abstractmethod
     def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
         """The shape of the tensor that these arrays stand for."""
-
-    @abstractmethod
-    def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
-        """Set the fields from coefficients and factors that fit together, and `_notes`."""
 
     @abstractmethod
     def _balanced(self) -> tuple[Array, Self]:
@@ -51,6 +50,16 @@ class MultilinearModel(Model):
     @abstractmethod
     def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
         """`_mttkrp` of one tensor, given the same working type."""
+
+    def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
+        """Set the fields from coefficients and factors that fit together, and `_notes`."""
+        (info, names, labels), batch_dims = notes, len(shape) - len(factors)
+        self._freeze(shape, names, labels, factors=tuple(factors), batch_dims=batch_dims, info=info)
+        self.__dict__[self._coefficients] = array
+
+    def _permuted(self, order: Sequence[int]) -> Array:
+        """The coefficients that go with the factors in this order."""
+        return self._first_array
 
     @property
     def _notes(self) -> tuple[Any, ...]:
@@ -114,19 +123,14 @@ class MultilinearModel(Model):
             raise TypeError(f"dtype must be {' or '.join(kinds)} to hold this model, got {dtype}")
         return moved._cast(native)
 
-    def _transposed(self, coefficients: Array, order: Sequence[int]) -> Self:
-        axes = [*range(self.batch_dims), *[self.batch_dims + mode for mode in order]]
-        names, labels = (
-            None if part is None else [part[axis] for axis in axes]
-            for part in (self.mode_names, self.mode_labels)
-        )
-        return self._of(coefficients, [self.factors[n] for n in order], None, names, labels)
-
-    def _checked_order(self, order: Any) -> tuple[int, ...]:
+    def transpose(self, order: Sequence[int]) -> Self:
+        """Return the model with its modes in another order."""
         modes = checks.modes(order, len(self.factors), "order")
         if len(modes) != len(self.factors):
             raise ValueError(f"order must list all {len(self.factors)} modes, got {order}")
-        return modes
+        axes = [*range(self.batch_dims), *[self.batch_dims + mode for mode in modes]]
+        labels = [part and [part[axis] for axis in axes] for part in self._notes[1:]]
+        return self._of(self._permuted(modes), [self.factors[n] for n in modes], None, *labels)
 
     def transform(self, x_new: Any, mode: int | str = 0, *, mask: Any = None) -> Array:
         """Return the rows that new slices along `mode` get in that mode's factor.
@@ -174,8 +178,7 @@ class MultilinearModel(Model):
             return super()._mttkrp(factors, mode)
         arrays = [self._first_array, *factors[:mode], *factors[mode + 1 :]]
         first, *others = as_floats(arrays, "x and factors")[1]
-        others.insert(mode, None)
-        return self._cast(first.dtype)._mttkrp_with(others, mode)
+        return self._cast(first.dtype)._mttkrp_with([*others[:mode], None, *others[mode:]], mode)
 
 
 def model_arrays(values: Sequence[Any], name: str) -> Sequence[Array]:

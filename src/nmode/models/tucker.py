@@ -41,6 +41,7 @@ class TuckerTensor(MultilinearModel):
     core: Array
     factors: tuple[Array | None, ...]
 
+    _coefficients = "core"
     _precedence = 2
 
     def __init__(
@@ -64,11 +65,6 @@ class TuckerTensor(MultilinearModel):
             if factor is not None:
                 shape[axis] = factor.shape[-2]
         return shape
-
-    def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
-        (info, names, labels), factors = notes, tuple(factors)
-        n = len(shape) - len(factors)
-        self._freeze(shape, names, labels, core=array, factors=factors, batch_dims=n, info=info)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -114,10 +110,8 @@ class TuckerTensor(MultilinearModel):
                 factors[mode] = _product(backend.xp, factors[mode], inverse)
         return self._of(multiply_modes(backend, core, matrices), factors, *self._notes)
 
-    def transpose(self, order: Sequence[int]) -> Self:
-        """Return the model with its modes in another order."""
-        order = self._checked_order(order)
-        return self._transposed(permute_modes(self.backend.xp, self.core, order), order)
+    def _permuted(self, order: Sequence[int]) -> Array:
+        return permute_modes(self.backend.xp, self.core, order)
 
     def section(self, ranges: Sequence[range]) -> Self:
         xp, batch, spans = self.backend.xp, ranges[: self.batch_dims], ranges[self.batch_dims :]
@@ -210,7 +204,7 @@ def _present(matrices: Sequence[Any]) -> list[Any]:
 def _placed(arrays: list[Array], pattern: Sequence[Any]) -> list[Array | None]:
     """`arrays`, with None wherever `pattern` has it."""
     if len(arrays) == len(pattern):
-        return arrays
+        return list(arrays)
     remaining = iter(arrays)
     return [None if item is None else next(remaining) for item in pattern]
 
