@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from nmode.algebra.arrays import nonzero_or_one, real, real_dot
-from nmode.cp.als import ALS
+from nmode.cp.als import ALS, Start
 from nmode.cp.gauss_newton import GaussNewton, sweeps_to_wait
 from nmode.cp.problem import Problem
 from nmode_backends import Array
 
 # Plain sweeps make the most of a raw start, and are all that a warm one needs.
 _PLAIN_SWEEPS = 3
-# Those sweeps are damped, or spare components settle into pairs that cancel.
+# After a raw start they are damped, or spare components settle into pairs that cancel.
 _CAUTION = 1e-2
 _FIRST_DAMPING = 1e-3
 # The share of its last gain that a Gauss-Newton step may give up for smaller weights. Without
@@ -33,11 +33,12 @@ class AcceleratedALS(ALS):
     """ALS whose objective never rises, and that crosses swamps in a few steps."""
 
     def __init__(
-        self, problem: Problem, factors: Sequence[Array], tol: float | None, warm: bool = False
+        self, problem: Problem, factors: Sequence[Array], tol: float | None, start: Start
     ) -> None:
-        super().__init__(problem, factors, tol, warm)
+        super().__init__(problem, factors, tol, start)
         self.previous = self.factors
-        self._first_newton = _PLAIN_SWEEPS + sweeps_to_wait(problem, factors[0].shape[-2])
+        plain = 1 if start is Start.NEAR else _PLAIN_SWEEPS
+        self._first_newton = plain + sweeps_to_wait(problem, factors[0].shape[-2])
         # For each item: the steps since one failed, the damping, what the last step gained, and
         # how far it showed the objective to be from settled.
         self.streak = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
@@ -48,7 +49,7 @@ class AcceleratedALS(ALS):
         return GaussNewton(self.problem, self.update.eye)
 
     def step(self) -> Array:
-        if self.sweeps <= _PLAIN_SWEEPS and not self.warm:
+        if self.start is Start.RAW and self.sweeps <= _PLAIN_SWEEPS:
             self.update.hold_back(_CAUTION if self.sweeps < _PLAIN_SWEEPS else 0.0)
         if self.sweeps == 0:
             return super().step()

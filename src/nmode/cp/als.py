@@ -1,6 +1,7 @@
 """Alternating least squares, as in Kolda and Bader's Figure 3.3."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 
 import numpy as np
 
@@ -13,20 +14,28 @@ from nmode_backends import Array
 _INTERVAL = 10
 
 
+class Start(Enum):
+    """How near to a solution a solver's first factors are."""
+
+    RAW = auto()
+    NEAR = auto()  # they solve a core of the data
+    WARM = auto()  # the fit may well be over after two sweeps
+
+
 class ALS:
     """The textbook algorithm, as a solver for the driver.
 
     Args:
         tol: The improvement that the errors must be precise enough to show, or None if the
             operand only approximates the data, so that no precise error can be had.
-        warm: Whether the fit may well be over after two sweeps.
     """
 
     def __init__(
-        self, problem: Problem, factors: Sequence[Array], tol: float | None, warm: bool = False
+        self, problem: Problem, factors: Sequence[Array], tol: float | None, start: Start
     ) -> None:
         operand = problem.operand
-        self.problem, self.factors, self.tol, self.warm = problem, list(factors), tol, warm
+        self.problem, self.factors, self.tol = problem, list(factors), tol
+        self.start = start
         self.xp, self.update = operand.xp, Updates(problem, factors[0].shape[-2])
         self.on_host = operand.backend.on_host(factors[0])
         self.sweeps, self.uses_residual = 0, False
@@ -62,7 +71,7 @@ class ALS:
         # With tol=0 nothing depends on a look, and on a small tensor it costs as much as a mode.
         if self.on_host and (self.tol != 0 or self.problem.operand.pass_cost > 10**6):
             return 1
-        return 2 if self.warm and self.sweeps == 0 else _INTERVAL
+        return 2 if self.start is not Start.RAW and self.sweeps == 0 else _INTERVAL
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         squares = []
@@ -85,7 +94,7 @@ class ALS:
         """Whether a squared error taken from norms, or its fall, is too near their noise."""
         lost = error < 50 * noise
         if tol:
-            lost |= (tol * error < noise) & (self.warm | (fall < 4 * noise))
+            lost |= (tol * error < noise) & ((self.start is Start.WARM) | (fall < 4 * noise))
         return bool(lost.any())
 
     def state(self) -> State:

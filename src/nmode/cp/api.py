@@ -51,8 +51,8 @@ def cp_als(
         seed: Fixes the random draws, which are the same on every backend.
         tol: The relative improvement of the error at which to stop: by default 1e-8, or 1e-5 in
             single precision. With 0, exactly `max_iter` sweeps are run. By default, a fit that
-            single precision may have stalled is finished in double, and a fit that carries a gradient goes on until
-            its factors have settled.
+            single precision may have stalled is finished in double, and one that carries a
+            gradient goes on until its factors have settled.
         max_iter: The most sweeps.
         accelerate: Use momentum, Gauss-Newton steps and a compressed core where they help.
             False gives the textbook iterates.
@@ -96,7 +96,7 @@ def cp_als(
         stopping = Stopping.checked(tol, max_iter, default_tol(operand.eps), operand.eps)
         if intake.tracked is not None:
             stopping = stopping.for_gradient(tol, init)
-        refine = tol is None and not operand.is_double
+        refine = tol is None and max_iter > 0 and not operand.is_double
         plan = Plan(rank, stopping, rng, init, starts, bool(accelerate), constraints, refine)
         with operand.backend.fitting(operand.device):
             fit = Fit(operand, plan, bar)

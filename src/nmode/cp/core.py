@@ -77,7 +77,7 @@ def double_core(
         return None
     small = _operand(data, data.project(bases)) if any(b is not None for b in bases) else data
     operand = in_double(small)
-    return operand and Core(operand, bases, data.dtype)
+    return None if operand is None else Core(operand, bases, data.dtype)
 
 
 def _operand(data: Operand, values: Array) -> DenseOperand:

@@ -10,21 +10,17 @@ import numpy as np
 from nmode.algebra.tree_plan import temporary_budget
 from nmode.cp import starts
 from nmode.cp.accelerated import AcceleratedALS
-from nmode.cp.als import ALS
+from nmode.cp.als import ALS, Start
 from nmode.cp.completion import completion_start, scarcely_observed
-from nmode.cp.core import Core, double_core, leading_core
+from nmode.cp.core import leading_core
 from nmode.cp.given import is_warm, largest_norm, unweighted
 from nmode.cp.problem import Constraints, Problem
-from nmode.driver import Observers, Record, State, Stopping, iterate, read
+from nmode.cp.stages import Stages
+from nmode.driver import Observers, Record, State, Stopping, read
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
 from nmode.progress import Progress
 from nmode_backends import Array
-
-# The core is left once a sweep on it gains less than this.
-_CORE_TOL = 1e-4
-# Fits that take more sweeps than this, or end with an error below this, may have met a swamp.
-_SLOW, _CLOSE = 20, 0.01
 
 
 def default_tol(eps: float) -> float:
@@ -161,52 +157,26 @@ class Fit:
         return [self.xp.where(chosen, *pair) for pair in zip(completed, factors, strict=True)]
 
     def _run_group(self, factors: list[Array], callback: Callable[[Runs], Any] | None) -> Runs:
-        problem, record = self.problem, Record(math.prod(factors[0].shape[:-2]))
+        plan, problem, record = self.plan, self.problem, Record(math.prod(factors[0].shape[:-2]))
+
+        def report(state: State) -> Any:
+            return callback and callback(Runs(state, record.errors, record.errors, record))
+
+        observers = Observers(self.progress, report if callback else None)
+        algorithm = AcceleratedALS if plan.accelerate else ALS
+        stages = Stages(algorithm, problem, plan.stopping, record, observers)
         with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
-            factors = self._run_stages(factors, record, callback)
+            if self.core:
+                factors = stages.on_data(stages.on_core(self.core, factors), Start.NEAR)
+            else:
+                factors = stages.on_data(factors, Start.WARM if self.warm else Start.RAW)
+            if plan.finish_in_double and (finer := stages.in_double(self.core, factors)):
+                factors, self.used_double = finer, True
         errors = self._true_errors(factors, record)
         if problem.ridge is None:
             return Runs(factors, errors, errors, record)
         penalty = read([problem.objective(0.0, factors)])[0]
         return Runs(factors, errors, np.sqrt(errors**2 + penalty), record)
-
-    def _run_stages(
-        self, factors: list[Array], record: Record, callback: Callable[[Runs], Any] | None
-    ) -> list[Array]:
-        """Sweep a small core, then the data, and then in double precision if single is in doubt."""
-        plan, data = self.plan, Core(self.operand, [None] * len(factors), self.operand.dtype)
-        algorithm = AcceleratedALS if plan.accelerate else ALS
-
-        def stage(
-            core: Core, start: list[Array], stopping: Stopping, warm: bool, chosen: Any = True
-        ) -> list[Array]:
-            def report(state: State) -> Any:
-                return callback and callback(Runs(core.left(state), *[record.errors] * 2, record))
-
-            problem = self.problem.on(core.operand)
-            solver = algorithm(problem, start, stopping.tol if core.is_whole else None, warm)
-            observers = Observers(self.progress, callback and report)
-            return core.left(iterate(solver, stopping, record, observers, chosen))
-
-        if self.core:
-            tol, floor = max(_CORE_TOL, plan.stopping.tol), 10 * self.core.operand.eps**0.5
-            factors = stage(self.core, factors, Stopping(tol, plan.stopping.max_iter, floor), False)
-        factors = stage(data, factors, plan.stopping, self.warm)
-        if not (plan.finish_in_double and (chosen := self._in_doubt(record)).any()):
-            return factors
-        has_gradient = plan.stopping.drift < np.inf
-        if wide := double_core(self.operand, self.core, factors, whole=has_gradient):
-            self.used_double = True
-            factors = stage(wide, wide.entered(factors), plan.stopping.in_double(), True, chosen)
-            if not wide.is_whole:
-                factors = stage(data, factors, plan.stopping, True, chosen)
-        return factors
-
-    def _in_doubt(self, record: Record) -> np.ndarray:
-        """The items that single precision may have stopped in a swamp, whose gains it cannot see."""
-        stopped = record.converged & (record.sweeps < self.plan.stopping.max_iter)
-        close = (record.errors < _CLOSE) & (record.errors > 100 * self.operand.eps)
-        return np.asarray(stopped & ((record.sweeps > _SLOW) | close))
 
     def _true_errors(self, factors: list[Array], record: Record) -> np.ndarray:
         """The last errors, taken from the residual if norms cannot give them four digits."""
