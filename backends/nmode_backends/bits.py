@@ -56,14 +56,14 @@ class BinaryMatrix:
         return xp.reshape(whole, (self.height, self.width))
 
     @cached_property
-    def sizes(self) -> np.ndarray:
+    def sizes(self) -> Array:
         """The ones in each row, on the host."""
         everything = self._xp.ones((1, self.width), dtype=self._xp.bool, device=self.device)
         return self.backend.to_numpy(self.row_overlaps(everything))[0].astype(np.int64)
 
-    def rows(self, index: Array) -> Array:
+    def rows(self, index: np.ndarray) -> Array:
         """These rows, as Booleans."""
-        return self._xp.take(self._cells, index, axis=0) > 0
+        return self._xp.take(self._cells, self.backend.from_numpy(index, self.device), axis=0) > 0
 
     def row_overlaps(self, patterns: Array) -> Array:
         """The ones that each of (R, width) patterns shares with each row, (R, height)."""
@@ -76,15 +76,17 @@ class BinaryMatrix:
         floats, cuts = self._floats(patterns, self.height), self._cuts(self.height, self.width)
         return sum(floats[:, cut] @ self._floats(self._cells[cut, :], self.height) for cut in cuts)
 
-    def neighbours(self, index: Array, least: Array) -> Array:
+    def neighbours(self, index: np.ndarray, least: np.ndarray) -> np.ndarray:
         """Compare the rows within each of some groups, given as `index`, (groups, size).
 
         A row's neighbours share at least `least` ones with it. The result, (2, groups, size),
         holds the ones that it shares with all of them together, and their number.
         """
-        xp, size = self._xp, index.shape[1]
-        cuts = self._cuts(index.shape[0], 2 * size * max(size, self.width))
-        return xp.concat([self._neighbours(index[c, :], least[c, :]) for c in cuts], axis=1)
+        backend, size = self.backend, index.shape[1]
+        given = [backend.from_numpy(array, self.device) for array in (index, least)]
+        cuts = self._cuts(len(index), 2 * size * max(size, self.width))
+        parts = [self._neighbours(*(array[cut, :] for array in given)) for cut in cuts]
+        return backend.to_numpy(self._xp.concat(parts, axis=1)).astype(float, copy=False)
 
     def _neighbours(self, index: Array, least: Array) -> Array:
         xp, size = self._xp, index.shape[1]

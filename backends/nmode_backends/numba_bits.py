@@ -30,7 +30,7 @@ class PackedMatrix(BinaryMatrix):
     def _stored(self, x: Array, row_axes: int) -> Array:
         return _packed(x.reshape(*x.shape[:row_axes], self.width)).reshape(-1, self.height)
 
-    def rows(self, index: Array) -> Array:
+    def rows(self, index: np.ndarray) -> Array:
         octets = np.ascontiguousarray(self._cells[:, index].T).view(np.uint8)
         return (octets[:, None, :] & _BITS).reshape(len(index), -1)[:, : self.width] > 0
 
@@ -46,7 +46,7 @@ class PackedMatrix(BinaryMatrix):
         _column_overlaps(self._cells, np.ascontiguousarray(patterns), counts)
         return counts
 
-    def neighbours(self, index: Array, least: Array) -> Array:
+    def neighbours(self, index: np.ndarray, least: np.ndarray) -> np.ndarray:
         totals = np.empty((2, *index.shape))
         _neighbours(self._cells, np.ascontiguousarray(index), np.ascontiguousarray(least), totals)
         return totals

@@ -152,14 +152,6 @@ class SparseKernels:
         found = xp.take(cells, nearest) == everywhere
         return xp.where(found, xp.take(xp.take(values, order), nearest), flat)
 
-    def zeros(self, size: int, like: Array) -> Array:
-        """Superseded by `scattered`."""
-        return self.backend.xp.zeros(size, dtype=like.dtype, device=like.device)
-
-    def scatter(self, index: Array, values: Array, background: Array) -> Array:
-        """Superseded by `scattered`."""
-        return self._assigned(background, index, values)
-
 
 class WritableSparseKernels(SparseKernels):
     """The kernels of a library whose arrays can be assigned to through an index vector."""

@@ -2,7 +2,7 @@
 
 No installable package clusters Boolean tensors, so the baselines are the published algorithm in
 benchmarks/popcount.py and plain NumPy. The published algorithm does not refine, so it stops at a
-higher error than the default.
+higher error than the default. The rows with refine=False compare the same algorithm.
 """
 
 from collections.abc import Iterator
@@ -94,8 +94,12 @@ def graph_rows(bench: Bench) -> Iterator[Row]:
 def growth_rows(bench: Bench) -> Iterator[Row]:
     """The cost of sparse data follows its ones, not its cells."""
     rng = np.random.default_rng(0)
-    for entries, side in [(10**5, 10**4), (10**5, 10**6), (10**6, 10**6)]:
-        shape = (side, side, 100)
+    for entries, shape in [
+        (10**5, (10**4, 10**4, 100)),
+        (10**5, (10**6, 10**6, 100)),
+        (10**6, (10**6, 10**6, 100)),
+        (10**4, (1000, 1000, 10**6)),  # nearly all slices are empty
+    ]:
         if bench.wants(case := f"saboteur, {entries:,} skewed entries in {name(shape)}, k = 20"):
             coords = np.stack([(size ** rng.random(entries)).astype(int) - 1 for size in shape])
             x = nmode.SparseTensor(coords, bench.array(np.ones(entries, bool)), shape)

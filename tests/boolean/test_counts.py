@@ -40,9 +40,7 @@ def test_every_layout_holds_the_same_rows(on_native, storage, rng, order):
         on_native(x.transpose(order).copy()), np.argsort(order).tolist()
     )
     matrix = bits.matrix_type(laid_out)(on_native.backend, laid_out, 2)
-    np.testing.assert_array_equal(
-        on_native.numpy(matrix.rows(on_native(range(30)))), x.reshape(30, -1)
-    )
+    np.testing.assert_array_equal(on_native.numpy(matrix.rows(np.arange(30))), x.reshape(30, -1))
 
 
 def awkward_slices(rng):
@@ -94,6 +92,14 @@ def test_counts_above_float32s_integers(on_native, monkeypatch, packed_from):
     row = on_native(x.reshape(1, -1))
     overlap = bits.matrix_type(row)(on_native.backend, row, 1).row_overlaps(row)
     assert on_native.numpy(overlap).item() == 2**24 + 15
+
+
+@pytest.mark.parametrize("weight", [1, 3, 4_000, 0.3])
+def test_gains_are_exact_in_either_precision(rng, weight):
+    x = rng.random((30, 20, 25)) < 0.6
+    model = nmode.saboteur(x, 3, weight=weight)
+    fitted = model.to_dense()
+    assert (model.info.mismatches, model.info.missed) == ((fitted != x).sum(), (x > fitted).sum())
 
 
 def test_a_tall_slice_is_fitted_from_its_columns(rng):

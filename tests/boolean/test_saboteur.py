@@ -1,12 +1,15 @@
 import math
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nmode
-from nmode.boolean import centroids
+from nmode.boolean import centroids, refinement
 from nmode.boolean.description_length import shortest, subset_bits
 from tests.boolean.definitions import checked, cost, dense, planted, published, sparse
 
@@ -58,6 +61,54 @@ def test_finds_a_small_cluster_that_is_neither_drawn_nor_full(rng):
     x[15:, 15:, 1234] = True
     assert nmode.saboteur(x, 2, refine=False).info.mismatches > 0
     assert nmode.saboteur(x, 2).info.mismatches == 0
+
+
+def with_empty_slices(rng):
+    x, _ = planted(rng, (9, 8, 30), 4, 0.6, noise=0.1)
+    return x & (rng.random(30) < 0.5)
+
+
+@pytest.mark.parametrize("k", [1, 3, 25])
+def test_one_empty_slice_stands_for_all(on_native, storage, rng, k):
+    on = on_native
+    x = with_empty_slices(rng)
+    sampled = nmode.saboteur(sparse(on, x), k, samples=3, refine=False, weight=2)
+    expected = published(np.moveaxis(x, 2, 0), k, 3, 0, 2)
+    np.testing.assert_array_equal(np.moveaxis(checked(on, sampled, x), 2, 0), expected)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [partial(nmode.saboteur, k=k) for k in (1, 3, "mdl")] + [partial(nmode.boolean_cp, rank=3)],
+)
+def test_merged_empty_slices_count_as_the_dense_ones(rng, fit):
+    x = with_empty_slices(rng)
+    assert fit(scipy.sparse.coo_array(x), weight=2).info == fit(x, weight=2).info
+
+
+def test_an_empty_slice_takes_a_few_bytes(rng):
+    x, clean = planted(rng, (20, 20, 40), 4, noise=0.01)
+    i, j, s = np.nonzero(x)
+    spread = nmode.SparseTensor([i, j, 25_000 * s + 7], np.ones(len(s), bool), (20, 20, 10**6))
+    nmode.saboteur(x, 5)
+    tracemalloc.start()
+    model = nmode.saboteur(spread, 5)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(model[:, :, 7::25_000], clean)
+    assert model.info.mismatches == (x != clean).sum()
+    assert peak < 60 * 10**6
+
+
+def test_only_unclear_clusters_get_further_starts(rng, monkeypatch):
+    calls, restarted = [], refinement._restarted
+    monkeypatch.setattr(refinement, "_restarted", lambda *a: calls.append(a) or restarted(*a))
+    x, clean = planted(rng, (40, 30, 50), 5, noise=0.05)
+    np.testing.assert_array_equal(nmode.saboteur(x, 5).to_dense(), clean)
+    assert not calls
+    for data, k in [(x, 4), (x, 6), (rng.random(x.shape) < 0.5, 5)]:
+        nmode.saboteur(data, k)
+    assert len(calls) == 3
 
 
 def test_refined_factors_are_each_the_best_for_the_others(rng):

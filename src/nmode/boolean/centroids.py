@@ -37,7 +37,7 @@ class Centroids(NamedTuple):
     gains: np.ndarray
 
     @property
-    def members(self) -> np.ndarray:
+    def members(self) -> Array:
         """Whether each centroid is the nearest to each slice, (centroids, slices)."""
         return memberships(self.gains, len(self.gains))
 
@@ -84,8 +84,7 @@ class Objective:
 
     def __init__(self, slices: Slices, weight: float, repeats: np.ndarray | None = None) -> None:
         self.slices, self.weight, self._repeats = slices, weight, repeats
-        if repeats is not None:
-            self._repeats_beside = slices.beside(repeats[:, None], slices.wide)
+        self._beside = None if repeats is None else slices.beside(repeats[:, None], slices.wide)
         whole = weight % 1 == 0 and repeats is None  # all sums of gains are then integers
         most = (1 + int(weight)) * math.prod(slices.shape) if whole else math.inf
         self._type = counting_type(slices.backend, slices.device, most)
@@ -108,7 +107,7 @@ class Objective:
         """The best factor of `mode` given all others: True for each index that gains from it."""
         slices, xp = self.slices, self.slices.xp
         if mode and self._repeats is not None:
-            members = xp.astype(others[0], slices.wide) @ self._repeats_beside
+            members = xp.astype(others[0], slices.wide) @ self._beside
             cells = members * self._cells(others[1:]) if len(others) > 1 else members
         else:
             cells = self._cells(others)
@@ -140,9 +139,8 @@ class Objective:
     def hits_and_cells(self, clustering: Centroids) -> tuple[int, int]:
         """The ones that a clustering covers, and all cells that it covers."""
         sizes = self.slices.backend.to_numpy(self._cells(clustering.factors))[:, 0]
-        cells = sizes[clustering.gains.argmax(axis=0)] * (
-            1 if self._repeats is None else self._repeats
-        )
+        repeats = 1 if self._repeats is None else self._repeats
+        cells = sizes[clustering.gains.argmax(axis=0)] * repeats
         hits = np.rint((clustering.gains.max(axis=0) + cells) / (1 + self.weight))
         return int(hits.sum()), int(cells.sum())
 

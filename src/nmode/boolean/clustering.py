@@ -59,6 +59,8 @@ def saboteur(
     """
     x, labels = checked_data(x, "x")
     mode = named_mode(mode, labels.mode_names, x.ndim)
+    if isinstance(k, str) and k != "mdl":
+        raise ValueError(f"k must be an integer or 'mdl', got {k!r}")
     if not isinstance(refine, bool | np.bool):
         raise TypeError(f"refine must be True or False, got {refine!r}")
     with Progress("saboteur", None, progress) as bar, take_in(x, "x", mode, weight) as data:
@@ -68,7 +70,7 @@ def saboteur(
             draws = drawn(data, k, samples, copy.deepcopy(rng))
             return description_length(data, cluster(fits, draws, refine))
 
-        if isinstance(k, str) and k == "mdl":
+        if isinstance(k, str):
             k = shortest(bits, x.shape[mode])
         return as_model(data, labels, cluster(fits, drawn(data, k, samples, rng), refine))
 
@@ -77,7 +79,7 @@ def cluster(fits: SliceFits, draws: np.ndarray, refine: bool) -> Centroids:
     """SaBoTeur. Each row of `draws` is a sample: k slices, drawn at random."""
     # A slice's rank-one fit, `Objective.rank_one_fits`, is the same in every sample: find it once.
     tried = first_pool(fits, draws, refine)
-    pool, k, similarities = fits.kept(tried), draws.shape[1], []
+    pool, k, similarities = fits.kept(tried), draws.shape[1], list[float]()
     for samples in in_cache(draws, k * pool.gains.shape[1]):
         # The centroids of a sample are the fits of its slices.
         centroids = fits.of(samples.ravel())
@@ -91,8 +93,6 @@ def cluster(fits: SliceFits, draws: np.ndarray, refine: bool) -> Centroids:
 def drawn(data: Intake, k: Any, samples: Any, rng: np.random.Generator) -> np.ndarray:
     """Check the arguments, and draw k distinct slices for each sample."""
     count = data.shape[data.order[0]]
-    if isinstance(k, str):
-        raise ValueError(f"k must be an integer or 'mdl', got {k!r}")
     k, samples = checks.integer(k, "k", 1), checks.integer(samples, "samples", 1)
     if k > count:
         raise ValueError(f"k must be at most the number of slices, {count}, got {k}")

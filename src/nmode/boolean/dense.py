@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from operator import is_
-from typing import Any
 
 import numpy as np
 
@@ -37,8 +36,8 @@ class DenseSlices(Slices):
         return self._kind(self.backend, self._x, self._row_modes)
 
     @cached_property
-    def ones(self) -> np.ndarray:
-        return np.sum(self._matrix.sizes.reshape(self.shape[0], -1), axis=1)
+    def ones(self) -> Array:
+        return self._matrix.sizes.reshape(self.shape[0], -1).sum(axis=1)
 
     def coordinates(self) -> list[Array]:
         return list(self.xp.nonzero(self._x))
@@ -85,7 +84,7 @@ class DenseSlices(Slices):
         return partial
 
     def vectors(self, chosen: np.ndarray) -> Array:
-        return self.xp.take(self._x, self.beside(chosen), axis=0)
+        return self._matrix.rows(chosen)
 
     def take(self, chosen: np.ndarray) -> Slices:
         each = self._matrix.height // self.shape[0]
@@ -97,39 +96,32 @@ class DenseSlices(Slices):
         return self._of_rows(matrix, _best_rows(matrix, sizes, chosen, weight), self.shape[2:])
 
     def _of_rows(self, matrix: BinaryMatrix, rows: np.ndarray, shape: Sequence[int]) -> Slices:
-        taken = matrix.rows(self.beside(rows.ravel()))
-        return DenseSlices(self.backend, self.xp.reshape(taken, (len(rows), *shape)), self._kind)
+        taken = self.xp.reshape(matrix.rows(rows.ravel()), (len(rows), *shape))
+        return DenseSlices(self.backend, taken, self._kind)
 
 
-def _best_rows(
-    matrix: BinaryMatrix, sizes: np.ndarray, chosen: np.ndarray, weight: float
-) -> np.ndarray:
+def _best_rows(matrix: BinaryMatrix, sizes: np.ndarray, chosen: np.ndarray, weight: float) -> Array:
     """Try the fullest rows first, against only those that are full enough to gain from them."""
     height = sizes.shape[1]
     firsts = chosen[:, None] * height
+
+    def among(rows: np.ndarray, sizes: np.ndarray) -> Array:  # what each gains from the others
+        hits, members = matrix.neighbours(rows, least_overlap(sizes, weight))
+        return gain(hits, members * sizes, weight)
+
     if height <= _FEW_ROWS:
-        gains = _gains(matrix, firsts + np.arange(height), sizes[chosen], weight)
-        return firsts + gains.argmax(axis=1, keepdims=True)
+        return firsts[:, 0] + among(firsts + np.arange(height), sizes[chosen]).argmax(axis=1)
     rows = firsts + (-sizes[chosen]).argsort(axis=1)
     reach, bounds = _reach_and_bounds(sizes := sizes.take(rows), weight)
 
-    def gains_of(due: np.ndarray) -> np.ndarray:
+    def gains_of(due: np.ndarray) -> Array:
         gains = np.zeros(sizes.shape)
         for part in _alike((reach * due.reshape(sizes.shape)).max(axis=1)):
-            gains[part] = _gains(matrix, rows[part], sizes[part], weight)
+            gains[part] = among(rows[part], sizes[part])
         return gains.ravel()[due]
 
     heights, quota = np.full(len(chosen), height), reach[:, 0].clip(min=1)
     return first_best_rows(rows.ravel(), heights, bounds.ravel(), gains_of, quota)
-
-
-def _gains(matrix: BinaryMatrix, rows: np.ndarray, sizes: np.ndarray, weight: float) -> Any:
-    """What each of `rows`, (slices, depth), gains from those of the same slice."""
-    given = (
-        matrix.backend.from_numpy(a, matrix.device) for a in (rows, least_overlap(sizes, weight))
-    )
-    hits, members = matrix.backend.to_numpy(matrix.neighbours(*given)).astype(float, copy=False)
-    return gain(hits, members * sizes, weight)
 
 
 def _alike(depths: np.ndarray) -> Iterator[tuple[np.ndarray, slice]]:

@@ -157,9 +157,8 @@ def _cells_or_coordinates(
 
 def _places(backend: Backend, index: Array, count: int) -> np.ndarray | None:
     """Where each slice goes if all empty ones become the first of them, unless that saves none."""
-    ones = backend.xp.ones_like(index)
-    empty = backend.to_numpy(backend.sparse.segment_sum(index, ones, count) == 0)
-    if np.count_nonzero(empty) < 2:
+    ones = backend.sparse.segment_sum(index, backend.xp.ones_like(index), count)
+    if np.count_nonzero(empty := backend.to_numpy(ones == 0)) < 2:
         return None
     first = empty.argmax()
     return np.where(empty, first, np.cumsum(~empty) - (np.arange(count) < first))
@@ -168,7 +167,7 @@ def _places(backend: Backend, index: Array, count: int) -> np.ndarray | None:
 def from_coordinates(backend: Backend, coords: Sequence[Array], shape: Sequence[int]) -> Slices:
     """The tensor with ones at `coords`, in the storage that is faster for it."""
     if _is_dense(shape, coords[0].shape[0]):
-        return DenseSlices(backend, densified(backend, coords, tuple(shape)))
+        return DenseSlices(backend, densified(backend, coords, shape))
     return SparseSlices(backend, coords, shape)
 
 

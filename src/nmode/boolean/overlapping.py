@@ -179,7 +179,8 @@ class _Search:
             if settled == order:
                 break
         cells = xp.sum(covered_weights(self._backend, factor.mT, zones))
-        weakest = gain(*self._backend.to_numpy(xp.stack(uses)).T, self._weight).argmin()
+        own_hits, own_cells = self._backend.to_numpy(xp.stack(uses, axis=1))
+        weakest = gain(own_hits, own_cells, self._weight).argmin()
         return _Fit(components, int(xp.count_nonzero(depth)), int(cells), int(weakest))
 
     def _free_ones(self, sides: _Component, mode: int, depth: Array) -> Array:
@@ -197,9 +198,8 @@ class _Search:
         """For each `wanted` index, the cells of `component` that no other of `factor` covers."""
         xp = self._xp
         (rows,), (own,) = xp.nonzero(wanted), xp.nonzero(zones.patterns[:, component])
-        patterns, weights = (xp.take(field, own, axis=0) for field in zones)
+        patterns, weights = zones.taken(xp, own)
         others = patterns & (xp.arange(factor.shape[0], device=factor.device) != component)
         chosen = xp.take(factor, rows, axis=1).mT
         taken = covered_weights(self._backend, chosen, Regions(others, weights))
-        zeros = xp.zeros_like(wanted, dtype=taken.dtype)
-        return xp.sum(weights) - self._backend.sparse.scatter(rows, taken, zeros)
+        return xp.sum(weights) - self._backend.sparse.scattered(rows, taken, wanted.shape)

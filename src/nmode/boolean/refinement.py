@@ -1,10 +1,7 @@
 """Improves a clustering by two local searches, neither of which can make it worse.
 
-One chooses k of a pool of centroids, and needs only their table of gains. The other moves the
-centroids, as k-means does, and its results join the pool.
+One chooses k of a pool of centroids. The other moves them, as k-means does, and adds to the pool.
 """
-
-from operator import attrgetter
 
 import numpy as np
 
@@ -23,8 +20,6 @@ _FULLEST = 64
 _LEADERS = 5
 # Clusters are clear if each centroid is worth this many times what the whole pool could add.
 _MARGIN = 3
-
-_total = attrgetter("total")
 
 
 def first_pool(fits: SliceFits, draws: np.ndarray, refine: bool) -> np.ndarray:
@@ -47,12 +42,12 @@ def refined(
     # This choice takes the empty centroid for granted, so the last one may have to give way to it.
     greedy = pool.take(chosen_greedily(pool.gains[:, tried], k, floor=0.0))
     with_empty = joined(greedy, objective.empty()).take(np.array([*range(k - 1), k]))
-    best = alternated(objective, max(greedy, with_empty, sampled, key=_total), k)
+    best = alternated(objective, max(greedy, with_empty, sampled, key=lambda c: c.total), k)
     untried = np.bincount(tried, minlength=objective.slices.shape[0]) == 0
     rivals = [pool, *_worst_served(fits, best, untried)]
     if not _is_clear(best, rivals):
         found, results = _restarted(fits, pool, tried, draws)
-        best = _exchanged(fits, joined(best, *results), joined(*rivals, *found), untried, k)
+        best = _exchanged(fits, joined(best, *results), [*rivals, *found], untried, k)
     return best.in_order_of_use()
 
 
@@ -91,20 +86,20 @@ def _restarted(
 
 
 def _exchanged(
-    fits: SliceFits, results: Centroids, pool: Centroids, untried: np.ndarray, k: int
+    fits: SliceFits, results: Centroids, rest: list[Centroids], untried: np.ndarray, k: int
 ) -> Centroids:
-    """Let the best of some clusterings take centroids from the others and from the pool."""
+    """Let the best of some clusterings take centroids from the others and from the `rest`."""
     for _ in range(_MAX_ROUNDS):
         fits.progress.update(1)
         leaders = np.unique(-totals(results.gains, k), return_index=True)[1][:_LEADERS]
-        choices, pool = leaders[:, None] * k + np.arange(k), joined(results, pool)
+        choices, pool = leaders[:, None] * k + np.arange(k), joined(results, *rest)
         rivals = np.array([swapped(pool.gains, choice) for choice in choices])
         best, rivals = pool.take(choices[0]), rivals[(rivals != choices).any(axis=1)]
         if not len(rivals):
             break
         results = joined(best, alternated(fits.objective, pool.take(rivals.ravel()), k))
         best = results.take(totals(results.gains, k).argmax() * k + np.arange(k))
-        pool = joined(pool, *_worst_served(fits, best, untried))
+        rest = [pool, *_worst_served(fits, best, untried)]
     return best
 
 
@@ -113,7 +108,6 @@ def alternated(objective: Objective, centroids: Centroids, k: int) -> Centroids:
 
     `centroids` may hold several clusterings, of k each, which then share the passes over the data.
     """
-    xp = objective.slices.xp
     members, total = memberships(centroids.gains, k), totals(centroids.gains, k).sum()
     for _ in range(_MAX_SWEEPS):
         before, old_members, old_total = centroids, members, total
@@ -121,8 +115,8 @@ def alternated(objective: Objective, centroids: Centroids, k: int) -> Centroids:
         members, total = memberships(centroids.gains, k), totals(centroids.gains, k).sum()
         # The last factor was fitted first, so it is still the best if nothing else has changed.
         pairs = zip(before.factors[:-1], centroids.factors[:-1], strict=True)
-        settled = np.array_equal(members, old_members) and all(xp.all(a == b) for a, b in pairs)
-        if settled or total <= old_total:
+        same = (objective.slices.xp.all(a == b) for a, b in pairs)
+        if total <= old_total or (np.array_equal(members, old_members) and all(same)):
             break
     return centroids
 

@@ -66,10 +66,9 @@ def gain(hits: Any, cells: Any, weight: float) -> Any:
     return saved
 
 
-def least_overlap(sizes: np.ndarray, weight: float) -> np.ndarray:
+def least_overlap(sizes: np.ndarray, weight: float) -> Array:
     """The fewest ones that a row must share with a candidate of each size to gain from it."""
-    overlap: np.ndarray = np.floor(sizes / (1 + weight)).astype(np.int64) + 1
-    return overlap
+    return np.floor(sizes / (1 + weight)).astype(np.int64) + 1
 
 
 def first_best_rows(

@@ -72,11 +72,10 @@ class SparseSlices(Slices):
         return self._where(self.xp.take(winners, rows), [slices, *rest], shape)
 
 
-def densified(backend: Backend, coords: Sequence[Array], shape: tuple[int, ...]) -> Array:
+def densified(backend: Backend, coords: Sequence[Array], shape: Sequence[int]) -> Array:
     """The Boolean array with ones at `coords`."""
-    xp, (cells, size) = backend.xp, cell_keys(backend, coords, shape)
-    ones = xp.ones_like(cells, dtype=xp.bool)
-    return xp.reshape(backend.sparse.scatter(cells, ones, backend.sparse.zeros(size, ones)), shape)
+    xp, (cells, _) = backend.xp, cell_keys(backend, coords, shape)
+    return backend.sparse.scattered(cells, xp.ones_like(cells, dtype=xp.bool), shape)
 
 
 class _Lists:
@@ -148,7 +147,7 @@ class _RowSearch:
         best = first_best_rows(rows, heights, self._bounds[rows], gains_of, quota=1)
         return np.bincount(best, minlength=len(rows)) > 0
 
-    def _gains(self, candidates: np.ndarray, bundle: int = _BUNDLE) -> np.ndarray:
+    def _gains(self, candidates: np.ndarray, bundle: int = _BUNDLE) -> Array:
         """The gain of each candidate row. A bundle of them visits each of its columns once."""
         data, xp, kernels = self._data, self._data.xp, self._data.backend.sparse
         height, width = self._rows.sizes.shape[0], self._columns.sizes.shape[0]
@@ -161,16 +160,14 @@ class _RowSearch:
 
         dtype = counting_type(data.backend, data.device, visits * bundle)
         ones = xp.ones(columns.shape, dtype=dtype, device=data.device)
-        patterns = kernels.segment_sum(
-            places * bundle + owners % bundle, ones, used.shape[0] * bundle
-        )
+        cells = places * bundle + owners % bundle
+        patterns = kernels.scattered(cells, ones, (used.shape[0], bundle))
         rows, sources = self._columns.expand(used % width)
-        keys, order = kernels.sort(
-            xp.take(used // width, sources) * height + rows, bundles * height
-        )
+        keys = xp.take(used // width, sources) * height + rows
+        keys, order = kernels.sort(keys, bundles * height)
         rows, firsts = group_numbers(data.backend, keys)
         matrix = kernels.by_row(rows, [xp.take(sources, order)], None, firsts.shape[0])
-        overlaps = matrix.multiply([xp.reshape(patterns, (-1, bundle))])
+        overlaps = matrix.multiply([patterns])
 
         bundle_of_row = xp.take(keys, firsts) // height
         least = data.beside(np.resize(self._least[candidates], (bundles, bundle)), dtype)
@@ -178,5 +175,4 @@ class _RowSearch:
         totals = [kernels.segment_sum(bundle_of_row, t, bundles) for t in (overlaps * joins, joins)]
         counts = data.backend.to_numpy(xp.stack(totals)).astype(np.float64)
         hits, members = counts.reshape(2, -1)[:, : len(candidates)]
-        gains: np.ndarray = gain(hits, members * self._sizes[candidates], self._weight)
-        return gains
+        return gain(hits, members * self._sizes[candidates], self._weight)

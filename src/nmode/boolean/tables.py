@@ -2,23 +2,25 @@
 
 import numpy as np
 
+from nmode_backends import Array
+
 _CACHED_GAINS = 2**15
 
 
-def memberships(gains: np.ndarray, k: int) -> np.ndarray:
+def memberships(gains: np.ndarray, k: int) -> Array:
     """Whether each centroid is the nearest to each slice, within its run of k centroids."""
     nearest = gains.reshape(-1, k, gains.shape[1]).argmax(axis=1, keepdims=True)
     return np.equal(nearest, np.arange(k)[:, None]).reshape(gains.shape)
 
 
-def totals(gains: np.ndarray, k: int) -> np.ndarray:
+def totals(gains: np.ndarray, k: int) -> Array:
     """What each run of k centroids gains, if every slice joins the nearest of them."""
-    return np.sum(gains.reshape(-1, k, gains.shape[1]).max(axis=1), axis=1)
+    return gains.reshape(-1, k, gains.shape[1]).max(axis=1).sum(axis=1)
 
 
-def in_cache(rows: np.ndarray, gains_each: int) -> list[np.ndarray]:
-    """Runs of `rows` whose gains stay in the cache."""
-    step = _CACHED_GAINS // gains_each + 1
+def in_cache(rows: np.ndarray, gains_each: int, least: int = 1) -> list[np.ndarray]:
+    """Runs of `rows` whose gains stay in the cache, if those are `least` rows or more."""
+    step = _CACHED_GAINS // gains_each + least
     return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
@@ -33,18 +35,21 @@ def chosen_greedily(gains: np.ndarray, k: int, floor: float = -np.inf) -> np.nda
 
 
 def swapped(gains: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Exchange one of the chosen centroids for another, the best exchange first, while it helps."""
+    """Exchange chosen rows for others, the best exchanges first, until none helps."""
     clusters = np.arange(len(chosen))
     while True:
         members, served = memberships(gains[chosen], len(chosen)), gains[chosen].max(axis=0)
         second = np.where(members, -np.inf, gains[chosen]).max(axis=0)
-        sums, by_cluster = [], members.T.astype(gains.dtype)
-        for part in in_cache(gains, len(served)):
+        parts, by_cluster = [], members.T.astype(gains.dtype)
+        for part in in_cache(gains, len(served), least=len(chosen) // 4 + 1):  # for the matmul
             added = np.maximum(part, served)
             lost = (added - np.maximum(part, second)) @ by_cluster
-            sums.append(added.sum(axis=1, keepdims=True) - lost)
-        row, cluster = divmod(np.concatenate(sums).argmax(), len(chosen))
-        rival = np.where(clusters == cluster, row, chosen)
-        if gains[rival].max(axis=0).sum() <= served.sum():
+            parts.append(added.sum(axis=1, keepdims=True) - lost)
+        sums, total, before = np.concatenate(parts), served.sum(), chosen
+        promised = sums.max(axis=0)  # for each cluster, by the best row in its place
+        for cluster in np.argsort(-promised, kind="stable")[: np.sum(promised > total)]:
+            rival = np.where(clusters == cluster, row := sums[:, cluster].argmax(), chosen)
+            if (better := gains[rival].max(axis=0).sum()) > total:
+                chosen, total, sums[row] = rival, better, -np.inf
+        if chosen is before:
             return chosen
-        chosen = rival

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce, singledispatch
-from operator import and_, ior
+from operator import and_
 from typing import Any, Self
 
 import numpy as np
@@ -142,7 +142,7 @@ class BooleanCP(Model):
             cells, *slower = (xp.astype(octets, xp.uint8) for octets in sums)
             for octets in slower:
                 cells = xp.reshape(octets[:, None] & cells, (-1,))
-            covered = cells if covered is None else ior(covered, cells)
+            covered = cells if covered is None else covered | cells
         return xp.reshape(xp.astype(covered, xp.bool), self.shape)
 
     def _entries(self, coords: Sequence[Array]) -> Array:

@@ -4,7 +4,7 @@ Cells that lie in the same components form a region, and sparse or few component
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,10 @@ class Regions(NamedTuple):
 
     patterns: Array
     weights: Array
+
+    def taken(self, xp: Any, index: Array) -> "Regions":
+        """The regions at these positions."""
+        return Regions(*(xp.take(field, index, axis=0) for field in self))
 
 
 def regions(backend: Backend, factors: Sequence[Array], weights: Sequence[Array] = ()) -> Regions:
@@ -56,15 +60,11 @@ def _intersected(backend: Backend, left: Regions, right: Regions) -> Regions:
     patterns, parts = xp.astype(right.patterns, xp.float32).mT, []
     for (cut,) in blocks(sizes[:1], 4 * block_entries(backend, patterns) // (sizes[1] + 1) + 1):
         i, j = xp.nonzero(xp.matmul(xp.astype(left.patterns[cut, :], xp.float32), patterns))
-        a, b = _taken(backend, left, i + cut.start), _taken(backend, right, j)
+        a, b = left.taken(xp, i + cut.start), right.taken(xp, j)
         parts.append(_merged(backend, Regions(a.patterns & b.patterns, a.weights * b.weights)))
     if len(parts) == 1:
         return parts[0]
     return _merged(backend, Regions(*(xp.concat(field) for field in zip(*parts, strict=True))))
-
-
-def _taken(backend: Backend, source: Regions, index: Array) -> Regions:
-    return Regions(*(backend.xp.take(field, index, axis=0) for field in source))
 
 
 def _merged(backend: Backend, source: Regions) -> Regions:
@@ -79,7 +79,5 @@ def _merged(backend: Backend, source: Regions) -> Regions:
     keys, order = backend.sparse.sort(keys, bound)
     groups, firsts = group_numbers(backend, keys)
     weights = xp.take(source.weights, order, axis=0)
-    return Regions(
-        xp.take(source.patterns, xp.take(order, firsts), axis=0),
-        backend.sparse.segment_sum(groups, weights, firsts.shape[0]),
-    )
+    patterns = xp.take(source.patterns, xp.take(order, firsts), axis=0)
+    return Regions(patterns, backend.sparse.segment_sum(groups, weights, firsts.shape[0]))
