@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmode
-from nmode.analysis import arguments, observations
 from nmode.analysis.observations import SMALL_CELLS
 from tests.reference import cp_dense, normal
 
@@ -115,21 +114,15 @@ def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, shape, fi
         np.testing.assert_allclose(on_native.numpy(found), on_native.numpy(expected))
 
 
-def test_results_are_the_same_without_the_view_as_numpy(on_torch, rng, monkeypatch):
+def test_dependent_columns_give_the_same_results_on_torch(on_torch, rng):
     x, pair = noisy(rng, (2, 7, 6), 3, np.complex64)
     pair[1][1][:, 1] = pair[1][1][:, 0]
-    monkeypatch.setattr(arguments, "FEW_ENTRIES", 0)
-    for limit in ("SMALL_CELLS", "_THIN_PRODUCTS"):
-        monkeypatch.setattr(observations, limit, 0)
     for data in (x, np.where(rng.random(x.shape) < 0.9, x, np.nan)):
         expected = nmode.core_consistency(data, pair)
         assert nmode.core_consistency(on_torch(data), pair) == pytest.approx(expected, abs=0.01)
         ours, theirs = (nmode.slice_diagnostics(y, pair, 1) for y in (on_torch(data), data))
         on_torch.assert_close(ours.residual, theirs.residual, 1e-5)
         on_torch.assert_close(ours.leverage, theirs.leverage, 1e-5)
-    x = on_torch(cp_dense([normal(rng, (size, 2)) for size in (3, 4, 30)]))
-    assert nmode.multilinear_rank(x) == (2, 2, 2)
-    assert nmode.estimate_rank(x).rank == nmode.select_rank(x, [1, 2], folds=1).best == 2
 
 
 def test_tucker_models(on, rng):

@@ -17,8 +17,6 @@ from nmode_backends import Array, Backend, adopt, ready_backend
 
 # What a few operations in a type leave of an exact zero, in units of its machine epsilon.
 _ROUNDING = 16
-# NumPy works on this many entries without its threads, which would go on competing with torch's.
-FEW_ENTRIES = 2**13
 
 
 def cp_model(model: Any, name: str = "model") -> CPTensor:
@@ -63,14 +61,6 @@ def loaded(x: Any, name: str) -> Any:
     return storage.read_all([x], tuple(slice(0, size) for size in shape))[0]
 
 
-def hosted(x: Any, limit: int | None = None) -> Any:
-    """Return a small array on the host as a NumPy view, on which each call costs least."""
-    backend = ready_backend([x])
-    if backend and math.prod(x.shape) <= (limit or FEW_ENTRIES) and backend.on_host(x):
-        return backend.to_numpy(x)
-    return x
-
-
 def complete_array(
     x: Any, name: str, scaled_axes: tuple[int, ...] | None = None
 ) -> tuple[Backend, Array, float]:
@@ -82,7 +72,7 @@ def complete_array(
     if not ready_backend([x]):
         x = loaded(split_labels(x)[0], name)
         x = x if (sparse := as_sparse(x)) is None else sparse
-    backend, x = adopt(hosted(x.to_dense() if isinstance(x, Model) else x))
+    backend, x = adopt(x.to_dense() if isinstance(x, Model) else x)
     checks.tensor_shape(x.shape, 0, name)
     xp, wide = backend.xp, backend.widest_float(x.device)
     dtype = working_dtype(backend, x.dtype, x.device, name)

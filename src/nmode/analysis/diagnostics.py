@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import is_double, moved_to, nonzero_or_one, real_dot
+from nmode.algebra.arrays import is_double, nonzero_or_one, real_dot
 from nmode.algebra.norms import in_range, squared_norm
-from nmode.analysis.arguments import cp_model, hosted, refuse_batch
+from nmode.analysis.arguments import cp_model, refuse_batch
 from nmode.analysis.observations import Observations, observe, unchecked
 from nmode.models.cp import CPTensor
 from nmode.models.labels import aligned_with_mask, named_mode
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode_backends import Array, asarray, ready_backend
+from nmode_backends import Array, ready_backend
 
 
 def _views(x: Any, mask: Any, model: Any) -> Iterator[Observations]:
@@ -66,17 +66,13 @@ def consistency(operand: Operand, model: CPTensor) -> float:
     With factors U S V^H, G is x multiplied by V S^-1 U^H in each mode. Leaving out V changes no
     norm, and keeps the core from being larger than the data.
     """
-    given = [model.factors[0] * model.weights, *model.factors[1:]]
-    views = [hosted(factor) for factor in given]  # used only if all factors are small
-    backend = ready_backend(views) or operand.backend
-    factors = given if backend is operand.backend else views
+    backend, factors = operand.backend, [model.factors[0] * model.weights, *model.factors[1:]]
     bases, values, directions = zip(*(_truncated_svd(backend.xp, f) for f in factors), strict=True)
     gains = math.prod(1 / part[(..., *[None] * n)] for n, part in enumerate(reversed(values)))
     diagonal = CPTensor(None, directions).to_dense()
     # With holes filled in from the model, G - I is the core of the residual.
     data = operand.residual(model) if operand.missing else operand
-    core = data.project([moved_to(basis, operand.backend, operand.device) for basis in bases])
-    difference = asarray(core, backend) * gains - (0 if operand.missing else diagonal)
+    difference = data.project(bases) * gains - (0 if operand.missing else diagonal)
     # |G - I|^2 is |difference|^2, plus the R - |diagonal|^2 of I that lies outside V.
     matched = squared_norm(backend, diagonal) - squared_norm(backend, difference)
     return min(100 * float(matched) / model.rank, 100.0)
@@ -150,7 +146,6 @@ def slice_diagnostics(
         if in_range(data.backend, xp.sum(squares), is_double(xp, operand.dtype)):
             break
     residual = xp.astype(residual, leverage.dtype)
-    residual, leverage, observed = (moved_to(a, *data.home) for a in (residual, leverage, observed))
     labels = model.mode_labels or data.labels.mode_labels
     name, slice_labels = names[index] if names else None, labels[index] if labels else None
     return SliceDiagnostics(index, residual, leverage, observed, name, slice_labels)

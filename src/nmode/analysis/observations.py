@@ -11,7 +11,7 @@ from nmode.algebra.arrays import conj, is_complex, memory_order, moved_to, permu
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.structure import symmetrize
-from nmode.analysis.arguments import hosted, loaded
+from nmode.analysis.arguments import loaded
 from nmode.models.coordinates import cell_keys, rows_of
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels, aligned, split_labels
@@ -27,7 +27,6 @@ from nmode_backends import Array, backend_of
 
 # A sparse tensor is made dense up to so many cells: always, and to hold out its zeros.
 SMALL_CELLS, MAX_DENSE_CELLS = 2**22, 2 * 10**8
-_THIN_PRODUCTS = 2**15  # NumPy multiplies this many entries by a factor without its threads
 
 
 def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
@@ -36,26 +35,24 @@ def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
 
 
 def observe(x: Any, mask: Any, study: bool = False) -> "Observations":
-    """Check `x`, and find its observed entries. A `study` of ranks also views larger arrays."""
+    """Check `x`, and find its observed entries. A `study` of ranks holds out zeros too."""
     x, labels = split_labels(x)
     x, mask = loaded(x, "x"), loaded(split_labels(aligned(mask, labels, "mask"))[0], "mask")
     if (sparse := as_sparse(x)) is not None:
         limit = MAX_DENSE_CELLS if study and not sparse.fill_value else SMALL_CELLS
         if math.prod(sparse.shape) > max(limit, 2 * sparse.nnz):
-            return SparseObservations(operand_of(sparse, mask), labels, sparse.values)
+            return SparseObservations(operand_of(sparse, mask), labels)
         x = sparse.to_dense()
-    if (data := hosted(x, SMALL_CELLS if study else None)) is not x and mask is not None:
-        mask = backend_of(x).to_numpy(moved_to(mask, backend_of(x), x.device))
-    return DenseObservations(operand_of(data, mask), labels, x)
+    return DenseObservations(operand_of(x, mask), labels)
 
 
 def unchecked(x: Array) -> "Observations":
     """The entries of a plain array as they are, which saves the pass that finds holes and scale."""
-    backend = backend_of(data := hosted(x, _THIN_PRODUCTS))
-    xp, order = backend.xp, memory_order(backend, data)
-    one = xp.ones((), dtype=backend.widest_float(data.device), device=data.device)
-    data = backend.contiguous(permute_modes(xp, backend.detach(data), order))
-    return DenseObservations(DenseOperand(backend, data, order, None, one, one), Labels(), x)
+    backend = backend_of(x)
+    xp, order = backend.xp, memory_order(backend, x)
+    one = xp.ones((), dtype=backend.widest_float(x.device), device=x.device)
+    data = backend.contiguous(permute_modes(xp, backend.detach(x), order))
+    return DenseObservations(DenseOperand(backend, data, order, None, one, one), Labels())
 
 
 class Observations(ABC):
@@ -63,14 +60,12 @@ class Observations(ABC):
 
     Attributes:
         count: The number of observed entries.
-        home: The backend and the device of the user's data, of which the operand may hold a view.
     """
 
-    def __init__(self, operand: Operand, labels: Labels, given: Any) -> None:
+    def __init__(self, operand: Operand, labels: Labels) -> None:
         self.operand, self.labels = operand, labels
         self.backend, self.xp = operand.backend, operand.xp
         self.count = math.prod(operand.shape) - operand.missing
-        self.home = backend_of(given), getattr(given, "device", None)
 
     def scaled(self, model: Any) -> Any:
         """The model of `x / scale`, beside the operand and in its type."""
@@ -79,11 +74,9 @@ class Observations(ABC):
             raise ValueError(f"model must have the shape of x, {operand.shape}, got {model.shape}")
         if is_complex(source.xp, model.dtype) and not is_complex(xp, operand.dtype):
             raise TypeError("model is complex and x is real; pass x as a complex array")
-        home, at_home = self.home[0], (source, model.device) == self.home
 
         def beside(array: Array) -> Array:
-            array = array if at_home else moved_to(array, *self.home)
-            array = home.detach(array) if home is self.backend else home.to_numpy(array)
+            array = self.backend.detach(moved_to(array, self.backend, operand.device))
             return xp.astype(array, operand.dtype, copy=False)
 
         factors = [None if factor is None else beside(factor) for factor in model.factors]

@@ -265,5 +265,4 @@ def _row(data: Observations, trial: Trial, model: CPTensor) -> RankRow:
     spread = _standard_error(trial.squares) / (2 * error) if error else 0.0
     core = consistency(data.operand, data.scaled(model))
     assert model.info is not None
-    fit, model = model.info.error, model.to(data.home[0], device=data.home[1])
-    return RankRow(model.rank, fit, error, spread, core, trial.agreement, model)
+    return RankRow(model.rank, model.info.error, error, spread, core, trial.agreement, model)
