@@ -47,6 +47,7 @@ CASES = [
     Case((60, 50, 40), (8, 8, 8), np.complex128),
     Case((40, 1, 30, 20), (5, 1, 5, 4)),
     Case((10, 9, 8, 8, 7, 6), (3, 3, 3, 3, 3, 3)),
+    Case((12, 10, 8), (30, 6, 4), np.float32),  # a rank above its mode's size
     Case((30000, 20, 20), (10, 5, 5), target=3),
     Case((512, 512, 3, 3), (128, 128, None, None), np.float32, flat=True),
 ]

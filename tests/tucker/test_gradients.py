@@ -1,4 +1,4 @@
-"""Gradients of `hooi` with missing entries, and where its sweeps are slow to converge."""
+"""Gradients with missing entries, and where the error says little about the factors."""
 
 import numpy as np
 import pytest
@@ -58,3 +58,32 @@ def test_holes_and_unobserved_slices_get_no_gradient(on_torch, rng, ranks):
     x = on_torch(x).requires_grad_()
     nmode.hooi(x, ranks).to_dense().square().sum().backward()
     assert torch.equal(x.grad == 0, x.isnan())
+
+
+def reconstruction_gradient(fit, x, dtype, **options):
+    x = x.to(dtype).clone().requires_grad_()
+    probe = torch.asarray(normal(np.random.default_rng(1), tuple(x.shape)), device=x.device)
+    model = fit(x, 3, **options)
+    return model, torch.autograd.grad(model.to_dense(), x, probe.to(dtype))[0].double()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("mean", [0, 10, 300], ids=["slow", "weak", "very weak"])
+def test_hooi_settles_before_it_gives_a_gradient(on_torch, rng, mean, dtype):
+    x = on_torch(normal(rng, (16, 15, 14)) + mean, np.float32)
+    model, gradient = reconstruction_gradient(nmode.hooi, x, dtype, max_iter=1000)
+    further = {"init": model.to(dtype=torch.float64), "tol": 0, "max_iter": 200}
+    _, expected = reconstruction_gradient(nmode.hooi, x, torch.float64, **further)
+    assert (gradient - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+def test_a_large_mean_leaves_the_single_precision_gradient_of_hosvd_right(
+    on_torch, rng, sequential
+):
+    x = on_torch(normal(rng, (30, 30, 30)) + 30, np.float32)
+    single, double = (
+        reconstruction_gradient(nmode.hosvd, x, dtype, sequential=sequential)[1]
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert (single - double).norm() < 2e-3 * double.norm()

@@ -185,6 +185,15 @@ def test_each_item_of_a_batch_gets_its_own_answer(on, rng, fit):
         assert model.info.error[item] == pytest.approx(alone.info.error, abs=1e-13)
 
 
+def test_items_of_a_batch_with_holes_get_the_starts_that_they_would_alone(rng):
+    x = np.stack([tucker_tensor(rng, (24, 22, 20), (2, 2, 2), decay=d) for d in (1, 0.1, 1)])
+    mask = rng.random(x.shape) > np.array([0.1, 0.4, 0.94])[:, None, None, None]
+    starts = nmode.hooi(x, 2, mask=mask, batch_dims=1, max_iter=0)
+    for item in range(3):
+        alone = nmode.hooi(x[item], 2, mask=mask[item], max_iter=0)
+        assert relative_error(alone.to_dense(), starts[item]) < 1e-6
+
+
 def test_a_batch_with_holes(on, rng):
     x = np.stack([tucker_tensor(rng, (8, 7, 6), (2, 2, 2), noise) for noise in (0.01, 0.1, 0.5)])
     mask = rng.random(x.shape) > np.array([0.1, 0.4, 0.2])[:, None, None, None]

@@ -1,15 +1,17 @@
-"""The routes that only large tensors take: Krylov steps, sketches, slabs and blocks."""
+"""The routes that only large tensors take: Krylov steps, probes, sketches, slabs and blocks."""
 
 import numpy as np
 import pytest
 
 import nmode
 from benchmarks.harness import peak_bytes
+from nmode.operands.chunked import storage
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.projector import Projector
 from nmode.tucker.probe import probed
 from nmode.tucker.truncation import compress, leading_vectors
 from nmode_backends import backend_of
+from tests.chunked.stores import Recorded
 from tests.reference import normal
 from tests.tucker.helpers import checked_error, core_of, leading, times, tucker_tensor, unfolded
 
@@ -59,24 +61,50 @@ def test_items_of_a_batch_iterate_as_they_would_alone(on_native, rng):
 
 
 @pytest.mark.parametrize(("noise", "ranks", "decay"), [(0.05, 6, 1), (0.01, 40, 0.8), (0, 6, 1)])
-def test_a_sketched_hosvd_is_as_good_as_the_classic_one(on_native, rng, noise, ranks, decay):
+def test_a_probed_hosvd_is_as_good_as_the_classic_one(on_native, rng, noise, ranks, decay):
     x = on_native(tucker_tensor(rng, SHAPE, (ranks,) * 3, noise, decay=decay))
-    assert probe_of(on_native.numpy(x), 6) or ranks == 40
+    assert bool(probe_of(on_native.numpy(x), 6)) == (decay == 1)
     error = checked_error(on_native, nmode.hosvd(x, 6), on_native.numpy(x))
     assert error <= 1.001 * nmode.hosvd(x, 6, sequential=False).info.error + 1e-14
 
 
-def test_a_sketch_that_cannot_hold_the_rank_is_rejected(rng):
+def test_a_probe_that_cannot_hold_the_rank_is_rejected(rng):
     x = np.zeros(SHAPE)
     x[:, 0, :] = tucker_tensor(rng, (140, 120), (16, 16))
     assert nmode.hosvd(x, 16).info.error < 1e-14
 
 
 @pytest.mark.parametrize("decay", [0.85, 0.97])
-def test_a_sketch_does_not_mix_up_components_of_similar_weight(decay):
+def test_a_probe_does_not_mix_up_components_of_similar_weight(decay):
     weights = decay ** np.arange(130)
     best = np.linalg.norm(weights[10:]) / np.linalg.norm(weights)
     assert nmode.hosvd(nmode.diagonal_tensor(weights, 3), 10).info.error == pytest.approx(best)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.1, 1])
+@pytest.mark.parametrize("rank", [4, 6], ids=["at the gap", "in the noise"])
+def test_hooi_stops_early_only_if_more_sweeps_gain_less_than_tol(rng, noise, rank):
+    x = tucker_tensor(rng, SHAPE, (4, 4, 4), noise, decay=0.8)
+    model = nmode.hooi(x, rank)
+    assert probe_of(x, rank)
+    assert model.info.error < (1 + 5e-5) * nmode.hooi(x, init=model, tol=0, max_iter=1).info.error
+    assert model.info.iterations == 1 or noise > 0.01 or rank > 4
+
+
+def test_a_batch_is_probed_like_its_items(on_native, rng):
+    x = np.stack([n * tucker_tensor(rng, SHAPE, (3, 3, 3), 0.01, np.float32) for n in (1, 50)])
+    model = nmode.hooi(on_native(x), 3, batch_dims=1)
+    for item in range(2):
+        on_native.assert_close(model[item], nmode.hooi(x[item], 3).to_dense(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("rank", [5, 10])
+def test_streamed_indian_pines_keeps_the_error_in_memory(data_dir, monkeypatch, rank):
+    monkeypatch.setattr(storage, "BLOCK_ENTRIES", 2**20)
+    x = np.load(data_dir / "dense/indian_pines.npz")["X"]
+    stored = Recorded(x, (73, 73, 100))
+    assert nmode.hosvd(stored, rank).info.error < 1.005 * nmode.hosvd(x, rank).info.error
+    assert 1 < stored.passes <= 3
 
 
 @pytest.mark.parametrize("skip", [0, 1, None])
@@ -119,7 +147,7 @@ def test_extra_memory_is_a_small_part_of_the_input(rng, shape, ranks, order):
     assert peak_bytes(lambda: nmode.hooi(x, ranks)) < 0.35 * x.nbytes
 
 
-def test_a_sketched_hosvd_finds_a_signal_under_ten_times_as_much_noise(rng):
+def test_a_probed_hosvd_finds_a_signal_under_ten_times_as_much_noise(rng):
     x = tucker_tensor(rng, SHAPE, (5, 5, 5), noise=10)
     captured = 1 - nmode.hosvd(x, 5).info.error ** 2
     assert captured > 0.95 / 101  # the signal's share of the energy

@@ -15,6 +15,25 @@ def test_the_training_data_gives_back_the_factor(on, rng, mode):
     on.assert_close(model.transform(x, mode), on.numpy(model.factors[mode]), rtol=1e-7)
 
 
+@pytest.mark.parametrize("sequential", [False, True])
+@pytest.mark.parametrize(("shape", "ranks"), [((9, 8), 3), ((9, 8, 7), (3, None, None))])
+def test_a_hosvd_that_is_a_best_fit_gives_back_its_factor(on, rng, shape, ranks, sequential):
+    x = on(normal(rng, shape))
+    model = nmode.hosvd(x, ranks, sequential=sequential)
+    on.assert_close(model.transform(x), on.numpy(model.factors[0]))
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+@pytest.mark.parametrize("noise", [1e-4, 0.01, 0.3])
+def test_other_hosvds_give_it_back_to_second_order_in_the_error(rng, noise, sequential):
+    x = tucker_tensor(rng, (9, 8, 7), (3, 3, 2), noise)
+    model = nmode.hosvd(x, (3, 3, 2), sequential=sequential)
+    for mode, factor in enumerate(model.factors):
+        weakest = np.linalg.svd(unfolded(model.core, mode), compute_uv=False)[-1]
+        bound = (np.linalg.norm(x - model.to_dense()) / weakest) ** 2 / 2
+        assert np.linalg.norm(model.transform(x, mode) - factor) <= bound
+
+
 @pytest.mark.parametrize("hidden", [0, 0.4])
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_rows_solve_least_squares_on_observed_entries(on, rng, hidden, dtype):

@@ -149,7 +149,7 @@ def hooi(
     warn_if_unfinished("hooi", info, stopping, run.record)
     if not run.record.interrupted:
         check_reached(info.error, target, model.ranks, operand.eps)
-    return model if intake.tracked is None else with_hooi_gradient(intake, model)
+    return model if intake.tracked is None else with_hooi_gradient(intake, model, run.used_double)
 
 
 def _default_tol(operand: Operand) -> float:

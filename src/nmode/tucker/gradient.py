@@ -15,6 +15,7 @@ from nmode.algebra.implicit import over_gaps, phase_gradient
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
+from nmode.operands.in_memory import in_double
 from nmode.operands.intake import Intake
 from nmode.operands.masked import MaskedOperand
 from nmode.tucker.fit import Fit, labelled, projected, stacked, unit_fit
@@ -23,13 +24,13 @@ from nmode.tucker.turns import Holes, Turns
 from nmode_backends import Array
 
 
-def with_hooi_gradient(intake: Intake, model: TuckerTensor) -> TuckerTensor:
-    """Return the result of `hooi` as a function of `intake.tracked`."""
-    if intake.operand.missing:
-        return _attach(
-            intake, model, partial(_pullback_with_holes, unit_fit(intake.operand, model))
-        )
-    return _attach(intake, model, _optimal_pullback)
+def with_hooi_gradient(intake: Intake, model: TuckerTensor, widen: bool) -> TuckerTensor:
+    """Return the result of `hooi` as a function of `intake.tracked`.
+
+    A fit that needed double precision has a Hessian that needs it too, and is given `widen`.
+    """
+    pullback = partial(_pullback_with_holes, model) if intake.operand.missing else _optimal_pullback
+    return _attach(intake, model, pullback, widen)
 
 
 def with_hosvd_gradient(
@@ -41,11 +42,14 @@ def with_hosvd_gradient(
     return _attach(intake, model, partial(_sequential_pullback, order=order))
 
 
-def _attach(intake: Intake, model: TuckerTensor, pullback: Callable[..., Array]) -> TuckerTensor:
-    operand, xp = intake.operand, intake.operand.xp
+def _attach(
+    intake: Intake, model: TuckerTensor, pullback: Callable[..., Array], widen: bool = False
+) -> TuckerTensor:
+    xp = intake.operand.xp
     given = {n: factor for n, factor in enumerate(model.factors) if factor is not None}
 
     def x_bar(gradients: Sequence[Array]) -> Array:
+        operand = (widen and in_double(intake.operand)) or intake.operand
         # Subspaces do not depend on the scale, so they are differentiated at x / scale.
         scale = xp.astype(operand.scale, operand.dtype)[..., None, None]
         core_bar, *bars = (stacked(operand, bar, model.batch_dims) for bar in gradients)
@@ -56,7 +60,7 @@ def _attach(intake: Intake, model: TuckerTensor, pullback: Callable[..., Array])
         return xp.reshape(gradient, model.shape)
 
     outputs = [model.core, *given.values()]
-    core, *tracked = operand.backend.with_gradient(intake.tracked, outputs, x_bar)
+    core, *tracked = model.backend.with_gradient(intake.tracked, outputs, x_bar)
     factors = [None if factor is None else tracked.pop(0) for factor in model.factors]
     return labelled(intake, Fit(core, factors), model.info)
 
@@ -107,11 +111,11 @@ def _optimal_pullback(
 
 
 def _pullback_with_holes(
-    fit: Fit, x: MaskedOperand, factors: Matrices, core_bar: Array, bars: Matrices
+    model: TuckerTensor, x: MaskedOperand, factors: Matrices, core_bar: Array, bars: Matrices
 ) -> Array:
     """The fit is also the best one of x with the model in its holes."""
     holes, values = Holes(x), x.project([None] * len(x.shape))
-    filled = DenseOperand.part_of(x, values + fit.model().to_dense() * holes.mask)
+    filled = DenseOperand.part_of(x, values + unit_fit(x, model).model().to_dense() * holes.mask)
     return _optimal_pullback(filled, factors, core_bar, bars, holes) * (1 - holes.mask)
 
 

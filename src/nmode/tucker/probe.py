@@ -78,15 +78,16 @@ def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int]) -> _Finding | N
     for mode in modes:
         rank, size = ranks[mode] or 0, x.shape[mode]
         columns = math.prod(x.shape) // size
-        if rank >= columns:
+        if 2 * rank > columns:
             return None
         vectors = singular_vectors(x, mode, min(rank + 1, size), _ACCURACY)
         core = x.project(only(vectors, mode, len(bases)))
         squares = slice_energies(x.backend, core, mode, len(x.batch))
         kept, dropped = squares[:, rank - 1], squares[:, rank:].sum(axis=1)
-        # White noise spreads up to a known multiple of its mean (Marchenko and Pastur).
-        mean = np.maximum(energy - squares.sum(axis=1), 0) / max(size - rank - 1, 1)
-        noise = 1.2 * (1 + math.sqrt(size / columns)) ** 2 * mean + (30 * x.eps) ** 2
+        # The largest singular value of white noise follows from its variance and its shape.
+        cells = max((size - rank - 1) * (columns - rank - 1), 1)
+        variance = np.maximum(energy - squares.sum(axis=1), 0) / cells
+        noise = 1.2 * variance * (size**0.5 + columns**0.5) ** 2 + (30 * x.eps) ** 2
         if np.any(dropped > np.maximum(kept / _DISTORTION, noise)):
             return None
         contraction += float(np.max(dropped / np.maximum(kept, np.finfo(np.float32).tiny)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,7 @@ from nmode.tucker.fit import (
     labelled,
     noise_level,
     relative_errors,
+    slice_energies,
     user_model,
 )
 from nmode.tucker.holes import pared, start_with_holes, with_zero_rows
@@ -33,8 +35,10 @@ from nmode.tucker.truncation import Hosvd, recompressed
 
 Callback = Callable[[TuckerTensor], Any]
 
-# A fit of more sweeps than this converges so slowly that it stops far from its solution.
-_SLOW = 8
+# A fit is slow if it takes more sweeps than this, and a component is weak below this energy.
+_SLOW, _WEAK = 8, 1e-3
+# How much a settled fit's squared error may move, beside the energy of its weakest component.
+_DRIFT = 1e-7
 
 
 class Run:
@@ -51,6 +55,7 @@ class Run:
         self.stopping, self.progress, self.hurried = stopping, progress, hurried
         self.items = np.arange(math.prod(intake.batch_shape)).reshape(intake.batch_shape)
         self.record = Record(self.items.size)
+        self.used_double = False
 
     @cached_property
     def unobserved(self) -> Sequence[np.ndarray]:
@@ -107,15 +112,30 @@ class Run:
             return start.fit, relative_errors(operand, start.fit)
         state = iterate(_solver(operand, start, stopping.tol), stopping, record, observers)
         operand.forget()
-        # A gradient needs settled factors, whose last steps single precision cannot see.
-        slow = record.converged & (record.sweeps > _SLOW) if stopping.drift < np.inf else None
-        if slow is not None and slow.any() and (wide := in_double(operand)):
-            solver = _solver(wide, Start(_as_fit(wide, state)), stopping.tol)
-            state = iterate(solver, stopping.in_double(), record, observers, slow)
+        if stopping.drift < np.inf:
+            state = self._settled(state, observers)
         fit, errors = _as_fit(operand, state), record.errors
         # Errors that were good enough to stop on may not be good enough to report.
         rough = (errors**2 < noise_level(operand)) & (errors**2 > noise_level(operand, rough=True))
         return fit, relative_errors(operand, fit) if rough.any() and not operand.missing else errors
+
+    def _settled(self, state: State, observers: Observers) -> State:
+        """Go on where the factors, which a gradient needs, may move more than the error has shown.
+
+        A turn of a weak component hardly changes the error, and single precision cannot see the
+        last gains of a slow fit.
+        """
+        operand, stopping, record = self.operand, self.stopping, self.record
+        weakest = _weakest_energies(operand, _as_fit(operand, state))
+        unsure = (weakest < _WEAK) | ((record.sweeps > _SLOW) & (not operand.is_double))
+        unsure &= record.converged & (record.sweeps > stopping.grace)
+        unsure &= record.errors > stopping.floor
+        if not unsure.any() or not (wide := operand if operand.is_double else in_double(operand)):
+            return state
+        self.used_double, stopping = True, stopping.in_double()
+        drift = np.clip(_DRIFT * weakest[unsure].min(), 16 * wide.eps, stopping.drift)
+        solver = _solver(wide, Start(_as_fit(wide, state)), stopping.tol)
+        return iterate(solver, replace(stopping, drift=drift), record, observers, unsure)
 
     def _info(self, errors: np.ndarray) -> FitInfo:
         return self.record.info(np.reshape(errors, -1), self.items, missing=self.operand.missing)
@@ -134,6 +154,14 @@ class Run:
         squares = self.operand.backend.to_numpy(self.operand.squared_residual(unit.model()))
         info = self._info(np.sqrt(squares))
         return labelled(self.intake, arrays_of(given), info)
+
+
+def _weakest_energies(operand: Operand, fit: Fit) -> np.ndarray:
+    """For each item, the least energy of a component that is more than rounding."""
+    backend, batch = operand.backend, operand.batch
+    parts = [slice_energies(backend, fit.core, mode, len(batch)) for mode in Start(fit).modes]
+    squares = np.hstack([np.ones((math.prod(batch), 1)), *parts])
+    return np.asarray(np.where(squares > (32 * operand.eps) ** 2, squares, 1).min(axis=1))
 
 
 def _solver(operand: Operand, start: Start, accuracy: float) -> Sweeps | ImputingSweeps:

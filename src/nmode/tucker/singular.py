@@ -90,6 +90,12 @@ def spectrum(operand: Operand, mode: int, is_blurred: Callable[[np.ndarray], boo
     return Spectrum(squares, partial(side.to_left, vectors))
 
 
+def exact_spectrum(operand: Operand, mode: int, rank: int) -> Spectrum:
+    """`spectrum` for a gradient, which needs even the vectors that matter little to the error."""
+    weak = operand.eps**0.35
+    return spectrum(operand, mode, lambda s: (s[..., :rank] < weak * s[..., :1]).any())
+
+
 def has_spectrum(operand: Operand, mode: int) -> bool:
     """Whether a Gram matrix of X_(mode) takes no more memory than the data or an intermediate."""
     return operand.shape[mode] ** 2 <= operand.room or operand.unfolding(mode) is not None

@@ -13,7 +13,7 @@ from nmode.tucker.bases import Bases, column_phases
 from nmode.tucker.fit import Fit, Measured, is_small, relative_errors, with_fixed_signs
 from nmode.tucker.probe import probed
 from nmode.tucker.ranks import Ranks, core_shape, lowered
-from nmode.tucker.singular import singular_vectors
+from nmode.tucker.singular import exact_spectrum, singular_vectors
 from nmode.tucker.sketch import sketched
 from nmode.tucker.sweeps import Start, swept
 from nmode.tucker.target import Budget, has_spectra, searched
@@ -30,7 +30,7 @@ class Hosvd:
     """One variant of the HOSVD of an operand, at ranks up to `bounds`.
 
     Args:
-        exact: Whether each basis must be exact, where a good approximation would be faster.
+        exact: Whether the fit is for a gradient, and so may take no shortcut.
     """
 
     def __init__(
@@ -49,7 +49,9 @@ class Hosvd:
 
     def at(self, ranks: Ranks) -> Measured:
         """The fit at these ranks."""
-        if self.sequential and not self.exact:
+        if self.exact:
+            return self._truncated_by(partial(_exact_leading, ranks))
+        if self.sequential:
             return self._measured(truncated(self.operand, ranks, ACCURACY, self.progress))
         return self._truncated_by(partial(_leading, ranks, 0.0))
 
@@ -59,8 +61,9 @@ class Hosvd:
         if not has_spectra(operand):
             return searched(operand, bounds, target, self.at, rank=16, growth=2)
         fit, errors = self._truncated_by(Budget(bounds, target, operand.eps, self.sequential))
-        # A bound on a later mode may have needed more than its share.
-        return (fit, errors) if np.max(errors) <= target else self.at(bounds)
+        if np.max(errors) > target:  # a bound on a later mode needed more than its share
+            return self.at(bounds)
+        return self.at(fit.ranks) if self.exact and not operand.is_double else (fit, errors)
 
     def _truncated_by(self, leading: Leading) -> Measured:
         operand, leading = self.operand, _shown(leading, self.progress)
@@ -85,6 +88,11 @@ def _refuse_holes(operand: Operand) -> None:
 
 def _leading(ranks: Ranks, accuracy: float, x: Operand, mode: int) -> Array:
     return singular_vectors(x, mode, ranks[mode] or 0, accuracy)
+
+
+def _exact_leading(ranks: Ranks, x: Operand, mode: int) -> Array:
+    rank = ranks[mode] or 0
+    return exact_spectrum(x, mode, rank).vectors(rank)
 
 
 def _shown(leading: Leading, progress: Progress | None) -> Leading:

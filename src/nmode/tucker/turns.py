@@ -16,7 +16,7 @@ from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.masked import MaskedOperand
 from nmode.tucker.modes import Matrices, Modes
-from nmode.tucker.singular import spectrum
+from nmode.tucker.singular import exact_spectrum
 from nmode_backends import Array
 
 
@@ -29,7 +29,7 @@ class _Subspace:
         self.kept = real_dot(xp, core_rows, core_rows)[..., None, :]
         tie = resolution(xp, y.dtype)
 
-        squares, vectors = spectrum(y, mode, lambda s: (s[..., :rank] < tie * s[..., :1]).any())
+        squares, vectors = exact_spectrum(y, mode, rank)
         self.vectors = vectors(squares.shape[-1])
         # Turns have no part along the kept vectors, so those may take the first discarded value.
         discarded = np.minimum(squares, squares[..., rank:].max(-1, initial=0, keepdims=True))
