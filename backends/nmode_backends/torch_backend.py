@@ -61,10 +61,12 @@ class TorchBackend(Backend):
             torch.cuda.synchronize()
 
     def are_ready(self, values: Sequence[Any]) -> bool:
-        dtype, device = values[0].dtype, values[0].device
+        first = values[0]
+        dtype, on_cpu = first.dtype, first.is_cpu
         for x in values:
-            plain = type(x) in _PLAIN_TYPES and x.layout is _DENSE
-            if not plain or x.dtype is not dtype or x.device != device:
+            if type(x) not in _PLAIN_TYPES or x.layout is not _DENSE or x.dtype is not dtype:
+                return False
+            if not (x.is_cpu if on_cpu else x.device == first.device):
                 return False
         return dtype in self.working_types
 
@@ -87,9 +89,9 @@ class TorchBackend(Backend):
         return torch.vdot(x.flatten(), y.flatten())
 
     def norm(self, x: Array) -> Array:
-        if x.numel() <= _SERIAL:
-            return torch.linalg.vector_norm(_as_real(x))
-        return self.dot(x, x).real.sqrt()  # which uses all cores
+        if x.numel() > _SERIAL:
+            return self.dot(x, x).real.sqrt()  # which uses all cores
+        return torch.linalg.vector_norm(_as_real(x) if x.is_complex() else x)
 
     def sum_of_squares(self, x: Array) -> Array:
         if x.is_complex():
@@ -130,8 +132,8 @@ class TorchBackend(Backend):
 
 
 def _as_real(x: Array) -> Array:
-    """A real view with the same norm, which torch takes many times faster."""
-    return torch.view_as_real(x.conj() if x.is_conj() else x) if x.is_complex() else x
+    """A real view of complex numbers with the same norm, which torch takes much faster."""
+    return torch.view_as_real(x.conj() if x.is_conj() else x)
 
 
 BACKEND = TorchBackend()

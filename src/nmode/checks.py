@@ -50,7 +50,7 @@ def mode(value: Any, ndim: int, name: str = "mode") -> int:
 
 def one_or_more(values: Any) -> list[Any]:
     """Return the items of a sequence or array, or a single value, as a list."""
-    if type(values) is tuple:
+    if isinstance(values, tuple):
         return list(values)
     values = values.tolist() if hasattr(values, "tolist") else values
     return list(values) if isinstance(values, Iterable) else [values]
@@ -77,11 +77,11 @@ def index(value: Any, size: int, axis: int, name: str = "index") -> int:
 
 def shape(values: Any, name: str = "shape") -> tuple[int, ...]:
     """Return the sizes of a tensor's modes."""
-    sizes = values if isinstance(values, tuple) else one_or_more(values)
+    sizes = values if type(values) is tuple else tuple(one_or_more(values))
     for size in sizes:
         if type(size) is not int or size < 0:
             return tuple(integer(size, f"each size in {name}", 0) for size in sizes)
-    return tuple(sizes)
+    return sizes
 
 
 def sequence(values: Any, name: str) -> list[Any]:

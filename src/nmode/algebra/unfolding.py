@@ -23,7 +23,7 @@ def unfold(x: Array, mode: int, *, order: str = "F") -> Array:
                [2, 4, 6, 8]])
     """
     backend, x = adopt(x)
-    xp, sizes = backend.xp, list(x.shape)
+    xp, sizes = backend.xp, [*x.shape]
     mode = checks.mode(mode, len(sizes))
     rows, columns = sizes.pop(mode), math.prod(sizes)
     if order == "C":
@@ -46,7 +46,7 @@ def fold(matrix: Array, mode: int, shape: Sequence[int], *, order: str = "F") ->
                [6, 8]])
     """
     backend, matrix = adopt(matrix)
-    xp, sizes = backend.xp, list(checks.shape(shape))
+    xp, sizes = backend.xp, [*checks.shape(shape)]
     mode = checks.mode(mode, len(sizes))
     rows, columns = sizes.pop(mode), math.prod(sizes)
     if matrix.shape != (rows, columns):

@@ -94,8 +94,6 @@ def _has_negatives(backend: Backend, coords: Array, shape: Sequence[int], unsign
     """Check the extremes of each row, which costs one read from the device."""
     if 0 in coords.shape:
         return False
-    if backend.on_host(coords):  # NumPy's calls cost least
-        backend, coords = adopt(backend.to_numpy(coords))
     xp, rows = backend.xp, backend.xp.reshape(coords, (len(shape), -1))
     extremes = backend.to_numpy(xp.stack([xp.min(rows, axis=1), xp.max(rows, axis=1)]))
     lows, highs = (extremes.astype(np.uint64) if unsigned else extremes).tolist()

@@ -225,23 +225,22 @@ def _as_matrices(core: Array, factors: list[Any]) -> tuple[list[Any], list[int]]
             f"core must have a mode that is not empty for each of the {len(factors)} factors, "
             f"got shape {tuple(shape)}"
         )
-    batch = shape[:batch_dims]
+    batch = tuple(shape[:batch_dims])
     for mode, factor in enumerate(factors):
         if factor is None:
             continue
         if factor.ndim == 1:
             factors[mode] = factor = factor[:, None]
-        given, axis = [*factor.shape], batch_dims + mode
+        given, axis = tuple(factor.shape), batch_dims + mode
         if not given or given[:-2] != batch:
             raise ValueError(
                 "factors must hold a matrix or None for each mode of the core, of shape "
-                f"{tuple(core.shape)}; got {len(factors)}, and factors[{mode}] has shape "
-                f"{tuple(given)}"
+                f"{tuple(core.shape)}; got {len(factors)}, and factors[{mode}] has shape {given}"
             )
         if given[-1] != shape[axis] or given[-2] == 0:
             raise ValueError(
                 f"factors[{mode}] must have {shape[axis]} columns to match the core's shape "
-                f"{tuple(core.shape)}, and at least one row; got shape {tuple(given)}"
+                f"{tuple(core.shape)}, and at least one row; got shape {given}"
             )
         shape[axis] = given[-2]
     return factors, shape
