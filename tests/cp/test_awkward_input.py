@@ -156,3 +156,11 @@ def test_result_is_in_normal_form_on_every_backend(on, rng):
         np.testing.assert_allclose(np.linalg.norm(factor, axis=0), 1)
         np.testing.assert_allclose(factor, same, atol=1e-5)
     np.testing.assert_array_equal(x, before)
+
+
+@pytest.mark.parametrize(("true_rank", "rank"), [(3, 3), (2, 4)])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_a_long_mode_reaches_an_exact_fit(on, rng, true_rank, rank, dtype):
+    x = low_rank(rng, (3, 2500, 4), true_rank, dtype=dtype)
+    assert nmode.cp_als(on(x), rank).info.error < 200 * np.finfo(dtype).eps
+    assert nmode.cp_als(on(x * 0), rank).info.error == 0

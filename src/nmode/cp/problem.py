@@ -66,14 +66,18 @@ class Equations(NamedTuple):
         """Whether each row has its own matrix."""
         return bool(self.gram.ndim > self.mttkrp.ndim)
 
+    @property
+    def is_long(self) -> bool:
+        """Whether a pass over the factor costs far more than all work on the one matrix."""
+        return bool(self.mttkrp.shape[-1] > _LONG) and not self.by_row
+
     def residual(self, factor: Array) -> Array:
         """`mttkrp - gram @ factor`, the direction of steepest descent."""
         return self.mttkrp - self.product(self.gram, factor)
 
     def product(self, matrix: Array, rows: Array) -> Array:
         """`times`, in the layout of a long `mttkrp`: a sum of two layouts takes thrice as long."""
-        mttkrp = self.mttkrp
-        if mttkrp.shape[-1] > _LONG and not (self.by_row or backend_of(rows).is_contiguous(mttkrp)):
+        if self.is_long and not backend_of(rows).is_contiguous(self.mttkrp):
             return (rows.mT @ matrix.mT).mT
         return times(matrix, rows)
 

@@ -24,7 +24,7 @@ class Updates:
         There is always just enough to make any Gram matrix invertible, whatever its scale.
         """
         least = 4 * max(self.eye.shape[0], 4) * self.problem.operand.eps
-        self._boost = 1 + self.eye * max(share, least)
+        self._held_back, self._boost = share > 0, 1 + self.eye * max(share, least)
 
     def __call__(self, mode: int, equations: Equations, factor: Array, raw: bool = False) -> Array:
         """The new factor of `mode`, in place of one that may be a `raw` start."""
@@ -53,6 +53,8 @@ class Updates:
         """
         gram = equations.gram * self._boost + self._floor
         inverse = None if equations.by_row else self.backend.inverse(gram)
+        if equations.is_long and not self._held_back and self._is_well_posed(gram, inverse):
+            return equations.product(self.backend.inverse(equations.gram), equations.mttkrp)
         for _ in range(passes):
             residual = equations.residual(factor)
             if inverse is None:
@@ -62,6 +64,14 @@ class Updates:
                 better += factor  # in place: on a long mode, fresh memory costs most
                 factor = better
         return factor
+
+    def _is_well_posed(self, gram: Array, inverse: Array) -> bool:
+        """Whether the plain solution, which takes a third of the time, loses under two digits."""
+        if not self.backend.on_host(gram):
+            return False
+        inflation = self.xp.abs(self.xp.linalg.diagonal(gram * inverse))
+        filled = self.xp.abs(self.xp.linalg.diagonal(gram)) > self.problem.operand.eps**2
+        return bool(self.xp.all(filled & (inflation < 30)))
 
     def hals(self, equations: Equations, factor: Array, passes: int = 1) -> Array:
         """Give each component in turn its best non-negative values (Cichocki and Phan)."""

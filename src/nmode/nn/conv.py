@@ -76,7 +76,6 @@ class _FactorizedConv(FactorizedLayer):
         for name in ("in_channels", "out_channels", "kernel_size", *_OPTIONS):
             setattr(self, name, getattr(dense, name))
         self._fan_in = math.prod(dense.weight.shape[1:])
-        self._margins = dense._reversed_padding_repeated_twice
         self._create(self._shapes(ranks), out_channels if bias else None, device, dtype)
 
     @abstractmethod
@@ -104,9 +103,18 @@ class _FactorizedConv(FactorizedLayer):
     ) -> torch.Tensor:
         padding: Any = self.padding
         if self.padding_mode != "zeros":
-            x, padding = functional.pad(x, self._margins, self.padding_mode), 0
+            x, padding = functional.pad(x, self._margins(), self.padding_mode), 0
         convolve = _CONVOLVE[len(self.kernel_size) - 1]
         return convolve(x, kernel, bias, self.stride, padding, self.dilation, groups)
+
+    def _margins(self) -> list[int]:
+        """The padding before and after each axis, from the last axis to the first."""
+        if isinstance(self.padding, str):
+            spans = [d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True)]
+            totals = [span if self.padding == "same" else 0 for span in spans]
+        else:
+            totals = [2 * size for size in self.padding]
+        return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
     def _describe(self, ranks: str) -> str:
         options = ", ".join(f"{name}={getattr(self, name)!r}" for name in _OPTIONS)
