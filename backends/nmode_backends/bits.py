@@ -21,9 +21,9 @@ def counting_type(backend: Backend, device: Device, most: float) -> DType:
     return backend.xp.float32 if most <= _EXACT_IN_FLOAT32 else backend.widest_float(device)
 
 
-def matrix_type(x: Array) -> type["BinaryMatrix"]:
+def matrix_type(backend: Backend, x: Array) -> type["BinaryMatrix"]:
     """Bits where a compiled loop can count the cells of `x`, and else the portable form."""
-    if isinstance(x, np.ndarray) and x.size >= _PACKED_FROM and has_numba():
+    if backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM and has_numba():
         from nmode_backends.numba_bits import PackedMatrix
 
         return PackedMatrix

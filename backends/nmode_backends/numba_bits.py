@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 from nmode_backends.base import Array
 from nmode_backends.bits import BinaryMatrix, counting_type
 from nmode_backends.jit import compiled
+from nmode_backends.numpy_backend import BACKEND as NUMPY
 
 # The rows whose sums stay in the fastest cache.
 _ROWS = 512
@@ -21,30 +22,30 @@ _LOWEST_BITS = np.uint64(0x0101010101010101)
 
 
 class PackedMatrix(BinaryMatrix):
-    """A NumPy array as words, of which column i holds row i.
+    """The cells as words, of which column i holds row i.
 
     If a row has n bytes, its cell j is bit j // n of byte j % n. In that order, cells are packed
     and counted along the direction of memory, however short the array's last axis is.
     """
 
     def _stored(self, x: Array, row_axes: int) -> Array:
-        return _packed(x.reshape(*x.shape[:row_axes], self.width)).reshape(-1, self.height)
+        cells = self.backend.to_numpy(x).reshape(*x.shape[:row_axes], self.width)
+        return _packed(cells).reshape(-1, self.height)
 
     def rows(self, index: np.ndarray) -> Array:
         octets = np.ascontiguousarray(self._cells[:, index].T).view(np.uint8)
-        return (octets[:, None, :] & _BITS).reshape(len(index), -1)[:, : self.width] > 0
+        bits = (octets[:, None, :] & _BITS).reshape(len(index), -1)
+        return self.backend.from_numpy(bits[:, : self.width] > 0, self.device)
 
     def row_overlaps(self, patterns: Array) -> Array:
-        dtype = counting_type(self.backend, self.device, self.width)
-        counts = np.empty((len(patterns), self.height), dtype)
-        _row_overlaps(self._cells, _packed(patterns), counts)
-        return counts
+        counts = np.empty((len(patterns), self.height), counting_type(NUMPY, None, self.width))
+        _row_overlaps(self._cells, _packed(self.backend.to_numpy(patterns)), counts)
+        return self.backend.from_numpy(counts, self.device)
 
     def column_overlaps(self, patterns: Array) -> Array:
-        dtype = counting_type(self.backend, self.device, self.height)
-        counts = np.zeros((len(patterns), self.width), dtype)
-        _column_overlaps(self._cells, np.ascontiguousarray(patterns), counts)
-        return counts
+        counts = np.zeros((len(patterns), self.width), counting_type(NUMPY, None, self.height))
+        _column_overlaps(self._cells, np.ascontiguousarray(self.backend.to_numpy(patterns)), counts)
+        return self.backend.from_numpy(counts, self.device)
 
     def neighbours(self, index: np.ndarray, least: np.ndarray) -> np.ndarray:
         totals = np.empty((2, *index.shape))

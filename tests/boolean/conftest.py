@@ -8,7 +8,7 @@ from nmode_backends import bits, get_backend
 def storage(request, monkeypatch):
     """Hold data of any size and density in one way. Bits need Numba and the host's memory.
 
-    In the other two ways, torch's tensors are taken for a GPU's, or NumPy would count them.
+    In the other two ways, torch's tensors are taken for a GPU's.
     """
     if request.param == "bits":
         pytest.importorskip("numba")

@@ -29,8 +29,8 @@ def test_counts_are_the_mttkrp(on, storage, rng, shape):
             others = [n for n in range(x.ndim) if n != mode]
             terms = [part for n in others for part in (factors[n], [9, n])]
             expected = np.einsum(x.astype(int), list(range(x.ndim)), *terms, [9, mode])
-            counts = slices.counts([slices.beside(factors[n]) for n in others], mode)
-            np.testing.assert_array_equal(slices.backend.to_numpy(counts), expected)
+            counts = slices.counts([on(factors[n]) for n in others], mode)
+            np.testing.assert_array_equal(on.numpy(counts), expected)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -39,7 +39,7 @@ def test_every_layout_holds_the_same_rows(on_native, storage, rng, order):
     laid_out = on_native.xp.permute_dims(
         on_native(x.transpose(order).copy()), np.argsort(order).tolist()
     )
-    matrix = bits.matrix_type(laid_out)(on_native.backend, laid_out, 2)
+    matrix = bits.matrix_type(on_native.backend, laid_out)(on_native.backend, laid_out, 2)
     np.testing.assert_array_equal(on_native.numpy(matrix.rows(np.arange(30))), x.reshape(30, -1))
 
 
@@ -59,7 +59,7 @@ def test_pruning_finds_the_first_best_row(on, storage, rng, weight):
     with held(on, x) as data:
         found = np.zeros((8, 40), bool)
         rows = data.objective.slices.best_rows(chosen, weight)
-        found[tuple(map(rows.backend.to_numpy, rows.coordinates()))] = True
+        found[tuple(map(on.numpy, rows.coordinates()))] = True
     for row, matrix in zip(found, x[chosen], strict=True):
         np.testing.assert_array_equal(row, best_row_fit(matrix, weight).any(axis=0))
 
@@ -90,7 +90,7 @@ def test_counts_above_float32s_integers(on_native, monkeypatch, packed_from):
     info = nmode.saboteur(on_native(x), 1, samples=1, refine=False).info
     assert (info.ones, info.mismatches, info.missed) == (2**24 + 15, 2, 0)
     row = on_native(x.reshape(1, -1))
-    overlap = bits.matrix_type(row)(on_native.backend, row, 1).row_overlaps(row)
+    overlap = bits.matrix_type(on_native.backend, row)(on_native.backend, row, 1).row_overlaps(row)
     assert on_native.numpy(overlap).item() == 2**24 + 15
 
 

@@ -15,7 +15,7 @@ from nmode.boolean.tables import in_cache, totals
 from nmode.models.boolean import BooleanClustering, nearest_clusters
 from nmode.models.labels import Labels, named_mode
 from nmode.progress import Progress
-from nmode_backends import Array, asarray
+from nmode_backends import Array
 
 _MAX_SAMPLES = 10**5
 
@@ -120,6 +120,6 @@ def _predict(model: BooleanClustering, x_new: Any) -> Array:
         raise ValueError(f"x_new must have shape ({shape}), got {tuple(x.shape)}")
     weight = model.info.weight if model.info else 1.0
     with take_in(x, "x_new", model.mode, weight, drop_indices=False, merge_slices=False) as data:
-        slices, factors = data.objective.slices, [model.factors[n] for n in data.order[1:]]
-        factors = [asarray(moved_to(f, *data.home), slices.backend).mT for f in factors]
-        return data.returned(data.objective.scored(factors).gains.argmax(axis=0))
+        slices = data.objective.slices
+        factors = [moved_to(model.factors[n], slices.backend, x.device).mT for n in data.order[1:]]
+        return slices.beside(data.objective.scored(factors).gains.argmax(axis=0))

@@ -25,7 +25,7 @@ class DenseSlices(Slices):
 
     def __init__(self, backend: Backend, x: Array, kind: type[BinaryMatrix] | None = None) -> None:
         super().__init__(backend, x.device, x.shape)
-        self._x, self._kind, self.pass_cost = x, kind or matrix_type(x), math.prod(x.shape)
+        self._x, self._kind, self.pass_cost = x, kind or matrix_type(backend, x), math.prod(x.shape)
         self._row_modes = 2 if math.prod(x.shape[2:]) >= x.shape[0] and x.ndim > 2 else 1
         self._last_overlaps: tuple[Sequence[Array], Array] | None = None
         # Partial results with this many entries take about as much memory as the data.

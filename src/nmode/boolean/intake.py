@@ -19,7 +19,7 @@ from nmode.models.coordinates import numbered, rows_of, spread_rows
 from nmode.models.labels import Labels, split_labels
 from nmode.models.sparse import SparseTensor, as_sparse
 from nmode.operands.chunked import is_chunked
-from nmode_backends import Array, Backend, Device, backend_of, common_backend, get_backend
+from nmode_backends import Array, Backend, backend_of, common_backend
 
 # Up to this many cells, dense products are the fastest however few the ones are.
 _ALWAYS_DENSE = 2**20
@@ -36,7 +36,6 @@ class Intake(NamedTuple):
 
     Attributes:
         shape: The user's shape.
-        home: The user's backend and device.
         order: The user's mode for each mode that is held.
         kept: For each of those modes, the user's indices that are held, or None for all.
         places: Where each of the user's slices is held, if one empty slice stands for all.
@@ -44,15 +43,9 @@ class Intake(NamedTuple):
 
     objective: Objective
     shape: tuple[int, ...]
-    home: tuple[Backend, Device]
     order: tuple[int, ...]
     kept: Sequence[Array | None]
     places: np.ndarray | None
-
-    def returned(self, x: Array) -> Array:
-        """An array of the fit, or one on the host, as the user's."""
-        backend, device = self.home
-        return backend.from_numpy(x, device) if isinstance(x, np.ndarray) else x
 
     def model_factors(self, first: np.ndarray | Array, others: Sequence[Array]) -> list[Array]:
         """The rank-first factors of a fit as a model's. That of the slices may be on the host."""
@@ -64,7 +57,7 @@ class Intake(NamedTuple):
         for n, kept in enumerate(self.kept):
             if kept is not None:
                 matrices[n] = spread_rows(backend, matrices[n], kept, self.shape[self.order[n]])
-        return [self.returned(backend.contiguous(matrices[n])) for n in inverse_order(self.order)]
+        return [backend.contiguous(matrices[n]) for n in inverse_order(self.order)]
 
     def info(self, hits: int, covered: int) -> BooleanInfo:
         """Report on a model that is True in `covered` cells, of which `hits` are ones."""
@@ -117,42 +110,32 @@ def take_in(
     if not LEAST_WEIGHT <= (weight := checks.non_negative(weight, "weight")) <= 1 / LEAST_WEIGHT:
         raise ValueError(f"weight must be from {LEAST_WEIGHT} to {1 / LEAST_WEIGHT}, got {weight}")
     shape, order = tuple(x.shape), _mode_order(x.shape, mode)
-    home = x.backend if isinstance(x, SparseTensor) else backend_of(x)
+    backend = x.backend if isinstance(x, SparseTensor) else backend_of(x)
+    xp, places, repeats = backend.xp, None, None
     kept: list[Array | None] = [None] * len(shape)
-    places = repeats = None
-    with home.fitting(x.device):
-        backend, cells, coords = _cells_or_coordinates(home, x, name)
-        if cells is not None:
-            slices: Slices = DenseSlices(backend, backend.xp.permute_dims(cells, order))
+    with backend.fitting(x.device):
+        values = as_boolean(backend, x.values if isinstance(x, SparseTensor) else x, name)
+        if not (coords := _coordinates(xp, x, values)):
+            slices: Slices = DenseSlices(backend, xp.permute_dims(values, order))
         else:
             coords, sizes = [coords[n] for n in order], [shape[n] for n in order]
             for n in range(1, len(shape)) if drop_indices and coords[0].shape[0] else ():
                 coords[n], kept[n] = _, used = numbered(backend, coords[n], sizes[n])
                 sizes[n] = used.shape[0]
             if merge_slices and (places := _places(backend, coords[0], sizes[0])) is not None:
-                coords[0] = backend.xp.take(backend.from_numpy(places, coords[0].device), coords[0])
+                coords[0] = xp.take(backend.from_numpy(places, x.device), coords[0])
                 sizes[0] = len(repeats := np.bincount(places))
             slices = from_coordinates(backend, coords, sizes)
-        objective = Objective(slices, weight, repeats)
-        yield Intake(objective, shape, (home, x.device), order, kept, places)
+        yield Intake(Objective(slices, weight, repeats), shape, order, kept, places)
 
 
-def _cells_or_coordinates(
-    backend: Backend, x: Array | SparseTensor, name: str
-) -> tuple[Backend, Array | None, list[Array]]:
-    """The cells of dense data, or else where the ones are, on the backend that will count them."""
-    coords = x.coords if isinstance(x, SparseTensor) else None
-    x = as_boolean(backend, x if coords is None else x.values, name)
-    if backend.on_host(x):  # a fit is many small steps, and a NumPy view takes them fastest
-        x, coords = backend.to_numpy(x), None if coords is None else backend.to_numpy(coords)
-        backend = get_backend("numpy")
-    xp = backend.xp
-    if coords is not None:
-        return backend, None, rows_of(xp.take(coords, xp.nonzero(x)[0], axis=1))
-    parts = (x[: x.shape[0] // 8, ...], x)  # the first often holds enough ones
-    if any(_is_dense(x.shape, int(xp.count_nonzero(part))) for part in parts):
-        return backend, x, []
-    return backend, None, list(xp.nonzero(x))
+def _coordinates(xp: Any, x: Array | SparseTensor, values: Array) -> list[Array]:
+    """Where the Boolean `values` of `x` are ones, or nothing for an array that has many."""
+    if isinstance(x, SparseTensor):
+        return rows_of(xp.take(x.coords, xp.nonzero(values)[0], axis=1))
+    parts = (values[: x.shape[0] // 8, ...], values)  # the first often holds enough ones
+    many = any(_is_dense(x.shape, int(xp.count_nonzero(part))) for part in parts)
+    return [] if many else list(xp.nonzero(values))
 
 
 def _places(backend: Backend, index: Array, count: int) -> np.ndarray | None:
