@@ -6,7 +6,7 @@ from typing import Any
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import blocks, conj, inverse_order, memory_order, permute_modes
+from nmode.algebra.arrays import blocks, conj, inverse_order, is_double, memory_order, permute_modes
 from nmode_backends import Array, Backend
 
 # A side of a matmul is narrow at this many columns, or this many times fewer than it sums over.
@@ -80,8 +80,8 @@ def _multiply_stored(backend: Backend, x: Array, u: Array, mode: int, batch_dims
         return multiply_mode(xp, x, u, mode, batch_dims)
     before, (rows, size), after = shape[:mode], u.shape, shape[mode + 1 :]
     left, right = math.prod(before), math.prod(after)
-    if right == 1 and _SLIVER * rows <= size and x.dtype == xp.float64:
-        # A tall, narrow result: form its transpose. In other types BLAS prefers it as it is.
+    if right == 1 and _SLIVER * rows <= size and is_double(xp, x.dtype):
+        # A tall, narrow result: form its transpose. In single precision it is faster as it is.
         product = xp.matmul(u, xp.reshape(x, (left, size)).mT).mT
     elif left == 1 and size > 16 * _RUN and rows * right < _RUN // 4:
         product = _matmul_in_runs(xp, u, xp.reshape(x, (size, right)))
