@@ -80,12 +80,13 @@ def _multiply_stored(backend: Backend, x: Array, u: Array, mode: int, batch_dims
         return multiply_mode(xp, x, u, mode, batch_dims)
     before, (rows, size), after = shape[:mode], u.shape, shape[mode + 1 :]
     left, right = math.prod(before), math.prod(after)
+    narrow = 3 * _SLIVER if rows >= 32 else _SLIVER  # a 3 x 3 kernel is, beside a large matrix
     if right == 1 and _SLIVER * rows <= size and is_double(xp, x.dtype):
         # A tall, narrow result: form its transpose. In single precision it is faster as it is.
         product = xp.matmul(u, xp.reshape(x, (left, size)).mT).mT
     elif left == 1 and size > 16 * _RUN and rows * right < _RUN // 4:
         product = _matmul_in_runs(xp, u, xp.reshape(x, (size, right)))
-    elif 1 < right <= _SLIVER < size and left > 1 and not backend.tracks_gradient(x):
+    elif 1 < right <= narrow < size and left > 1 and not backend.tracks_gradient(x):
         # Many narrow results, as for the channels of an image: transpose blocks within the cache.
         stack, step = xp.reshape(x, (left, size, right)), _SMALL // (size * right)
         parts = [multiply_mode(xp, stack[cut, ...].mT, u, 2).mT for (cut,) in blocks([left], step)]
