@@ -21,6 +21,14 @@ def counting_type(backend: Backend, device: Device, most: float) -> DType:
     return backend.xp.float32 if most <= _EXACT_IN_FLOAT32 else backend.widest_float(device)
 
 
+def ones_in_rows(backend: Backend, x: Array) -> Array:
+    """The ones in each row of a Boolean matrix, as integers."""
+    if not backend.on_host(x):
+        return backend.xp.count_nonzero(x, axis=1)
+    counts = np.bitwise_count(np.packbits(backend.to_numpy(x), axis=1))
+    return backend.from_numpy(counts.sum(axis=1, dtype=np.int64), x.device)
+
+
 def matrix_type(backend: Backend, x: Array) -> type["BinaryMatrix"]:
     """Bits where a compiled loop can count the cells of `x`, and else the portable form."""
     if backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM and has_numba():

@@ -17,7 +17,7 @@ from nmode.boolean.slices import Slices, gain
 from nmode.boolean.tables import memberships
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
-from nmode_backends.bits import counting_type
+from nmode_backends.bits import counting_type, ones_in_rows
 
 # The memory of the fits that are kept for a search to choose from, where a gain counts as 16 bytes.
 _POOL_BYTES = 2**27
@@ -146,11 +146,8 @@ class Objective:
 
     def _cells(self, factors: Sequence[Array]) -> Array:
         """The size of each block, as a column."""
-        slices, xp, sizes = self.slices, self.slices.xp, []
-        for factor in factors:  # a product of floats is several times faster than count_nonzero
-            ones = xp.astype(factor, counting_type(slices.backend, slices.device, factor.shape[1]))
-            sizes.append(xp.astype(xp.vecdot(ones, ones), self._type, copy=False))
-        return reduce(mul, sizes)[:, None]
+        sizes = (ones_in_rows(self.slices.backend, factor) for factor in factors)
+        return reduce(mul, (self.slices.xp.astype(size, self._type) for size in sizes))[:, None]
 
 
 class SliceFits:

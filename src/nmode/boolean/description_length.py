@@ -6,6 +6,7 @@ from functools import cache
 
 from nmode.boolean.centroids import Centroids
 from nmode.boolean.intake import Intake
+from nmode_backends.bits import ones_in_rows
 
 
 def subset_bits(size: int, chosen: int) -> float:
@@ -21,8 +22,8 @@ def subset_bits(size: int, chosen: int) -> float:
 def description_length(data: Intake, clustering: Centroids) -> float:
     """The bits of the labels, the centroids, the false ones and the missed ones."""
     slices, shape = data.objective.slices, [data.shape[mode] for mode in data.order]
-    xp, (hits, covered) = slices.xp, data.objective.hits_and_cells(clustering)
-    counts = xp.stack([xp.count_nonzero(factor, axis=1) for factor in clustering.factors])
+    hits, covered = data.objective.hits_and_cells(clustering)
+    counts = slices.xp.stack([ones_in_rows(slices.backend, f) for f in clustering.factors])
     members = slices.backend.to_numpy(counts).tolist()
     return (
         shape[0] * math.log2(len(clustering.gains))

@@ -86,7 +86,14 @@ class _Side(NamedTuple):
     ones: Array
 
 
-_Component = tuple[_Side, ...]
+class _Component(NamedTuple):
+    """A side for each mode and, once asked for, the ones that lie within all sides but that one."""
+
+    sides: tuple[_Side, ...]
+    reach: dict[int, Array]
+
+    def ones(self, without: int | None = None) -> Array:
+        return reduce(and_, (side.ones for n, side in enumerate(self.sides) if n != without))
 
 
 class _Fit(NamedTuple):
@@ -101,10 +108,6 @@ class _Fit(NamedTuple):
         return bool(gain(self.hits - other.hits, self.cells - other.cells, weight) > 0)
 
 
-def _within(sides: Sequence[_Side]) -> Array:
-    return reduce(and_, (side.ones for side in sides))
-
-
 class _Search:
     """Local search over the coordinates of the ones."""
 
@@ -117,11 +120,11 @@ class _Search:
     def components(self, factors: Sequence[Array]) -> list[_Component]:
         """The components of rank-first factors."""
         sides = ([self._side(row, n) for row in self._xp.unstack(f)] for n, f in enumerate(factors))
-        return list(zip(*sides, strict=True))
+        return [_Component(each, {}) for each in zip(*sides, strict=True)]
 
     def factor(self, components: Sequence[_Component], mode: int) -> Array:
         """The rank-first factor of components."""
-        return self._xp.stack([sides[mode].indices for sides in components])
+        return self._xp.stack([component.sides[mode].indices for component in components])
 
     def _side(self, indices: Array, mode: int) -> _Side:
         return _Side(indices, self._xp.take(indices, self._coords[mode]))
@@ -143,7 +146,7 @@ class _Search:
     def _new(self, components: Sequence[_Component]) -> list[_Component]:
         """A further component for ones that these miss, if there are any."""
         xp, slices = self._xp, self._slices
-        (missed,) = xp.nonzero(~reduce(or_, map(_within, components)))
+        (missed,) = xp.nonzero(~reduce(or_, map(_Component.ones, components)))
         if not missed.shape[0]:
             return []
         coords = [xp.take(index, missed) for index in self._coords]
@@ -160,20 +163,20 @@ class _Search:
     def _descended(self, components: Sequence[_Component]) -> _Fit:
         """Refit one mode after another, until each is the best for all the others."""
         xp, order, settled, components = self._xp, len(self._coords), 0, list(components)
-        depth = reduce(add, (xp.astype(_within(sides), xp.int16) for sides in components))
+        depth = reduce(add, (xp.astype(each.ones(), xp.int16) for each in components))
         for step in range(_MAX_SWEEPS * order):
             mode, uses, settled = step % order, [], settled + 1
             others = [self.factor(components, n).mT for n in range(order) if n != mode]
             zones, factor = regions(self._backend, others), self.factor(components, mode)
-            for r, sides in enumerate(components):
-                hits = self._free_ones(sides, mode, depth)
+            for r, old in enumerate(components):
+                hits = self._free_ones(old, mode, depth)
                 cells = self._free_cells(factor, zones, r, hits > 0)
                 indices = gain(hits, cells, self._weight) > 0
                 uses.append(xp.stack([hits, cells]) @ xp.astype(indices, hits.dtype))
-                if xp.any(indices != sides[mode].indices):
-                    components[r] = (*sides[:mode], self._side(indices, mode), *sides[mode + 1 :])
-                    depth += xp.astype(_within(components[r]), xp.int16)
-                    depth -= xp.astype(_within(sides), xp.int16)
+                if xp.any(indices != old.sides[mode].indices):
+                    sides = (*old.sides[:mode], self._side(indices, mode), *old.sides[mode + 1 :])
+                    components[r] = new = _Component(sides, {mode: old.reach[mode]})
+                    depth += xp.astype(new.ones(), xp.int16) - xp.astype(old.ones(), xp.int16)
                     factor, settled = self.factor(components, mode), 0
             self._progress.update(1)
             if settled == order:
@@ -183,13 +186,15 @@ class _Search:
         weakest = gain(own_hits, own_cells, self._weight).argmin()
         return _Fit(components, int(xp.count_nonzero(depth)), int(cells), int(weakest))
 
-    def _free_ones(self, sides: _Component, mode: int, depth: Array) -> Array:
+    def _free_ones(self, component: _Component, mode: int, depth: Array) -> Array:
         """For each index of `mode`, the ones within the other sides that no other component covers.
 
         `depth` tells how many components cover each one.
         """
-        xp, own = self._xp, sides[mode]
-        (inside,) = xp.nonzero(_within(sides[:mode] + sides[mode + 1 :]))
+        xp, own = self._xp, component.sides[mode]
+        if mode not in component.reach:
+            (component.reach[mode],) = xp.nonzero(component.ones(without=mode))
+        inside = component.reach[mode]
         alone = xp.take(depth, inside) == xp.astype(xp.take(own.ones, inside), xp.int16)
         index, terms = xp.take(self._coords[mode], inside), xp.astype(alone, self._slices.wide)
         return self._backend.sparse.segment_sum(index, terms, own.indices.shape[0])
