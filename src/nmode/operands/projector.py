@@ -6,10 +6,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from nmode.algebra.arrays import adjoint
-from nmode.algebra.products import multiply_mode, multiply_modes
+from nmode.algebra.products import multiply_modes
 from nmode_backends import Array, Backend
-
-_LARGE = 2**18
 
 
 class _Partial(NamedTuple):
@@ -53,17 +51,10 @@ class Projector:
                 matrices[axis] = matrices[axis] * self.gain[..., None, None]
             if slabs:
                 return self._in_slabs(matrices, slabs)
-            self.partial = _Partial(axis, given[axis], self._first_product(axis, matrices[axis]))
+            first = [matrix if n == axis else None for n, matrix in enumerate(matrices)]
+            self.partial = _Partial(axis, given[axis], multiply_modes(self.backend, self.x, first))
         matrices[self.partial.axis] = None
         return multiply_modes(self.backend, self.partial.values, matrices)
-
-    def _first_product(self, axis: int, matrix: Array) -> Array:
-        xp, batch = self.backend.xp, self.x.shape[: -len(self.shape)]
-        if axis < len(self.shape) - 1 or math.prod(self.shape) < _LARGE:
-            return multiply_mode(xp, self.x, matrix, axis, len(batch))
-        # A wide result is up to three times as fast to make as a tall one, so it is transposed.
-        product = matrix @ xp.reshape(self.x, (*batch, -1, self.shape[-1])).mT
-        return xp.moveaxis(xp.reshape(product, (*batch, -1, *self.shape[:-1])), len(batch), -1)
 
     def _in_slabs(self, matrices: Sequence[Array | None], count: int) -> Array:
         """The projection, from about `count` slabs along the slowest axis."""
