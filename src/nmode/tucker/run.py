@@ -99,9 +99,8 @@ class Run:
         """Sweep from `start` until the fit stops."""
 
         def report(state: State) -> Any:
-            return callback and callback(
-                self._model(_as_fit(self.operand, state), self.record.errors)
-            )
+            fit = _as_fit(self.operand, state)
+            return callback and callback(self._model(fit, self.record.errors))
 
         return self._model(*self._fit_from(start, callback and report))
 

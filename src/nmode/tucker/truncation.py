@@ -146,7 +146,8 @@ def first_truncation(
     small = is_small(operand) and not operand.streamed
     leading = _shown(partial(_leading, ranks, 1e-14 if small else accuracy), progress)
     fit = sequential_hosvd(operand, order, leading, operand.room)
-    return Start(fit, order[-1] if small and order else None)
+    narrowed = [mode for mode in order if ranks[mode] != operand.shape[mode]]
+    return Start(fit, narrowed[-1] if small and narrowed else None)
 
 
 def recompressed(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
