@@ -7,19 +7,17 @@ identity but for the slice's holes.
 
 from typing import Any
 
-import numpy as np
-
 from nmode.algebra.arrays import adjoint, moved_to
+from nmode.algebra.implicit import inverse_where
+from nmode.algebra.norms import peak
 from nmode.algebra.products import multiply_modes
 from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.intake import take_new_slices
 from nmode.tucker.bases import only, without
 from nmode.tucker.fit import Fit, stacked
 from nmode.tucker.modes import Modes
-from nmode.tucker.singular import spectrum
 from nmode_backends import Array
 
 
@@ -54,13 +52,12 @@ def _least_squares(operand: Operand, rest: Fit, mode: int) -> Array:
 
 def _whitener(operand: Operand, core: Array, mode: int) -> Array:
     """The matrix that makes the core's slices along `mode` orthonormal, or zero."""
-    backend, xp = operand.backend, operand.xp
-    slices = in_memory_operand(backend, core, (), len(operand.batch))
-    squares, vectors = spectrum(slices, mode, is_blurred=lambda squares: True)
-    inverse = np.where(squares > (8 * operand.eps) ** 2, np.maximum(squares, 1e-60) ** -0.5, 0)
-    inverse = inverse / backend.to_numpy(slices.scale)[..., None]
-    weights = backend.from_numpy(inverse[..., None], operand.device, operand.dtype)
-    return weights * adjoint(xp, vectors(squares.shape[-1]))
+    xp, slices = operand.xp, Modes(operand).unfold(core, mode)
+    scale = peak(operand.backend, slices, (-2, -1))
+    triangle = xp.linalg.qr(adjoint(xp, slices / scale))[1]
+    _, values, vectors = xp.linalg.svd(triangle, full_matrices=False)
+    inverse = inverse_where(xp, values > 8 * operand.eps * values[..., :1], values)
+    return inverse[..., None] / scale * vectors
 
 
 def _normal_matrices(operand: Operand, white: Fit, inner: Array, mode: int) -> Array:
