@@ -108,7 +108,8 @@ def test_only_unclear_clusters_get_further_starts(rng, monkeypatch):
     assert not calls
     for data, k in [(x, 4), (x, 6), (rng.random(x.shape) < 0.5, 5)]:
         nmode.saboteur(data, k)
-    assert len(calls) == 3
+    nmode.saboteur(x, 5, weight=100)
+    assert len(calls) == 4
 
 
 def test_refined_factors_are_each_the_best_for_the_others(rng):

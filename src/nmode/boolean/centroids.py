@@ -153,9 +153,7 @@ class Objective:
 class SliceFits:
     """The rank-one fits of slices, of which a pool is kept.
 
-    Attributes:
-        capacity: How many fits there is room for.
-        batch: How many centroids may be worked on at once.
+    There is room for `capacity` fits, and `batch` centroids may be worked on at once.
     """
 
     def __init__(self, objective: Objective, progress: Progress) -> None:

@@ -86,6 +86,8 @@ class DenseSlices(Slices):
         return partial
 
     def vectors(self, chosen: np.ndarray) -> Array:
+        if self.backend.is_contiguous(self._x):  # else `take` would copy all of it first
+            return self.xp.take(self._x, self.beside(chosen), axis=0)
         return self._matrix.rows(chosen)
 
     def take(self, chosen: np.ndarray) -> Slices:

@@ -72,8 +72,8 @@ def boolean_cp(
             # No one is missed, so the spare components can only help by replacing false ones.
             strict = _Search(slices, LEAST_WEIGHT, rng, bar).run(best.components, rank)
             best = strict if strict.beats(best, weight) else best
+        factors = [search.factor(best.components, n) for n in range(x.ndim)]
         xp, spare = slices.xp, rank - len(best.components)
-        factors = (search.factor(best.components, n) for n in range(x.ndim))
         first, *others = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in factors]
         info = data.info(best.hits, best.cells)
         return BooleanCP(data.model_factors(first, others), info=info, **labels._asdict())

@@ -45,7 +45,8 @@ def refined(
     best = alternated(objective, max(greedy, with_empty, sampled, key=lambda c: c.total), k)
     untried = np.bincount(tried, minlength=objective.slices.shape[0]) == 0
     rivals = [pool, *_worst_served(fits, best, untried)]
-    if not _is_clear(best, rivals):
+    # Only at weight 1, and for up to three modes, do the fits have a guarantee to judge by.
+    if objective.weight != 1 or len(best.factors) > 2 or not _is_clear(best, rivals):
         found, results = _restarted(fits, pool, tried, draws)
         best = _exchanged(fits, joined(best, *results), [*rivals, *found], untried, k)
     return best.in_order_of_use()
@@ -60,11 +61,15 @@ def _worst_served(fits: SliceFits, best: Centroids, untried: np.ndarray) -> list
 
 
 def _is_clear(best: Centroids, rivals: list[Centroids]) -> bool:
-    """Whether each centroid is worth far more than all `rivals` together could add."""
+    """Whether each centroid is worth far more than all `rivals` together could add.
+
+    That tells nothing if the centroids are much alike, or if the rivals are poor fits.
+    """
     members, served = best.members, best.gains.max(axis=0)
-    second = np.where(members, 0, best.gains).max(axis=0)
-    ceiling = np.max([served, *(part.gains.max(axis=0) for part in rivals)], axis=0)
-    return bool((members @ (served - second)).min() > _MARGIN * (ceiling - served).sum())
+    worth = members @ (served - np.where(members, 0, best.gains).max(axis=0))
+    offered = np.max([part.gains.max(axis=0) for part in rivals], axis=0)
+    telling = min(worth.sum(), offered.sum()) > served.sum() * 2 / 3
+    return bool(telling and worth.min() > _MARGIN * np.maximum(offered - served, 0).sum())
 
 
 def _restarted(

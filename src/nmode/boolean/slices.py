@@ -13,17 +13,14 @@ class Slices(ABC):
     """A binary tensor, whose slices lie along its first mode.
 
     Factors are Boolean and rank-first, (R, I_n). Counts are floats that hold them exactly.
-
-    Attributes:
-        wide: The type of sums and products of counts.
-        pass_cost: What counting one component takes, in multiplications at the speed of matmul.
     """
 
+    # What counting one component takes, in multiplications at the speed of matmul.
     pass_cost: int
 
     def __init__(self, backend: Backend, device: Device, shape: Sequence[int]) -> None:
         self.backend, self.xp, self.device, self.shape = backend, backend.xp, device, tuple(shape)
-        self.wide = backend.widest_float(device)
+        self.wide = backend.widest_float(device)  # for sums and products of counts
 
     @property
     @abstractmethod
