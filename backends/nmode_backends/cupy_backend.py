@@ -24,9 +24,13 @@ def _vecdot(x: Array, y: Array, axis: int = -1) -> Array:
     return _DOT(x.astype(dtype, copy=False), y.astype(dtype, copy=False), axis=axis)
 
 
-# CuPy's batched matmul fails on a negative stride, even along an axis of size 1.
 _XP = with_functions(
-    array_api_compat.cupy, vecdot=_vecdot, flip=lambda x, axis=None: cupy.flip(x, axis).copy()
+    array_api_compat.cupy,
+    # The portable form selects by a mask, which waits for the device.
+    clip=lambda x, min=None, max=None: cupy.clip(x, min, max).astype(x.dtype, copy=False),
+    # CuPy's batched matmul fails on a negative stride, even along an axis of size 1.
+    flip=lambda x, axis=None: cupy.flip(x, axis).copy(),
+    vecdot=_vecdot,
 )
 
 
