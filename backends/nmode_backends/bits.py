@@ -10,8 +10,8 @@ from nmode_backends.jit import has_numba
 
 # float32 holds every integer up to this, so products of zeros and ones count exactly in it.
 _EXACT_IN_FLOAT32 = 2**24
-# With fewer cells than this, matrix products are done long before Numba is imported.
-_PACKED_FROM = 2**16
+# With fewer cells, bits save too little to repay the 0.4 s that importing Numba takes.
+_PACKED_FROM = 2**19
 # The cells that are turned into floats at once.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**20, 2**26
 
