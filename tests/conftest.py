@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.targets import NAMES, find_target
+from tests.targets import IMITATED_GPU, NAMES, find_target
 
 settings.register_profile(
     "seeded",
@@ -23,7 +23,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--backends",
-        help=f"comma-separated, from {', '.join(NAMES)} or jax.numpy; by default all that exist",
+        help=f"comma-separated: by default those of {', '.join(NAMES)} that exist; "
+        f"{IMITATED_GPU} and jax.numpy only if named",
     )
 
 
@@ -50,6 +51,12 @@ def pytest_generate_tests(metafunc):
     ]:
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, [find_target(name) for name in chosen], ids=chosen)
+
+
+@pytest.fixture(autouse=True)
+def _imitate_a_gpu(request, monkeypatch):
+    if IMITATED_GPU in request.node.name:
+        monkeypatch.setattr(find_target(IMITATED_GPU).backend, "on_host", lambda x: False)
 
 
 @pytest.fixture

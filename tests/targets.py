@@ -10,6 +10,8 @@ import nmode
 from nmode_backends import backend_of
 
 NAMES = ("numpy", "torch", "strict", "strict-device1", "torch-cuda", "cupy")
+# CPU tensors that nmode takes for a GPU's, and so sends down its routes. Run only on request.
+IMITATED_GPU = "torch-as-gpu"
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Target:
 @cache
 def find_target(name):
     """Return the target of that name, or None if this machine lacks it."""
-    library, _, device = name.partition("-")
+    library, _, device = ("torch" if name == IMITATED_GPU else name).partition("-")
     module = "array_api_strict" if library == "strict" else library
     if importlib.util.find_spec(module) is None:
         return None

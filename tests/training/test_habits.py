@@ -84,7 +84,7 @@ def test_a_warm_start_takes_few_sweeps_and_keeps_no_old_graph(fit, weight, on_to
             weight += 1e-4 * on_torch(normal(rng, weight.shape, np.float32))
         model = fit(weight, 2, init=model)
         model.to_dense().sum().backward()
-        assert model.info.iterations <= (2 if weight.is_cpu else 16)
+        assert model.info.iterations <= (2 if on_torch.backend.on_host(weight) else 16)
         assert graph_size(model.to_dense()) == size
 
 
