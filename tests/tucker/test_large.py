@@ -86,7 +86,7 @@ def test_a_probe_does_not_mix_up_components_of_similar_weight(decay):
 def test_hooi_stops_early_only_if_more_sweeps_gain_less_than_tol(rng, noise, rank):
     x = tucker_tensor(rng, SHAPE, (4, 4, 4), noise, decay=0.8)
     model = nmode.hooi(x, rank)
-    assert probe_of(x, rank)
+    assert bool(probe_of(x, rank)) == (rank == 4 and noise < 1)
     assert model.info.error < (1 + 5e-5) * nmode.hooi(x, init=model, tol=0, max_iter=1).info.error
     assert model.info.iterations == 1 or noise > 0.01 or rank > 4
 
@@ -147,7 +147,16 @@ def test_extra_memory_is_a_small_part_of_the_input(rng, shape, ranks, order):
     assert peak_bytes(lambda: nmode.hooi(x, ranks)) < 0.35 * x.nbytes
 
 
-def test_a_probed_hosvd_finds_a_signal_under_ten_times_as_much_noise(rng):
+@pytest.mark.parametrize("fit", [nmode.hosvd, nmode.hooi])
+def test_a_component_that_hides_in_the_noise_of_a_probe_is_found(rng, fit):
+    shape = (40, 1500, 40)
+    factors = [np.linalg.qr(normal(rng, (size, 2)))[0] for size in shape]
+    x = nmode.CPTensor([1, 0.05], factors).to_dense() + normal(rng, shape) / np.prod(shape) ** 0.5
+    for found, planted in zip(fit(x, 2).factors, factors, strict=True):
+        assert np.linalg.norm(found.T @ planted[:, 1]) > 0.7
+
+
+def test_hosvd_finds_a_signal_under_ten_times_as_much_noise(rng):
     x = tucker_tensor(rng, SHAPE, (5, 5, 5), noise=10)
     captured = 1 - nmode.hosvd(x, 5).info.error ** 2
     assert captured > 0.95 / 101  # the signal's share of the energy

@@ -1,8 +1,9 @@
 """A start for a large tensor in memory, from two passes of narrow matmuls and no Gram matrix.
 
 Contracting the longest mode with a few random vectors leaves a small tensor whose Gram matrices
-are, on average, those of the whole. Its bases serve if the ranks cut its spectra at a gap or in
-a floor of noise. Between components of similar weight it would choose at random, and is dropped.
+are, on average, those of the whole. Its bases serve if the ranks cut its spectra at a gap.
+Between components of similar weight it would choose at random, and is dropped. So it is in a floor
+of noise, unless a rough fit will do: there it hides weak components that the whole tensor shows.
 """
 
 import math
@@ -24,6 +25,8 @@ from nmode.tucker.sweeps import Start
 _LARGE = 2**21
 _COLUMNS_PER_RANK = 48
 _ACCURACY = 4e-3
+# About the share of the squared error that a component can have, and still hide in a probe's noise.
+_HIDDEN = 1e-3
 # The factors by which a probe can misjudge one energy against the next, and all that is missed.
 _DISTORTION, _SLACK = 4, 1.7
 
@@ -46,7 +49,7 @@ def probed(operand: Operand, ranks: Ranks, order: Sequence[int], accuracy: float
     width = max(8, rank // 2, _COLUMNS_PER_RANK * unknowns * shape[long] // operand.pass_cost)
     if 6 * width > shape[long] or width > 4 * (rank + 8):
         return None
-    found = _clear_bases(_probe(operand, long, width), ranks, others)
+    found = _clear_bases(_probe(operand, long, width), ranks, others, rough=accuracy > _HIDDEN)
     if found is None:
         return None
     y = projected(operand, found.bases)
@@ -67,7 +70,7 @@ def _probe(operand: Operand, mode: int, width: int) -> Operand:
     return in_memory_operand(operand.backend, small, (), len(operand.batch))
 
 
-def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int]) -> _Finding | None:
+def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int], rough: bool) -> _Finding | None:
     """A rough sequential HOSVD, or None as soon as a rank cuts between similar components.
 
     What an error in one basis does to the others goes through the components that were dropped,
@@ -86,7 +89,7 @@ def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int]) -> _Finding | N
         kept, dropped = squares[:, rank - 1], squares[:, rank:].sum(axis=1)
         # The largest singular value of white noise follows from its variance and its shape.
         cells = max((size - rank - 1) * (columns - rank - 1), 1)
-        variance = np.maximum(energy - squares.sum(axis=1), 0) / cells
+        variance = np.maximum(energy - squares.sum(axis=1), 0) / cells if rough else 0
         noise = 1.2 * variance * (size**0.5 + columns**0.5) ** 2 + (30 * x.eps) ** 2
         if np.any(dropped > np.maximum(kept / _DISTORTION, noise)):
             return None
