@@ -133,6 +133,8 @@ class TorchBackend(Backend):
 
 def _as_real(x: Array) -> Array:
     """A real view of complex numbers with the same norm, which torch takes much faster."""
+    if is_compiling():  # which cannot trace `is_conj`
+        return torch.view_as_real(x.resolve_conj())
     return torch.view_as_real(x.conj() if x.is_conj() else x)
 
 
