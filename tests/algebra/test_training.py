@@ -133,6 +133,17 @@ def test_compile_without_a_graph_break(on_torch, rng):
         assert not any(structure)
 
 
+@pytest.mark.parametrize("order", ["F", "C"])
+def test_a_compiled_unfolding_takes_the_mode_as_an_argument(on_torch, rng, order):
+    def there_and_back(x, mode):
+        return nmode.fold(nmode.unfold(x, mode, order=order), mode, x.shape, order=order)
+
+    torch.compiler.reset()
+    compiled = torch.compile(there_and_back, fullgraph=True, backend="eager")
+    x = on_torch(normal(rng, (5, 4, 3)))
+    assert all(torch.equal(compiled(x, mode), x) for mode in (0, 1, -1))
+
+
 def test_the_first_call_of_a_process_can_be_compiled():
     code = (
         "import torch, nmode; x = torch.ones(4, 4);"

@@ -25,7 +25,8 @@ def unfold(x: Array, mode: int, *, order: str = "F") -> Array:
     backend, x = adopt(x)
     xp, sizes = backend.xp, [*x.shape]
     mode = checks.mode(mode, len(sizes))
-    rows, columns = sizes.pop(mode), math.prod(sizes)
+    rows, sizes = sizes[mode], sizes[:mode] + sizes[mode + 1 :]  # a compiler cannot trace `pop`
+    columns = math.prod(sizes)
     if order == "C":
         return xp.reshape(xp.moveaxis(x, mode, 0), (rows, columns))
     _check_kolda(order)
@@ -48,7 +49,8 @@ def fold(matrix: Array, mode: int, shape: Sequence[int], *, order: str = "F") ->
     backend, matrix = adopt(matrix)
     xp, sizes = backend.xp, [*checks.shape(shape)]
     mode = checks.mode(mode, len(sizes))
-    rows, columns = sizes.pop(mode), math.prod(sizes)
+    rows, sizes = sizes[mode], sizes[:mode] + sizes[mode + 1 :]
+    columns = math.prod(sizes)
     if matrix.shape != (rows, columns):
         raise ValueError(
             f"matrix must have shape {(rows, columns)} to fold along mode {mode} into shape "
@@ -58,7 +60,7 @@ def fold(matrix: Array, mode: int, shape: Sequence[int], *, order: str = "F") ->
         return xp.moveaxis(xp.reshape(matrix, (rows, *sizes)), 0, mode)
     _check_kolda(order)
     axes = list(range(len(sizes), 0, -1))
-    axes.insert(mode, 0)
+    axes = [*axes[:mode], 0, *axes[mode:]]
     return xp.permute_dims(xp.reshape(matrix, (rows, *sizes[::-1])), tuple(axes))
 
 
