@@ -37,7 +37,7 @@ class AcceleratedALS(ALS):
     ) -> None:
         super().__init__(problem, factors, tol, start)
         self.previous = self.factors
-        plain = 1 if start is Start.NEAR else _PLAIN_SWEEPS
+        plain = 2 if start is Start.NEAR else _PLAIN_SWEEPS  # two may be all that it needs
         self._first_newton = plain + sweeps_to_wait(problem, factors[0].shape[-2])
         # For each item: the steps since one failed, the damping, what the last step gained, and
         # how far it showed the objective to be from settled.
