@@ -144,6 +144,13 @@ def test_a_compiled_unfolding_takes_the_mode_as_an_argument(on_torch, rng, order
     assert all(torch.equal(compiled(x, mode), x) for mode in (0, 1, -1))
 
 
+@pytest.mark.parametrize("name", ["norm", "cp.normalize"])
+def test_complex_norms_compile(on_torch, rng, name):
+    given = inputs(on_torch, rng, np.complex128)
+    compiled = torch.compile(CALLS[name], fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(*given), CALLS[name](*given))
+
+
 def test_the_first_call_of_a_process_can_be_compiled():
     code = (
         "import torch, nmode; x = torch.ones(4, 4);"

@@ -156,6 +156,13 @@ def test_a_component_that_hides_in_the_noise_of_a_probe_is_found(rng, fit):
         assert np.linalg.norm(found.T @ planted[:, 1]) > 0.7
 
 
+def test_a_probe_that_underrates_the_strongest_component_is_dropped(rng):
+    unlucky = np.random.default_rng(434)  # the probe sees the second as over four times the first
+    factors = [np.linalg.qr(normal(unlucky, (size, 2)))[0] for size in SHAPE]
+    x = nmode.CPTensor([1, 0.8], factors).to_dense() + normal(rng, SHAPE) / np.prod(SHAPE) ** 0.5
+    assert abs(nmode.hooi(x, 1).core.item()) == pytest.approx(1, abs=0.01)
+
+
 def test_hosvd_finds_a_signal_under_ten_times_as_much_noise(rng):
     x = tucker_tensor(rng, SHAPE, (5, 5, 5), noise=10)
     captured = 1 - nmode.hosvd(x, 5).info.error ** 2

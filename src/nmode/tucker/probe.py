@@ -28,7 +28,7 @@ _ACCURACY = 4e-3
 # About the share of the squared error that a component can have, and still hide in a probe's noise.
 _HIDDEN = 1e-3
 # The factors by which a probe can misjudge one energy against the next, and all that is missed.
-_DISTORTION, _SLACK = 4, 1.7
+_DISTORTION, _SLACK = 16, 1.7
 
 
 class _Finding(NamedTuple):
