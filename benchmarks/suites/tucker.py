@@ -22,24 +22,26 @@ Setting = partial[tuple[Any, Any]]
 
 
 class Case(NamedTuple):
-    """A tensor, either of these ranks plus 1% of noise, or all noise."""
+    """A tensor, of these ranks plus 1% of noise; or `flat` noise, or `fading` components."""
 
     shape: tuple[int, ...]
     ranks: tuple[int | None, ...]
     dtype: type = np.float64
     target: float = 1.0
     flat: bool = False
+    fading: bool = False
     order: str = "C"
 
     def __str__(self) -> str:
         ranks = ",".join(str(rank or "-") for rank in self.ranks)
-        kind = " flat" * self.flat + " Fortran" * (self.order == "F")
+        kind = " flat" * self.flat + " fading" * self.fading + " Fortran" * (self.order == "F")
         return f"{'x'.join(map(str, self.shape))} ranks {ranks} {self.dtype.__name__}{kind}"
 
 
 CASES = [
     Case((300, 250, 200), (20, 16, 12), target=3),
     Case((300, 250, 200), (20, 16, 12), np.float32, target=3),
+    Case((260, 230, 210), (20, 20, 20), target=3, fading=True),
     Case((800, 600, 30), (24, 20, 8), target=3, order="F"),
     Case((80, 60, 50, 45), (10, 8, 8, 6), target=3),
     Case((80, 60, 50, 45), (10, 8, 8, 6), np.float32, target=3),
@@ -82,6 +84,10 @@ def tensor(bench: Bench, case: Case) -> Any:
     shape, ranks = case.shape[flip], case.ranks[flip]
     if case.flat:
         return normal(*shape)
+    if case.fading:
+        count = 4 * max(ranks)
+        weights = bench.array(np.logspace(0, -4, count, dtype=case.dtype))
+        return nmode.CPTensor(weights, [normal(size, count) for size in shape]).to_dense()
     x = nmode.TuckerTensor(normal(*ranks), list(map(normal, shape, ranks))).to_dense()
     noise = bench.array(rng.random(shape, dtype=np.float32) - 0.5)
     x = x + noise * (0.01 * float(nmode.norm(x)) * math.sqrt(12 / math.prod(shape)))

@@ -68,6 +68,20 @@ def test_a_probed_hosvd_is_as_good_as_the_classic_one(on_native, rng, noise, ran
     assert error <= 1.001 * nmode.hosvd(x, 6, sequential=False).info.error + 1e-14
 
 
+@pytest.mark.parametrize(("batch", "dtype"), [((), np.float32), ((2,), np.complex128)])
+def test_a_probe_with_spare_columns_serves_a_fading_spectrum(on, rng, batch, dtype):
+    weights = np.broadcast_to(0.85 ** np.arange(30), (*batch, 30))
+    factors = [normal(rng, (*batch, size, 30), dtype) for size in SHAPE]
+    x = nmode.CPTensor(weights, factors).to_dense().astype(dtype)
+    assert probe_of(x.reshape(-1, *SHAPE)[0], 6).mending == 1
+    model = nmode.hosvd(on(x), 6, batch_dims=len(batch))
+    classic = nmode.hosvd(x, 6, sequential=False, batch_dims=len(batch))
+    assert np.all(model.info.error <= classic.info.error)
+    residuals = np.linalg.norm((x - on.numpy(model.to_dense())).reshape(*batch, -1), axis=-1)
+    norms = np.linalg.norm(x.reshape(*batch, -1), axis=-1)
+    np.testing.assert_allclose(model.info.error, residuals / norms, rtol=1e-3)
+
+
 def test_a_probe_that_cannot_hold_the_rank_is_rejected(rng):
     x = np.zeros(SHAPE)
     x[:, 0, :] = tucker_tensor(rng, (140, 120), (16, 16))

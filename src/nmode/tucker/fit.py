@@ -41,7 +41,7 @@ class Fit(NamedTuple):
     def within(self, outer: "Fit") -> "Fit":
         """This fit of the core of `outer`, as a fit of the tensor."""
         pairs = zip(outer.bases, self.bases, strict=True)
-        return Fit(self.core, [small if large is None else large @ small for large, small in pairs])
+        return Fit(self.core, [b if a is None else a if b is None else a @ b for a, b in pairs])
 
     def map(self, function: Callable[[Array], Array]) -> "Fit":
         """The fit with `function` applied to each array."""

@@ -1,9 +1,10 @@
 """A start for a large tensor in memory, from two passes of narrow matmuls and no Gram matrix.
 
 Contracting the longest mode with a few random vectors leaves a small tensor whose Gram matrices
-are, on average, those of the whole. Its bases serve if the ranks cut its spectra at a gap.
-Between components of similar weight it would choose at random, and is dropped. So it is in a floor
-of noise, unless a rough fit will do: there it hides weak components that the whole tensor shows.
+are, on average, those of the whole. Between components of similar weight it would choose at
+random, so its bases keep all of those, and the tensor projected on them decides. It is dropped if
+they are too many. So it is in a floor of noise, unless a rough fit will do: there it hides weak
+components that the whole tensor shows.
 """
 
 import math
@@ -19,12 +20,13 @@ from nmode.tucker.bases import Bases, only, random_columns
 from nmode.tucker.fit import Fit, lost_energy, projected, slice_energies
 from nmode.tucker.ranks import Ranks
 from nmode.tucker.singular import singular_vectors
-from nmode.tucker.sweeps import Start
+from nmode.tucker.sweeps import Start, swept
+from nmode.tucker.textbook import sequential_hosvd
 
 # Gram matrices of fewer entries cost less than the sweep that a probe needs after it.
 _LARGE = 2**21
 _COLUMNS_PER_RANK = 48
-_ACCURACY = 4e-3
+_ACCURACY, _SWEEPS = 4e-3, 3
 # About the share of the squared error that a component can have, and still hide in a probe's noise.
 _HIDDEN = 1e-3
 # The factors by which a probe can misjudge one energy against the next, and all that is missed.
@@ -57,10 +59,14 @@ def probed(operand: Operand, ranks: Ranks, order: Sequence[int], accuracy: float
     allowed = _SLACK * found.missed * shape[long] / width + 30 * operand.eps
     if np.any(lost_energy(operand, y.project([None] * len(shape))) > allowed):
         return None
-    bases = list(found.bases)
-    bases[long] = singular_vectors(y, long, rank, accuracy)
-    fit = Fit(y.project(only(bases[long], long, len(shape))), bases)
-    return Start(fit, long, found.contraction, rough=True)
+    spare = [mode for mode in others if y.shape[mode] != ranks[mode]]
+    fit = sequential_hosvd(
+        y, [long, *spare], lambda x, n: singular_vectors(x, n, ranks[n] or 0, accuracy), math.inf
+    )
+    if spare:  # these sweeps read no data, and gain so much that one on the data is enough
+        fit = swept(y, Start(fit), accuracy, _SWEEPS)
+    fit = fit.within(Fit(None, found.bases))
+    return Start(fit, long, found.contraction, mending=1 if spare else _SWEEPS)
 
 
 def _probe(operand: Operand, mode: int, width: int) -> Operand:
@@ -71,7 +77,7 @@ def _probe(operand: Operand, mode: int, width: int) -> Operand:
 
 
 def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int], rough: bool) -> _Finding | None:
-    """A rough sequential HOSVD, or None as soon as a rank cuts between similar components.
+    """A rough sequential HOSVD, with room for the rivals of each last component, or None.
 
     What an error in one basis does to the others goes through the components that were dropped,
     so each sweep shrinks it by the ratios of the squared singular values at the cuts.
@@ -80,22 +86,30 @@ def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int], rough: bool) ->
     energy, contraction = np.ones(math.prod(x.batch)), 0.0
     for mode in modes:
         rank, size = ranks[mode] or 0, x.shape[mode]
-        columns = math.prod(x.shape) // size
-        if 2 * rank > columns:
-            return None
-        vectors = singular_vectors(x, mode, min(rank + 1, size), _ACCURACY)
-        core = x.project(only(vectors, mode, len(bases)))
-        squares = slice_energies(x.backend, core, mode, len(x.batch))
-        kept, dropped = squares[:, rank - 1], squares[:, rank:].sum(axis=1)
-        # The largest singular value of white noise follows from its variance and its shape.
-        cells = max((size - rank - 1) * (columns - rank - 1), 1)
-        variance = np.maximum(energy - squares.sum(axis=1), 0) / cells if rough else 0
-        noise = 1.2 * variance * (size**0.5 + columns**0.5) ** 2 + (30 * x.eps) ** 2
-        if np.any(dropped > np.maximum(kept / _DISTORTION, noise)):
+        for most in sorted({rank, max(rank, min(2 * rank + 8, size // 4))}):
+            if 2 * most > math.prod(x.shape) // size:
+                return None
+            vectors = singular_vectors(x, mode, min(most + 1, size), _ACCURACY)
+            core = x.project(only(vectors, mode, len(bases)))
+            squares = slice_energies(x.backend, core, mode, len(x.batch))
+            noise = _noise(x, mode, energy - squares.sum(axis=1) if rough else 0, most + 1)
+            kept, dropped = squares[:, rank - 1], squares[:, rank : rank + 1].sum(axis=1)
+            rivals = squares[:, rank:] > np.maximum(kept / _DISTORTION, noise)[:, None]
+            if (width := rank + int(rivals.sum(axis=1).max())) <= most:
+                break
+        else:
             return None
         contraction += float(np.max(dropped / np.maximum(kept, np.finfo(np.float32).tiny)))
-        bases[mode], energy = vectors[..., :rank], squares[:, :rank].sum(axis=1)
+        bases[mode], energy = vectors[..., :width], squares[:, :width].sum(axis=1)
         later_modes = [slice(None)] * (len(bases) - mode - 1)
-        x = DenseOperand.part_of(x, core[(..., slice(rank), *later_modes)])
+        x = DenseOperand.part_of(x, core[(..., slice(width), *later_modes)])
     missed = np.maximum(1 - energy, 0) * x.backend.to_numpy(x.scale) ** 2
     return _Finding(bases, missed, min(contraction, 1.0))
+
+
+def _noise(x: Operand, mode: int, rest: np.ndarray | int, found: int) -> np.ndarray:
+    """The largest energy of white noise that leaves `rest` beyond the `found` components."""
+    size = x.shape[mode]
+    columns = math.prod(x.shape) // size
+    variance = np.maximum(rest, 0) / max((size - found) * (columns - found), 1)
+    return np.asarray(1.2 * variance * (size**0.5 + columns**0.5) ** 2 + (30 * x.eps) ** 2)

@@ -19,13 +19,13 @@ class Start(NamedTuple):
         fresh: A mode whose basis is already the best for the others. Sweeps go on from there.
         contraction: A bound on the gain of a sweep over that of the one before it. With it, a fit
             can stop without a sweep that only confirms that nothing is left to gain.
-        rough: Whether it needs a sweep to be as good as the HOSVD.
+        mending: The most sweeps that it needs to be as good as the HOSVD.
     """
 
     fit: Fit
     fresh: int | None = None
     contraction: float = 1.0
-    rough: bool = False
+    mending: int = 0
 
     @property
     def modes(self) -> list[int]:

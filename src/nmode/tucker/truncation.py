@@ -128,7 +128,7 @@ def truncated(
 ) -> Fit:
     """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
     start = first_truncation(operand, ranks, accuracy, progress)
-    return swept(operand, start, accuracy, _MOST_SWEEPS) if start.rough else start.fit
+    return swept(operand, start, accuracy, start.mending) if start.mending else start.fit
 
 
 def first_truncation(
