@@ -170,3 +170,12 @@ def test_the_gradient_of_a_slow_fit_in_single_precision(on_torch, shape, rank, s
     change = (ahead - behind) / 2e-4
     found = np.vdot(on_torch.numpy(data.grad), direction)
     assert abs(found - np.vdot(probe, change)) < 2e-3 * np.linalg.norm(change)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_core_keeps_a_weak_component_under_heavy_noise(seed):
+    rng, shape = np.random.default_rng(seed), (140, 130, 120)
+    factors = [np.linalg.qr(rng.standard_normal((size, 2)))[0] for size in shape]
+    x = cp_dense(factors, np.array([1, 0.03])) + rng.standard_normal(shape) / np.prod(shape) ** 0.5
+    found = nmode.cp_als(x, 3, tol=1e-6).factors[0]
+    assert np.abs(factors[0][:, 1] @ found).max() > 0.9

@@ -3,8 +3,7 @@
 Contracting the longest mode with a few random vectors leaves a small tensor whose Gram matrices
 are, on average, those of the whole. Between components of similar weight it would choose at
 random, so its bases keep all of those, and the tensor projected on them decides. It is dropped if
-they are too many. So it is in a floor of noise, unless a rough fit will do: there it hides weak
-components that the whole tensor shows.
+they are too many, as in a floor of noise, where it hides weak components that the tensor shows.
 """
 
 import math
@@ -27,8 +26,6 @@ from nmode.tucker.textbook import sequential_hosvd
 _LARGE = 2**21
 _COLUMNS_PER_RANK = 48
 _ACCURACY, _SWEEPS = 4e-3, 3
-# About the share of the squared error that a component can have, and still hide in a probe's noise.
-_HIDDEN = 1e-3
 # The factors by which a probe can misjudge one energy against the next, and all that is missed.
 _DISTORTION, _SLACK = 16, 1.7
 
@@ -51,7 +48,7 @@ def probed(operand: Operand, ranks: Ranks, order: Sequence[int], accuracy: float
     width = max(8, rank // 2, _COLUMNS_PER_RANK * unknowns * shape[long] // operand.pass_cost)
     if 6 * width > shape[long] or width > 4 * (rank + 8):
         return None
-    found = _clear_bases(_probe(operand, long, width), ranks, others, rough=accuracy > _HIDDEN)
+    found = _clear_bases(_probe(operand, long, width), ranks, others)
     if found is None:
         return None
     y = projected(operand, found.bases)
@@ -59,11 +56,13 @@ def probed(operand: Operand, ranks: Ranks, order: Sequence[int], accuracy: float
     allowed = _SLACK * found.missed * shape[long] / width + 30 * operand.eps
     if np.any(lost_energy(operand, y.project([None] * len(shape))) > allowed):
         return None
-    spare = [mode for mode in others if y.shape[mode] != ranks[mode]]
+    wide = [mode for mode in order if mode == long or y.shape[mode] != ranks[mode]]
     fit = sequential_hosvd(
-        y, [long, *spare], lambda x, n: singular_vectors(x, n, ranks[n] or 0, accuracy), math.inf
+        y, wide, lambda x, n: singular_vectors(x, n, ranks[n] or 0, accuracy), math.inf
     )
-    if spare:  # these sweeps read no data, and gain so much that one on the data is enough
+    if (
+        spare := len(wide) > 1
+    ):  # these sweeps read no data, and gain so much that one on the data is enough
         fit = swept(y, Start(fit), accuracy, _SWEEPS)
     fit = fit.within(Fit(None, found.bases))
     return Start(fit, long, found.contraction, mending=1 if spare else _SWEEPS)
@@ -76,14 +75,14 @@ def _probe(operand: Operand, mode: int, width: int) -> Operand:
     return in_memory_operand(operand.backend, small, (), len(operand.batch))
 
 
-def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int], rough: bool) -> _Finding | None:
+def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int]) -> _Finding | None:
     """A rough sequential HOSVD, with room for the rivals of each last component, or None.
 
     What an error in one basis does to the others goes through the components that were dropped,
     so each sweep shrinks it by the ratios of the squared singular values at the cuts.
     """
     bases: Bases = [None] * len(ranks)
-    energy, contraction = np.ones(math.prod(x.batch)), 0.0
+    contraction = 0.0
     for mode in modes:
         rank, size = ranks[mode] or 0, x.shape[mode]
         for most in sorted({rank, max(rank, min(2 * rank + 8, size // 4))}):
@@ -92,9 +91,8 @@ def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int], rough: bool) ->
             vectors = singular_vectors(x, mode, min(most + 1, size), _ACCURACY)
             core = x.project(only(vectors, mode, len(bases)))
             squares = slice_energies(x.backend, core, mode, len(x.batch))
-            noise = _noise(x, mode, energy - squares.sum(axis=1) if rough else 0, most + 1)
             kept, dropped = squares[:, rank - 1], squares[:, rank : rank + 1].sum(axis=1)
-            rivals = squares[:, rank:] > np.maximum(kept / _DISTORTION, noise)[:, None]
+            rivals = squares[:, rank:] > np.maximum(kept / _DISTORTION, (30 * x.eps) ** 2)[:, None]
             if (width := rank + int(rivals.sum(axis=1).max())) <= most:
                 break
         else:
@@ -105,11 +103,3 @@ def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int], rough: bool) ->
         x = DenseOperand.part_of(x, core[(..., slice(width), *later_modes)])
     missed = np.maximum(1 - energy, 0) * x.backend.to_numpy(x.scale) ** 2
     return _Finding(bases, missed, min(contraction, 1.0))
-
-
-def _noise(x: Operand, mode: int, rest: np.ndarray | int, found: int) -> np.ndarray:
-    """The largest energy of white noise that leaves `rest` beyond the `found` components."""
-    size = x.shape[mode]
-    columns = math.prod(x.shape) // size
-    variance = np.maximum(rest, 0) / max((size - found) * (columns - found), 1)
-    return np.asarray(1.2 * variance * (size**0.5 + columns**0.5) ** 2 + (30 * x.eps) ** 2)
