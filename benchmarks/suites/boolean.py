@@ -180,5 +180,6 @@ def model_rows(bench: Bench) -> Iterator[Row]:
 
 
 def run(bench: Bench) -> Iterator[Row]:
+    nmode.saboteur(planted((100, 90, 80), 3)[0], 3)  # compiles, as the baseline is allowed to
     for rows in (planted_rows, graph_rows, growth_rows, other_fit_rows, model_rows):
         yield from rows(bench)

@@ -65,9 +65,11 @@ def test_a_swamp_is_crossed_and_the_error_never_rises(on, rng, shape, rank, dtyp
     assert np.diff(model.info.history).max() <= 0
 
 
-@pytest.mark.parametrize("noise", [0, 0.02])
-def test_a_fit_through_a_core_reports_errors_on_the_data(on_native, rng, noise):
-    x = collinear(rng, (110, 100, 120), 5, 0.7, noise)
+@pytest.mark.parametrize(
+    ("shape", "noise"), [((110, 100, 120), 0), ((110, 100, 120), 0.02), ((140, 130, 120), 0.02)]
+)
+def test_a_fit_through_a_core_reports_errors_on_the_data(on_native, rng, shape, noise):
+    x = collinear(rng, shape, 5, 0.7, noise)
     errors = []
     model = nmode.cp_als(
         on_native(x), 5, callback=lambda now: errors.append((now.info.error, true_error(x, now)))
@@ -123,7 +125,7 @@ def test_spare_components_do_not_cancel(seed, dtype):
     [
         ((20, 22, 18), 4, 0.98, 1e-3),
         ((12, 13, 14), 3, 0.99, 3e-4),
-        ((130, 120, 110), 5, 0.99, 5e-4),
+        ((140, 130, 120), 5, 0.99, 5e-4),
     ],
 )
 def test_single_precision_does_not_stop_on_a_saddle(on_native, rng, shape, rank, cosine, noise):

@@ -48,13 +48,16 @@ class Core(NamedTuple):
 
 
 def leading_core(data: Operand, rank: int) -> Core | None:
-    """The core with room for `rank` components, if sweeps on it save enough passes."""
+    """The core with room for `rank` components, if sweeps on it save enough passes.
+
+    It has columns to spare, unless the data clearly holds no more than those components.
+    """
     width = rank + max(rank // 2, 5)
     ranks = [width if size > 1.25 * width else None for size in data.shape]
     entries = math.prod(kept or size for kept, size in zip(ranks, data.shape, strict=True))
     if data.pass_cost < max(8 * entries, 5 * 10**6 / rank):
         return None
-    values, bases = compress(data, ranks)
+    values, bases = compress(data, ranks, enough=rank)
     core = _operand(data, values)
     return Core(in_double(core) or core, bases, data.dtype)  # small, so precision is free
 

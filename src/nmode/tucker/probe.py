@@ -38,8 +38,10 @@ class _Finding(NamedTuple):
     contraction: float
 
 
-def probed(operand: Operand, ranks: Ranks, order: Sequence[int], accuracy: float) -> Start | None:
-    """The start, or None if a probe would not pay or cannot be trusted."""
+def probed(
+    operand: Operand, ranks: Ranks, order: Sequence[int], accuracy: float, gap_only: bool = False
+) -> Start | None:
+    """The start, or None if a probe would not pay, cannot be trusted or lacks a required gap."""
     if operand.pass_cost < _LARGE or len(order) < 2 or operand.unfolding(0) is None:
         return None
     shape, long = operand.shape, max(order, key=operand.shape.__getitem__)
@@ -48,7 +50,7 @@ def probed(operand: Operand, ranks: Ranks, order: Sequence[int], accuracy: float
     width = max(8, rank // 2, _COLUMNS_PER_RANK * unknowns * shape[long] // operand.pass_cost)
     if 6 * width > shape[long] or width > 4 * (rank + 8):
         return None
-    found = _clear_bases(_probe(operand, long, width), ranks, others)
+    found = _clear_bases(_probe(operand, long, width), ranks, others, gap_only)
     if found is None:
         return None
     y = projected(operand, found.bases)
@@ -75,7 +77,7 @@ def _probe(operand: Operand, mode: int, width: int) -> Operand:
     return in_memory_operand(operand.backend, small, (), len(operand.batch))
 
 
-def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int]) -> _Finding | None:
+def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int], gap_only: bool) -> _Finding | None:
     """A rough sequential HOSVD, with room for the rivals of each last component, or None.
 
     What an error in one basis does to the others goes through the components that were dropped,
@@ -85,7 +87,8 @@ def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int]) -> _Finding | N
     contraction = 0.0
     for mode in modes:
         rank, size = ranks[mode] or 0, x.shape[mode]
-        for most in sorted({rank, max(rank, min(2 * rank + 8, size // 4))}):
+        wide = rank if gap_only else max(rank, min(2 * rank + 8, size // 4))
+        for most in sorted({rank, wide}):
             if 2 * most > math.prod(x.shape) // size:
                 return None
             vectors = singular_vectors(x, mode, min(most + 1, size), _ACCURACY)

@@ -164,8 +164,15 @@ def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
     return vectors * conj(operand.xp, column_phases(operand.xp, vectors))
 
 
-def compress(operand: Operand, ranks: Ranks) -> tuple[Array, Bases]:
-    """A core and orthonormal bases that hold nearly the most of the operand, in few passes."""
-    fit = truncated(operand, lowered(ranks, operand.shape), ROUGH)
+def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple[Array, Bases]:
+    """A core and orthonormal bases that hold nearly the most of the operand, in few passes.
+
+    The bases have only `enough` columns if a probe shows a gap after that many.
+    """
+    start, ranks = None, lowered(ranks, operand.shape)
+    if enough:
+        few = lowered([rank and min(rank, enough) for rank in ranks], operand.shape)
+        start = probed(operand, few, truncation_order(few, operand.shape), ROUGH, gap_only=True)
+    fit = swept(operand, start, ROUGH, start.mending) if start else truncated(operand, ranks, ROUGH)
     operand.forget()
     return with_fixed_signs(operand, fit)
