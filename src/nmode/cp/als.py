@@ -18,7 +18,7 @@ class Start(Enum):
     """How near to a solution a solver's first factors are."""
 
     RAW = auto()
-    NEAR = auto()  # they solve a core of the data
+    NEAR = auto()  # they solve a core of the data, or are its singular vectors
     WARM = auto()  # the fit may well be over after two sweeps
 
 

@@ -91,6 +91,9 @@ class Fit:
         plain = self.problem.is_dense and not (operand.missing or nonnegative or fixed_modes)
         cold = plan.accelerate and plan.stopping.max_iter > 0 and not self.warm
         self.core = leading_core(operand, plan.rank) if plain and cold else None
+        # Singular vectors nearly solve these problems, and no two components can merge or cancel.
+        simple = plan.rank <= (min(operand.shape) if len(operand.shape) == 2 else 1)
+        self._is_near = simple and plain and plan.init == "auto" and not (ridge or operand.streamed)
         self.used_double = False
         self._first_operand = self.core.operand if self.core else operand
 
@@ -147,7 +150,9 @@ class Fit:
             return completed
         dense = self.problem.is_dense  # else singular vectors cost more than the fit
         factors = starts.singular_factors(operand, random, exact=False) if dense else random
-        sweeps = 3 if dense and not operand.streamed else 1
+        if self._is_near and len(factors) == 2:
+            return factors
+        sweeps = 0 if self._is_near else 3 if dense and not operand.streamed else 1
         factors = starts.separated_factors(operand, factors, sweeps)
         # More noise would drown weak components, and less would not show above `tol`.
         factors = starts.perturbed(factors, random, operand.eps**0.2 if dense else 0.1)
@@ -169,7 +174,8 @@ class Fit:
             if self.core:
                 factors = stages.on_data(stages.on_core(self.core, factors), Start.NEAR)
             else:
-                factors = stages.on_data(factors, Start.WARM if self.warm else Start.RAW)
+                start = Start.WARM if self.warm else Start.NEAR if self._is_near else Start.RAW
+                factors = stages.on_data(factors, start)
             if plan.finish_in_double and (finer := stages.in_double(self.core, factors)):
                 factors, self.used_double = finer, True
         errors = self._true_errors(factors, record)
