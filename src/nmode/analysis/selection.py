@@ -144,7 +144,7 @@ def select_rank(
         if major < best and _leaves_structure(data, models[best], rng):
             best = major
         final = replace(plans[best], stopping=Stopping(0, _FINAL_SWEEPS, 4 * operand.eps))
-        models[best] = _refit(data, final, models[best], default_tol(operand.eps), bar)
+        models[best] = _refit(data, final, models[best], default_tol(operand), bar)
         warn_of_unobserved(operand.unobserved_slices())
         warn_if_degenerate(models[best])
         rows = tuple(_row(data, *pair) for pair in zip(trials, models, strict=True))

@@ -78,7 +78,7 @@ def symmetric_cp(
         operand = intake.operand
         checks.dense_size((starts, max(*operand.shape, rank), rank), "the factors")
         init = given_start(init, intake, rank, ()) or init
-        stopping = Stopping.checked(tol, max_iter, default_tol(operand.eps), operand.eps)
+        stopping = Stopping.checked(tol, max_iter, default_tol(operand), operand.eps)
         with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
             _check_symmetric(x, mask, operand, rng)
             plan = Plan(rank, stopping, rng, init, starts)

@@ -93,7 +93,7 @@ def cp_als(
             operand = intake.operand
         constraints = Constraints.checked(operand, nonnegative, ridge, fixed_modes)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
-        stopping = Stopping.checked(tol, max_iter, default_tol(operand.eps), operand.eps)
+        stopping = Stopping.checked(tol, max_iter, default_tol(operand), operand.eps)
         if intake.tracked is not None:
             stopping = stopping.for_gradient(tol, init)
         refine = tol is None and max_iter > 0 and not operand.is_double

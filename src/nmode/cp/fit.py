@@ -23,9 +23,9 @@ from nmode.progress import Progress
 from nmode_backends import Array
 
 
-def default_tol(eps: float) -> float:
+def default_tol(operand: Operand) -> float:
     """The relative improvement at which a CP fit in this precision stops."""
-    return 1e-8 if eps < 1e-10 else 1e-5
+    return 1e-8 if operand.is_double else 1e-5
 
 
 @dataclass(frozen=True)
