@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, is_complex, memory_order, moved_to, permute_modes, real
+from nmode.algebra.arrays import (
+    conj,
+    inverse_order,
+    is_complex,
+    memory_order,
+    moved_to,
+    permute_modes,
+    real,
+)
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.structure import symmetrize
@@ -114,7 +122,7 @@ class DenseObservations(Observations):
         values = operand.project([None] * len(operand.shape))
         if not isinstance(operand, MaskedOperand):
             return values, xp.ones_like(values, dtype=xp.bool)
-        return values, permute_modes(xp, operand.observed != 0, np.argsort(operand.order).tolist())
+        return values, permute_modes(xp, operand.observed != 0, inverse_order(operand.order))
 
     def asymmetry(self) -> Array:
         xp, (values, observed) = self.xp, self._entries()

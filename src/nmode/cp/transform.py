@@ -9,7 +9,6 @@ from nmode.cp.updates import Updates
 from nmode.models.base import fit_rows
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
-from nmode.operands.base import Operand
 from nmode.operands.intake import take_new_slices
 from nmode_backends import Array
 
@@ -22,7 +21,8 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
     operand = take_new_slices(model, x_new, mode, mask)
     backend, xp = operand.backend, operand.xp
     with backend.computing(operand.device):
-        weights, *factors = (_beside(operand, model, a) for a in (model.weights, *model.factors))
+        arrays = (moved_to(a, backend, operand.device) for a in (model.weights, *model.factors))
+        weights, *factors = (operand.stacked(array, model.batch_dims) for array in arrays)
         # The unknowns are the rows times `sizes`, beside factors of ordinary size.
         factors, sizes = [factor.mT for factor in factors], weights[..., None]
         is_normal = info.iterations and not info.fixed_modes
@@ -42,15 +42,6 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         rows = _solved(update, equations, mode in info.nonnegative)
         rows = rows * (xp.astype(operand.scale, rows.dtype, copy=False)[..., None, None] / sizes)
     return xp.reshape(rows.mT, (*model.shape[: model.batch_dims], -1, model.rank))
-
-
-def _beside(operand: Operand, model: CPTensor, array: Array) -> Array:
-    """One of the model's arrays with the data's device, type and single batch axis."""
-    xp, array = operand.xp, moved_to(array, operand.backend, operand.device)
-    array = xp.astype(array, operand.dtype, copy=False)
-    if not operand.batch:
-        return array
-    return xp.reshape(array, (*operand.batch, *array.shape[model.batch_dims :]))
 
 
 def _solved(update: Updates, equations: Equations, nonnegative: bool) -> Array:

@@ -55,6 +55,13 @@ class Operand(ABC):
         """Whether the working type has double precision."""
         return is_double(self.xp, self.dtype)
 
+    def stacked(self, array: Array, batch_dims: int) -> Array:
+        """A user's array in the working type, with its batch axes as one."""
+        array = self.xp.astype(array, self.dtype, copy=False)
+        if not self.batch:
+            return array
+        return self.xp.reshape(array, (*self.batch, *array.shape[batch_dims:]))
+
     @property
     @abstractmethod
     def pass_cost(self) -> int:

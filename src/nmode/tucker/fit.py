@@ -152,13 +152,7 @@ def arrays_of(model: TuckerTensor) -> Fit:
     return Fit(model.core, list(model.factors))
 
 
-def stacked(operand: Operand, array: Array, batch_dims: int) -> Array:
-    """A user's array in the operand's type, with its batch axes as one."""
-    array = operand.xp.astype(array, operand.dtype, copy=False)
-    return operand.xp.reshape(array, (*operand.batch, *array.shape[batch_dims:]))
-
-
 def unit_fit(operand: Operand, model: TuckerTensor) -> Fit:
     """A user's model at the operand's scale and with its batch axis."""
-    core, factors = arrays_of(model).map(lambda array: stacked(operand, array, model.batch_dims))
+    core, factors = arrays_of(model).map(lambda array: operand.stacked(array, model.batch_dims))
     return Fit(core / core_scale(operand), factors)

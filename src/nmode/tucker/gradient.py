@@ -18,7 +18,7 @@ from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_double
 from nmode.operands.intake import Intake
 from nmode.operands.masked import MaskedOperand
-from nmode.tucker.fit import Fit, labelled, projected, stacked, unit_fit
+from nmode.tucker.fit import Fit, labelled, projected, unit_fit
 from nmode.tucker.modes import Matrices, Modes
 from nmode.tucker.turns import Holes, Turns
 from nmode_backends import Array
@@ -52,8 +52,8 @@ def _attach(
         operand = (widen and in_double(intake.operand)) or intake.operand
         # Subspaces do not depend on the scale, so they are differentiated at x / scale.
         scale = xp.astype(operand.scale, operand.dtype)[..., None, None]
-        core_bar, *bars = (stacked(operand, bar, model.batch_dims) for bar in gradients)
-        factors = {n: stacked(operand, factor, model.batch_dims) for n, factor in given.items()}
+        core_bar, *bars = (operand.stacked(bar, model.batch_dims) for bar in gradients)
+        factors = {n: operand.stacked(factor, model.batch_dims) for n, factor in given.items()}
         scaled = {n: bar / scale for n, bar in zip(given, bars, strict=True)}
         gradient = pullback(operand, factors, core_bar, scaled)
         operand.forget()

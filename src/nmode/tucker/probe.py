@@ -62,9 +62,8 @@ def probed(
     fit = sequential_hosvd(
         y, wide, lambda x, n: singular_vectors(x, n, ranks[n] or 0, accuracy), math.inf
     )
-    if (
-        spare := len(wide) > 1
-    ):  # these sweeps read no data, and gain so much that one on the data is enough
+    spare = len(wide) > 1
+    if spare:  # these sweeps read no data, and gain so much that one on the data is enough
         fit = swept(y, Start(fit), accuracy, _SWEEPS)
     fit = fit.within(Fit(None, found.bases))
     return Start(fit, long, found.contraction, mending=1 if spare else _SWEEPS)

@@ -16,7 +16,7 @@ from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import take_new_slices
 from nmode.tucker.bases import only, without
-from nmode.tucker.fit import Fit, stacked
+from nmode.tucker.fit import Fit
 from nmode.tucker.modes import Modes
 from nmode_backends import Array
 
@@ -32,7 +32,7 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
     rest = rest.map(lambda array: moved_to(array, backend, operand.device))
     with backend.computing(operand.device):
         rows = _least_squares(
-            operand, rest.map(lambda a: stacked(operand, a, model.batch_dims)), mode
+            operand, rest.map(lambda a: operand.stacked(a, model.batch_dims)), mode
         )
     return xp.reshape(rows, (*model.shape[: model.batch_dims], *rows.shape[-2:]))
 

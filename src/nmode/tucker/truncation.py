@@ -127,7 +127,10 @@ def truncated(
     operand: Operand, ranks: Ranks, accuracy: float, progress: Progress | None = None
 ) -> Fit:
     """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
-    start = first_truncation(operand, ranks, accuracy, progress)
+    return _mended(operand, first_truncation(operand, ranks, accuracy, progress), accuracy)
+
+
+def _mended(operand: Operand, start: Start, accuracy: float) -> Fit:
     return swept(operand, start, accuracy, start.mending) if start.mending else start.fit
 
 
@@ -173,6 +176,6 @@ def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple
     if enough:
         few = lowered([rank and min(rank, enough) for rank in ranks], operand.shape)
         start = probed(operand, few, truncation_order(few, operand.shape), ROUGH, gap_only=True)
-    fit = swept(operand, start, ROUGH, start.mending) if start else truncated(operand, ranks, ROUGH)
+    fit = _mended(operand, start, ROUGH) if start else truncated(operand, ranks, ROUGH)
     operand.forget()
     return with_fixed_signs(operand, fit)
