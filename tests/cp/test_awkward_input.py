@@ -35,8 +35,8 @@ def test_exact_fits(on, rng, make, rank, dtype, accelerate):
     eps = float(np.finfo(dtype).eps)
     assert model.info.converged
     assert on.numpy(model.weights).dtype == dtype
-    assert true_error(x, model) < 150 * eps
-    assert model.info.error == pytest.approx(true_error(x, model), abs=30 * eps)
+    assert true_error(x, model) < 100 * eps
+    assert model.info.error == pytest.approx(true_error(x, model), abs=10 * eps)
 
 
 @pytest.mark.parametrize("options", [{}, {"nonnegative": True}, {"ridge": 0.1}, {"starts": 2}])
