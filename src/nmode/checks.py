@@ -39,13 +39,26 @@ def non_negative(value: Any, name: str) -> float:
     return float(value)
 
 
-def mode(value: Any, ndim: int, name: str = "mode") -> int:
-    """Return a mode counted from 0."""
-    number = value if type(value) is int else integer(value, name)
+def mode(value: Any, ndim: int, name: str = "mode", names: Sequence[str] | None = None) -> int:
+    """Return a mode, given by number or as one of `names`, counted from 0.
+
+    `names` may begin with those of batch axes, which are no modes.
+    """
+    number = value if type(value) is int else _mode_number(value, ndim, name, names)
     if not -ndim <= number < ndim:
         valid = f"; use {-ndim} to {ndim - 1}" if ndim else ""
         raise ValueError(f"{name} {number} is out of range for a tensor of order {ndim}{valid}")
     return number % ndim
+
+
+def _mode_number(value: Any, ndim: int, name: str, names: Sequence[str] | None) -> int:
+    if not isinstance(value, str):
+        return integer(value, name)
+    known = list(names or ())[-ndim:]
+    if value not in known:
+        choice = f" or one of the names {known}" if known else ", as the modes have no names"
+        raise ValueError(f"{name} must be a number{choice}, got {value!r}")
+    return known.index(value)
 
 
 def one_or_more(values: Any) -> list[Any]:
@@ -53,13 +66,17 @@ def one_or_more(values: Any) -> list[Any]:
     if isinstance(values, tuple):
         return list(values)
     values = values.tolist() if hasattr(values, "tolist") else values
-    return list(values) if isinstance(values, Iterable) else [values]
+    return (
+        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    )
 
 
-def modes(values: Any, ndim: int, name: str = "modes") -> tuple[int, ...]:
-    """Return one mode or several distinct ones, counted from 0."""
+def modes(
+    values: Any, ndim: int, name: str = "modes", names: Sequence[str] | None = None
+) -> tuple[int, ...]:
+    """Return one mode or several distinct ones, each read as by `mode`."""
     given = one_or_more(values)
-    indices = tuple([mode(value, ndim, name) for value in given])
+    indices = tuple([mode(value, ndim, name, names) for value in given])
     if len(set(indices)) < len(indices):
         raise ValueError(f"{name} must not repeat a mode, got {given}")
     return indices
@@ -84,11 +101,21 @@ def shape(values: Any, name: str = "shape") -> tuple[int, ...]:
     return sizes
 
 
+def is_sequence(values: Any) -> bool:
+    """Whether this is a list, a tuple or the like, such as a `ParameterList`, and no array."""
+    if isinstance(values, (list, tuple)):
+        return True
+    is_other = (
+        isinstance(values, (str, bytes)) or hasattr(values, "shape") or hasattr(values, "keys")
+    )
+    return not is_other and hasattr(values, "__len__") and hasattr(values, "__getitem__")
+
+
 def sequence(values: Any, name: str) -> list[Any]:
-    """Return a list or tuple that is not empty as a list."""
-    if not isinstance(values, (list, tuple)):
+    """Return a sequence that is not empty as a list."""
+    if not (isinstance(values, (list, tuple)) or is_sequence(values)):
         raise TypeError(f"{name} must be a list or tuple, got {type(values).__name__}")
-    if not values:
+    if not len(values):
         raise ValueError(f"{name} must not be empty")
     return list(values)
 

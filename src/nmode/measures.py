@@ -73,7 +73,7 @@ def _mixed_inner(x: Any, y: Any) -> Array:
     return conj(backend_of(product).xp, product)
 
 
-def mttkrp(x: Any, factors: Sequence[Array | None], mode: int) -> Array:
+def mttkrp(x: Any, factors: Sequence[Array | None], mode: int | str) -> Array:
     """Return the matricized tensor times the Khatri-Rao product of the other modes' factors.
 
     Entry (i, r) is the sum, over the slice i of `mode`, of x times the factors' columns r.
@@ -90,11 +90,12 @@ def mttkrp(x: Any, factors: Sequence[Array | None], mode: int) -> Array:
         array([[12.],
                [12.]])
     """
+    names = split_labels(x)[1].mode_names if isinstance(mode, str) else None
     x, given = _tensor(x), checks.sequence(factors, "factors")
     shape = tuple(x.shape if hasattr(x, "shape") else adopt(x)[1].shape)
     if len(shape) < 2 or 0 in shape:
         checks.tensor_shape(shape)
-    mode = checks.mode(mode, len(shape))
+    mode = checks.mode(mode, len(shape), "mode", names)
     if len(given) != len(shape):
         raise ValueError(
             f"factors must have an item for each of the {len(shape)} modes of x, got {len(given)}"

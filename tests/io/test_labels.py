@@ -137,6 +137,37 @@ def test_a_mask_that_does_not_match(data, change, message):
         nmode.cp_als(data, 1, mask=change(data.notnull()))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        nmode.unfold,
+        lambda x, mode: nmode.fiber(x, mode, (1, 2)),
+        nmode.slices,
+        lambda x, mode: nmode.mode_product(x, np.arange(4.0), mode),
+        lambda x, mode: nmode.multi_mode_product(x, [np.arange(4.0)], mode),
+        lambda x, mode: nmode.symmetrize(x, [0, mode]),
+        lambda x, mode: nmode.is_symmetric(x + x.values.swapaxes(0, 1), [0, mode]),
+        lambda x, mode: nmode.mttkrp(x, [np.eye(4)] * 3, mode),
+        lambda x, mode: nmode.hosvd(x, 2).transpose([mode, 2, 0]).to_dense(),
+        lambda x, mode: nmode.saboteur(x > 0, 2, mode=mode).labels,
+        lambda x, mode: nmode.BooleanClustering([np.eye(4)] * 3, mode, mode_names=x.dims).mode,
+    ],
+)
+def test_a_mode_may_be_named(data, call):
+    np.testing.assert_array_equal(call(data, "day"), call(data, 1))
+    with pytest.raises(ValueError, match=r"one of the names \['site', 'day', 'nm'\], got 'year'"):
+        call(data, "year")
+
+
+def test_names_of_modes_skip_batch_axes(data):
+    model = FITS["batch"](data)
+    assert model.transpose(["nm", "day"]).mode_names == ("site", "nm", "day")
+    with pytest.raises(ValueError, match=r"names \['day', 'nm'\], got 'site'"):
+        model.transform(data, "site")
+    with pytest.raises(ValueError, match="modes have no names"):
+        nmode.unfold(data.values, "day")
+
+
 def test_a_model_keeps_its_own_labels():
     labels = np.array([1, 2])
     model = nmode.CPTensor(None, [np.ones(2)] * 2, mode_labels=[labels, [1, "a"]])

@@ -125,7 +125,7 @@ def _cheapest_first(matrices: Sequence[Array | None]) -> list[int]:
     return axes
 
 
-def mode_product(x: Array, u: Array, mode: int) -> Array:
+def mode_product(x: Array, u: Array, mode: int | str) -> Array:
     """Return x ×_mode u: each fiber of `x` along `mode`, multiplied by `u`.
 
     Args:
@@ -141,9 +141,9 @@ def mode_product(x: Array, u: Array, mode: int) -> Array:
         >>> nmode.mode_product(x, [1, 2, 3], 0)[0]
         array([6., 6.])
     """
-    backend, (x, u) = as_floats((x, u), "x and u")
+    names, (backend, (x, u)) = getattr(x, "dims", None), as_floats((x, u), "x and u")
     shape = x.shape
-    mode = checks.mode(mode, len(shape))
+    mode = checks.mode(mode, len(shape), "mode", names)
     _check_multiplier(u, shape, mode, "u")
     if math.prod(shape) + u.shape[0] < _TINY:
         return multiply_mode(backend.xp, backend.contiguous(x), u, mode)
@@ -153,7 +153,7 @@ def mode_product(x: Array, u: Array, mode: int) -> Array:
 def multi_mode_product(
     x: Array,
     us: Sequence[Array | None],
-    modes: Sequence[int] | None = None,
+    modes: Sequence[int | str] | None = None,
     *,
     adjoint: bool = False,
 ) -> Array:
@@ -171,10 +171,11 @@ def multi_mode_product(
         >>> nmode.multi_mode_product(x, [np.ones(3), np.ones((5, 2))], [0, 2]).shape
         (4, 5)
     """
-    if not isinstance(us, (list, tuple)):
+    if not checks.is_sequence(us):
         raise TypeError(f"us must be a list or tuple, got {type(us).__name__}")
+    names = getattr(x, "dims", None)
     backend, (x, *given) = as_floats([x, *[u for u in us if u is not None]], "x and us")
-    chosen = range(x.ndim) if modes is None else checks.modes(modes, x.ndim)
+    chosen = range(x.ndim) if modes is None else checks.modes(modes, x.ndim, "modes", names)
     if len(us) != len(chosen):
         raise ValueError(
             f"us must have one item for each of the modes {tuple(chosen)}, got {len(us)}; "

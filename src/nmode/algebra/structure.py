@@ -75,7 +75,7 @@ def is_diagonal(x: Array) -> bool:
     return _truth(backend, xp.count_nonzero(nonzero) == xp.count_nonzero(diagonal))
 
 
-def symmetrize(x: Array, modes: Sequence[int] | None = None) -> Array:
+def symmetrize(x: Array, modes: Sequence[int | str] | None = None) -> Array:
     """Return the mean of `x` over all permutations of `modes`: the nearest symmetric tensor.
 
     Args:
@@ -88,8 +88,8 @@ def symmetrize(x: Array, modes: Sequence[int] | None = None) -> Array:
         array([[1., 3.],
                [3., 5.]])
     """
-    backend, (x,) = as_floats((x,), "x")
-    chosen = _chosen(x, modes)
+    names, (backend, (x,)) = getattr(x, "dims", None), as_floats((x,), "x")
+    chosen = _chosen(x, modes, names)
     if not _same_size(x, chosen):
         raise ValueError(f"modes {chosen} of x must have the same size, got shape {tuple(x.shape)}")
     # A tensor symmetric in k modes needs only k swaps to become symmetric in one more.
@@ -105,7 +105,7 @@ def symmetrize(x: Array, modes: Sequence[int] | None = None) -> Array:
     return x
 
 
-def is_symmetric(x: Array, modes: Sequence[int] | None = None) -> bool:
+def is_symmetric(x: Array, modes: Sequence[int | str] | None = None) -> bool:
     """Return whether no permutation of `modes`, by default all, changes `x`.
 
     Floating entries may differ by rounding: 32 eps of the largest finite one. NaN matches NaN.
@@ -116,8 +116,8 @@ def is_symmetric(x: Array, modes: Sequence[int] | None = None) -> bool:
         >>> nmode.is_symmetric(x), nmode.is_symmetric(x, (0, 1))
         (False, True)
     """
-    backend, x = adopt(x)
-    xp, chosen = backend.xp, _chosen(x, modes)
+    names, (backend, x) = getattr(x, "dims", None), adopt(x)
+    xp, chosen = backend.xp, _chosen(x, modes, names)
     if not _same_size(x, chosen):
         return False
     if len(chosen) < 2 or 0 in x.shape:
@@ -141,8 +141,8 @@ def _all(xp: Any, verdicts: Sequence[Array]) -> Array:
     return reduce(and_, [xp.all(verdict) for verdict in verdicts])
 
 
-def _chosen(x: Array, modes: Any) -> tuple[int, ...]:
-    return tuple(range(x.ndim)) if modes is None else checks.modes(modes, x.ndim)
+def _chosen(x: Array, modes: Any, names: Sequence[str] | None) -> tuple[int, ...]:
+    return tuple(range(x.ndim)) if modes is None else checks.modes(modes, x.ndim, "modes", names)
 
 
 def _same_size(x: Array, modes: Sequence[int]) -> bool:

@@ -7,7 +7,7 @@ from nmode import checks
 from nmode_backends import Array, adopt
 
 
-def unfold(x: Array, mode: int, *, order: str = "F") -> Array:
+def unfold(x: Array, mode: int | str, *, order: str = "F") -> Array:
     """Return the matrix whose columns are the fibers of `x` along `mode`.
 
     Args:
@@ -22,9 +22,9 @@ def unfold(x: Array, mode: int, *, order: str = "F") -> Array:
         array([[1, 3, 5, 7],
                [2, 4, 6, 8]])
     """
-    backend, x = adopt(x)
+    names, (backend, x) = getattr(x, "dims", None), adopt(x)
     xp, sizes = backend.xp, [*x.shape]
-    mode = checks.mode(mode, len(sizes))
+    mode = checks.mode(mode, len(sizes), "mode", names)
     rows, sizes = sizes[mode], sizes[:mode] + sizes[mode + 1 :]  # a compiler cannot trace `pop`
     columns = math.prod(sizes)
     if order == "C":
@@ -69,7 +69,7 @@ def _check_kolda(order: str) -> None:
         raise ValueError(f"order must be 'F' (Kolda and Bader) or 'C' (TensorLy), got {order!r}")
 
 
-def fiber(x: Array, mode: int, index: Sequence[int] | int) -> Array:
+def fiber(x: Array, mode: int | str, index: Sequence[int] | int) -> Array:
     """Return the vector along `mode` at which `index` fixes the other modes, in their order.
 
     Example:
@@ -77,9 +77,9 @@ def fiber(x: Array, mode: int, index: Sequence[int] | int) -> Array:
         >>> nmode.fiber(np.arange(24).reshape(2, 3, 4), 1, (1, 0))  # x[1, :, 0]
         array([12, 16, 20])
     """
-    _, x = adopt(x)
+    names, (_, x) = getattr(x, "dims", None), adopt(x)
     shape, key = x.shape, checks.one_or_more(index)
-    mode = checks.mode(mode, len(shape))
+    mode = checks.mode(mode, len(shape), "mode", names)
     if len(key) != len(shape) - 1:
         raise ValueError(f"index must fix the {len(shape) - 1} other modes, got {index!r}")
     key.insert(mode, slice(None))
@@ -89,7 +89,7 @@ def fiber(x: Array, mode: int, index: Sequence[int] | int) -> Array:
     return x[tuple(key)]
 
 
-def slices(x: Array, mode: int) -> list[Array]:
+def slices(x: Array, mode: int | str) -> list[Array]:
     """Return the sections of `x` with `mode` fixed, one for each of its indices.
 
     At order 3, modes 0, 1 and 2 give the horizontal, lateral and frontal slices.
@@ -99,5 +99,5 @@ def slices(x: Array, mode: int) -> list[Array]:
         >>> [part.shape for part in nmode.slices(np.ones((3, 4, 2)), 2)]
         [(3, 4), (3, 4)]
     """
-    backend, x = adopt(x)
-    return list(backend.xp.unstack(x, axis=checks.mode(mode, x.ndim)))
+    names, (backend, x) = getattr(x, "dims", None), adopt(x)
+    return list(backend.xp.unstack(x, axis=checks.mode(mode, x.ndim, "mode", names)))

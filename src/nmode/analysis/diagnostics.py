@@ -13,7 +13,7 @@ from nmode.algebra.norms import in_range, squared_norm
 from nmode.analysis.arguments import cp_model, refuse_batch
 from nmode.analysis.observations import Observations, observe, unchecked
 from nmode.models.cp import CPTensor
-from nmode.models.labels import aligned_with_mask, named_mode
+from nmode.models.labels import aligned_with_mask
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode_backends import Array, ready_backend
@@ -139,7 +139,7 @@ def slice_diagnostics(
     for data in _views(x, mask, model):
         operand, xp, names = data.operand, data.xp, model.mode_names or data.labels.mode_names
         with data.backend.fitting(operand.device), np.errstate(all="ignore"):
-            scaled, index = data.scaled(model), named_mode(mode, names, model.ndim)
+            scaled, index = data.scaled(model), checks.mode(mode, model.ndim, names=names)
             squares, observed = data.slice_squares(scaled, index)
             leverage = _leverage(xp, scaled, index)
             residual = xp.sqrt(squares / xp.astype(observed, squares.dtype)) * operand.scale

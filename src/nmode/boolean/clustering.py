@@ -13,7 +13,7 @@ from nmode.boolean.intake import Intake, checked_data, take_in
 from nmode.boolean.refinement import first_pool, refined
 from nmode.boolean.tables import in_cache, totals
 from nmode.models.boolean import BooleanClustering, nearest_clusters
-from nmode.models.labels import Labels, named_mode
+from nmode.models.labels import Labels
 from nmode.progress import Progress
 from nmode_backends import Array
 
@@ -58,7 +58,7 @@ def saboteur(
         (array([0, 1, 0]), 0)
     """
     x, labels = checked_data(x, "x")
-    mode = named_mode(mode, labels.mode_names, x.ndim)
+    mode = checks.mode(mode, x.ndim, names=labels.mode_names)
     if isinstance(k, str) and k != "mdl":
         raise ValueError(f"k must be an integer or 'mdl', got {k!r}")
     if not isinstance(refine, bool | np.bool):

@@ -14,7 +14,6 @@ from nmode.boolean.intake import LEAST_WEIGHT, checked_data, from_coordinates, t
 from nmode.boolean.slices import Slices, gain
 from nmode.models.boolean import BooleanCP
 from nmode.models.coverage import Regions, covered_weights, regions
-from nmode.models.labels import named_mode
 from nmode.progress import Progress
 from nmode_backends import Array
 
@@ -61,7 +60,7 @@ def boolean_cp(
     x, labels = checked_data(x, "x")
     if (rank := checks.integer(rank, "rank", 1)) > MAX_RANK:
         raise ValueError(f"rank must be at most the limit of {MAX_RANK}, got {rank}")
-    mode = named_mode(mode, labels.mode_names, x.ndim)
+    mode = checks.mode(mode, x.ndim, names=labels.mode_names)
     with Progress("boolean_cp", None, progress) as bar, take_in(x, "x", mode, weight) as data:
         slices, weight, rng = data.objective.slices, data.objective.weight, checks.generator(seed)
         draws = drawn(data, min(rank, x.shape[mode]), samples, rng)

@@ -215,14 +215,14 @@ class BooleanClustering(BooleanCP):
     def __init__(
         self,
         factors: Sequence[Array],
-        mode: int = -1,
+        mode: int | str = -1,
         *,
         info: BooleanInfo | None = None,
         mode_names: Sequence[str] | None = None,
         mode_labels: Sequence[Any] | None = None,
     ) -> None:
         super().__init__(factors, info=info, mode_names=mode_names, mode_labels=mode_labels)
-        vars(self)["mode"] = mode = checks.mode(mode, self.ndim)
+        vars(self)["mode"] = mode = checks.mode(mode, self.ndim, names=self.mode_names)
         xp = self.backend.xp
         if not bool(xp.all(xp.count_nonzero(self.factors[mode], axis=1) == 1)):
             raise ValueError(

@@ -69,20 +69,9 @@ def _is_xarray(x: Any) -> bool:
     return hasattr(x, "dims") and hasattr(x, "indexes")
 
 
-def named_mode(mode: Any, mode_names: Sequence[str] | None, ndim: int) -> int:
-    """Return a mode, given by number or by name, counted from 0."""
-    if not isinstance(mode, str):
-        return checks.mode(mode, ndim)
-    names = list(mode_names or ())
-    if mode not in names:
-        raise ValueError(f"mode must be a number or one of the names {names}, got {mode!r}")
-    return names.index(mode)
-
-
 def mode_index(model: Any, mode: Any) -> int:
-    """As `named_mode`, for a model, whose modes are counted after its batch axes."""
-    names = (model.mode_names or ())[model.batch_dims :]
-    return named_mode(mode, names, model.ndim - model.batch_dims)
+    """Return a mode of a model, given by number or by name, counted after its batch axes."""
+    return checks.mode(mode, model.ndim - model.batch_dims, names=model.mode_names)
 
 
 def axis_labels(model: Any, axis: int) -> tuple[str, np.ndarray]:

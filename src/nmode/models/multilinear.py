@@ -123,9 +123,9 @@ class MultilinearModel(Model):
             raise TypeError(f"dtype must be {' or '.join(kinds)} to hold this model, got {dtype}")
         return moved._cast(native)
 
-    def transpose(self, order: Sequence[int]) -> Self:
+    def transpose(self, order: Sequence[int | str]) -> Self:
         """Return the model with its modes in another order."""
-        modes = checks.modes(order, len(self.factors), "order")
+        modes = checks.modes(order, len(self.factors), "order", self.mode_names)
         if len(modes) != len(self.factors):
             raise ValueError(f"order must list all {len(self.factors)} modes, got {order}")
         axes = [*range(self.batch_dims), *[self.batch_dims + mode for mode in modes]]
