@@ -74,8 +74,8 @@ class NumpyBackend(Backend):
         if type(x) is not np.ndarray:
             if np.ma.is_masked(x):
                 raise TypeError(
-                    "got a masked array, whose hidden entries would be used as data; only cp_als "
-                    "and hooi take missing entries, so pass x.filled(value) here"
+                    "got a masked array, whose hidden entries would be used as data; this call "
+                    "takes no missing entries, so fill them first, with numpy.ma.filled"
                 )
             x = np.asarray(x)
         return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))

@@ -146,25 +146,42 @@ def common_backend(arrays: Sequence[Any]) -> tuple[Backend, list[Array]]:
 def _read(x: Any) -> Array:
     """The values of nested lists, a number, or anything else that NumPy can read."""
     if isinstance(x, list | tuple):
-        _refuse_masks(x)
-        return np.asarray(x)
+        _refuse_losses(x)
+        try:
+            return np.asarray(x)
+        except ValueError as error:
+            raise ValueError(
+                f"the items of a list must have one shape to make a tensor, got {_shapes(x)}; "
+                "pad them with NaN, which marks a hole"
+            ) from error
     if hasattr(x, "to_dense") or hasattr(x, "toarray"):
         raise TypeError(f"got a {type(x).__name__} where a dense array is needed; make it dense")
-    values = np.asarray(x)
+    values = np.asanyarray(x)  # which keeps a mask, for `adopt` to see
     if values.dtype == object:
         raise TypeError(f"expected an array or nested lists of numbers, got {reprlib.repr(x)}")
     return NUMPY.adopt(values)
 
 
-def _refuse_masks(items: Sequence[Any]) -> None:
-    """NumPy would drop the masks of the arrays in a list."""
+def _refuse_losses(items: Sequence[Any]) -> None:
+    """NumPy would drop the masks and the labels of the arrays in a list."""
     for item in items:
         if isinstance(item, list | tuple):
-            _refuse_masks(item)
-        elif isinstance(item, np.ndarray):
-            NUMPY.adopt(item)
-        else:
+            _refuse_losses(item)
+        elif not getattr(item, "shape", ()):
             return  # a row of numbers
+        elif hasattr(type(item), "reindex") or hasattr(type(item), "columns"):
+            raise TypeError(
+                f"got a list of labelled items ({type(item).__name__}), which only fits, measures "
+                "and diagnostics match by label; if all are in one order, use numpy.stack"
+            )
+        else:
+            adopt(item)
+
+
+def _shapes(items: Sequence[Any]) -> str:
+    """The first few distinct shapes of the items of a ragged list."""
+    shapes = (tuple(getattr(item, "shape", np.array(item, object).shape)) for item in items)
+    return " and ".join(map(str, list(dict.fromkeys(shapes))[:3]))
 
 
 def asarray(

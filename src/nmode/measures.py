@@ -9,9 +9,8 @@ from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import conj
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.models.base import Measurable, Model
-from nmode.models.labels import aligned, split_labels
-from nmode.models.sparse import as_sparse
 from nmode.operands.chunked import ChunkedTensor, is_chunked
+from nmode.operands.data import read_data
 from nmode_backends import Array, adopt, backend_of, find_backend, ready_backend
 
 __all__ = ["inner", "mttkrp", "norm"]
@@ -54,8 +53,11 @@ def inner(x: Any, y: Any) -> Array:
     backend = ready_backend((x, y))
     if backend is None:
         # Labelled data is brought to the order of the other tensor; a model cannot be.
-        x, y = (aligned(x, y, "x"), y) if hasattr(y, "factors") else (x, aligned(y, x, "y"))
-        x, y = _tensor(x), _tensor(y)
+        if hasattr(y, "factors"):
+            x, y = _tensor(read_data(x, like=y)), _tensor(y)
+        else:
+            first = read_data(x)
+            x, y = _tensor(first), _tensor(read_data(y, "y", like=first))
         if isinstance(x, Measurable) or isinstance(y, Measurable):
             return _mixed_inner(x, y)
         backend, (x, y) = as_floats((x, y), "x and y")
@@ -90,7 +92,7 @@ def mttkrp(x: Any, factors: Sequence[Array | None], mode: int | str) -> Array:
         array([[12.],
                [12.]])
     """
-    names = split_labels(x)[1].mode_names if isinstance(mode, str) else None
+    names = (x := read_data(x)).labels.mode_names if isinstance(mode, str) else None
     x, given = _tensor(x), checks.sequence(factors, "factors")
     shape = tuple(x.shape if hasattr(x, "shape") else adopt(x)[1].shape)
     if len(shape) < 2 or 0 in shape:
@@ -114,9 +116,7 @@ def _tensor(x: Any) -> Any:
     """A `Measurable`, or what must be a dense array."""
     if isinstance(x, Measurable) or ready_backend((x,)):
         return x
-    x = split_labels(x)[0]
-    if (sparse := as_sparse(x)) is not None:
-        return sparse
+    x = read_data(x).values
     return ChunkedTensor(x) if is_chunked(x) else x
 
 

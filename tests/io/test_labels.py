@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmode
-from nmode.models.labels import aligned
+from nmode.operands.data import read_data
 from tests.reference import low_rank
 
 xr = pytest.importorskip("xarray")
@@ -20,6 +20,11 @@ def data(rng):
 
 def shuffled(x):
     return x.transpose("nm", "site", "day").isel(nm=[2, 0, 3, 1], day=[1, 2, 3, 0])
+
+
+def assert_aligns_to(x, data):
+    values, (names, labels), _ = read_data(x, like=data)
+    assert xr.DataArray(values, labels, names).identical(data)
 
 
 def as_table(x):
@@ -103,7 +108,7 @@ def test_predictions_and_diagnostics_are_matched_too(data):
 
 @given(st.permutations(list(COORDS)), st.permutations(range(4)), st.sampled_from(list(COORDS)))
 def test_alignment_undoes_any_order(data, dims, order, dim):
-    assert aligned(data.transpose(*dims).isel({dim: order}), data, "x").identical(data)
+    assert_aligns_to(data.transpose(*dims).isel({dim: order}), data)
 
 
 def test_a_sparse_tensor_may_lack_slices(on):
@@ -113,14 +118,14 @@ def test_a_sparse_tensor_may_lack_slices(on):
     x = nmode.SparseTensor(
         [[0, 0], [0, 1]], on([1.0, 2.0]), (1, 2), mode_names=["b", "a"], mode_labels=[["q"], [9, 7]]
     )
-    on.assert_close(aligned(x, like, "x").to_dense(), [[0, 2], [0, 0], [0, 1]])
+    on.assert_close(read_data(x, like=like).values.to_dense(), [[0, 2], [0, 0], [0, 1]])
 
 
 def test_repeated_labels_match_only_in_the_same_order(data):
     data = data.assign_coords(nm=[1.0, 1.0, np.nan, 2.0])
-    assert aligned(data.T, data, "x").identical(data)
+    assert_aligns_to(data.T, data)
     with pytest.raises(ValueError, match="labels are repeated"):
-        aligned(shuffled(data), data, "x")
+        read_data(shuffled(data), like=data)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +133,7 @@ def test_repeated_labels_match_only_in_the_same_order(data):
     [
         (lambda x: x.assign_coords(nm=[0.5, 1.5, 2.5, 9.0]), "mode 'nm' of mask has the label 9.0"),
         (lambda x: x.isel(site=[0, 1, 2]), "but not mask, has the label 'b'"),
-        (lambda x: x.isel(site=0), "mask must have the modes"),
+        (lambda x: x.expand_dims("year"), "mask must have the modes"),
         (lambda x: x.to_dataset(name="v"), "Dataset"),
     ],
 )

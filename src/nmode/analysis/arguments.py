@@ -10,9 +10,9 @@ from nmode.algebra.arrays import is_complex, is_double, nonzero_or_one, working_
 from nmode.algebra.norms import in_range, squared_norm
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
-from nmode.models.labels import split_labels
-from nmode.models.sparse import as_sparse
+from nmode.models.foreign import own_model
 from nmode.operands.chunked import storage
+from nmode.operands.data import read_data
 from nmode_backends import Array, Backend, adopt, ready_backend
 
 # What a few operations in a type leave of an exact zero, in units of its machine epsilon.
@@ -23,6 +23,7 @@ def cp_model(model: Any, name: str = "model") -> CPTensor:
     """Return one CP model, given as such or as a `(weights, factors)` pair."""
     if isinstance(model, list | tuple) and len(model) == 2:
         model = CPTensor(*model)
+    model = own_model(model)
     if not isinstance(model, CPTensor):
         raise TypeError(
             f"{name} must be a CPTensor or a (weights, factors) pair, got {type(model).__name__}"
@@ -70,8 +71,7 @@ def complete_array(
     rounding errors that its entries may hold.
     """
     if not ready_backend([x]):
-        x = loaded(split_labels(x)[0], name)
-        x = x if (sparse := as_sparse(x)) is None else sparse
+        x = loaded(read_data(x, name).values, name)
     backend, x = adopt(x.to_dense() if isinstance(x, Model) else x)
     checks.tensor_shape(x.shape, 0, name)
     xp, wide = backend.xp, backend.widest_float(x.device)

@@ -13,9 +13,10 @@ from nmode.algebra.norms import in_range, squared_norm
 from nmode.analysis.arguments import cp_model, refuse_batch
 from nmode.analysis.observations import Observations, observe, unchecked
 from nmode.models.cp import CPTensor
-from nmode.models.labels import aligned_with_mask
+from nmode.models.foreign import own_model
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
+from nmode.operands.data import read_data
 from nmode_backends import Array, ready_backend
 
 
@@ -27,7 +28,7 @@ def _views(x: Any, mask: Any, model: Any) -> Iterator[Observations]:
     if mask is None and ready_backend([x]):
         checks.tensor_shape(x.shape)
         yield unchecked(x)
-    yield observe(*aligned_with_mask(x, mask, model, "x"))
+    yield observe(read_data(x, "x", mask, model), None)
 
 
 def core_consistency(x: Any, model: Any, *, mask: Any = None) -> float:
@@ -134,6 +135,7 @@ def slice_diagnostics(
         >>> found.residual.round(6), found.leverage.round(6)
         (array([0., 0., 3., 0.]), array([0.25, 0.25, 0.25, 0.25]))
     """
+    model = own_model(model)
     model = model if isinstance(model, TuckerTensor) else cp_model(model)
     refuse_batch(model, "model")
     for data in _views(x, mask, model):

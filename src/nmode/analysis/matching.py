@@ -9,7 +9,8 @@ import numpy as np
 from nmode.algebra.arrays import moved_to
 from nmode.analysis.arguments import cp_model
 from nmode.models.cp import CPTensor
-from nmode.models.labels import aligned
+from nmode.models.labels import labels_of
+from nmode.operands.alignment import check_same_order
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def factor_match(a: Any, b: Any, *, weights: bool = True) -> FactorMatch:
         (1.0, [1, 2, 0])
     """
     a, b = cp_model(a, "a"), cp_model(b, "b")
-    aligned(b, a, "b")  # refuses labels in another order
+    check_same_order(b, labels_of(a), "b")
     if a.shape != b.shape:
         raise ValueError(f"a and b must have one shape, got {a.shape} and {b.shape}")
     scores = _pair_scores(a, b, weights)

@@ -22,10 +22,11 @@ from nmode.algebra.structure import symmetrize
 from nmode.analysis.arguments import loaded
 from nmode.models.coordinates import cell_keys, rows_of
 from nmode.models.cp import CPTensor
-from nmode.models.labels import Labels, aligned, split_labels
-from nmode.models.sparse import SparseTensor, as_sparse
+from nmode.models.labels import Labels
+from nmode.models.sparse import SparseTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
+from nmode.operands.data import read_data
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import take_in
 from nmode.operands.masked import MaskedOperand
@@ -44,13 +45,13 @@ def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
 
 def observe(x: Any, mask: Any, study: bool = False) -> "Observations":
     """Check `x`, and find its observed entries. A `study` of ranks holds out zeros too."""
-    x, labels = split_labels(x)
-    x, mask = loaded(x, "x"), loaded(split_labels(aligned(mask, labels, "mask"))[0], "mask")
-    if (sparse := as_sparse(x)) is not None:
-        limit = MAX_DENSE_CELLS if study and not sparse.fill_value else SMALL_CELLS
-        if math.prod(sparse.shape) > max(limit, 2 * sparse.nnz):
-            return SparseObservations(operand_of(sparse, mask), labels)
-        x = sparse.to_dense()
+    x, labels, mask = read_data(x, "x", mask)
+    x, mask = loaded(x, "x"), loaded(mask, "mask")
+    if isinstance(x, SparseTensor):
+        limit = MAX_DENSE_CELLS if study and not x.fill_value else SMALL_CELLS
+        if math.prod(x.shape) > max(limit, 2 * x.nnz):
+            return SparseObservations(operand_of(x, mask), labels)
+        x = x.to_dense()
     return DenseObservations(operand_of(x, mask), labels)
 
 

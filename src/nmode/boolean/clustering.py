@@ -14,6 +14,7 @@ from nmode.boolean.refinement import first_pool, refined
 from nmode.boolean.tables import in_cache, totals
 from nmode.models.boolean import BooleanClustering, nearest_clusters
 from nmode.models.labels import Labels
+from nmode.operands.data import read_data
 from nmode.progress import Progress
 from nmode_backends import Array
 
@@ -111,6 +112,7 @@ def as_model(data: Intake, labels: Labels, centroids: Centroids) -> BooleanClust
 
 @nearest_clusters.register
 def _predict(model: BooleanClustering, x_new: Any) -> Array:
+    x_new = read_data(x_new, "x_new", like=model, free_axis=model.mode).values
     if isinstance(x_new, list | tuple):
         x_new = moved_to(x_new, model.backend, model.device)
     x, _ = checked_data(x_new, "x_new")

@@ -16,9 +16,10 @@ from nmode.boolean.sparse import SparseSlices, densified
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo, as_boolean
 from nmode.models.coordinates import numbered, rows_of, spread_rows
-from nmode.models.labels import Labels, split_labels
-from nmode.models.sparse import SparseTensor, as_sparse
+from nmode.models.labels import Labels
+from nmode.models.sparse import SparseTensor
 from nmode.operands.chunked import is_chunked
+from nmode.operands.data import read_data
 from nmode_backends import Array, Backend, backend_of, common_backend
 
 # Up to this many cells, dense products are the fastest however few the ones are.
@@ -69,11 +70,10 @@ class Intake(NamedTuple):
 
 def checked_data(x: Any, name: str) -> tuple[Array | SparseTensor, Labels]:
     """Return `x` as a plain array or a `SparseTensor`, and its labels."""
-    x, labels = split_labels(x)
-    if (sparse := as_sparse(x)) is not None:
-        if sparse.fill_value:
+    x, labels, _ = read_data(x, name)
+    if isinstance(x, SparseTensor):
+        if x.fill_value:
             raise ValueError(f"{name} must have fill_value=0: a Boolean fit has no missing entries")
-        x = sparse
     elif isinstance(x, Model):
         raise TypeError(f"{name} must be an array, got a {type(x).__name__}; pass its to_dense()")
     elif is_chunked(x) and not isinstance(x, np.ndarray):

@@ -11,7 +11,8 @@ from nmode.cp.problem import Problem, times
 from nmode.cp.updates import Updates
 from nmode.driver import read
 from nmode.models.cp import CPTensor
-from nmode.models.labels import Labels, aligned
+from nmode.models.labels import Labels
+from nmode.operands.alignment import check_same_order
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode_backends import Array
@@ -33,7 +34,7 @@ def given_start(
     names, labels = intake.labels
     fixed_axes = [len(intake.batch_shape) + mode for mode in fixed_modes]
     labels = labels and tuple(part if n in fixed_axes else None for n, part in enumerate(labels))
-    aligned(init, Labels(names, labels), "init")
+    check_same_order(init, Labels(names, labels), "init")
     if hasattr(init, "weights") and hasattr(init, "factors"):  # ours or TensorLy's
         init = init.weights, init.factors
     if not (

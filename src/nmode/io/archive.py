@@ -9,6 +9,7 @@ import numpy as np
 from nmode.io.atomic import PathLike, checked_path, replacing
 from nmode.io.encoding import decode, encode
 from nmode.models.base import Model
+from nmode.models.foreign import own_model
 from nmode_backends import Device
 
 # Files of every earlier format must go on loading: tests/io/format1 holds some.
@@ -29,7 +30,7 @@ def save(path: PathLike, model: Model) -> None:
         ...     nmode.load(pathlib.Path(folder, "model.npz")).mode_names
         ('day', 'site')
     """
-    path = checked_path(path)
+    path, model = checked_path(path), own_model(model)
     if not isinstance(model, Model):
         raise TypeError(
             f"model must be an nmode model or a SparseTensor, got {type(model).__name__}; "

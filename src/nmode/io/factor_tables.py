@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from nmode.models.base import Model
+from nmode.models.foreign import own_model
 from nmode.models.labels import axis_labels, mode_index
 from nmode_backends import asarray
 
@@ -29,7 +31,7 @@ def factor_table(
         >>> nmode.factor_table(model, "site").to_dict()
         {'component 0': {'east': 0.6, 'west': 0.8}}
     """
-    if not hasattr(model, "factors"):
+    if not (isinstance(model := own_model(model), Model) and hasattr(model, "factors")):
         raise TypeError(f"model must be a CP, Tucker or Boolean model, got {type(model).__name__}")
     if library is None:
         library = "pandas" if importlib.util.find_spec("pandas") else "polars"

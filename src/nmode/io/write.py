@@ -11,11 +11,10 @@ from nmode.io.atomic import PathLike, checked_path, replacing
 from nmode.io.text import is_gzipped
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
-from nmode.models.labels import split_labels
-from nmode.models.sparse import SparseTensor, as_sparse
+from nmode.models.sparse import SparseTensor
 from nmode.notices import warn
-from nmode.operands.chunked import is_chunked
-from nmode_backends import backend_of
+from nmode.operands.data import in_memory, read_data
+from nmode_backends import asarray
 
 _LINES_AT_ONCE = 2**14
 
@@ -44,8 +43,8 @@ def write_tensor(
     path = checked_path(path)
     if format not in ("toolbox", "frostt"):
         raise ValueError(f"format must be 'toolbox' or 'frostt', got {format!r}")
-    x, labels = split_labels(x)
-    x = _on_host(x)
+    x, labels, _ = read_data(x)
+    x = _on_host(in_memory(x))
     if any(labels):
         warn(f"text has no place for the names and labels of modes, so {path} will lack them")
     with (
@@ -56,15 +55,12 @@ def write_tensor(
 
 
 def _on_host(x: Any) -> np.ndarray | SparseTensor | CPTensor:
-    sparse = as_sparse(x)
-    if sparse is not None and sparse.fill_value:
+    if isinstance(x, SparseTensor) and x.fill_value:
         raise ValueError(
             "text cannot say that the absent entries of x are unobserved; use nmode.save, or "
             "write x.to_dense() or SparseTensor(x.coords, x.values, x.shape)"
         )
-    if sparse is not None:
-        return sparse.to("numpy")
-    if isinstance(x, CPTensor) and not x.batch_dims:
+    if isinstance(x, SparseTensor | CPTensor) and not x.batch_dims:
         return x.to("numpy")
     if isinstance(x, Model):
         raise TypeError(
@@ -73,7 +69,7 @@ def _on_host(x: Any) -> np.ndarray | SparseTensor | CPTensor:
         )
     if isinstance(x, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(x), np.nan, _exact(x.filled(0)))
-    array = np.asarray(x) if is_chunked(x) else backend_of(x).to_numpy(x)
+    array: np.ndarray = asarray(x, "numpy")
     if array.ndim == 0:
         raise ValueError(f"x must be a tensor with at least 1 mode, got {x!r}")
     return array

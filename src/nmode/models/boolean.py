@@ -15,7 +15,6 @@ from nmode.models.base import Model
 from nmode.models.coverage import covered_weights, regions
 from nmode.models.cp import CPTensor
 from nmode.models.indexing import take_ranges
-from nmode.models.labels import aligned
 from nmode_backends import Array, Backend, Device, DType, common_backend, find_backend
 
 # Up to this many cells, and for a thin matrix, the sum of the components is the faster to build.
@@ -250,7 +249,7 @@ class BooleanClustering(BooleanCP):
         `x_new` is dense or sparse, and has the model's shape in all modes but the clustered one.
         On the training data the result is `labels`.
         """
-        return nearest_clusters(self, aligned(x_new, self, "x_new", self.mode))
+        return nearest_clusters(self, x_new)
 
 
 @singledispatch

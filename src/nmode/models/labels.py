@@ -1,4 +1,4 @@
-"""Names of modes, labels of their indices, and matching one labelled input to another."""
+"""Names of modes, and labels of their indices."""
 
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime, time
@@ -15,6 +15,18 @@ class Labels(NamedTuple):
 
     mode_names: tuple[str, ...] | None = None
     mode_labels: tuple[np.ndarray | None, ...] | None = None
+
+    @classmethod
+    def of(cls, names: Any, labels: Sequence[Any], shape: Sequence[int]) -> "Labels":
+        """From a name and labels for each mode, any of which may be None."""
+        known = labels if any(part is not None for part in labels) else None
+        named = tuple(names) if any(name is not None for name in names or ()) else None
+        return cls(named, checked_labels(None, known, shape).mode_labels)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes, or 0 if nothing is known of them."""
+        return len(self.mode_names or self.mode_labels or ())
 
 
 def label_array(labels: Any) -> np.ndarray:
@@ -52,21 +64,18 @@ def checked_labels(mode_names: Any, mode_labels: Any, shape: Sequence[int]) -> L
     return Labels(mode_names, mode_labels)
 
 
-def split_labels(x: Any) -> tuple[Any, Labels]:
-    """Return the data of an input, which may be an xarray `DataArray`, and its labels."""
-    if not _is_xarray(x):
-        return x, Labels(getattr(x, "mode_names", None), getattr(x, "mode_labels", None))
+def labels_of(x: Any) -> Labels:
+    """Return the labels of a model or of an xarray, and none for anything else."""
+    if not (hasattr(x, "dims") and hasattr(type(x), "isel")):
+        return Labels(getattr(x, "mode_names", None), getattr(x, "mode_labels", None))
     if hasattr(x, "data_vars"):
         raise TypeError(
             f"got an xarray Dataset; pass one of its variables {list(x.data_vars)}, or all of "
             "them with dataset.to_dataarray()"
         )
-    labels = [x.indexes[name].to_numpy() if name in x.indexes else None for name in x.dims]
-    return x.data, checked_labels(x.dims, labels, x.shape)
-
-
-def _is_xarray(x: Any) -> bool:
-    return hasattr(x, "dims") and hasattr(x, "indexes")
+    indexes = getattr(x, "indexes", {})
+    labels = [indexes[name].to_numpy() if name in indexes else None for name in x.dims]
+    return checked_labels(x.dims, labels, x.shape)
 
 
 def mode_index(model: Any, mode: Any) -> int:
@@ -85,70 +94,6 @@ def axis_labels(model: Any, axis: int) -> tuple[str, np.ndarray]:
     )
 
 
-def aligned(x: Any, like: Any, name: str, free_axis: int | None = None) -> Any:
-    """Return a labelled `x` with its axes, and the slices along each, in the order of `like`.
-
-    Input without labels is returned as it is, to be matched by position.
-
-    Args:
-        x: A mask, or new data for a model.
-        like: The data, the model, or their `Labels`.
-        name: What errors call `x`.
-        free_axis: An axis of `like` along which `x` has slices of its own.
-    """
-    if not any(own := split_labels(x)[1]) or not any(wanted := split_labels(like)[1]):
-        return x
-    ndim = len(wanted.mode_names or wanted.mode_labels or ())
-    if x.ndim != ndim:
-        modes = f"the modes {wanted.mode_names}" if wanted.mode_names else f"{ndim} modes"
-        raise ValueError(f"{name} must have {modes}, got {own.mode_names or x.ndim}")
-    order = _axis_order(own.mode_names or (), wanted.mode_names or (), ndim)
-    places: list[np.ndarray | None] = []
-    for axis, source in enumerate(order):
-        given = own.mode_labels[source] if own.mode_labels else None
-        known = wanted.mode_labels[axis] if wanted.mode_labels else None
-        if axis == free_axis or given is None or known is None or _same(given, known):
-            places.append(None)
-            continue
-        where = f"mode {wanted.mode_names[axis]!r}" if wanted.mode_names else f"mode {axis}"
-        places.append(label_positions(given, known, f"{where} of {name}"))
-        if _is_xarray(x):  # a sparse tensor may lack slices: they hold its fill value
-            label_positions(known, given, f"{where}, but not {name},")
-    if order == sorted(order) and all(place is None for place in places):
-        return x
-    if _is_xarray(x):
-        return _rearranged_xarray(x, order, places)
-    if not hasattr(x, "coords"):
-        raise ValueError(
-            f"{name}, a model with the modes {own.mode_names}, has its modes or labels in another "
-            "order than the tensor it must match; transpose or sort the data to the model's order"
-        )
-    return _rearranged_sparse(x, order, places, wanted.mode_labels or ())
-
-
-def aligned_with_mask(
-    x: Any, mask: Any, like: Any, name: str, free_axis: int | None = None
-) -> tuple[Any, Any]:
-    """As `aligned`, for data and its mask, which refers to the data as it was given."""
-    moved = aligned(x, like, name, free_axis)
-    if moved is x or mask is None:
-        return moved, mask
-    mask = split_labels(aligned(mask, x, "mask"))[0]
-    mask = backend_of(mask).to_numpy(mask)
-    if not _is_xarray(x):
-        raise ValueError(f"mask cannot be used with a sparse {name}; leave those entries out of it")
-    if mask.shape != x.shape:
-        raise ValueError(f"mask must have the shape of {name}, {x.shape}, got {mask.shape}")
-    return moved, aligned(x.copy(data=mask), like, "mask", free_axis)
-
-
-def _axis_order(given: Sequence[str], wanted: Sequence[str], ndim: int) -> list[int]:
-    """For each wanted axis the given one of that name; the others keep their order."""
-    spare = (axis for axis in range(ndim) if not given or given[axis] not in wanted)
-    names: Sequence[str | None] = wanted or [None] * ndim
-    return [given.index(name) if name in given else next(spare) for name in names]
-
-
 def _keys(labels: np.ndarray) -> list[Any]:
     """Labels as Python values that are equal whichever unit or type of array held them."""
     if labels.dtype.kind in "mM":
@@ -157,7 +102,7 @@ def _keys(labels: np.ndarray) -> list[Any]:
     return [datetime.combine(x, time()) if type(x) is date else x for x in labels.tolist()]
 
 
-def _same(given: np.ndarray, known: np.ndarray) -> bool:
+def same_labels(given: np.ndarray, known: np.ndarray) -> bool:
     """Whether the labels agree one by one, be they repeated or NaN."""
     if given.dtype == known.dtype and given.tolist() == known.tolist():
         return True
@@ -180,33 +125,3 @@ def label_positions(given: np.ndarray, known: np.ndarray, where: str) -> np.ndar
             f"{where} has the label {error.args[0]!r}, which is not among the {len(known)} "
             f"that it must match ({examples}{', ...' * (len(known) > 3)})"
         ) from None
-
-
-def _rearranged_xarray(x: Any, order: list[int], places: list[np.ndarray | None]) -> Any:
-    x = x.transpose(*(x.dims[axis] for axis in order))
-    pairs = zip(x.dims, places, strict=True)
-    return x.isel({dim: np.argsort(place) for dim, place in pairs if place is not None})
-
-
-def _rearranged_sparse(
-    x: Any, order: list[int], places: list[np.ndarray | None], wanted: Sequence[Any]
-) -> Any:
-    backend = backend_of(x.coords)
-    coords, shape, labels = [], [], []
-    for axis, (source, place) in enumerate(zip(order, places, strict=True)):
-        row, size = x.coords[source, :], x.shape[source]
-        part = x.mode_labels and x.mode_labels[source]
-        if place is not None:
-            row = backend.xp.take(backend.from_numpy(place, row.device, row.dtype), row)
-            size, part = len(wanted[axis]), wanted[axis]
-        coords.append(row)
-        shape.append(size)
-        labels.append(part)
-    return type(x)(
-        backend.xp.stack(coords),
-        x.values,
-        shape,
-        fill_value=x.fill_value,
-        mode_names=x.mode_names and [x.mode_names[axis] for axis in order],
-        mode_labels=labels,
-    )

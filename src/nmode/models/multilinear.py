@@ -12,7 +12,7 @@ from nmode.algebra.arrays import is_complex, is_double, real
 from nmode.algebra.norms import in_range, safe_root, wide_dtype
 from nmode.models.base import Model, fit_rows
 from nmode.models.info import FitInfo
-from nmode.models.labels import aligned_with_mask, mode_index
+from nmode.models.labels import mode_index
 from nmode_backends import (
     Array,
     Backend,
@@ -143,9 +143,7 @@ class MultilinearModel(Model):
             mode: The mode along which the slices are new, by number or name.
             mask: True where `x_new` is observed.
         """
-        index = mode_index(self, mode)
-        x_new, mask = aligned_with_mask(x_new, mask, self, "x_new", self.batch_dims + index)
-        return fit_rows(self, x_new, index, mask)
+        return fit_rows(self, x_new, mode_index(self, mode), mask)
 
     def _norm(self) -> Array:
         # Gram matrices lose half the digits where components cancel, so they get the widest type.

@@ -10,14 +10,16 @@ from nmode import checks
 from nmode.algebra.arrays import is_complex
 from nmode.models.base import Model
 from nmode.models.coordinates import spread_rows
-from nmode.models.labels import Labels, aligned, split_labels
+from nmode.models.labels import Labels
+from nmode.models.sparse import SparseTensor
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode.operands.chunked import chunked_operand, is_chunked
+from nmode.operands.data import read_data
 from nmode.operands.in_memory import in_memory_operand
-from nmode.operands.sparse import SparseOperand, as_sparse, sparse_operand
+from nmode.operands.sparse import SparseOperand, sparse_operand
 from nmode.progress import Progress
-from nmode_backends import Array, backend_of, common_backend
+from nmode_backends import Array, adopt, backend_of, common_backend
 
 Fitter = TypeVar("Fitter", bound=Callable[..., Any])
 
@@ -66,11 +68,10 @@ def take_in(
     x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0, keep_graph: bool = False
 ) -> Intake:
     """Check `x`, and choose its operand, which is outside any graph unless `keep_graph`."""
-    x, labels = split_labels(x)
-    mask = split_labels(aligned(mask, labels, "mask"))[0]
+    x, labels, mask = read_data(x, "x", mask)
     masks = [] if mask is None else [mask]
-    if (sparse := as_sparse(x)) is not None:
-        return Intake(sparse_operand(sparse, mask, batch_dims), (), labels)
+    if isinstance(x, SparseTensor):
+        return Intake(sparse_operand(x, mask, batch_dims), (), labels)
     if is_chunked(x):
         operand = chunked_operand(x, masks, batch_dims, progress)
         return Intake(operand, tuple(x.shape[:batch_dims]), labels)
@@ -103,7 +104,10 @@ def warn_of_unobserved(slices: Any, modes: Any = None) -> None:
 def take_new_slices(model: Model, x_new: Any, mode: int, mask: Any) -> Operand:
     """The operand of data for `transform`, which keeps its graph."""
     axis = model.batch_dims + mode
-    given = tuple(x_new.shape) if hasattr(x_new, "shape") else np.shape(x_new)
+    data = read_data(x_new, "x_new", mask, model, axis)
+    given = tuple(
+        data.values.shape if hasattr(data.values, "shape") else adopt(data.values)[1].shape
+    )
     wanted = [*model.shape[:axis], "n", *model.shape[axis + 1 :]]
     if len(given) != model.ndim or [*given[:axis], "n", *given[axis + 1 :]] != wanted:
         raise ValueError(
@@ -111,7 +115,7 @@ def take_new_slices(model: Model, x_new: Any, mode: int, mask: Any) -> Operand:
             f"{mode}, got {given}"
         )
     progress = Progress("transform", None, show=False)
-    operand = take_in(x_new, progress, mask, model.batch_dims, keep_graph=True).operand
+    operand = take_in(data, progress, None, model.batch_dims, keep_graph=True).operand
     if is_complex(model.backend.xp, model.dtype) and not is_complex(operand.xp, operand.dtype):
         raise TypeError("the model is complex and x_new is real; convert x_new to complex")
     warn_of_unobserved(operand.unobserved_slices(), [mode])

@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from nmode.models.boolean import BooleanClustering, BooleanCP, as_boolean
-from nmode.models.labels import aligned, axis_labels, split_labels
-from nmode.models.sparse import as_sparse
+from nmode.models.labels import axis_labels
+from nmode.models.sparse import SparseTensor
+from nmode.operands.data import in_memory, read_data
 from nmode.plot import canvas
 from nmode_backends import asarray, get_backend
 
@@ -35,7 +36,7 @@ def clusters(x: Any, model: BooleanCP, *, axes: Any = None) -> np.ndarray:
         >>> nmode.plot.clusters(model.to_dense(), model)[0].get_title()
         'cluster 0: 3 slices'
     """
-    canvas.check_model(model, BooleanCP)
+    model = canvas.checked_model(model, BooleanCP)
     if model.ndim != 3:
         raise ValueError(f"model must have 3 modes, got {model.ndim}; use nmode.plot.factors")
     ones, factors = _ones(x, model), model.to("numpy").factors
@@ -73,12 +74,11 @@ def _title(model: BooleanCP, mode: int, cluster: int, members: np.ndarray) -> st
 
 def _ones(x: Any, model: BooleanCP) -> np.ndarray:
     """The coordinates of the ones of `x`, on the host."""
-    x = split_labels(aligned(x, model, "x"))[0]
-    sparse, numpy = as_sparse(x), get_backend("numpy")
-    x = asarray(x, "numpy") if sparse is None else sparse.to("numpy")
+    x, numpy = in_memory(read_data(x, like=model).values), get_backend("numpy")
+    x = x.to("numpy") if isinstance(x, SparseTensor) else asarray(x, "numpy")
     if x.shape != model.shape:
         raise ValueError(f"x must have the model's shape {model.shape}, got {x.shape}")
-    if sparse is None:
+    if not isinstance(x, SparseTensor):
         return np.array(np.nonzero(as_boolean(numpy, x, "x")))
     return np.asarray(x.coords[:, as_boolean(numpy, x.values, "x")])
 

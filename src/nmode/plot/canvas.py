@@ -10,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from nmode.models.foreign import own_model
+
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _COLUMNS = 4
 _INTERVALS = 4  # between the ticks of a scale; drawing ticks is most of what a plot costs
@@ -110,10 +112,12 @@ def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **options: A
         text.set(text=label, **PLAIN)
 
 
-def check_model(model: Any, *kinds: type) -> None:
-    """Refuse anything but one model of these kinds."""
+def checked_model(model: Any, *kinds: type) -> Any:
+    """Return one model of these kinds, and refuse anything else."""
+    model = own_model(model)
     if not isinstance(model, kinds):
         names = " or a ".join(kind.__name__ for kind in kinds)
         raise TypeError(f"model must be a {names}, got {type(model).__name__}")
     if getattr(model, "batch_dims", 0):
         raise ValueError("model has batch axes; plot a model built from one item of its arrays")
+    return model

@@ -98,7 +98,7 @@ def residuals(
         >>> nmode.plot.residuals(np.ones((2, 3)), model).get_xlabel()
         'leverage'
     """
-    canvas.check_model(model, CPTensor, TuckerTensor)
+    model = canvas.checked_model(model, CPTensor, TuckerTensor)
     mode = mode_index(model, mode)
     found = slice_diagnostics(x, model, mode, mask=mask)
     leverage, residual = asarray(found.leverage, "numpy"), asarray(found.residual, "numpy")

@@ -42,7 +42,7 @@ def factors(
         >>> [ax.get_xlabel() for ax in nmode.plot.factors(model)]
         ['site', 'day']
     """
-    canvas.check_model(model, CPTensor, TuckerTensor, BooleanCP)
+    model = canvas.checked_model(model, CPTensor, TuckerTensor, BooleanCP)
     present = [mode for mode, factor in enumerate(model.factors) if factor is not None]
     given = present if modes is None else np.ravel(np.array(modes, dtype=object))
     chosen = [mode_index(model, mode) for mode in given]
@@ -124,7 +124,7 @@ def spectra(model: TuckerTensor, *, ax: Axes | None = None) -> Axes:
         >>> nmode.plot.spectra(model).lines[0].get_ydata()
         array([3., 2.])
     """
-    canvas.check_model(model, TuckerTensor)
+    model = canvas.checked_model(model, TuckerTensor)
     ax, model = canvas.panel(ax), model.to("numpy")
     # Orthonormal factors change no singular value, so only the R of each factor's QR counts.
     triangles = [None if f is None else np.linalg.qr(f, mode="r") for f in model.factors]
