@@ -127,7 +127,8 @@ def test_small_tensors_with_holes_do_not_end_in_local_minima():
 def test_a_fit_with_holes_is_a_fixed_point_of_imputation(on_native, rng, ranks, init):
     x = tucker_tensor(rng, (12, 11, 10), (3, 3, 2), noise=0.1)
     mask = rng.random(x.shape) > 0.3
-    model = nmode.hooi(on_native(x), ranks, mask=mask, init=init, tol=1e-12, max_iter=500)
+    options = {"init": init, "shrinkage": 0, "tol": 1e-12, "max_iter": 500}
+    model = nmode.hooi(on_native(x), ranks, mask=mask, **options)
     assert np.all(np.diff(model.info.history) < 1e-14)
     assert checked_error(on_native, model, x, mask) < 0.1
     fitted = on_native.numpy(model.to_dense())

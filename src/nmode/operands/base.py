@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
 from operator import mul
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,6 +13,20 @@ from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.unfolding import Unfolding
 from nmode_backends import Array, Backend, Device, DType
+
+
+class Residual(Protocol):
+    """What a Tucker fit needs of its residual, which need not be built for that."""
+
+    @property
+    def energy(self) -> Array:
+        """The squared norm of each item."""
+
+    def project(self, bases: Sequence[Array | None]) -> Array:
+        """As `Operand.project`."""
+
+    def take(self, items: Array) -> "Residual":
+        """As `Operand.take`."""
 
 
 class Operand(ABC):
@@ -157,6 +171,10 @@ class Operand(ABC):
 
         It is not divided by its own norm: its `energy` is its squared norm.
         """
+
+    def misfit(self, model: TuckerTensor) -> Residual:
+        """`residual` for a model with orthonormal factors, or a cheaper stand-in for it."""
+        return self.residual(model)
 
     @abstractmethod
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:

@@ -6,8 +6,10 @@ singular, krylov      the one step that they all repeat: leading singular vector
 truncation            the HOSVD as a call runs it, through `probe` or `sketch` if the data is large
 sweeps, starts        HOOI as a solver for the driver, and the starts that a user asks for
 imputation, holes     the same two for data with missing entries
+shrinkage             the penalty that keeps their fills sane
 ranks, target         ranks that are given, and ranks that meet `max_error`
 gradient, turns       gradients, and the Hessian that they need
+masked_hessian        the same with missing entries
 transform             the factor rows of new slices
 fit, bases, modes     small operations that the others share
 """

@@ -86,6 +86,7 @@ def hooi(
     tol: float | None = None,
     max_iter: int = 200,
     mask: Any = None,
+    shrinkage: float | None = None,
     batch_dims: int = 0,
     callback: Callback | None = None,
     progress: bool | None = None,
@@ -110,6 +111,9 @@ def hooi(
             that carries a gradient then goes on until its factors have settled.
         max_iter: The most sweeps.
         mask: True where x is observed.
+        shrinkage: With missing entries, the strength of a penalty on components that are weak
+            beside the residual, and would fill the holes wildly. It has no effect on an exact
+            fit. The default is 1, or 0 with `max_error`; 0 gives plain least squares.
         batch_dims: How many leading axes count independent tensors.
         callback: Gets the model after each sweep, and stops the fit by returning True.
         progress: Whether to show a progress bar; by default, once the call has run for a while.
@@ -123,6 +127,8 @@ def hooi(
     """
     max_iter, rng = checks.integer(max_iter, "max_iter", 0), checks.generator(seed)
     checks.callback(callback)
+    shrinkage = float(max_error is None) if shrinkage is None else shrinkage
+    shrinkage = checks.non_negative(shrinkage, "shrinkage")
     with Progress("hooi", max_iter, progress) as bar:
         intake = take_in(x, bar, mask, batch_dims)
         operand = intake.operand
@@ -137,7 +143,7 @@ def hooi(
             random = rng if given is None and init == "random" else None
             if given is None and random is None:
                 intake, bounds = _compacted(intake, bounds, target)
-            run = Run(intake, stopping, bar, hurried=tol is None and max_iter > 0)
+            run = Run(intake, stopping, bar, tol is None and max_iter > 0, shrinkage)
             if given and unit and max_iter == 0 and target is None:
                 return run.unchanged(given, unit)
             for start in run.starts(bounds, target, unit or random):
@@ -149,7 +155,9 @@ def hooi(
     warn_if_unfinished("hooi", info, stopping, run.record)
     if not run.record.interrupted:
         check_reached(info.error, target, model.ranks, operand.eps)
-    return model if intake.tracked is None else with_hooi_gradient(intake, model, run.used_double)
+    if intake.tracked is None:
+        return model
+    return with_hooi_gradient(intake, model, run.used_double, shrinkage)
 
 
 def _default_tol(operand: Operand) -> float:

@@ -14,23 +14,26 @@ from nmode.algebra.arrays import adjoint, is_complex, real_dot
 from nmode.algebra.implicit import over_gaps, phase_gradient
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_double
 from nmode.operands.intake import Intake
 from nmode.operands.masked import MaskedOperand
 from nmode.tucker.fit import Fit, labelled, projected, unit_fit
+from nmode.tucker.masked_hessian import MaskedHessian
 from nmode.tucker.modes import Matrices, Modes
-from nmode.tucker.turns import Holes, Turns
+from nmode.tucker.turns import Turns
 from nmode_backends import Array
 
 
-def with_hooi_gradient(intake: Intake, model: TuckerTensor, widen: bool) -> TuckerTensor:
+def with_hooi_gradient(
+    intake: Intake, model: TuckerTensor, widen: bool, shrinkage: float
+) -> TuckerTensor:
     """Return the result of `hooi` as a function of `intake.tracked`.
 
     A fit that needed double precision has a Hessian that needs it too, and is given `widen`.
     """
-    pullback = partial(_pullback_with_holes, model) if intake.operand.missing else _optimal_pullback
-    return _attach(intake, model, pullback, widen)
+    if intake.operand.missing:
+        return _attach(intake, model, partial(_pullback_with_holes, model, shrinkage), widen)
+    return _attach(intake, model, _optimal_pullback, widen)
 
 
 def with_hosvd_gradient(
@@ -90,9 +93,7 @@ def _classic_pullback(x: Operand, factors: Matrices, core_bar: Array, bars: Matr
     return x_bar
 
 
-def _optimal_pullback(
-    x: Operand, factors: Matrices, core_bar: Array, bars: Matrices, holes: Holes | None = None
-) -> Array:
+def _optimal_pullback(x: Operand, factors: Matrices, core_bar: Array, bars: Matrices) -> Array:
     """The gradient with respect to x, for factors that maximize the norm of the core."""
     modes = Modes(x)
     # A square factor only rotates, so its mode is left in the coordinates of x.
@@ -105,18 +106,20 @@ def _optimal_pullback(
         return core_bar
     pulls = zip(turns.factors, turns.pulled_by(core_bar), strict=True)
     turns_bar = [bars[n] + pull for n, pull in pulls]
-    if holes is None:
-        return turns.model_change(core_bar, turns.solve(turns_bar))
-    return turns.model_change(*holes.solve(turns, core_bar, turns_bar))
+    return turns.model_change(core_bar, turns.solve(turns_bar))
 
 
 def _pullback_with_holes(
-    model: TuckerTensor, x: MaskedOperand, factors: Matrices, core_bar: Array, bars: Matrices
+    model: TuckerTensor,
+    shrinkage: float,
+    x: MaskedOperand,
+    factors: Matrices,
+    core_bar: Array,
+    bars: Matrices,
 ) -> Array:
-    """The fit is also the best one of x with the model in its holes."""
-    holes, values = Holes(x), x.project([None] * len(x.shape))
-    filled = DenseOperand.part_of(x, values + unit_fit(x, model).model().to_dense() * holes.mask)
-    return _optimal_pullback(filled, factors, core_bar, bars, holes) * (1 - holes.mask)
+    fit = unit_fit(x, model)
+    core_bar, bars = _through_rotations(Modes(x), fit.core, factors, core_bar, bars)
+    return MaskedHessian(x, fit, shrinkage).pullback(core_bar, bars)
 
 
 def _through_rotations(

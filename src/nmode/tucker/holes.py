@@ -7,110 +7,111 @@ import numpy as np
 
 from nmode.driver import Observers, Record, Stopping, iterate
 from nmode.operands.base import Operand
-from nmode.operands.masked import MaskedOperand
 from nmode.progress import Progress
-from nmode.tucker.bases import orthonormal, random_columns
-from nmode.tucker.fit import Fit, Measured, is_small, slice_energies
-from nmode.tucker.imputation import ImputingSweeps, observed_share, per_item, rescaled
-from nmode.tucker.ranks import Ranks, lowered
+from nmode.tucker.bases import orthonormal
+from nmode.tucker.fit import Fit, Measured
+from nmode.tucker.imputation import ImputingSweeps, all_orthogonal
+from nmode.tucker.ranks import Ranks, core_shape, lowered
+from nmode.tucker.shrinkage import Shrinkage, observed_shares
 from nmode.tucker.target import allowance
-from nmode.tucker.textbook import hooi_sweep
 from nmode.tucker.truncation import ROUGH, recompressed, truncated
 from nmode_backends import Array
 
-_SETTLED = Stopping(tol=0.05, max_iter=15, floor=0)
-# The share of holes above which data is scarce.
-_SCARCE = 0.92
-# With this ratio of the last kept energy to the next, the zeros have hidden no component.
-_GAP = 2.5
+# A stage only has to leave less undone than the next components will explain.
+_SETTLED = Stopping(tol=0.02, max_iter=30, floor=0)
+# Zeros in the holes add components with about the holes' share of the energy. One with this many
+# times more is the data's own.
+_MARGIN = 10
+# Below this observed share, single entries outweigh the components in the HOSVD.
+_SCARCE = 0.08
+# Spare components take up such entries, and a stronger penalty keeps them the weakest. The true
+# ones emerge only after a plateau.
+_SPARES, _SPARE_STRENGTH = 3, 4.0
+_PATIENT = Stopping(tol=0, max_iter=20, floor=0)
 
 
 def start_with_holes(operand: Operand, ranks: Ranks) -> Fit:
-    """A start from the HOSVD with zeros in the holes, which as it is often leads to poor minima."""
-    missing, widths = _missing_shares(operand), _with_spares(operand, ranks, 3)
-    wider = recompressed(operand, truncated(operand, widths, ROUGH), widths)
-    start, scarce = wider.cut(operand.xp, ranks), missing > _SCARCE
-    serves = _has_gaps(operand, wider, ranks) & ~scarce
-    if serves.any():
-        shares = observed_share(operand, start)
-        serves &= 1 - shares > 0.8 * missing  # else it keeps out of the holes, to fit their zeros
-        start = Fit(start.core / per_item(operand, shares), start.bases)
-    for needed, improved in [(scarce, _from_above), (~scarce & ~serves, _from_below)]:
-        if needed.any():
-            start = _either(operand, needed, improved(operand, wider, ranks), start)
-    return start
+    """Fit the strongest components, and add the others in stages.
+
+    The HOSVD with zeros in the holes also fits those zeros, and sweeps never undo that. So only
+    its leading components are kept. The others lend their directions, and start at zero.
+    """
+    shares = observed_shares(operand)
+    holes = max(1 - float(shares.min()), operand.eps)
+    hosvd, energies = all_orthogonal(operand, truncated(operand, ranks, ROUGH))
+    trusted = [np.sum(e > _MARGIN * holes, axis=-1).min() for e in energies.values()]
+    doubtful = [n for n, mode in zip(trusted, energies, strict=True) if n < (ranks[mode] or 0)]
+    if not doubtful:
+        return hosvd
+    rank = max(int(min(doubtful)), 1)
+    fit, errors = _swept(operand, hosvd.cut(operand.xp, _capped(operand, ranks, rank)))
+    while fit.ranks != hosvd.ranks:
+        # The fewer holes, the less a wrong fill can mislead, and the longer a stride may be.
+        rank = max(rank + 1, int(rank * max(1.5, 1 / (_MARGIN * holes))))
+        fit, errors = _swept(operand, _widened(operand, fit, hosvd, _capped(operand, ranks, rank)))
+    is_scarce = (shares < _SCARCE) & (shares > 2 * _share_of_unknowns(operand, ranks))
+    return _checked_from_above(operand, fit, errors, is_scarce) if is_scarce.any() else fit
 
 
-def _missing_shares(operand: Operand) -> np.ndarray:
-    if not (operand.batch and isinstance(operand, MaskedOperand)):
-        return np.asarray(operand.missing / math.prod(operand.shape))
-    shares = operand.xp.mean(operand.observed, axis=tuple(range(1, operand.observed.ndim)))
-    return operand.backend.to_numpy(1 - shares)
-
-
-def _either(operand: Operand, takes_first: np.ndarray, first: Fit, second: Fit) -> Fit:
-    """For each item of a batch, one of two fits."""
-    if takes_first.all():
-        return first
-    xp, chosen = operand.xp, operand.backend.from_numpy(takes_first, operand.device)
-    core, *bases = (
-        a if a is None else xp.where(chosen[(..., *[None] * (a.ndim - 1))], a, b)
-        for a, b in zip([first.core, *first.bases], [second.core, *second.bases], strict=True)
-    )
-    return Fit(core, bases)
+def _capped(operand: Operand, ranks: Ranks, most: int) -> Ranks:
+    return lowered([rank and min(rank, most) for rank in ranks], operand.shape)
 
 
 def _with_spares(operand: Operand, ranks: Ranks, count: int) -> Ranks:
     return lowered([rank and rank + count for rank in ranks], operand.shape)
 
 
-def _has_gaps(operand: Operand, wider: Fit, ranks: Ranks) -> np.ndarray:
-    """For each item, whether the components up to `ranks` stand clear of those after them."""
-    clear = np.ones(operand.batch, dtype=bool)
-    for mode in wider.modes:
-        squares = slice_energies(operand.backend, wider.core, mode, len(operand.batch))
-        last, rest = squares[:, (ranks[mode] or 0) - 1], squares[:, ranks[mode] :]
-        clear &= np.reshape(last > _GAP * rest.max(axis=1, initial=0), operand.batch)
-    return clear
+def _share_of_unknowns(operand: Operand, ranks: Ranks) -> float:
+    """The model's degrees of freedom for each entry of the tensor."""
+    sizes = core_shape(ranks, operand.shape)
+    factors = sum(r * (size - r) for r, size in zip(sizes, operand.shape, strict=True))
+    return (math.prod(sizes) + factors) / math.prod(operand.shape)
 
 
-def _from_above(operand: Operand, hosvd: Fit, ranks: Ranks) -> Fit:
-    """Fit spare components, which take up the spikes of scarce data, and drop them."""
-    settled, _ = _swept(operand, rescaled(operand, hosvd), Stopping(0, 20, 0))
-    return recompressed(operand, settled, ranks)
-
-
-def _from_below(operand: Operand, hosvd: Fit, ranks: Ranks) -> Fit:
-    """Fit the strongest components, and take more from the data with those in its holes.
-
-    Components that come before the stronger ones have settled get stuck on what those left over.
-    """
-    divisors = (8, 4, 2.8, 2, 1.5, 1.2, 1) if is_small(operand) else (4, 2, 1)
-    stages = [lowered([r and math.ceil(r / n) for r in ranks], operand.shape) for n in divisors]
-    fit = rescaled(operand, hosvd.cut(operand.xp, stages[0]))
-    for stage in stages[1:]:
-        if stage != fit.ranks:
-            settled, _ = _swept(operand, fit, _SETTLED)
-            fit = recompressed(operand, _widened(operand, settled, stage), stage)
-    return fit
-
-
-def _swept(operand: Operand, fit: Fit, stopping: Stopping) -> Measured:
-    solver, record = ImputingSweeps(operand, fit, ROUGH), Record(math.prod(operand.batch))
+def _swept(
+    operand: Operand, fit: Fit, strength: float = 1.0, stopping: Stopping = _SETTLED
+) -> Measured:
+    solver, record = ImputingSweeps(operand, fit, strength), Record(math.prod(operand.batch))
+    solver.advance(1)  # components that start at zero gain little at first
     core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
-    return Fit(core, bases), record.errors
+    return Fit(core, bases), record.errors.reshape(operand.batch)
 
 
-def _widened(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
-    """A fit of the imputed data, with some more columns than `ranks`."""
-    solver, rng = ImputingSweeps(operand, fit, ROUGH), np.random.default_rng(0)
-    bases, widths = list(fit.bases), _with_spares(operand, ranks, 4)
-    for mode in solver.modes:
+def _widened(operand: Operand, fit: Fit, hosvd: Fit, ranks: Ranks) -> Fit:
+    """The same model, in bases that go on with the columns of `hosvd`."""
+    backend, bases = operand.backend, list(fit.bases)
+    for mode in fit.modes:
         basis: Array = bases[mode]
-        size, rank = basis.shape[-2:]
-        extra = random_columns(operand, rng, size, (widths[mode] or 0) - rank)
-        bases[mode] = orthonormal(operand.backend, operand.xp.concat([basis, extra], axis=-1))
-    return hooi_sweep(solver.imputed(), bases, solver.modes, ROUGH)
+        more: Array = hosvd.bases[mode]
+        both = operand.xp.concat([basis, more[..., basis.shape[-1] : ranks[mode]]], axis=-1)
+        bases[mode] = orthonormal(backend, both)
+    return Fit(fit.project(backend, bases), bases)
+
+
+def _checked_from_above(
+    operand: Operand, fit: Fit, errors: np.ndarray, is_scarce: np.ndarray
+) -> Fit:
+    """`fit`, but for the items of scarce data in which spare components find what it missed.
+
+    The spares are dropped one at a time. With twice as many entries as unknowns, a fit that
+    halves the error has found more than noise.
+    """
+    xp, shrinkage = operand.xp, Shrinkage.of(operand, fit.ranks, 1.0)
+    weights = shrinkage.weights(all_orthogonal(operand, fit)[1], errors**2)
+    # A component that was missed is still near zero, where its ridge outweighs the data.
+    is_scarce = is_scarce & (sum(w[..., -1] for w in weights.values()) > shrinkage.share)
+    if not is_scarce.any():
+        return fit
+    other = truncated(operand, _with_spares(operand, fit.ranks, _SPARES), ROUGH)
+    for spares in range(_SPARES, -1, -1):
+        other = recompressed(operand, other, _with_spares(operand, fit.ranks, spares))
+        other, other_errors = _swept(operand, other, _SPARE_STRENGTH, _PATIENT)
+    chosen = operand.backend.from_numpy(is_scarce & (other_errors < errors / 2), operand.device)
+    core, *bases = (
+        a if a is None else xp.where(chosen[(..., *[None] * (a.ndim - chosen.ndim))], a, b)
+        for a, b in zip([other.core, *other.bases], [fit.core, *fit.bases], strict=True)
+    )
+    return Fit(core, bases)
 
 
 def pared(operand: Operand, fit: Fit, target: float) -> Fit:
@@ -124,7 +125,7 @@ def pared(operand: Operand, fit: Fit, target: float) -> Fit:
         ranks[mode] = (ranks[mode] or 0) - 1
         if ranks[mode]:
             smaller = recompressed(operand, fit, lowered(ranks, operand.shape))
-            smaller, errors = _swept(operand, smaller, _SETTLED)
+            smaller, errors = _swept(operand, smaller, strength=0.0)
             if np.max(errors) ** 2 <= allowance(target, operand.eps):
                 fit, modes = smaller, [*modes, mode]
     return fit

@@ -1,86 +1,112 @@
 """HOOI on data with holes, which are filled from the model before each sweep."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import nonzero_or_one, real_dot
+from nmode.algebra.arrays import adjoint, real_dot
 from nmode.driver import State
 from nmode.operands.base import Operand
-from nmode.operands.dense import DenseOperand
-from nmode.tucker.bases import Bases
-from nmode.tucker.fit import Fit
-from nmode.tucker.sweeps import reported
-from nmode.tucker.textbook import hooi_sweep
+from nmode.tucker.bases import Bases, eigenpairs, orthonormal, widened, without
+from nmode.tucker.fit import Fit, noise_level
+from nmode.tucker.modes import Modes
+from nmode.tucker.shrinkage import Shrinkage, entry_weights
 from nmode_backends import Array
 
+# Progress pauses whenever momentum starts anew, so a slow fit is judged by this many sweeps.
 _PATIENCE = 5
 
 
 class ImputingSweeps:
-    """HOOI on model + step * residual + momentum * (model - previous model).
+    """HOOI with a ridge on the core, of model + step * residual + momentum * (model - previous).
 
-    With step 1 and no momentum that is the data with the model in its holes, and the error cannot
-    rise. But it then falls at a rate of about the observed share, so longer steps are tried first.
+    With step 1 and no momentum that is the data with the model in its holes, and the objective
+    falls. But it does so at a rate of about the observed share, so longer steps are tried first.
+
+    Args:
+        strength: Multiplies the penalty of `shrinkage`; 0 gives least squares.
     """
 
     interval = 1
 
-    def __init__(self, operand: Operand, start: Fit, accuracy: float) -> None:
-        self.operand, self.accuracy, self.modes = operand, accuracy, start.modes
-        self.fit, self.previous, self.residual = start, start, operand.residual(start.model())
-        self.errors = self._norms(self.residual)
-        self.step = 1 / _observed_share(operand, start, self.residual.energy)
+    def __init__(self, operand: Operand, start: Fit, strength: float) -> None:
+        self.operand, self.modes = operand, start.modes
+        self.shrinkage = Shrinkage.of(operand, start.ranks, strength)
+        self.fit, self.previous, self.residual = start, start, operand.misfit(start.model())
+        self.squared_error = self._host(self.residual.energy)
+        self.step = 1 / self._observed_share_of_model()
         self.momentum, self.was_slow = np.zeros(operand.batch), np.zeros(operand.batch, dtype=bool)
-        self.drops = np.empty((0, *operand.batch))  # of the error, in the last few sweeps
+        self.drops = np.empty((0, *operand.batch))  # of the objective's root, in the last sweeps
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
-        before, earlier = self.errors, self.drops[-1] if len(self.drops) else np.inf
-        if self.modes:
-            self._sweep()
-        drop = before - self.errors
+        earlier = self.drops[-1] if len(self.drops) else np.inf
+        drop = self._sweep() if self.modes else np.zeros(self.operand.batch)
         self.drops = np.concatenate([self.drops[1 - _PATIENCE :], [drop]])
         # Momentum helps only where drops are slow to shrink. It grows as k / (k + 3).
         is_slow = (drop > 0.2 * earlier) | (self.momentum > 0)
         self.momentum = np.where(is_slow, (1 + 2 * self.momentum) / (4 - self.momentum), 0)
-        # Progress pauses whenever momentum starts anew, so one sweep then says little.
         self.was_slow = self.was_slow | (drop > 0.7 * earlier)
         drop = np.where(self.was_slow, self.drops.max(axis=0), drop)
-        return reported(self.operand, self.errors, drop)
+        errors = np.sqrt(self.squared_error)
+        return errors.reshape(1, -1), (drop / np.maximum(errors, self.operand.eps)).reshape(-1)
 
-    def _norms(self, residual: Operand) -> np.ndarray:
-        return np.asarray(np.sqrt(self.operand.backend.to_numpy(residual.energy)), np.float64)
-
-    def _sweep(self) -> None:
+    def _sweep(self) -> np.ndarray:
+        """Take the longest step that lowers the objective, and return how far its root fell."""
+        operand = self.operand
+        self.fit, energies = all_orthogonal(operand, self.fit)
+        ridge = entry_weights(operand, self.shrinkage.weights(energies, self.squared_error))
+        ridge = operand.backend.from_numpy(ridge, operand.device, operand.dtype)
+        before = self.squared_error + self._penalty(self.fit, ridge)
+        # Errors above the noise level may come from norms, whose rounding must not end a step.
+        is_rough = (self.squared_error > noise_level(operand)) & (not operand.is_double)
+        rounding = 3 * operand.eps * is_rough
         while True:
-            project = self.imputed(self.momentum)
-            trial = hooi_sweep(project, self.fit.bases, self.modes, self.accuracy)
-            residual = self.operand.residual(trial.model())
-            errors = self._norms(residual)
-            worse = (errors > self.errors) & ((self.step > 1) | (self.momentum > 0))
+            trial = self._trial(ridge)
+            residual = operand.misfit(trial.model())
+            squared_error = self._host(residual.energy)
+            after = squared_error + self._penalty(trial, ridge)
+            worse = (after > before + rounding) & ((self.step > 1) | (self.momentum > 0))
             if not worse.any():
                 break
             shorter = np.maximum(self.step * np.where(self.momentum > 0, 0.7, 0.4), 1)
             self.step = np.where(worse, shorter, self.step)
             self.momentum = np.where(worse, 0, self.momentum)
         self.previous, self.fit, self.residual = self.fit, trial, residual
-        self.errors, self.step = errors, np.minimum(self.step * 1.05, 1e12)
+        self.squared_error, self.step = squared_error, np.minimum(self.step * 1.05, 1e12)
+        return np.asarray(np.sqrt(before - rounding) - np.sqrt(after))
 
-    def imputed(self, momentum: Any = 0.0) -> Callable[[Bases], Operand]:
-        """The projections of the tensor that the next sweep fits, which is never built."""
-        operand, step = self.operand, per_item(self.operand, self.step)
-        terms = [self.fit]
-        if np.any(momentum):
-            weights = [(self.fit, 1 + momentum), (self.previous, -momentum)]
+    def _trial(self, ridge: Array) -> Fit:
+        """Update each basis and the core in turn, for the imputed tensor."""
+        operand, bases = self.operand, list(self.fit.bases)
+        products, step = Modes(operand), per_item(operand, self.step)
+        terms, shrink = [self.fit], 1 / (1 + step * ridge)
+        if np.any(self.momentum):
+            weights = [(self.fit, 1 + self.momentum), (self.previous, -self.momentum)]
             terms = [Fit(fit.core * per_item(operand, w), fit.bases) for fit, w in weights]
+        for mode in self.modes:
+            others: Bases = without(bases, mode)
+            y = self.residual.project(others) * step  # the tensor itself is never built
+            y = sum((term.project(operand.backend, others) for term in terms), y)
+            old: Array = bases[mode]
+            if old.shape[-1] < operand.shape[mode]:
+                core = shrink * products.project(y, {mode: old})
+                bases[mode] = _nearest_basis(operand, products.contract(y, core, mode), old)
+        return Fit(shrink * products.project(y, {mode: bases[mode]}), bases)
 
-        def project(bases: Bases) -> Operand:
-            y = self.residual.project(bases) * step
-            y = sum((term.project(operand.backend, bases) for term in terms), y)
-            return DenseOperand.part_of(operand, y)
+    def _penalty(self, fit: Fit, ridge: Array) -> np.ndarray:
+        return self._host(real_dot(self.operand.xp, fit.core, ridge * fit.core, len(fit.bases)))
 
-        return project
+    def _observed_share_of_model(self) -> np.ndarray:
+        """The share of the model's energy that is on observed entries, if rounding lets it show."""
+        operand, (core, bases) = self.operand, self.fit
+        inner = self._host(real_dot(operand.xp, operand.project(bases), core, len(bases)))
+        seen = self.squared_error - self._host(operand.energy) + 2 * inner
+        whole = np.maximum(self._host(real_dot(operand.xp, core, core, len(bases))), seen)
+        clear = seen > 10 * operand.eps
+        return np.where(clear, seen / np.where(clear, whole, 1), self.shrinkage.share)
+
+    def _host(self, values: Array) -> np.ndarray:
+        return np.asarray(self.operand.backend.to_numpy(values), np.float64)
 
     def state(self) -> State:
         return [self.fit.core, *self.fit.bases]
@@ -89,33 +115,29 @@ class ImputingSweeps:
         xp, rows = self.operand.xp, self.operand.backend.to_numpy(items)
         self.operand, self.residual = self.operand.take(items), self.residual.take(items)
         self.fit, self.previous = self.fit.take(xp, items), self.previous.take(xp, items)
-        self.errors, self.drops = self.errors[rows], self.drops[:, rows]
+        self.squared_error, self.drops = self.squared_error[rows], self.drops[:, rows]
         self.step, self.momentum = self.step[rows], self.momentum[rows]
-        self.was_slow = self.was_slow[rows]
+        self.was_slow, self.shrinkage = self.was_slow[rows], self.shrinkage.take(rows)
 
 
-def observed_share(operand: Operand, fit: Fit) -> np.ndarray:
-    """For each item, the share of the model's energy that lies on observed entries."""
-    xp, ndim = operand.xp, len(fit.bases)
-    norms = xp.sqrt(real_dot(xp, fit.core, fit.core, ndim))
-    unit = Fit(fit.core / nonzero_or_one(xp, norms)[(..., *[None] * ndim)], fit.bases)
-    return _observed_share(operand, unit, operand.squared_residual(unit.model()))
+def all_orthogonal(operand: Operand, fit: Fit) -> tuple[Fit, dict[int, np.ndarray]]:
+    """The same model with orthogonal slices in its core, and their descending energies."""
+    backend, products = operand.backend, Modes(operand)
+    wide, bases, rotations, energies = widened(backend, fit.core), list(fit.bases), {}, {}
+    for mode in fit.modes:
+        rows = products.unfold(wide, mode)
+        values, vectors = eigenpairs(backend, rows @ adjoint(operand.xp, rows))
+        energies[mode] = np.asarray(backend.to_numpy(values), np.float64)
+        rotations[mode] = operand.xp.astype(vectors, operand.dtype, copy=False)
+        bases[mode] = bases[mode] @ rotations[mode]
+    return Fit(products.project(fit.core, rotations), bases), energies
 
 
-def _observed_share(operand: Operand, fit: Fit, squared_residual: Array) -> np.ndarray:
-    """The same, for a model that is not tiny beside the data and whose distance is known."""
-    backend, xp, ndim = operand.backend, operand.xp, len(fit.bases)
-    inner = backend.to_numpy(real_dot(xp, operand.project(fit.bases), fit.core, ndim))
-    seen = backend.to_numpy(squared_residual - operand.energy) + 2 * inner
-    whole = backend.to_numpy(real_dot(xp, fit.core, fit.core, ndim))
-    return np.where(
-        seen > 10 * operand.eps, seen / np.maximum(whole, np.maximum(seen, operand.eps)), 1.0
-    )
-
-
-def rescaled(operand: Operand, fit: Fit) -> Fit:
-    """A fit of the data with zeros in its holes, scaled up to make up for them."""
-    return Fit(fit.core / per_item(operand, observed_share(operand, fit)), fit.bases)
+def _nearest_basis(operand: Operand, columns: Array, old: Array) -> Array:
+    """The orthonormal basis of `columns` nearest to `old`, so that each keeps its ridge."""
+    xp, basis = operand.xp, orthonormal(operand.backend, columns)
+    left, _, right = xp.linalg.svd(adjoint(xp, basis) @ old)
+    return basis @ (left @ right)
 
 
 def per_item(operand: Operand, numbers: Any) -> Array:

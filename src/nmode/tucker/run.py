@@ -49,8 +49,14 @@ class Run:
     """
 
     def __init__(
-        self, intake: Intake, stopping: Stopping, progress: Progress, hurried: bool
+        self,
+        intake: Intake,
+        stopping: Stopping,
+        progress: Progress,
+        hurried: bool,
+        shrinkage: float,
     ) -> None:
+        self.shrinkage = shrinkage
         self.intake, self.operand = intake, intake.operand
         self.stopping, self.progress, self.hurried = stopping, progress, hurried
         self.items = np.arange(math.prod(intake.batch_shape)).reshape(intake.batch_shape)
@@ -109,7 +115,7 @@ class Run:
         record = self.record = Record(self.items.size)
         if stopping.max_iter == 0:
             return start.fit, relative_errors(operand, start.fit)
-        state = iterate(_solver(operand, start, stopping.tol), stopping, record, observers)
+        state = iterate(self._solver(operand, start, stopping.tol), stopping, record, observers)
         operand.forget()
         if stopping.drift < np.inf:
             state = self._settled(state, observers)
@@ -133,8 +139,13 @@ class Run:
             return state
         self.used_double, stopping = True, stopping.in_double()
         drift = np.clip(_DRIFT * weakest[unsure].min(), 16 * wide.eps, stopping.drift)
-        solver = _solver(wide, Start(_as_fit(wide, state)), stopping.tol)
+        solver = self._solver(wide, Start(_as_fit(wide, state)), stopping.tol)
         return iterate(solver, replace(stopping, drift=drift), record, observers, unsure)
+
+    def _solver(self, operand: Operand, start: Start, accuracy: float) -> Sweeps | ImputingSweeps:
+        if operand.missing:
+            return ImputingSweeps(operand, start.fit, self.shrinkage)
+        return Sweeps(operand, start, accuracy)
 
     def _info(self, errors: np.ndarray) -> FitInfo:
         return self.record.info(np.reshape(errors, -1), self.items, missing=self.operand.missing)
@@ -161,12 +172,6 @@ def _weakest_energies(operand: Operand, fit: Fit) -> np.ndarray:
     parts = [slice_energies(backend, fit.core, mode, len(batch)) for mode in Start(fit).modes]
     squares = np.hstack([np.ones((math.prod(batch), 1)), *parts])
     return np.asarray(np.where(squares > (32 * operand.eps) ** 2, squares, 1).min(axis=1))
-
-
-def _solver(operand: Operand, start: Start, accuracy: float) -> Sweeps | ImputingSweeps:
-    if operand.missing:
-        return ImputingSweeps(operand, start.fit, accuracy)
-    return Sweeps(operand, start, accuracy)
 
 
 def _as_fit(operand: Operand, state: State) -> Fit:

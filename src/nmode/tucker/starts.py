@@ -12,7 +12,6 @@ from nmode.operands.intake import Intake
 from nmode.tucker.bases import orthonormal, random_columns
 from nmode.tucker.fit import Fit
 from nmode.tucker.holes import start_with_holes
-from nmode.tucker.imputation import rescaled
 from nmode.tucker.ranks import Ranks, checked_ranks, lowered
 from nmode.tucker.sketch import sharpened
 from nmode.tucker.sweeps import Start
@@ -120,5 +119,4 @@ def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fi
         rank and orthonormal(operand.backend, random_columns(operand, rng, size, rank))
         for rank, size in zip(ranks, operand.shape, strict=True)
     ]
-    fit = Fit(operand.project(bases), bases)
-    return rescaled(operand, fit) if operand.missing else fit
+    return Fit(operand.project(bases), bases)

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, conj, inverse_order, permute_modes, real_dot
+from nmode.algebra.arrays import adjoint, conj, real_dot
 from nmode.algebra.implicit import inverse_where, resolution, significant, solve_hessian
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
-from nmode.operands.masked import MaskedOperand
 from nmode.tucker.modes import Matrices, Modes
 from nmode.tucker.singular import exact_spectrum
 from nmode_backends import Array
@@ -112,15 +111,6 @@ class Turns:
             core = None if n == order[-1] else modes.expand(core, {n: factors[n]})
         return change
 
-    def model_pull(self, tensor: Array) -> tuple[Array, list[Array]]:
-        """The adjoint of `model_change`."""
-        modes, factors = self.modes, self.factors
-        shift, pulls = modes.project(tensor, factors), []
-        for n, pull in zip(factors, self.pulled_by(shift), strict=True):
-            y = modes.project(tensor, {m: u for m, u in factors.items() if m != n})
-            pulls.append(pull + modes.contract(y, self.core, n))
-        return shift, pulls
-
     def solve(self, right_side: Sequence[Array]) -> dict[int, Array]:
         """The turns that the Hessian maps to `right_side`. For one mode that takes no iteration."""
         if len(self.factors) == 1:
@@ -149,43 +139,3 @@ class Turns:
             products[n] = products[n] - d_wide @ wide_core.mT
             products[m] = products[m] - d_tall.mT @ tall_core
         return list(products.values())
-
-
-class Holes:
-    """Takes the share of the missing entries out of the Hessian of the filled tensor.
-
-    That Hessian is the identity for a shift of the core. The holes tie the shift to the turns.
-    """
-
-    def __init__(self, x: MaskedOperand) -> None:
-        self.mask = 1 - permute_modes(x.xp, x.observed, inverse_order(x.order))
-        slices = x.unobserved_slices()
-        self._seen = [x.backend.from_numpy(~s[..., None], x.device, x.dtype) for s in slices]
-
-    def solve(
-        self, turns: Turns, shift_side: Array, turns_side: Sequence[Array]
-    ) -> tuple[Array, Matrices]:
-        """The shift and the turns that the Hessian maps to these right sides."""
-        modes, core = turns.modes, turns.core
-
-        def parted(parts: Sequence[Array]) -> tuple[Array, Matrices]:
-            return modes.fold(parts[0], 0, core), dict(zip(turns.factors, parts[1:], strict=True))
-
-        def hessian(parts: Sequence[Array]) -> list[Array]:
-            shift, pulls = turns.model_pull(self.mask * turns.model_change(*parted(parts)))
-            whole, lost = [parts[0], *turns.hessian(parts[1:])], [modes.unfold(shift, 0), *pulls]
-            return [a - b for a, b in zip(whole, lost, strict=True)]
-
-        def preconditioner(parts: Sequence[Array]) -> list[Array]:
-            return [parts[0], *turns.each_alone(parts[1:])]
-
-        # A slice with nothing observed stays zero, however a loss pulls at it.
-        pulls = dict(zip(turns.factors, turns_side, strict=True))
-        for n, seen in enumerate(self._seen):
-            if n in pulls:
-                pulls[n] = pulls[n] * seen
-            else:
-                shift_side = modes.fold(modes.unfold(shift_side, n) * seen, n, core)
-        right_side = [modes.unfold(shift_side, 0), *turns.outside(list(pulls.values()))]
-        slope = [0 * right_side[0], *turns.pulled_by(core)]
-        return parted(solve_hessian(modes.backend, hessian, preconditioner, right_side, slope))
