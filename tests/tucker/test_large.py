@@ -126,7 +126,7 @@ def test_projection_in_slabs(on, rng, skip):
     x = normal(rng, (2, 7, 6, 5), np.complex128)
     bases = [normal(rng, (2, size, 3), np.complex128) for size in (7, 6, 5)]
     given = [None if mode == skip else on(basis) for mode, basis in enumerate(bases)]
-    product = Projector(on.backend, on(x), (0, 1, 2), on([1 + 0j, 2]), room=60)(given)
+    product = Projector(on.backend, on(x), (0, 1, 2), on([1 + 0j, 2]), budget=60)(given)
     expected = [(1 + n) * core_of(x[n], [u[n] for u in bases], skip) for n in range(2)]
     on.assert_close(product, np.stack(expected))
 

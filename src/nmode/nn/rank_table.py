@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from nmode.algebra.implicit import resolution
+from nmode.algebra.subspace import spectrum
 from nmode.operands.in_memory import in_memory_operand
 from nmode.tucker.ranks import tails
-from nmode.tucker.singular import spectrum
 from nmode_backends import backend_of
 
 Ranks = tuple[int | None, int | None]

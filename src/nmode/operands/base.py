@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from nmode.algebra.arrays import conj, is_double
+from nmode.algebra.gram import Unfolding
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
-from nmode.operands.unfolding import Unfolding
 from nmode_backends import Array, Backend, Device, DType
 
 
@@ -82,7 +82,7 @@ class Operand(ABC):
         """About the multiplications that one pass over one tensor needs for each component."""
 
     @property
-    def room(self) -> int:
+    def memory_budget(self) -> int:
         """The most entries, for each tensor, of a dense array that is only an intermediate."""
         return 2**24
 

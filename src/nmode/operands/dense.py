@@ -11,6 +11,7 @@ from nmode.algebra.arrays import (
     memory_order,
     permute_modes,
 )
+from nmode.algebra.gram import Unfolding
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
@@ -18,7 +19,6 @@ from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.projector import Projector
-from nmode.operands.unfolding import Unfolding
 from nmode_backends import Array, Backend
 
 
@@ -47,7 +47,7 @@ class DenseOperand(Operand):
         self.shape = tuple([sizes[axis - len(order)] for axis in self._axes])
         self.gain = None if gain is None else backend.xp.astype(gain, data.dtype)
         self.scale, self.energy = scale, energy
-        self._projector = Projector(backend, data, self.order, self.gain, self.room)
+        self._projector = Projector(backend, data, self.order, self.gain, self.memory_budget)
 
     @cached_property
     def _tree(self) -> DimensionTree:
@@ -66,7 +66,7 @@ class DenseOperand(Operand):
         return math.prod(self.shape)
 
     @property
-    def room(self) -> int:
+    def memory_budget(self) -> int:
         return max(math.prod(self.shape) // 5, 2**21)
 
     def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
@@ -114,7 +114,7 @@ class DenseOperand(Operand):
     def _nearly_built(self, model: TuckerTensor) -> TuckerTensor:
         """If there is room, the model with one factor left, so that a block is one product."""
         *others, last = model.factors
-        if last is None or self.pass_cost // last.shape[-2] * last.shape[-1] > self.room:
+        if last is None or self.pass_cost // last.shape[-2] * last.shape[-1] > self.memory_budget:
             return model
         self.forget()
         core = multiply_modes(self.backend, model.core, [*others, None])

@@ -25,13 +25,13 @@ class Projector:
         x: The tensor in C order, with the modes of `order` last. Any axes before them are a batch.
         order: The mode that each axis of `x` stands for.
         gain: A number for each item of the batch, which multiplies the results, or None.
-        room: The most entries of the first product, for each item.
+        budget: The most entries of the first product, for each item.
     """
 
     def __init__(
-        self, backend: Backend, x: Array, order: Sequence[int], gain: Array | None, room: int
+        self, backend: Backend, x: Array, order: Sequence[int], gain: Array | None, budget: int
     ) -> None:
-        self.backend, self.x, self.order, self.gain, self.room = backend, x, order, gain, room
+        self.backend, self.x, self.order, self.gain, self.budget = backend, x, order, gain, budget
         self.shape = tuple(x.shape[-len(order) :])
         self.partial: _Partial | None = None
 
@@ -46,7 +46,7 @@ class Projector:
         if self.partial is None or given[self.partial.axis] is not self.partial.basis:
             self.forget()
             ranks = tuple([0 if basis is None else basis.shape[-1] for basis in given])
-            axis, slabs = _plan(self.shape, self.order, ranks, self.room)
+            axis, slabs = _plan(self.shape, self.order, ranks, self.budget)
             if self.gain is not None:
                 matrices[axis] = matrices[axis] * self.gain[..., None, None]
             if slabs:
@@ -72,17 +72,17 @@ class Projector:
 
 @lru_cache(maxsize=1024)
 def _plan(
-    shape: tuple[int, ...], order: tuple[int, ...], ranks: tuple[int, ...], room: int
+    shape: tuple[int, ...], order: tuple[int, ...], ranks: tuple[int, ...], budget: int
 ) -> tuple[int, int]:
-    """The axis to start at, and in how many slabs if its product has no room. Rank 0 skips one."""
+    """The axis to start at, and the slabs for a product over the budget. Rank 0 skips an axis."""
     entries = {n: math.prod(shape) // shape[n] * rank for n, rank in enumerate(ranks) if rank}
     skipped = [mode for axis, mode in enumerate(order) if not ranks[axis]]
 
     def cost(axis: int) -> tuple[bool, float]:
         # In a sweep, the product serves every update until that of its own mode.
         uses = min(((order[axis] - mode) % len(shape) for mode in skipped), default=1)
-        return entries[axis] > room, (ranks[axis] + 16) / uses + 64 * ranks[axis] / shape[axis]
+        return entries[axis] > budget, (ranks[axis] + 16) / uses + 64 * ranks[axis] / shape[axis]
 
     axis = min(entries, key=cost)
-    fits = entries[axis] <= room or len(entries) == 1
-    return axis, 0 if fits else math.ceil(4 * entries[axis] / room)
+    fits = entries[axis] <= budget or len(entries) == 1
+    return axis, 0 if fits else math.ceil(4 * entries[axis] / budget)

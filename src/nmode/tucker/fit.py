@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode.algebra.arrays import conj, real_dot
+from nmode.algebra.bases import Bases, column_phases, overlaps
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
 from nmode.models.info import FitInfo
@@ -14,7 +15,6 @@ from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import Intake
-from nmode.tucker.bases import Bases, column_phases, overlaps
 from nmode_backends import Array, Backend
 
 

@@ -1,6 +1,6 @@
 """Gradients of Tucker fits, taken at their solutions.
 
-A factor U moves by dU = Z + U Ω. The turn Z, orthogonal to U, moves the subspace, and depends
+A factor U moves by dU = Z + U Ω. The tangent Z, orthogonal to U, moves the subspace, and depends
 only on gaps between kept and discarded singular values. The rotation Ω keeps the core's slices
 orthogonal. It matters only to a loss that looks at single columns, and ties leave it out.
 
@@ -20,7 +20,7 @@ from nmode.operands.masked import MaskedOperand
 from nmode.tucker.fit import Fit, labelled, projected, unit_fit
 from nmode.tucker.masked_hessian import MaskedHessian
 from nmode.tucker.modes import Matrices, Modes
-from nmode.tucker.turns import Turns
+from nmode.tucker.tangents import Hessian
 from nmode_backends import Array
 
 
@@ -98,15 +98,15 @@ def _optimal_pullback(x: Operand, factors: Matrices, core_bar: Array, bars: Matr
     modes = Modes(x)
     # A square factor only rotates, so its mode is left in the coordinates of x.
     square = {n: u for n, u in factors.items() if u.shape[-1] == u.shape[-2]}
-    turns = Turns(x, {n: u for n, u in factors.items() if n not in square})
-    core = modes.project(turns.core, square)
+    hessian = Hessian(x, {n: u for n, u in factors.items() if n not in square})
+    core = modes.project(hessian.core, square)
     core_bar, bars = _through_rotations(modes, core, factors, core_bar, bars)
     core_bar = modes.expand(core_bar, square)
-    if not turns.factors:
+    if not hessian.factors:
         return core_bar
-    pulls = zip(turns.factors, turns.pulled_by(core_bar), strict=True)
-    turns_bar = [bars[n] + pull for n, pull in pulls]
-    return turns.model_change(core_bar, turns.solve(turns_bar))
+    pulls = zip(hessian.factors, hessian.pulled_by(core_bar), strict=True)
+    tangents_bar = [bars[n] + pull for n, pull in pulls]
+    return hessian.model_change(core_bar, hessian.solve(tangents_bar))
 
 
 def _pullback_with_holes(

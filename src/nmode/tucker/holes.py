@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nmode.algebra.bases import orthonormal
 from nmode.driver import Observers, Record, Stopping, iterate
 from nmode.operands.base import Operand
 from nmode.progress import Progress
-from nmode.tucker.bases import orthonormal
 from nmode.tucker.fit import Fit, Measured
 from nmode.tucker.imputation import ImputingSweeps, all_orthogonal
 from nmode.tucker.ranks import Ranks, core_shape, lowered

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nmode.algebra.bases import Bases, only, random_columns
+from nmode.algebra.subspace import leading_subspace
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
-from nmode.tucker.bases import Bases, only, random_columns
 from nmode.tucker.fit import Fit, lost_energy, projected, slice_energies
 from nmode.tucker.ranks import Ranks
-from nmode.tucker.singular import singular_vectors
 from nmode.tucker.sweeps import Start, swept
 from nmode.tucker.textbook import sequential_hosvd
 
@@ -60,7 +60,7 @@ def probed(
         return None
     wide = [mode for mode in order if mode == long or y.shape[mode] != ranks[mode]]
     fit = sequential_hosvd(
-        y, wide, lambda x, n: singular_vectors(x, n, ranks[n] or 0, accuracy), math.inf
+        y, wide, lambda x, n: leading_subspace(x, n, ranks[n] or 0, accuracy), math.inf
     )
     spare = len(wide) > 1
     if spare:  # these sweeps read no data, and gain so much that one on the data is enough
@@ -90,7 +90,7 @@ def _clear_bases(x: Operand, ranks: Ranks, modes: Sequence[int], gap_only: bool)
         for most in sorted({rank, wide}):
             if 2 * most > math.prod(x.shape) // size:
                 return None
-            vectors = singular_vectors(x, mode, min(most + 1, size), _ACCURACY)
+            vectors = leading_subspace(x, mode, min(most + 1, size), _ACCURACY)
             core = x.project(only(vectors, mode, len(bases)))
             squares = slice_energies(x.backend, core, mode, len(x.batch))
             kept, dropped = squares[:, rank - 1], squares[:, rank : rank + 1].sum(axis=1)

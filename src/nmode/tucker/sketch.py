@@ -10,13 +10,13 @@ from functools import partial
 
 import numpy as np
 
+from nmode.algebra.bases import Bases, only, overlaps, random_columns, without
 from nmode.algebra.products import multiply_modes
+from nmode.algebra.subspace import leading_subspace
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
-from nmode.tucker.bases import Bases, only, overlaps, random_columns, without
 from nmode.tucker.fit import Fit, lost_energy, noise_level, projected
 from nmode.tucker.ranks import Ranks, core_shape, lowered
-from nmode.tucker.singular import singular_vectors
 from nmode.tucker.textbook import hooi_sweep
 from nmode_backends import Array
 
@@ -30,11 +30,11 @@ _SMALL = 2**22
 
 def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
     """A fit with columns to spare, if there is room for its sketches."""
-    modest = min(operand.room // 3, max(operand.pass_cost // 8, _SMALL))
+    modest = min(operand.memory_budget // 3, max(operand.pass_cost // 8, _SMALL))
     choices = _choices(operand, ranks, modest)
     if not choices and (fit := _with_stand_ins(operand, ranks)):
         return fit
-    choices = choices or _choices(operand, ranks, operand.room)[-1:]
+    choices = choices or _choices(operand, ranks, operand.memory_budget)[-1:]
     if not choices:
         return None
     # The second is found least well. If it is not the last mode, `sharpened` mends it.
@@ -93,7 +93,9 @@ def _all_at_once(operand: Operand, bases: Bases) -> Fit:
 def _with_stand_ins(operand: Operand, ranks: Ranks) -> Fit | None:
     """Sketch even the modes that stay whole, if that makes room, and leaves enough columns."""
     largest = max(rank or 0 for rank in ranks)
-    choices = _choices(operand, [rank or largest for rank in ranks], operand.room, _SPARE[:2])
+    choices = _choices(
+        operand, [rank or largest for rank in ranks], operand.memory_budget, _SPARE[:2]
+    )
     if not choices or None not in ranks or len(ranks) < 3:
         return None
     bases = _updated(operand, _random_bases(operand, choices[0]), ranks)[0]
@@ -105,7 +107,7 @@ def _updated(operand: Operand, bases: Bases, ranks: Ranks) -> tuple[Bases, dict[
     modes = [mode for mode, rank in enumerate(ranks) if rank]
     parts = operand.project_each([without(bases, mode) for mode in modes])
     sketches = {n: DenseOperand.part_of(operand, y) for n, y in zip(modes, parts, strict=True)}
-    return [r and singular_vectors(sketches[n], n, r) for n, r in enumerate(ranks)], sketches
+    return [r and leading_subspace(sketches[n], n, r) for n, r in enumerate(ranks)], sketches
 
 
 def _choices(

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import is_complex, moved_to
+from nmode.algebra.bases import orthonormal, random_columns
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
-from nmode.tucker.bases import orthonormal, random_columns
 from nmode.tucker.fit import Fit
 from nmode.tucker.holes import start_with_holes
 from nmode.tucker.ranks import Ranks, checked_ranks, lowered

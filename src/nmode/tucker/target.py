@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.algebra.subspace import has_spectrum, spectrum
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode.tucker.fit import Measured, slice_energies
 from nmode.tucker.ranks import Ranks, core_shape, lowered, tails
-from nmode.tucker.singular import has_spectrum, spectrum
 from nmode_backends import Array
 
 # In a mode too long for a Gram matrix, the search for ranks gives up beyond this one.
@@ -78,8 +78,10 @@ def has_spectra(operand: Operand) -> bool:
     """Whether there is room for a `Budget`: for its Gram matrices and its generous ranks."""
     entries, in_memory = math.prod(operand.shape), operand.unfolding(0) is not None
     side = max(min(size, entries // size) if in_memory else size for size in operand.shape)
-    fits = in_memory or (entries <= operand.room and not operand.streamed)
-    return fits and 4 * side**2 <= operand.room  # an eigendecomposition holds four such matrices
+    fits = in_memory or (entries <= operand.memory_budget and not operand.streamed)
+    return (
+        fits and 4 * side**2 <= operand.memory_budget
+    )  # an eigendecomposition holds four such matrices
 
 
 def searched(
@@ -102,7 +104,8 @@ def searched(
             raise ValueError(
                 f"max_error={target:g} is out of reach: the error is {np.max(errors):.3g} at ranks "
                 f"{tuple(tried)}, and the search stops at rank {MAX_SEARCHED_RANK} in long modes "
-                f"or a core of {8 * operand.room:.0e} entries; raise max_error, or give only ranks"
+                f"or a core of {8 * operand.memory_budget:.0e} entries; raise max_error, or "
+                "give only ranks"
             )
 
 
@@ -113,7 +116,7 @@ def _capped(bounds: Ranks, rank: int, shape: tuple[int, ...]) -> list[int | None
 def _is_too_large(operand: Operand, ranks: Ranks) -> bool:
     long = [rank or 0 for mode, rank in enumerate(ranks) if not has_spectrum(operand, mode)]
     entries = math.prod(core_shape(ranks, operand.shape))
-    return max(long, default=0) > MAX_SEARCHED_RANK or entries > 8 * operand.room
+    return max(long, default=0) > MAX_SEARCHED_RANK or entries > 8 * operand.memory_budget
 
 
 def trimmed_ranks(

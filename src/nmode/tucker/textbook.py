@@ -6,10 +6,10 @@
 
 from collections.abc import Callable, Sequence
 
+from nmode.algebra.bases import Bases, only, without
+from nmode.algebra.subspace import leading_subspace
 from nmode.operands.base import Operand
-from nmode.tucker.bases import Bases, only, without
 from nmode.tucker.fit import Fit, projected, projected_entries
-from nmode.tucker.singular import singular_vectors
 from nmode_backends import Array
 
 # Gives the leading left singular vectors of a tensor's unfolding, and decides how many.
@@ -51,7 +51,7 @@ def hooi_sweep(
     for mode in modes:
         old: Array = bases[mode]
         y = project(without(bases, mode))
-        bases[mode] = singular_vectors(y, mode, old.shape[-1], accuracy, guess=old)
+        bases[mode] = leading_subspace(y, mode, old.shape[-1], accuracy, guess=old)
         if mode != modes[-1]:
             del y  # so that two of them are never held
     return Fit(y.project(only(bases[mode], mode, len(bases))), bases)

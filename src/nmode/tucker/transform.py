@@ -8,6 +8,7 @@ identity but for the slice's holes.
 from typing import Any
 
 from nmode.algebra.arrays import adjoint, moved_to
+from nmode.algebra.bases import only, without
 from nmode.algebra.implicit import inverse_where
 from nmode.algebra.norms import peak
 from nmode.algebra.products import multiply_modes
@@ -15,7 +16,6 @@ from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import take_new_slices
-from nmode.tucker.bases import only, without
 from nmode.tucker.fit import Fit
 from nmode.tucker.modes import Modes
 from nmode_backends import Array

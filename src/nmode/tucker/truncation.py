@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 
 from nmode.algebra.arrays import conj
+from nmode.algebra.bases import Bases, column_phases
+from nmode.algebra.subspace import exact_spectrum, leading_subspace
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.progress import Progress
-from nmode.tucker.bases import Bases, column_phases
 from nmode.tucker.fit import Fit, Measured, is_small, relative_errors, with_fixed_signs
 from nmode.tucker.probe import probed
 from nmode.tucker.ranks import Ranks, core_shape, lowered
-from nmode.tucker.singular import exact_spectrum, singular_vectors
 from nmode.tucker.sketch import sketched
 from nmode.tucker.sweeps import Start, swept
 from nmode.tucker.target import Budget, has_spectra, searched
@@ -69,7 +69,7 @@ class Hosvd:
         operand, leading = self.operand, _shown(leading, self.progress)
         if not self.sequential:
             return self._measured(classic_hosvd(operand, sorted(self.order), leading))
-        room = math.inf if self.exact else operand.room
+        room = math.inf if self.exact else operand.memory_budget
         return self._measured(sequential_hosvd(operand, self.order, leading, room))
 
     def _measured(self, fit: Fit) -> Measured:
@@ -87,7 +87,7 @@ def _refuse_holes(operand: Operand) -> None:
 
 
 def _leading(ranks: Ranks, accuracy: float, x: Operand, mode: int) -> Array:
-    return singular_vectors(x, mode, ranks[mode] or 0, accuracy)
+    return leading_subspace(x, mode, ranks[mode] or 0, accuracy)
 
 
 def _exact_leading(ranks: Ranks, x: Operand, mode: int) -> Array:
@@ -148,7 +148,7 @@ def first_truncation(
         return start
     small = is_small(operand) and not operand.streamed
     leading = _shown(partial(_leading, ranks, 1e-14 if small else accuracy), progress)
-    fit = sequential_hosvd(operand, order, leading, operand.room)
+    fit = sequential_hosvd(operand, order, leading, operand.memory_budget)
     narrowed = [mode for mode in order if ranks[mode] != operand.shape[mode]]
     return Start(fit, narrowed[-1] if small and narrowed else None)
 
@@ -163,7 +163,7 @@ def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
     """The leading left singular vectors of an unfolding, as (*batch, I_mode, rank) or narrower."""
     size = operand.shape[mode]
     rank = min(rank, size, math.prod(operand.shape) // size)
-    vectors = singular_vectors(operand, mode, rank, ACCURACY / 10)
+    vectors = leading_subspace(operand, mode, rank, ACCURACY / 10)
     return vectors * conj(operand.xp, column_phases(operand.xp, vectors))
 
 

@@ -57,7 +57,7 @@ class ChunkedOperand(Operand):
         return math.prod(self.shape)
 
     @property
-    def room(self) -> int:
+    def memory_budget(self) -> int:
         return storage.HELD_ENTRIES * 3 // 4  # factorizing an array takes a few copies of it
 
     def unobserved_slices(self) -> Sequence[np.ndarray]:
@@ -133,7 +133,7 @@ class ChunkedOperand(Operand):
 
     def _rows(self, mode: int, basis: Array) -> Array | None:
         """basis^H @ X_(mode) as a tensor, if there is room. That spares cutting new blocks."""
-        if self.pass_cost // self.shape[mode] * basis.shape[-1] > self.room:
+        if self.pass_cost // self.shape[mode] * basis.shape[-1] > self.memory_budget:
             return None
         return self.project_each([self._only(mode, basis)])[0]
 

@@ -1,9 +1,10 @@
-"""Leading left singular vectors of an unfolding.
+"""The one way to the leading left singular vectors of an unfolding, for any storage.
 
-They are eigenvectors of the Gram matrix of the unfolding's shorter side. Two things are added:
-- If that matrix is large beside the rank, Krylov steps find them without it.
-- If singular values that matter are so small that their squares drown in rounding, a second Gram
-  matrix recovers them.
+- Gram: they are eigenvectors of the Gram matrix of the unfolding's shorter side.
+- QR: if singular values that matter are so small that their squares drown in rounding, a second
+  Gram matrix gives the unfolding's triangular factor, which holds them in full.
+- Range finder: if the Gram matrix is large beside the rank, Lanczos steps from random vectors go on
+  until a residual test passes. If that takes too many, the Gram matrix is formed after all.
 """
 
 import math
@@ -14,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nmode.algebra.arrays import nonzero_or_one
-from nmode.operands.base import Operand
-from nmode.tucker.bases import eigenpairs, orthonormal, random_columns
-from nmode.tucker.krylov import krylov_vectors
+from nmode.algebra.bases import eigenpairs, orthonormal, random_columns
+from nmode.algebra.gram import Tensor
+from nmode.algebra.range_finder import find_range
 from nmode_backends import Array
 
-# Krylov steps carry this many columns beyond the rank.
+# The range finder carries this many columns beyond the rank.
 _EXTRA_COLUMNS = 8
 _MOST_STEPS = 300
 # No iteration beats factorizing a matrix of this size.
@@ -36,25 +37,25 @@ class Spectrum(NamedTuple):
 class _ShortSide:
     """An unfolding or, if that is tall and in memory, its transpose."""
 
-    def __init__(self, operand: Operand, mode: int) -> None:
-        self.operand, self.mode, self.rows = operand, mode, operand.shape[mode]
-        self.tall = operand.unfolding(mode) if self.rows**2 > math.prod(operand.shape) else None
+    def __init__(self, x: Tensor, mode: int) -> None:
+        self.x, self.mode, self.rows = x, mode, x.shape[mode]
+        self.tall = x.unfolding(mode) if self.rows**2 > math.prod(x.shape) else None
         self.wide = self.tall and self.tall.transpose()
         if self.wide:
             self.rows = self.wide.rows
 
     def gram(self, basis: Array | None = None) -> Array:
-        return self.wide.gram(basis) if self.wide else self.operand.gram(self.mode, basis)
+        return self.wide.gram(basis) if self.wide else self.x.gram(self.mode, basis)
 
     def gram_product(self, vectors: Array) -> Array:
         if self.wide:
             return self.wide.gram_product(vectors)
-        return self.operand.gram_product(self.mode, vectors)
+        return self.x.gram_product(self.mode, vectors)
 
     def to_left(self, vectors: Array, rank: int) -> Array:
         """The unfolding's leading left singular vectors, from this side's."""
-        backend = self.operand.backend
-        vectors = backend.xp.astype(vectors[..., :rank], self.operand.dtype)
+        backend = self.x.backend
+        vectors = backend.xp.astype(vectors[..., :rank], self.x.dtype)
         return orthonormal(backend, self.wide.project(vectors).mT) if self.wide else vectors
 
     def from_left(self, vectors: Array) -> Array:
@@ -62,8 +63,8 @@ class _ShortSide:
         return self.tall.project(vectors).mT if self.tall else vectors
 
 
-def singular_vectors(
-    operand: Operand, mode: int, rank: int, accuracy: float = 0.0, guess: Array | None = None
+def leading_subspace(
+    x: Tensor, mode: int, rank: int, accuracy: float = 0.0, guess: Array | None = None
 ) -> Array:
     """The `rank` leading left singular vectors of X_(mode), as (*batch, I_mode, rank).
 
@@ -71,7 +72,7 @@ def singular_vectors(
         accuracy: The share by which the squared error may exceed that of the exact vectors.
         guess: Vectors to improve on. The result then captures no less than they do.
     """
-    side = _ShortSide(operand, mode)
+    side = _ShortSide(x, mode)
     worth = _steps_per_spectrum(side, rank + _EXTRA_COLUMNS)
     if guess is not None and accuracy and worth >= 2.5:  # later sweeps finish the work
         return _iterated(side, rank, accuracy, guess, steps=1 if worth < 8 else 2)[0]
@@ -80,57 +81,57 @@ def singular_vectors(
         vectors, converged = _iterated(side, rank, accuracy, guess, steps)
         if converged or steps == _MOST_STEPS:
             return vectors
-    return side.to_left(_factorized(side, partial(_blurred, rank, operand.eps))[1], rank)
+    return side.to_left(_factorized(side, partial(_needs_qr, rank, x.eps))[1], rank)
 
 
-def spectrum(operand: Operand, mode: int, is_blurred: Callable[[np.ndarray], bool]) -> Spectrum:
-    """All singular values of X_(mode), refined if `is_blurred` says so of their squares."""
-    side = _ShortSide(operand, mode)
-    squares, vectors = _factorized(side, is_blurred)
+def spectrum(x: Tensor, mode: int, needs_qr: Callable[[np.ndarray], bool]) -> Spectrum:
+    """All singular values of X_(mode), through QR if `needs_qr` says so of their squares."""
+    side = _ShortSide(x, mode)
+    squares, vectors = _factorized(side, needs_qr)
     return Spectrum(squares, partial(side.to_left, vectors))
 
 
-def exact_spectrum(operand: Operand, mode: int, rank: int) -> Spectrum:
+def exact_spectrum(x: Tensor, mode: int, rank: int) -> Spectrum:
     """`spectrum` for a gradient, which needs even the vectors that matter little to the error."""
-    weak = operand.eps**0.35
-    return spectrum(operand, mode, lambda s: (s[..., :rank] < weak * s[..., :1]).any())
+    weak = x.eps**0.35
+    return spectrum(x, mode, lambda s: (s[..., :rank] < weak * s[..., :1]).any())
 
 
-def has_spectrum(operand: Operand, mode: int) -> bool:
+def has_spectrum(x: Tensor, mode: int) -> bool:
     """Whether a Gram matrix of X_(mode) takes no more memory than the data or an intermediate."""
-    return operand.shape[mode] ** 2 <= operand.room or operand.unfolding(mode) is not None
+    return x.shape[mode] ** 2 <= x.memory_budget or x.unfolding(mode) is not None
 
 
 def _factorized(
-    side: _ShortSide, is_blurred: Callable[[np.ndarray], bool]
+    side: _ShortSide, needs_qr: Callable[[np.ndarray], bool]
 ) -> tuple[np.ndarray, Array]:
     """The eigenvalues of the side's Gram matrix on the host, and their vectors."""
-    backend = side.operand.backend
+    backend = side.x.backend
     values, vectors = eigenpairs(backend, side.gram())
     squares = backend.to_numpy(values)
-    if is_blurred(squares):
-        return _refined(side, backend.xp.astype(vectors, side.operand.dtype))
+    if needs_qr(squares):
+        return _through_qr(side, backend.xp.astype(vectors, side.x.dtype))
     return squares, vectors
 
 
 def _steps_per_spectrum(side: _ShortSide, width: int) -> float:
-    """How many Krylov steps of this width cost as much as the Gram matrix and its eigenvectors.
+    """How many Lanczos steps of this width cost as much as the Gram matrix and its eigenvectors.
 
     Costs are in the multiplications of a matmul, of which a factorization's count for many.
     """
-    operand, rows = side.operand, side.rows
+    x, rows = side.x, side.rows
     if rows <= max(_SMALL, 3 * width):
         return 0
-    if not has_spectrum(operand, side.mode):
+    if not has_spectrum(x, side.mode):
         return math.inf
-    direct = rows * operand.pass_cost + 25 * rows**3
-    if rows**2 > operand.room:  # spend time to save memory
+    direct = rows * x.pass_cost + 25 * rows**3
+    if rows**2 > x.memory_budget:  # spend time to save memory
         direct *= 4
-    step = 4 * width * operand.pass_cost + 40 * rows * width**2 + 100 * width**3 + 10**7
-    return 0 if operand.streamed else direct / step
+    step = 4 * width * x.pass_cost + 40 * rows * width**2 + 100 * width**3 + 10**7
+    return 0 if x.streamed else direct / step
 
 
-def _blurred(rank: int, eps: float, squares: np.ndarray) -> bool:
+def _needs_qr(rank: int, eps: float, squares: np.ndarray) -> bool:
     """Whether rounding in a Gram matrix could add noticeably to the error of `rank` vectors."""
     kept = squares[..., :rank]
     squared_error = np.maximum(1 - kept.sum(axis=-1), squares[..., rank:].sum(axis=-1)) - 16 * eps
@@ -142,14 +143,14 @@ def _blurred(rank: int, eps: float, squares: np.ndarray) -> bool:
     return bool((loss > 1e-3 * np.maximum(squared_error, 0) + (20 * eps) ** 2).any())
 
 
-def _refined(side: _ShortSide, vectors: Array) -> tuple[np.ndarray, Array]:
+def _through_qr(side: _ShortSide, vectors: Array) -> tuple[np.ndarray, Array]:
     """Rotate nearly singular vectors to full accuracy, at the cost of one more Gram matrix.
 
     The rows of Z = vectors^H X are nearly orthogonal, so scaled to unit length they have a
     well-conditioned Gram matrix. It gives the small factor R of Z = R Q, and the SVD of R has
     the accuracy of one of X itself.
     """
-    backend, xp, graded = side.operand.backend, side.operand.xp, side.gram(vectors)
+    backend, xp, graded = side.x.backend, side.x.backend.xp, side.gram(vectors)
     lengths = xp.sqrt(xp.abs(xp.linalg.diagonal(graded)))[..., :, None]
     divisors = nonzero_or_one(xp, lengths)
     values, rotation = eigenpairs(backend, graded / divisors / divisors.mT)
@@ -162,14 +163,14 @@ def _refined(side: _ShortSide, vectors: Array) -> tuple[np.ndarray, Array]:
 def _iterated(
     side: _ShortSide, rank: int, accuracy: float, guess: Array | None, steps: int
 ) -> tuple[Array, bool]:
-    """The vectors by a Krylov method, and whether they reached the accuracy."""
-    operand, backend, product = side.operand, side.operand.backend, side.gram_product
+    """The vectors by the range finder, and whether they reached the accuracy."""
+    x, backend, product = side.x, side.x.backend, side.gram_product
     count = _EXTRA_COLUMNS + (rank if guess is None else 0)
-    start = random_columns(operand, np.random.default_rng(side.mode), side.rows, count)
+    start = random_columns(x, np.random.default_rng(side.mode), side.rows, count)
     if guess is not None:
-        start = operand.xp.concat([side.from_left(guess), start], axis=-1)
-    squares, vectors, converged = krylov_vectors(backend, product, start, rank, accuracy, steps)
+        start = x.backend.xp.concat([side.from_left(guess), start], axis=-1)
+    squares, vectors, converged = find_range(backend, product, start, rank, accuracy, steps)
     # Plain subspace iteration keeps each vector's digits, however weak it is.
-    for _ in range(3 if _blurred(rank, operand.eps, squares) else 0):
-        vectors = _refined(side, orthonormal(backend, product(vectors)))[1]
+    for _ in range(3 if _needs_qr(rank, x.eps, squares) else 0):
+        vectors = _through_qr(side, orthonormal(backend, product(vectors)))[1]
     return side.to_left(vectors, rank), converged

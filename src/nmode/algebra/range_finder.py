@@ -1,18 +1,18 @@
-"""Leading eigenvectors of a Gram matrix that is known only by its products."""
+"""The randomized range finder: leading eigenvectors of a Gram matrix, from its products alone."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, real_dot
-from nmode.tucker.bases import eigenpairs, orthonormal
+from nmode.algebra.bases import eigenpairs, orthonormal
 from nmode_backends import Array, Backend
 
 # Vectors to ten digits. Residuals stall at rounding errors soon after.
 _FINEST = 1e-20
 
 
-def krylov_vectors(
+def find_range(
     backend: Backend,
     product: Callable[[Array], Array],
     start: Array,
@@ -20,7 +20,9 @@ def krylov_vectors(
     accuracy: float,
     steps: int,
 ) -> tuple[np.ndarray, Array, bool]:
-    """Block Lanczos with thick restarts, for a matrix whose trace is at most about 1.
+    """Block Lanczos with thick restarts, until the eigenvectors' residuals are small enough.
+
+    The matrix has a trace of at most about 1.
 
     Args:
         product: Multiplies the matrix by a block of vectors.

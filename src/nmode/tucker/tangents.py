@@ -1,7 +1,7 @@
 """How the subspaces of a best Tucker fit answer a push: the Hessian of -|core|^2 / 2.
 
-A turn Z_n of factor U_n is orthogonal to it. With Y_n the unfolding of x projected on the other
-factors, G_n that of the core and Λ_n = G_n G_n^H, the Hessian maps the turns to the parts of
+A tangent Z_n of factor U_n is orthogonal to it. With Y_n the unfolding of x projected on the other
+factors, G_n that of the core and Λ_n = G_n G_n^H, the Hessian maps the tangents to the parts of
 Z_n Λ_n - d(Y_n) G_n^H - Y_n d(G_n)^H that are orthogonal to U_n.
 """
 
@@ -12,10 +12,10 @@ import numpy as np
 
 from nmode.algebra.arrays import adjoint, conj, real_dot
 from nmode.algebra.implicit import inverse_where, resolution, significant, solve_hessian
+from nmode.algebra.subspace import exact_spectrum
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.tucker.modes import Matrices, Modes
-from nmode.tucker.singular import exact_spectrum
 from nmode_backends import Array
 
 
@@ -30,7 +30,7 @@ class _Subspace:
 
         squares, vectors = exact_spectrum(y, mode, rank)
         self.vectors = vectors(squares.shape[-1])
-        # Turns have no part along the kept vectors, so those may take the first discarded value.
+        # Tangents have no part along the kept vectors, so those may take the first discarded value.
         discarded = np.minimum(squares, squares[..., rank:].max(-1, initial=0, keepdims=True))
         gaps = self.kept - y.backend.from_numpy(discarded[..., None], y.device, self.kept.dtype)
         alive = significant(xp, self.kept)
@@ -48,7 +48,7 @@ class _Subspace:
         return self.outside(matrix * self.inverse_kept + self.vectors @ along)
 
 
-class Turns:
+class Hessian:
     """The Hessian at `factors`, none of which is square.
 
     Attributes:
@@ -91,51 +91,55 @@ class Turns:
         xp, unfold = self.x.xp, self.modes.unfold
         return [y @ adjoint(xp, unfold(core, n)) for n, y in self.unfoldings.items()]
 
-    def core_change(self, turns: Matrices) -> Array:
-        """The change of the core when the factors turn."""
+    def core_change(self, tangents: Matrices) -> Array:
+        """The change of the core when the factors move."""
         first, *others = (
-            self.modes.fold(adjoint(self.x.xp, turn) @ self.unfoldings[n], n, self.core)
-            for n, turn in turns.items()
+            self.modes.fold(adjoint(self.x.xp, tangent) @ self.unfoldings[n], n, self.core)
+            for n, tangent in tangents.items()
         )
         return sum(others, first)
 
-    def model_change(self, shift: Array, turns: Matrices) -> Array:
-        """The change of the model when the factors turn, and the core follows and adds `shift`."""
+    def model_change(self, shift: Array, tangents: Matrices) -> Array:
+        """The change of the model when the factors move, and the core follows and adds `shift`."""
         xp, modes, factors = self.x.xp, self.modes, self.factors
-        change, core = shift + self.core_change(turns), self.core
+        change, core = shift + self.core_change(tangents), self.core
         # By the product rule, with the largest product last.
         order = sorted(factors, key=lambda n: factors[n].shape[-2] / factors[n].shape[-1])
         for n in order:
             both = xp.concat([change, core], axis=modes.first + n)
-            change = modes.expand(both, {n: xp.concat([factors[n], turns[n]], axis=-1)})
+            change = modes.expand(both, {n: xp.concat([factors[n], tangents[n]], axis=-1)})
             core = None if n == order[-1] else modes.expand(core, {n: factors[n]})
         return change
 
     def solve(self, right_side: Sequence[Array]) -> dict[int, Array]:
-        """The turns that the Hessian maps to `right_side`. For one mode that takes no iteration."""
+        """The tangents that the Hessian maps to `right_side`. One mode takes no iteration."""
         if len(self.factors) == 1:
-            turns = self.each_alone(right_side)
+            tangents = self.each_alone(right_side)
         else:
             outside, slope = self.outside(right_side), self.pulled_by(self.core)
-            turns = solve_hessian(self.x.backend, self.hessian, self.each_alone, outside, slope)
-        return dict(zip(self.factors, turns, strict=True))
+            tangents = solve_hessian(self.x.backend, self.times, self.each_alone, outside, slope)
+        return dict(zip(self.factors, tangents, strict=True))
 
     def outside(self, matrices: Sequence[Array]) -> list[Array]:
         """The parts that are orthogonal to the factors."""
         return [s.outside(m) for s, m in zip(self._spaces.values(), matrices, strict=True)]
 
     def each_alone(self, matrices: Sequence[Array]) -> list[Array]:
-        """`solve`, as if no turn had an effect on another."""
+        """`solve`, as if no tangent had an effect on another."""
         return [s.solve(matrix) for s, matrix in zip(self._spaces.values(), matrices, strict=True)]
 
-    def hessian(self, matrices: Sequence[Array]) -> list[Array]:
+    def times(self, matrices: Sequence[Array]) -> list[Array]:
         """The parts inside the spans are left in, since `each_alone` drops them."""
-        xp, batch, turns = self.x.xp, self.x.batch, dict(zip(self.factors, matrices, strict=True))
-        pulls = zip(turns.items(), self.pulled_by(self.core_change(turns)), strict=True)
-        products = {n: turn * self._spaces[n].kept - pull for (n, turn), pull in pulls}
+        xp, batch, tangents = (
+            self.x.xp,
+            self.x.batch,
+            dict(zip(self.factors, matrices, strict=True)),
+        )
+        pulls = zip(tangents.items(), self.pulled_by(self.core_change(tangents)), strict=True)
+        products = {n: tangent * self._spaces[n].kept - pull for (n, tangent), pull in pulls}
         for (n, m), (wide, tall, wide_core, tall_core) in self._pairs.items():
-            d_wide = xp.reshape(tall @ conj(xp, turns[m]), (*wide.shape[:-1], -1))
-            d_tall = xp.reshape(adjoint(xp, turns[n]) @ wide, (*batch, -1, tall.shape[-1]))
+            d_wide = xp.reshape(tall @ conj(xp, tangents[m]), (*wide.shape[:-1], -1))
+            d_tall = xp.reshape(adjoint(xp, tangents[n]) @ wide, (*batch, -1, tall.shape[-1]))
             products[n] = products[n] - d_wide @ wide_core.mT
             products[m] = products[m] - d_tall.mT @ tall_core
         return list(products.values())

@@ -1,16 +1,41 @@
-"""The unfolding of a dense tensor, as a matrix that is only ever seen in blocks of columns."""
+"""Gram matrices of unfoldings: what a tensor must offer, and how a dense one does it in blocks."""
 
 import math
 from collections.abc import Iterator
 from functools import reduce
 from operator import add
+from typing import Protocol
 
 from nmode.algebra.arrays import adjoint, block_entries, blocks, permute_modes
 from nmode.algebra.norms import wide_dtype
-from nmode_backends import Array, Backend
+from nmode_backends import Array, Backend, Device, DType
 
 # Columns in a block, below which adding up the blocks' Gram matrices costs as much as making them.
 _COLUMNS = 4096
+
+
+class Tensor(Protocol):
+    """What `leading_subspace` needs of a tensor, however it is stored. Every operand is one.
+
+    It has a norm of 1, or is a projection of a tensor that has.
+    """
+
+    backend: Backend
+    shape: tuple[int, ...]
+    batch: tuple[int, ...]
+    dtype: DType
+    device: Device
+    streamed: bool
+
+    @property
+    def eps(self) -> float: ...
+    @property
+    def pass_cost(self) -> int: ...
+    @property
+    def memory_budget(self) -> int: ...
+    def gram(self, mode: int, basis: Array | None = None) -> Array: ...
+    def gram_product(self, mode: int, vectors: Array) -> Array: ...
+    def unfolding(self, mode: int) -> "Unfolding | None": ...
 
 
 class Unfolding:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, is_double, nonzero_or_one
+from nmode.algebra.gram import Tensor
 from nmode.algebra.norms import wide_dtype
-from nmode.operands.base import Operand
 from nmode_backends import Array, Backend
 
 # One basis (*batch, I_n, R_n) for each mode, or None for a mode that stays whole.
@@ -46,11 +46,11 @@ def orthonormal(backend: Backend, matrix: Array) -> Array:
     return xp.astype(xp.linalg.qr(q)[0], matrix.dtype, copy=False)
 
 
-def random_columns(operand: Operand, rng: np.random.Generator, rows: int, count: int) -> Array:
+def random_columns(x: Tensor, rng: np.random.Generator, rows: int, count: int) -> Array:
     """Columns of about unit length, the same on every backend and for every item of a batch."""
     draws = (rng.random((rows, count), dtype=np.float32) - 0.5) * (12 / rows) ** 0.5
-    columns = operand.xp.astype(operand.backend.from_numpy(draws, operand.device), operand.dtype)
-    return operand.xp.broadcast_to(columns, (*operand.batch, rows, count))
+    columns = x.backend.xp.astype(x.backend.from_numpy(draws, x.device), x.dtype)
+    return x.backend.xp.broadcast_to(columns, (*x.batch, rows, count))
 
 
 def column_phases(xp: Any, basis: Array) -> Array:
