@@ -24,12 +24,18 @@ def _vecdot(x: Array, y: Array, axis: int = -1) -> Array:
     return _DOT(x.astype(dtype, copy=False), y.astype(dtype, copy=False), axis=axis)
 
 
+def _astype(x: Array, dtype: DType, copy: bool = True) -> Array:
+    with x.device:
+        return x.astype(dtype, copy=copy)
+
+
 _XP = with_functions(
     array_api_compat.cupy,
     # The portable form selects by a mask, which waits for the device.
     clip=lambda x, min=None, max=None: cupy.clip(x, min, max).astype(x.dtype, copy=False),
     # CuPy's batched matmul fails on a negative stride, even along an axis of size 1.
     flip=lambda x, axis=None: cupy.flip(x, axis).copy(),
+    astype=_astype,
     vecdot=_vecdot,
 )
 
@@ -48,6 +54,10 @@ class CupyBackend(Backend):
         values: np.ndarray = cupy.asnumpy(x)
         return values
 
+    def to_device(self, x: Array, device: Device) -> Array:
+        # A card may be given by its number, as it may when an array is created.
+        return super().to_device(x, cupy.cuda.Device(device) if isinstance(device, int) else device)
+
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
@@ -61,7 +71,8 @@ class CupyBackend(Backend):
         return tuple(x.strides)
 
     def contiguous(self, x: Array) -> Array:
-        return cupy.asarray(x, order="C")
+        with x.device:  # else the result is on the current card
+            return cupy.asarray(x, order="C")
 
     def sum_of_squares(self, x: Array) -> Array:
         parts = (x.real, x.imag) if x.dtype.kind == "c" else (x,)

@@ -7,11 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from nmode_backends.base import Pullback
-
-
-def full_precision(device: torch.device) -> torch.autocast:
-    """A context that turns autocast off."""
-    return torch.autocast(device.type, enabled=False)
+from nmode_backends.torch_precision import full_precision
 
 
 def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """The PyTorch adapter."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,14 @@ import torch
 from torch.compiler import is_compiling
 
 from nmode_backends.base import Array, Backend, Device, DType, Pullback
-from nmode_backends.torch_autograd import attach_gradient, eagerly, full_precision
+from nmode_backends.torch_autograd import attach_gradient, eagerly
 from nmode_backends.torch_namespace import XP
+from nmode_backends.torch_precision import full_precision
 from nmode_backends.torch_sparse import TorchSparseKernels
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DENSE = torch.strided
+_NARROWED = {"float64": "float32", "complex128": "complex64"}
 # Up to this many entries, a sum runs on one core and its temporary stays in cache.
 _SERIAL = 2**16
 _is_transformed = torch._C._are_functorch_transforms_active
@@ -48,6 +50,8 @@ class TorchBackend(Backend):
             or any(step < 0 or step % x.itemsize for step in x.strides)
         ):
             x = x.copy()
+        if dtype is None and device is not None and str(device).startswith("mps"):
+            x = x.astype(_NARROWED.get(x.dtype.name, x.dtype), copy=False)  # MPS has no double
         return torch.as_tensor(x, device=device, dtype=dtype)
 
     def on_host(self, x: Array) -> bool:
@@ -109,7 +113,7 @@ class TorchBackend(Backend):
         return torch.linalg.solve_ex(matrices, right_sides).result
 
     def computing(self, device: Device) -> AbstractContextManager[Any]:
-        return full_precision(device) if torch.is_autocast_enabled(device.type) else nullcontext()
+        return full_precision(device)
 
     @contextmanager
     def fitting(self, device: Device) -> Iterator[None]:

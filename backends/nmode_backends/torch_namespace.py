@@ -4,7 +4,7 @@ import array_api_compat.torch as compat
 import torch
 
 from nmode_backends.base import Array, DType, with_functions
-from nmode_backends.torch_autograd import full_precision
+from nmode_backends.torch_precision import without_autocast
 
 # A temporary of this many entries stays in cache.
 _CACHED = 2**18
@@ -14,8 +14,8 @@ def _matmul(a: Array, b: Array) -> Array:
     if a.dtype is not b.dtype:
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
-    if torch._C._is_any_autocast_enabled():
-        with full_precision(a.device):
+    if torch._C._is_any_autocast_enabled() or a.is_mps:  # which that call does not ask about
+        with without_autocast(a.device):
             return _product(a, b)
     return _product(a, b)
 
@@ -64,6 +64,17 @@ def _argmax(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
     return torch.max(x, axis, keepdims)[1]  # up to twice as fast
 
 
+def _eigh(x: Array) -> Array:
+    if not x.is_mps:
+        return torch.linalg.eigh(x)
+    on_cpu = torch.linalg.eigh(x.cpu())
+    return type(on_cpu)([part.to(x.device) for part in on_cpu])
+
+
+def _eigvalsh(x: Array) -> Array:
+    return torch.linalg.eigvalsh(x.cpu()).to(x.device) if x.is_mps else torch.linalg.eigvalsh(x)
+
+
 # Unlike the standard's, these two `take`s want indices that are not negative: wrapping them
 # around would cost three more passes.
 XP = with_functions(
@@ -72,6 +83,7 @@ XP = with_functions(
     astype=_astype,
     broadcast_to=torch.broadcast_to,
     eye=torch.eye,
+    linalg=with_functions(compat.linalg, eigh=_eigh, eigvalsh=_eigvalsh),  # MPS has neither
     matmul=_matmul,
     moveaxis=torch.movedim,  # which vmap knows
     permute_dims=torch.permute,

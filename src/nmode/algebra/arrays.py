@@ -65,7 +65,8 @@ def moved_to(x: Any, backend: Backend, device: Device) -> Array:
         return backend.adopt(x)
     if source is None or source.name == "numpy":
         return asarray(x, backend, device=device)
-    return common_backend([backend.xp.empty(0, device=device), x])[1][1]
+    with backend.computing(device):  # CuPy creates arrays only on the current card
+        return common_backend([backend.xp.empty(0, device=device), x])[1][1]
 
 
 def memory_order(backend: Backend, x: Array, batch_dims: int = 0) -> tuple[int, ...]:
