@@ -7,7 +7,7 @@ import pytest
 
 import nmode
 from nmode.progress import Progress
-from tests.chunked.stores import Recorded, assert_same_model
+from tests.chunked.stores import Recorded, assert_same_model, stored
 from tests.reference import low_rank
 
 dask = pytest.importorskip("dask")
@@ -69,6 +69,25 @@ def test_blocks_stay_where_they_are(client, spread, x, fit):
 def test_holes_and_measures(spread, x):
     assert_same_model(cp(spread, mask=x < 3), cp(x, mask=x < 3))
     assert nmode.norm(spread) == pytest.approx(np.linalg.norm(x))
+
+
+@pytest.mark.parametrize("kind", ["h5py", "zarr"])
+def test_a_mask_on_disk(spread, x, kind, tmp_path):
+    mask = stored(kind, x < 3, tmp_path / "mask", (40, 50, 90))
+    assert_same_model(cp(spread, mask=mask), cp(x, mask=x < 3))
+
+
+def test_annotations_are_kept(client, x, tmp_path):
+    def fails_once(block, block_id=None):
+        if not (seen := tmp_path / str(block_id)).exists():
+            seen.touch()
+            raise OSError("try again")
+        return block
+
+    part = x[:20, :20, :20]
+    with dask.annotate(retries=3):
+        flaky = da.from_array(part, (10, 20, 20)).map_blocks(fails_once, meta=part)
+    assert_same_model(cp(flaky + 1, mask=part < 3), cp(part + 1, mask=part < 3))
 
 
 def test_many_blocks_that_are_not_persisted_show_progress(client, x, monkeypatch):

@@ -109,6 +109,19 @@ def test_a_model_builds_its_tensor_in_blocks(on, x, fit, batch_dims):
     )
 
 
+def test_with_query_planning():
+    script = (
+        f"import sys; sys.path[:] = {sys.path!r}; import dask, numpy as np, nmode;"
+        "dask.config.set({'array.query-planning': True});"
+        "model = nmode.CPTensor(None, [np.arange(1.0, 5.0)] * 3); x = model.to_dask(2);"
+        "assert np.array_equal(x.compute(), model.to_dense());"
+        "fits = [nmode.hooi(x, 1, mask=mask) for mask in (x < 60, x.compute() < 60)];"
+        "assert [fit.info.missing for fit in fits] == [1, 1];"
+        "assert nmode.hosvd(x, 1, sequential=False).info.error < 1e-12"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_tensor_beyond_any_memory_is_lazy():
     model = nmode.CPTensor(None, [np.arange(5000.0)] * 3)
     assert model.to_dask()[7, 4000, 3].compute() == 7 * 4000 * 3

@@ -1,5 +1,6 @@
 """The one door for data. Fits, measures, diagnostics, plots and writers all call `read_data`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -144,11 +145,13 @@ def _mask_for(values: Any, labels: Labels, mask: Any, name: str) -> Any:
     mask = mask.to_dense() if isinstance(mask, Model) else mask
     mask = adopt(mask)[1] if isinstance(mask, list | tuple) else mask
     shape = storage.known_shape(values, name)
-    if not (storage.is_chunked(values) and (is_dask_array(mask) or mask.shape == shape)):
+    if not storage.is_chunked(values) or math.prod(storage.known_shape(mask, "mask")) != math.prod(
+        shape
+    ):
         mask = in_memory(mask)
     mask = mask.map_blocks(_unhidden, meta=_unhidden(mask._meta)) if is_dask_array(mask) else mask
     mask = aligned(_unhidden(mask), own, labels, "mask", broadcast=True)
-    given = storage.known_shape(mask, "mask")
+    given = tuple(mask.shape)
     if given == shape or isinstance(values, Model):  # a sparse tensor's operand refuses masks
         return mask
     pairs = zip(reversed(given), reversed(shape), strict=False)

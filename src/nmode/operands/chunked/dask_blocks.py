@@ -1,17 +1,19 @@
 """Blocks that live wherever Dask's active scheduler puts them."""
 
 import math
+import pickle
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import product
 from operator import call
 from typing import Any
 
 import dask.array
-from dask.base import get_scheduler, is_dask_collection, optimize
+from dask.base import get_scheduler, is_dask_collection, optimize, persist
 from dask.callbacks import Callback
 from dask.core import flatten
+from dask.delayed import delayed
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from nmode.operands.chunked.blocks import Blocks, Job, Region, Report, Tiles, added, extent, grid
@@ -61,7 +63,9 @@ class DaskBlocks(Blocks):
         bundles = self._bundles()
         tasks = _tasks(_results, job, bundles)
         refs = [(regions, TaskRef(key)) for (regions, _), key in zip(bundles, tasks, strict=True)]
-        kept = DaskBlocks(self.regions, {**self._graph, **tasks}, lambda: refs, self._get, [*tasks])
+        kept = DaskBlocks(
+            self.regions, _on_top(self._graph, tasks), lambda: refs, self._get, [*tasks]
+        )
         kept._last_trip = self._last_trip
         return kept
 
@@ -85,7 +89,7 @@ class DaskBlocks(Blocks):
 
     def _run(self, tasks: Graph, keys: list[Any], report: Report) -> Any:
         """The values of `keys`, or on a cluster their futures."""
-        graph = {**self._graph, **tasks}
+        graph = _on_top(self._graph, tasks)
         if self._client:
             return self._get(graph, keys, sync=False)
         waiting = {*tasks, *self._pending}
@@ -110,17 +114,42 @@ class DaskBlocks(Blocks):
 
 def dask_blocks(x: Any, others: Sequence[Any]) -> DaskBlocks:
     """The blocks of a Dask array, each in a list with the same region of the `others`."""
-    arrays = [x, *(_chunked_as(other, x.chunks) for other in others)]
-    aligned = optimize(*arrays)
-    graph = {key: task for array in aligned for key, task in array.__dask_graph__().items()}
-    keys = zip(*(flatten(array.__dask_keys__()) for array in aligned), strict=True)
-    blocks = list(zip(grid(x.chunks), keys, strict=True))
-    blocks = [block for block in blocks if math.prod(extent(block[0]))] or blocks[:1]
     get = get_scheduler(collections=[x])
-    client = _client_of(get)
-    futures = client.futures_of(arrays) if client else []  # holding them keeps their data alive
+    client, regions = _client_of(get), grid(x.chunks)
+    sources = [x, *(_chunked_as(other, x.chunks, client) for other in others)]
+    arrays = [source for source in sources if not isinstance(source, list)]
+    pieces = [piece for source in sources if isinstance(source, list) for piece in source]
+    graph, array_keys = _graph_of(arrays)
+    graph = _on_top(graph, _merged(pieces)) if pieces else graph
+    keys = [[p.key for p in s] if isinstance(s, list) else array_keys.pop(0) for s in sources]
+    blocks = list(zip(regions, zip(*keys, strict=True), strict=True))
+    blocks = [block for block in blocks if math.prod(extent(block[0]))] or blocks[:1]
+    futures = client.futures_of(arrays + pieces) if client else []  # this keeps their data alive
     bundles = partial(_bundles, blocks, client, futures)
     return DaskBlocks([region for region, _ in blocks], graph, bundles, get)
+
+
+def _graph_of(arrays: Sequence[Any]) -> tuple[Graph, list[Iterable[Any]]]:
+    """The tasks of the arrays, and for each the keys of its blocks."""
+    graphs = [array.__dask_graph__() for array in arrays]
+    if not all(isinstance(graph, HighLevelGraph) for graph in graphs):  # Dask's query planning
+        graph = _merged(arrays)
+    elif not any(layer.annotations for graph in graphs for layer in graph.layers.values()):
+        graph = _merged(arrays := optimize(*arrays))
+    else:  # annotations belong to layers, which fusing would drop
+        graph = HighLevelGraph.merge(*graphs)
+    return graph, [flatten(array.__dask_keys__()) for array in arrays]
+
+
+def _merged(collections: Iterable[Any]) -> Graph:
+    return {key: task for each in collections for key, task in each.__dask_graph__().items()}
+
+
+def _on_top(graph: Graph, tasks: Graph) -> Graph:
+    if not isinstance(graph, HighLevelGraph):
+        return {**graph, **tasks}
+    name, below = _name("pass"), set(graph.layers)
+    return HighLevelGraph({**graph.layers, name: tasks}, {**graph.dependencies, name: below})
 
 
 def _bundles(blocks: list[tuple[Region, Any]], client: Any, futures: list[Any]) -> list[Bundle]:
@@ -160,17 +189,24 @@ def _added_results(functions: list[Any], blocks: list[Any]) -> Tiles:
     return added(map(call, functions, blocks))
 
 
-def _chunked_as(array: Any, chunks: Any) -> Any:
+def _chunked_as(array: Any, chunks: Any, client: Any) -> Any:
+    """A Dask array of these chunks, or a list with a `Delayed` for each of them."""
     if is_dask_collection(array):
-        return array.rechunk(chunks)
-    if hasattr(array, "chunks"):
+        return array if array.chunks == chunks else array.rechunk(chunks)
+    if hasattr(array, "chunks") and (not client or _can_be_sent(array)):
         return dask.array.from_array(array, chunks, name=False)
     # `from_array` would copy an array in memory or a memory map, and send it with every pass.
-    name, indices = _name("piece"), product(*(range(len(sizes)) for sizes in chunks))
-    views = {
-        (name, *at): read(array, region) for at, region in zip(indices, grid(chunks), strict=True)
-    }
-    return dask.array.Array(views, name, chunks, dtype=bool).persist()
+    pieces = (delayed(read(array, at), _name("piece"), traverse=False) for at in grid(chunks))
+    return list(persist(*pieces))
+
+
+def _can_be_sent(array: Any) -> bool:
+    """Whether workers can open a stored array themselves, as they can Zarr's but not h5py's."""
+    try:
+        pickle.dumps(array)
+    except (TypeError, AttributeError, pickle.PicklingError):
+        return False
+    return True
 
 
 def _name(kind: str) -> str:

@@ -91,7 +91,8 @@ def unmasked(pieces: Sequence[Array]) -> tuple[Array, list[Array]]:
 def _block_shape(x: Any, entries: int, whole: int | None) -> list[int]:
     """Whole chunks, merged along the fastest axes first, so that reads are long and in order."""
     order = memory_order(backend_of(x), x) if isinstance(x, np.memmap) else range(len(x.shape))
-    chunks = x.chunksize if is_dask_array(x) else getattr(x, "chunks", None) or [1] * len(x.shape)
+    chunks: Any = getattr(x, "chunks", None) or [1] * len(x.shape)
+    chunks = map(max, chunks) if is_dask_array(x) else chunks
     steps = [min(chunk, size) for chunk, size in zip(chunks, x.shape, strict=True)]
     if whole is not None:
         steps[whole] = x.shape[whole]
