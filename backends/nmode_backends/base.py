@@ -98,6 +98,18 @@ class Backend:
         floats = self.xp.__array_namespace_info__().dtypes(device=device, kind="real floating")
         return floats.get("float64", self.xp.float32)
 
+    def item_size(self, x: Array) -> int:
+        """The bytes of one entry."""
+        xp, dtype = self.xp, x.dtype
+        if dtype == xp.bool:
+            return 1
+        info = xp.iinfo(dtype) if xp.isdtype(dtype, "integral") else xp.finfo(dtype)
+        return int(info.bits) // (4 if xp.isdtype(dtype, "complex floating") else 8)
+
+    def read_only(self, x: Array) -> Array:
+        """The values of `x`, in an array through which `x` cannot be changed."""
+        return self.xp.astype(x, x.dtype, copy=True)
+
     def strides(self, x: Array) -> Sequence[int] | None:
         """The steps in memory along each axis, in any unit, if the library tells."""
         return None

@@ -98,6 +98,14 @@ class NumpyBackend(Backend):
 
     default_float = widest_float
 
+    def item_size(self, x: Array) -> int:
+        return int(x.itemsize)
+
+    def read_only(self, x: Array) -> Array:
+        view = x.view()
+        view.flags.writeable = False
+        return view
+
     def strides(self, x: Array) -> Sequence[int]:
         return tuple(x.strides)
 

@@ -52,17 +52,22 @@ def inner(x: Any, y: Any) -> Array:
     """
     backend = ready_backend((x, y))
     if backend is None:
-        # Labelled data is brought to the order of the other tensor; a model cannot be.
-        if hasattr(y, "factors"):
-            x, y = _tensor(read_data(x, like=y)), _tensor(y)
-        else:
-            first = read_data(x)
-            x, y = _tensor(first), _tensor(read_data(y, "y", like=first))
+        x, y = _in_one_order(x, y)
         if isinstance(x, Measurable) or isinstance(y, Measurable):
             return _mixed_inner(x, y)
         backend, (x, y) = as_floats((x, y), "x and y")
     _check_same_shape(x, y)
     return norms.dot(backend, x, y)
+
+
+def _in_one_order(x: Any, y: Any) -> tuple[Any, Any]:
+    """Labelled data is brought to the order of the other tensor; a model cannot be."""
+    if not (x.mode_names or x.mode_labels) if isinstance(x, Model) else ready_backend((x,)):
+        return x, _tensor(y)
+    if hasattr(y, "factors"):
+        return _tensor(read_data(x, like=y)), _tensor(y)
+    first = read_data(x)
+    return _tensor(first), _tensor(read_data(y, "y", like=first))
 
 
 def _mixed_inner(x: Any, y: Any) -> Array:

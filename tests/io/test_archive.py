@@ -2,6 +2,7 @@ import datetime as dt
 import json
 import os
 import pickle
+import zipfile
 from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmode
+from benchmarks.harness import peak_bytes
 from tests.io.models import assert_same, models
 
 
@@ -169,6 +171,34 @@ def test_a_newer_file(tmp_path):
     np.savez(tmp_path / "x.npz", nmode=b'{"format": 2, "model": {"tensor_train": {}}}')
     with pytest.raises(ValueError, match=r"format 2.*upgrade nmode"):
         nmode.load(tmp_path / "x.npz")
+
+
+def test_a_shortage_of_memory_is_not_taken_for_damage(path, monkeypatch):
+    def read_array(member, **options):
+        raise MemoryError
+
+    nmode.save(path, models()["cp"])
+    monkeypatch.setattr(np.lib.format, "read_array", read_array)
+    with pytest.raises(MemoryError):
+        nmode.load(path)
+
+
+def test_a_shape_that_the_file_cannot_hold_is_damage(path):
+    with zipfile.ZipFile(path, "w") as archive, archive.open("nmode.npy", "w") as member:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**17,)}
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(ValueError, match=r"damaged.*larger than the file"):
+        nmode.load(path)
+
+
+def test_a_compressed_member_is_not_inflated(tmp_path):
+    np.savez_compressed(tmp_path / "x.npz", nmode=np.zeros(10**7, np.uint8))
+
+    def load():
+        with pytest.raises(ValueError, match="has been compressed"):
+            nmode.load(tmp_path / "x.npz")
+
+    assert peak_bytes(load) < 10**6
 
 
 def test_a_pickled_member_is_not_unpickled(tmp_path):

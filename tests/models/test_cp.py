@@ -112,3 +112,32 @@ A = np.ones((3, 2))
 def test_bad_arguments(weights, factors, error, message):
     with pytest.raises(error, match=message):
         nmode.CPTensor(weights, factors)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"nonnegative": [0], "ridge": 0.5},
+        {"nonnegative": [0, 1], "ridge": 0},
+        {"nonnegative": [1], "fixed_modes": [2], "ridge": 0.5},
+    ],
+)
+def test_constraints_hold_and_follow_their_modes(on_native, rng, options):
+    on = on_native
+    factors = [rng.standard_normal((size, 2)) for size in (9, 8, 7)]
+    factors[2] *= -np.sign(factors[2][np.abs(factors[2]).argmax(axis=0), [0, 1]])
+    for mode in options["nonnegative"]:
+        factors[mode] = np.maximum(factors[mode], 0)
+    x = cp_dense(factors) + 0.1 * rng.standard_normal((9, 8, 7))
+    model = nmode.cp_als(on(x), 2, init=(None, factors), tol=1e-14, **options)
+    for order in ([0, 1, 2], [1, 2, 0], [2, 0, 1]):
+        moved = model.transpose(order).normalize()
+        assert moved.info.error == model.info.error
+        on.assert_close(moved.to_dense(), on.numpy(model.to_dense()).transpose(order))
+        for mode, old in enumerate(order):
+            factor = on.numpy(moved.factors[mode])
+            assert old not in options["nonnegative"] or factor.min() >= 0
+            if old in options.get("fixed_modes", ()):
+                np.testing.assert_array_equal(factor, factors[old])
+            else:
+                on.assert_close(moved.transform(on(x.transpose(order)), mode), factor, 1e-5)

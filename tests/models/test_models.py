@@ -90,6 +90,10 @@ def test_a_huge_model_gives_parts_but_not_the_whole(on):
     for model in (cp, cp.to_tucker()):
         on.assert_close(model[2, 3], 6 * np.arange(10.0**5))
         on.assert_close(model.entries([[-1], [1], [2]]), [199_998])
+        on.assert_close(model[2, [3, 4], :], np.outer([6, 8], np.arange(10.0**5)))
+        on.assert_close(
+            model[np.arange(10**4), np.arange(10**4), np.arange(10**4)], np.arange(1e4) ** 3
+        )
         with pytest.raises(ValueError, match=r"limit of 1e\+11"):
             model.to_dense()
 
@@ -184,8 +188,13 @@ def test_tensorly_takes_the_arrays(rng):
         (lambda m: m[2], IndexError, "index has 2 for mode 0, of size 2"),
         (lambda m: m[0, 0, 0], IndexError, "too many indices"),
         (lambda m: m[..., 0, ...], IndexError, "one ellipsis"),
-        (lambda m: m[[0, 1]], TypeError, "use entries"),
-        (lambda m: m[np.array([0])], TypeError, "use entries"),
+        (lambda m: m[[0, 2]], IndexError, "index has 2 for mode 0"),
+        (lambda m: m[:, [-4]], IndexError, "index has -4 for mode 1"),
+        (lambda m: m[[0, 1], [0, 1, 2]], IndexError, "must broadcast together"),
+        (lambda m: m[:, [True, False]], IndexError, r"mode 1 must have shape \(3,\)"),
+        (lambda m: m[[0.5]], TypeError, "got an array of float64"),
+        (lambda m: m.to("pytorch"), ValueError, "backend 'pytorch' is unknown"),
+        (lambda m: m.to("float32", dtype="float64"), TypeError, "dtype twice"),
         (lambda m: m[True], TypeError, "got bool"),
         (lambda m: m[0.0], TypeError, "got float"),
         (lambda m: m.entries([[0], [3]]), ValueError, "coords has 3 for mode 1"),
@@ -202,3 +211,16 @@ def test_tensorly_takes_the_arrays(rng):
 def test_bad_positions(model, call, error, message):
     with pytest.raises(error, match=message):
         call(model)
+
+
+@pytest.mark.parametrize("tucker", [False, True])
+@pytest.mark.parametrize(
+    "scales", [(1e-200, 1e100, 1e100), (1e-160, 1e80, 1e80), (1e200, 1e-200, 1)]
+)
+def test_measures_of_columns_of_any_scale(on, rng, scales, tucker):
+    factors = [rng.random((size, 2)) for size in (5, 4, 3)]
+    dense = np.einsum("ir,jr,kr", *factors)
+    model = nmode.CPTensor(None, [on(f * [s, 1]) for f, s in zip(factors, scales, strict=True)])
+    model = model.to_tucker() if tucker else model
+    on.assert_close(nmode.norm(model), np.linalg.norm(dense))
+    on.assert_close(nmode.inner(model, model), np.sum(dense**2))

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import nmode
 from nmode import SparseTensor
-from nmode.models.indexing import basic_index
+from nmode.models.indexing import select
 from nmode.models.sparse import as_sparse
 from tests.reference import cp_dense, normal
 
@@ -37,7 +37,7 @@ def test_entries_are_sorted_and_repeats_add_up(on, shape, count):
 def test_indexing(on, key):
     x, dense = with_repeats(on, (4, 3, 5))
     on.assert_close(x[key], dense[key])
-    ranges, _ = basic_index(key, x.shape)
+    ranges = select(key, x.shape).picks
     on.assert_close(x.section(ranges).to_dense(), dense[np.ix_(*ranges)])
 
 
@@ -219,10 +219,39 @@ def test_repeated_large_integers_do_not_wrap_around(on, term):
 
 def test_an_unobserved_repeat_does_not_hide_an_observation(on):
     values = on(np.array([np.nan, 1.0, np.nan, np.nan, 2.0, 3.0]))
-    x = nmode.SparseTensor([[0, 0, 1, 1, 2, 2]], values, (3,), fill_value=np.nan)
+    x = nmode.SparseTensor([[0, 0, 1, 1, 2, 2]], values, (3,), fill_value=np.nan, repeated="sum")
     np.testing.assert_array_equal(nmode.asarray(x.values, "numpy"), [1, np.nan, 5])
 
 
 def test_repeated_booleans_among_unobserved_entries_combine_with_or(on):
-    x = nmode.SparseTensor([[0, 0]], on(np.array([True, True])), (2,), fill_value=np.nan)
+    x = nmode.SparseTensor(
+        [[0, 0]], on(np.array([True, True])), (2,), fill_value=np.nan, repeated="sum"
+    )
     np.testing.assert_array_equal(nmode.asarray(x.to_dense(), "numpy"), [1, np.nan])
+
+
+def test_repeated_measurements_are_an_error_unless_told_how_to_merge(on):
+    def build(values, **options):
+        return SparseTensor([[0, 0, 1], [1, 1, 0]], on(values), (2, 2), **options).values
+
+    for options in ({"fill_value": np.nan}, {"repeated": "error"}):
+        with pytest.raises(ValueError, match=r"mode 0=0, mode 1=1.*repeated='mean' or 'sum'"):
+            build([10, 10, 3], **options)
+    on.assert_close(build([10, 11, 3], fill_value=np.nan, repeated="mean"), [10.5, 3])
+    on.assert_close(build([10, 11, 3], fill_value=np.nan, repeated="sum"), [21, 3])
+    for repeated in (None, "mean"):  # NaN is no reading
+        on.assert_close(build([10, np.nan, 3], fill_value=np.nan, repeated=repeated), [10, 3])
+    with pytest.raises(ValueError, match="repeated must be"):
+        build([1, 2, 3], repeated="last")
+
+
+def test_writing_to_coords_changes_nothing(on):
+    x, dense = with_repeats(on, (4, 3))
+    for each in (x, pickle.loads(pickle.dumps(x)), x.to("float64")):
+        if on.name == "numpy":
+            with pytest.raises(ValueError, match="read-only"):
+                each.coords[0, 0] = 10**9
+        else:
+            each.coords[0, 0] = 10**9
+        np.testing.assert_array_equal(on.numpy(each.coords), np.nonzero(dense))
+        on.assert_close(nmode.mttkrp(each, [on(np.ones((4, 1))), None], 1), dense.sum(0)[:, None])

@@ -132,7 +132,7 @@ def take_in(
 def _coordinates(xp: Any, x: Array | SparseTensor, values: Array) -> list[Array]:
     """Where the Boolean `values` of `x` are ones, or nothing for an array that has many."""
     if isinstance(x, SparseTensor):
-        return rows_of(xp.take(x.coords, xp.nonzero(values)[0], axis=1))
+        return rows_of(xp.take(x._coords, xp.nonzero(values)[0], axis=1))
     parts = (values[: x.shape[0] // 8, ...], values)  # the first often holds enough ones
     many = any(_is_dense(x.shape, int(xp.count_nonzero(part))) for part in parts)
     return [] if many else list(xp.nonzero(values))

@@ -7,6 +7,7 @@ import numpy as np
 
 from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import safe_norm
+from nmode.checks import is_sequence
 from nmode.cp.problem import Problem, times
 from nmode.cp.updates import Updates
 from nmode.driver import read
@@ -37,9 +38,7 @@ def given_start(
     check_same_order(init, Labels(names, labels), "init")
     if hasattr(init, "weights") and hasattr(init, "factors"):  # ours or TensorLy's
         init = init.weights, init.factors
-    if not (
-        isinstance(init, tuple | list) and len(init) == 2 and isinstance(init[1], tuple | list)
-    ):
+    if not (isinstance(init, tuple | list) and len(init) == 2 and is_sequence(init[1])):
         got = repr(init) if isinstance(init, str) else f"a {type(init).__name__}"
         raise ValueError(
             f"init must be one of {METHODS}, a CPTensor or (weights, factors), got {got}"

@@ -1,5 +1,6 @@
 """Files and data frames."""
 
+from nmode.io import checkpoints
 from nmode.io.archive import load, save
 from nmode.io.factor_tables import factor_table
 from nmode.io.read import read_tensor
@@ -7,3 +8,5 @@ from nmode.io.tables import from_table
 from nmode.io.write import write_tensor
 
 __all__ = ["factor_table", "from_table", "load", "read_tensor", "save", "write_tensor"]
+
+checkpoints.register()

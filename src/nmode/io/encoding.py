@@ -18,21 +18,28 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from nmode.models.base import Model
 from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
 from nmode.models.sparse import SparseTensor
 from nmode.models.tucker import TuckerTensor
-from nmode_backends import find_backend
+from nmode_backends import Array, find_backend
 
 _LABELS = ("mode_names", "mode_labels")
-# The tag in a file -> the class, and the attributes that its constructor takes by name.
-# Here and in the next table, a subclass comes before its base.
-_RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
-    "cp": (CPTensor, ("weights", "factors", "info", *_LABELS)),
-    "tucker": (TuckerTensor, ("core", "factors", "info", *_LABELS)),
-    "boolean_clustering": (BooleanClustering, ("factors", "mode", "info", *_LABELS)),
-    "boolean_cp": (BooleanCP, ("factors", "info", *_LABELS)),
+# The tag in a file -> the class. Here and in the next tables, a subclass comes before its base.
+_MODELS: dict[str, type[Model]] = {
+    "cp": CPTensor,
+    "tucker": TuckerTensor,
+    "boolean_clustering": BooleanClustering,
+    "boolean_cp": BooleanCP,
+}
+# The same, with the attributes that the class's constructor takes by name.
+RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
+    **{
+        tag: (kind, (*kind._arrays, *kind._settings, "info", *_LABELS))
+        for tag, kind in _MODELS.items()
+    },
     "sparse": (SparseTensor, ("coords", "values", "shape", "fill_value", *_LABELS)),
     "fit_info": (FitInfo, tuple(field.name for field in dataclasses.fields(FitInfo))),
     "boolean_info": (BooleanInfo, tuple(field.name for field in dataclasses.fields(BooleanInfo))),
@@ -66,22 +73,20 @@ _SCALARS: dict[str, tuple[str, str, Callable[[Any], tuple[Any, ...]]]] = {
 }
 
 
-def encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+def encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     """Return `value` as JSON data, and put its arrays in `arrays` under names that begin `name`."""
     if isinstance(value, tuple | list):
         if name.endswith(".history") and value and np.ndim(value[0]):  # one member for all sweeps
             return {"rows": encode(np.stack(value), name, arrays)}
         return [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(value)]
-    for tag, (kind, fields) in _RECORDS.items():
+    for tag, (kind, fields) in RECORDS.items():
         if isinstance(value, kind):
             return {tag: {f: encode(getattr(value, f), f"{name}.{f}", arrays) for f in fields}}
-    backend = find_backend(value)
-    if backend is None or isinstance(value, np.generic):
+    if find_backend(value) is None or isinstance(value, np.generic):
         return _encode_scalar(value, name)
-    array = backend.to_numpy(value)
-    if array.dtype.hasobject:
-        return {"objects": [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(array)]}
-    arrays[name] = array
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return {"objects": [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(value)]}
+    arrays[name] = value
     return {"array": name}
 
 
@@ -100,15 +105,15 @@ def _encode_scalar(value: Any, name: str) -> Any:
     )
 
 
-def decode(data: Any, array: Callable[[str], np.ndarray]) -> Any:
+def decode(data: Any, array: Callable[[str], Array]) -> Any:
     """Undo `encode`; `array` reads the array of a name."""
     if isinstance(data, list):
         return tuple(decode(item, array) for item in data)
     if not isinstance(data, dict):
         return data
     ((tag, content),) = data.items()
-    if tag in _RECORDS:
-        return _RECORDS[tag][0](**{field: decode(part, array) for field, part in content.items()})
+    if tag in RECORDS:
+        return RECORDS[tag][0](**{field: decode(part, array) for field, part in content.items()})
     content = decode(content, array)
     match tag:
         case "array":

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -47,8 +46,6 @@ def from_table(
         >>> x.mode_labels[0].tolist(), x.to_dense().tolist()
         (['a', 'b'], [[5.0, 7.0], [3.0, nan]])
     """
-    if repeated not in (None, "error", "sum", "mean"):
-        raise ValueError(f"repeated must be 'error', 'sum' or 'mean', got {repeated!r}")
     modes, labels = checks.sequence(modes, "modes"), dict(labels or {})
     frame = _checked_frame(table, modes, value, labels)
     coded = [_coded(frame.get_column(name), labels.get(name)) for name in modes]
@@ -63,18 +60,14 @@ def from_table(
         coords, values = _without_nulls(coords, values, value, fill_value)
     if repeated in ("sum", "mean") and values.dtype.kind in "biu":
         values = values.astype(np.float64)  # sums of small integers would wrap around
-    build = partial(SparseTensor, shape=shape, mode_names=modes, mode_labels=mode_labels)
-    x = build(coords, values, fill_value=fill_value)
-    if x.nnz == len(values) or repeated in (None, "sum"):
-        return x
-    counts = build(coords, np.ones(len(values))).values
-    if repeated == "mean":
-        return build(x.coords, (x.values / counts).astype(x.dtype), fill_value=fill_value)
-    cell = zip(modes, mode_labels, x.coords[:, np.argmax(counts > 1)], strict=True)
-    where = ", ".join(f"{name}={part[index]}" for name, part, index in cell)
-    raise ValueError(
-        f"table has several rows for {where}, and {len(values) - x.nnz} repeated in all; pass "
-        "repeated='mean' or 'sum', or add the column that tells them apart to modes"
+    return SparseTensor(
+        coords,
+        values,
+        shape,
+        fill_value=fill_value,
+        repeated=repeated or "sum",
+        mode_names=modes,
+        mode_labels=mode_labels,
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from functools import singledispatch
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -10,12 +11,22 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import block_entries, blocks
+from nmode.algebra.arrays import block_entries, blocks, is_complex
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, norm
-from nmode.models.indexing import basic_index, checked_coords
+from nmode.models.destination import destination, type_name
+from nmode.models.indexing import Pick, Selection, checked_coords, select
 from nmode.models.labels import checked_labels
-from nmode_backends import Array, Backend, Device, DType, asarray, backend_of, common_backend
+from nmode_backends import (
+    Array,
+    Backend,
+    Device,
+    DType,
+    asarray,
+    backend_of,
+    common_backend,
+    native_dtype,
+)
 
 
 class Measurable:  # no ABC, for which `isinstance` is ten times slower
@@ -43,6 +54,9 @@ class Measurable:  # no ABC, for which `isinstance` is ten times slower
 class Model(Measurable):
     """A tensor held as a few small arrays.
 
+    A new kind lists its `_arrays`, calls `_freeze`, and writes `section`, `_dense` and `_entries`.
+    Its constructor takes those arrays, its `_settings`, `info` and the labels by name.
+
     Attributes:
         shape: That of `to_dense()`, batch axes included.
         batch_dims: How many leading axes count independent tensors.
@@ -57,6 +71,11 @@ class Model(Measurable):
     mode_labels: tuple[Any, ...] | None
 
     _precedence = 3
+    # The attributes that each hold an array, or a tuple of arrays and Nones. The first has the
+    # library, the type and the device of the model.
+    _arrays: ClassVar[tuple[str, ...]]
+    # What else the constructor takes, beside the info and the labels.
+    _settings: ClassVar[tuple[str, ...]] = ()
 
     # Indexing would otherwise make `weights, factors = model` read slices.
     __iter__ = None
@@ -77,6 +96,16 @@ class Model(Measurable):
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        def copied(array: Array) -> Array:  # torch copies only the leaves of a graph
+            is_leaf = getattr(array, "is_leaf", True)
+            return deepcopy(array if is_leaf else self.backend.detach(array), memo)
+
+        return self._map(copied)
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         # NumPy would otherwise wrap the model as an object, and np.sum would return it.
         raise TypeError(f"a {type(self).__name__} is not an array; call to_dense() to build one")
@@ -84,7 +113,7 @@ class Model(Measurable):
     def __repr__(self) -> str:
         parts = [f"shape={self.shape}", self._summary()]
         parts.append(f"batch_dims={self.batch_dims}" if self.batch_dims else "")
-        parts.append(f"dtype={str(self.dtype).rpartition('.')[2]}, backend={self.backend.name}")
+        parts.append(f"dtype={type_name(self.dtype)}, backend={self.backend.name}")
         parts.append("" if str(self.device) == "cpu" else f"device={self.device}")
         error = getattr(self.info, "error", None)
         if error is not None:
@@ -95,25 +124,38 @@ class Model(Measurable):
         """What `repr` says after the shape."""
         return ""
 
+    def _each_array(self) -> Iterator[Array]:
+        for name in self._arrays:
+            held = getattr(self, name)
+            yield from (x for x in (held if isinstance(held, tuple) else [held]) if x is not None)
+
     @property
-    @abstractmethod
     def _first_array(self) -> Array:
         """An array with the library, type and device of the model."""
+        return next(self._each_array())
 
-    @abstractmethod
     def _map(self, function: Callable[[Array], Array]) -> Self:
         """The same model, info and labels, with `function` applied to each array."""
 
+        def mapped(held: Any) -> Any:
+            if isinstance(held, tuple):
+                return tuple(map(mapped, held))
+            return None if held is None else function(held)
+
+        kept = (*self._settings, "info", "mode_names", "mode_labels")
+        arrays = {name: mapped(getattr(self, name)) for name in self._arrays}
+        return type(self)(**arrays, **{name: getattr(self, name) for name in kept})
+
     @abstractmethod
-    def section(self, ranges: Sequence[range]) -> "Model":
-        """The model of the sub-tensor at one range of indices for each axis."""
+    def section(self, ranges: Sequence[Pick]) -> "Model":
+        """The model of the sub-tensor at a range or a vector of indices for each axis."""
 
     @abstractmethod
     def _dense(self) -> Array: ...
 
+    @abstractmethod
     def _entries(self, coords: Sequence[Array]) -> Array:
         """The entries at one vector of checked, non-negative positions for each axis."""
-        raise NotImplementedError
 
     @property
     def _entry_cost(self) -> int:
@@ -140,19 +182,64 @@ class Model(Measurable):
         """The device of the model's arrays."""
         return self._first_array.device
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the model's arrays, which is about the size of its file.
+
+        Example:
+            >>> import nmode
+            >>> nmode.CPTensor(None, [[1, 2], [3, 4]]).to("float32").nbytes
+            20
+        """
+        backend = self.backend
+        return sum(math.prod(x.shape) * backend.item_size(x) for x in self._each_array())
+
     def to_dense(self) -> Array:
         """Build the whole tensor."""
         checks.dense_size(self.shape, "the dense tensor")
         return self._dense()
 
+    def detach(self) -> Self:
+        """Return the model outside any autograd graph, with the same memory."""
+        return self._map(self.backend.detach)
+
     def to(
-        self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None
+        self,
+        *targets: Any,
+        backend: str | Backend | None = None,
+        device: Device = None,
+        dtype: DType = None,
     ) -> Self:
         """Return the model on another backend or device, or in another type.
 
-        The arguments are those of `nmode.asarray`.
+        Each is given as to `nmode.asarray`, by keyword or without. An array stands for its own.
+
+        Example:
+            >>> import nmode
+            >>> nmode.CPTensor(None, [[1, 2], [3, 4]]).to("numpy", "cpu", "float32")
+            CPTensor(shape=(2, 2), rank=1, dtype=float32, backend=numpy)
         """
-        return self._map(lambda array: asarray(array, backend, device=device, dtype=dtype))
+        backend, device, dtype = destination(targets, backend, device, dtype)
+        model = self
+        if backend is not None or device is not None:
+            if dtype is not None and type_name(dtype) in ("float32", "complex64"):
+                model = self.to(type_name(dtype))  # first, as the device may have no wider type
+            model = model._map(lambda array: asarray(array, backend, device=device))
+        return model if dtype is None else model._in_type(native_dtype(model.backend, dtype))
+
+    def _in_type(self, dtype: DType) -> Self:
+        """The model in a type of its own library that a user asked for."""
+        xp = self.backend.xp
+        kinds = ["complex floating", *([] if is_complex(xp, self.dtype) else ["real floating"])]
+        if not xp.isdtype(dtype, tuple(kinds)):
+            raise TypeError(f"dtype must be {' or '.join(kinds)} to hold this model, got {dtype}")
+        return self._cast(dtype)
+
+    def _cast(self, dtype: DType) -> Self:
+        if self._first_array.dtype == dtype:
+            return self
+        xp = self.backend.xp
+        return self._map(lambda array: xp.astype(array, dtype))
 
     def to_dask(self, chunks: Any = "auto") -> Any:
         """Return the tensor as a lazy Dask array, each block of which is built on its own.
@@ -163,20 +250,32 @@ class Model(Measurable):
             chunks: The shape of the blocks, in any form that Dask takes.
         """
         import dask.array
-        from dask.delayed import delayed
 
         model = self if isinstance(self.dtype, np.dtype) else self.to("numpy")
-        return dask.array.map_blocks(
-            _dask_block,
-            delayed(model, traverse=False),  # one task, so each worker gets the model once
-            chunks=dask.array.core.normalize_chunks(chunks, model.shape, dtype=model.dtype),
-            meta=model.backend.xp.empty((0,) * model.ndim, dtype=model.dtype),
-        )
+        meta = model.backend.xp.empty((0,) * model.ndim, dtype=model.dtype)
+        # The model is one task, so each worker gets it once.
+        return dask.array.from_array(model, chunks, name=False, asarray=False, meta=meta)
 
     def __getitem__(self, key: Any) -> Array:
-        """Build only the entries that integers, slices, None and ... select."""
-        ranges, shape = basic_index(key, self.shape)
+        """Build only the entries that `key` selects, by NumPy's rules."""
+        selection = select(key, self.shape)
+        if selection.arrays:
+            checks.dense_size(selection.shape, "the dense tensor")
+            return self._gathered(selection)
+        return self._sliced(selection.picks, selection.shape)
+
+    def _sliced(self, ranges: Sequence[Any], shape: tuple[int, ...]) -> Array:
         return self.backend.xp.reshape(self.section(ranges).to_dense(), shape)
+
+    def _gathered(self, selection: Selection) -> Array:
+        """The entries at index arrays. One such array selects whole slices, which are cheaper."""
+        xp, (axis, *others) = self.backend.xp, selection.arrays
+        if others:
+            return self.entries(selection.coords())
+        dense = self.section(selection.picks).to_dense()
+        return xp.reshape(
+            dense if selection.place else xp.moveaxis(dense, axis, 0), selection.shape
+        )
 
     def entries(self, coords: Any) -> Array:
         """Return the entries at scattered positions, without building a large tensor.
@@ -233,10 +332,6 @@ class Model(Measurable):
             result = dense_mttkrp(self.backend, part, [*cut[:mode], None, *cut[mode:]], mode)
             sums[block[mode].start] = sums.get(block[mode].start, 0) + result
         return self.backend.xp.concat(list(sums.values()))
-
-
-def _dask_block(model: Model, block_info: Any = None) -> Array:
-    return model[tuple(slice(*span) for span in block_info[None]["array-location"])]
 
 
 @singledispatch

@@ -1,7 +1,7 @@
 """Boolean models: rank-one blocks of True, combined with OR."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce, singledispatch
 from operator import and_
@@ -14,8 +14,8 @@ from nmode.algebra.arrays import block_entries, blocks
 from nmode.models.base import Model
 from nmode.models.coverage import covered_weights, regions
 from nmode.models.cp import CPTensor
-from nmode.models.indexing import take_ranges
-from nmode_backends import Array, Backend, Device, DType, common_backend, find_backend
+from nmode.models.indexing import Pick, take_ranges
+from nmode_backends import Array, Backend, DType, common_backend, find_backend
 
 # Up to this many cells, and for a thin matrix, the sum of the components is the faster to build.
 _FEW_CELLS = 2**16
@@ -58,6 +58,8 @@ class BooleanCP(Model):
     factors: tuple[Array, ...]
     info: BooleanInfo | None
 
+    _arrays = ("factors",)
+
     def __init__(
         self,
         factors: Sequence[Array],
@@ -87,38 +89,18 @@ class BooleanCP(Model):
         """The number of components."""
         return int(self.factors[0].shape[1])
 
-    @property
-    def _first_array(self) -> Array:
-        return self.factors[0]
-
-    def _settings(self) -> dict[str, Any]:
-        """What the constructor takes, beside the factors, the info and the labels."""
-        return {}
-
     def _summary(self) -> str:
-        parts = {"rank": self.rank, **self._settings()}
+        parts = {"rank": self.rank, **{name: getattr(self, name) for name in self._settings}}
         if self.info:
             parts |= {"mismatches": self.info.mismatches, "ones": self.info.ones}
         return ", ".join(f"{name}={value}" for name, value in parts.items())
 
-    def _map(self, function: Callable[[Array], Array]) -> Self:
-        return type(self)(
-            [function(factor) for factor in self.factors],
-            info=self.info,
-            mode_names=self.mode_names,
-            mode_labels=self.mode_labels,
-            **self._settings(),
-        )
-
-    def to(
-        self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None
-    ) -> Self:
-        """Return the model on another backend or device. Its type stays Boolean."""
-        if dtype is not None and "bool" not in str(dtype):
+    def _in_type(self, dtype: DType) -> Self:
+        if dtype != self.backend.xp.bool:
             raise ValueError(f"dtype must be bool, got {dtype}; for numbers, cast to_dense()")
-        return super().to(backend, device=device)
+        return self
 
-    def section(self, ranges: Sequence[range]) -> "BooleanCP":
+    def section(self, ranges: Sequence[Pick]) -> "BooleanCP":
         xp = self.backend.xp
         return BooleanCP(
             [take_ranges(xp, f, [s]) for f, s in zip(self.factors, ranges, strict=True)]
@@ -211,6 +193,8 @@ class BooleanClustering(BooleanCP):
 
     mode: int
 
+    _settings = ("mode",)
+
     def __init__(
         self,
         factors: Sequence[Array],
@@ -228,9 +212,6 @@ class BooleanClustering(BooleanCP):
                 f"factors[{mode}] must have exactly one True in each row, as mode={mode} is the "
                 "clustered mode; for overlapping components use BooleanCP"
             )
-
-    def _settings(self) -> dict[str, Any]:
-        return {"mode": self.mode}
 
     def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:
         # No two components overlap, so their OR is their sum.

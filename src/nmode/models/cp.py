@@ -12,7 +12,7 @@ from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
 from nmode.algebra.structure import superdiagonal
-from nmode.models.indexing import take_ranges, take_rows
+from nmode.models.indexing import Pick, take_ranges, take_rows
 from nmode.models.info import FitInfo
 from nmode.models.multilinear import MultilinearModel, model_arrays
 from nmode.models.tucker import TuckerTensor
@@ -46,7 +46,7 @@ class CPTensor(MultilinearModel):
     weights: Array
     factors: tuple[Array, ...]
 
-    _coefficients = "weights"
+    _arrays = ("weights", "factors")
     _precedence = 1
 
     def __init__(
@@ -88,7 +88,8 @@ class CPTensor(MultilinearModel):
         """Return the same tensor with unit columns, and weights non-negative and descending.
 
         In every mode but the first, the largest entry of each column becomes real and positive.
-        A zero column stays zero, and gets the weight 0.
+        A zero column stays zero, and gets the weight 0. A fit's constraints hold: the first mode
+        that may be negative takes the signs, and fixed factors stay as they are.
 
         Example:
             >>> import nmode
@@ -96,7 +97,8 @@ class CPTensor(MultilinearModel):
             >>> model.weights, model.factors[0][:, 0]
             (array([10.]), array([-0.6, -0.8]))
         """
-        weights, factors = normal_form(self.backend, self.weights, self.factors)
+        constraints = (self.info.fixed_modes, self.info.nonnegative) if self.info else ()
+        weights, factors = normal_form(self.backend, self.weights, self.factors, *constraints)
         return self._of(self.backend.xp.astype(weights, self.dtype), factors, *self._notes)
 
     def to_tucker(self) -> TuckerTensor:
@@ -110,7 +112,7 @@ class CPTensor(MultilinearModel):
         core = superdiagonal(self.backend, self.weights, len(self.factors))
         return TuckerTensor._of(core, self.factors, *self._notes)
 
-    def section(self, ranges: Sequence[range]) -> Self:
+    def section(self, ranges: Sequence[Pick]) -> Self:
         xp, batch, spans = self.backend.xp, ranges[: self.batch_dims], ranges[self.batch_dims :]
         return self._of(
             take_ranges(xp, self.weights, batch),
@@ -205,15 +207,21 @@ def _as_matrices(factors: Sequence[Array]) -> tuple[list[Array], list[int], tupl
 
 
 def normal_form(
-    backend: Backend, weights: Array, factors: Sequence[Array], fixed_modes: Sequence[int] = ()
+    backend: Backend,
+    weights: Array,
+    factors: Sequence[Array],
+    fixed_modes: Sequence[int] = (),
+    nonnegative: Sequence[int] = (),
 ) -> tuple[Array, list[Array]]:
     """The same tensor with unit columns, and non-negative weights in descending order.
 
-    In every mode but the first, the largest entry of each column is made real and positive.
+    The largest entry of each column is made real and positive in every mode but one, which takes
+    the signs: the first that is neither fixed nor, if there is a choice, `nonnegative`.
     The factors of `fixed_modes` are returned as they are, so then components keep their order.
     """
     xp, factors = backend.xp, list(factors)
     free = [mode for mode in range(len(factors)) if mode not in fixed_modes]
+    free = [n for n in free if n not in nonnegative] + [n for n in free if n in nonnegative]
     # Dividing by the largest entry fixes the sign, and keeps the squares in range. The numbers
     # of all modes are stacked, as (modes, ..., 1, R), so that they take few calls.
     largest = xp.stack([_largest_in_columns(xp, factors[mode]) for mode in free])

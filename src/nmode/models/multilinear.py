@@ -1,28 +1,30 @@
 """What CP and Tucker models share: both are a small array with a factor matrix for each mode."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import is_complex, is_double, real
+from nmode.algebra.arrays import is_double, real
 from nmode.algebra.norms import in_range, safe_root, wide_dtype
 from nmode.models.base import Model, fit_rows
 from nmode.models.info import FitInfo
 from nmode.models.labels import mode_index
 from nmode_backends import (
     Array,
-    Backend,
-    Device,
-    DType,
     backend_of,
     common_backend,
-    native_dtype,
     ready_backend,
 )
+
+# In double precision, arrays whose norms multiply to less cannot magnify an underflow into view.
+_MODERATE = 1e20
 
 
 class MultilinearModel(Model):
@@ -30,9 +32,6 @@ class MultilinearModel(Model):
 
     factors: tuple[Any, ...]
     info: FitInfo | None
-
-    # The attribute that holds the coefficients.
-    _coefficients: ClassVar[str]
 
     @staticmethod
     @abstractmethod
@@ -55,7 +54,7 @@ class MultilinearModel(Model):
         """Set the fields from coefficients and factors that fit together, and `_notes`."""
         (info, names, labels), batch_dims = notes, len(shape) - len(factors)
         self._freeze(shape, names, labels, factors=tuple(factors), batch_dims=batch_dims, info=info)
-        self.__dict__[self._coefficients] = array
+        self.__dict__[self._arrays[0]] = array
 
     def _permuted(self, order: Sequence[int]) -> Array:
         """The coefficients that go with the factors in this order."""
@@ -98,39 +97,28 @@ class MultilinearModel(Model):
         factors = [None if factor is None else function(factor) for factor in self.factors]
         return self._of(function(self._first_array), factors, *self._notes)
 
-    def _cast(self, dtype: DType) -> Self:
-        if self._first_array.dtype == dtype:
-            return self
-        xp = self.backend.xp
-        return self._map(lambda array: xp.astype(array, dtype))
+    def transpose(self, order: Sequence[int | str]) -> Self:
+        """Return the model with its modes, given by number or by name, in another order.
 
-    def to(
-        self, backend: str | Backend | None = None, *, device: Device = None, dtype: DType = None
-    ) -> Self:
-        """Return the model on another backend or device, or in another floating type.
+        Labels and the constraints in `info` follow their modes.
 
         Example:
             >>> import nmode
-            >>> nmode.CPTensor(None, [[1, 2], [3, 4]]).to(dtype="float32")
-            CPTensor(shape=(2, 2), rank=1, dtype=float32, backend=numpy)
+            >>> model = nmode.CPTensor(None, [[1, 2], [3, 4, 5]], mode_names=["site", "day"])
+            >>> model.transpose(["day", "site"]).shape
+            (3, 2)
         """
-        moved = self if backend is None and device is None else super().to(backend, device=device)
-        if dtype is None:
-            return moved
-        xp, native = moved.backend.xp, native_dtype(moved.backend, dtype)
-        kinds = ["complex floating", *([] if is_complex(xp, moved.dtype) else ["real floating"])]
-        if not xp.isdtype(native, tuple(kinds)):
-            raise TypeError(f"dtype must be {' or '.join(kinds)} to hold this model, got {dtype}")
-        return moved._cast(native)
-
-    def transpose(self, order: Sequence[int | str]) -> Self:
-        """Return the model with its modes in another order."""
         modes = checks.modes(order, len(self.factors), "order", self.mode_names)
         if len(modes) != len(self.factors):
             raise ValueError(f"order must list all {len(self.factors)} modes, got {order}")
         axes = [*range(self.batch_dims), *[self.batch_dims + mode for mode in modes]]
         labels = [part and [part[axis] for axis in axes] for part in self._notes[1:]]
-        return self._of(self._permuted(modes), [self.factors[n] for n in modes], None, *labels)
+        info = self.info and replace(
+            self.info,
+            nonnegative=tuple(n for n, old in enumerate(modes) if old in self.info.nonnegative),
+            fixed_modes=tuple(n for n, old in enumerate(modes) if old in self.info.fixed_modes),
+        )
+        return self._of(self._permuted(modes), [self.factors[n] for n in modes], info, *labels)
 
     def transform(self, x_new: Any, mode: int | str = 0, *, mask: Any = None) -> Array:
         """Return the rows that new slices along `mode` get in that mode's factor.
@@ -141,18 +129,26 @@ class MultilinearModel(Model):
         Args:
             x_new: A tensor of the model's shape, but for any size in `mode`.
             mode: The mode along which the slices are new, by number or name.
-            mask: True where `x_new` is observed.
+            mask: True where `x_new` is observed. It broadcasts against `x_new`.
         """
         return fit_rows(self, x_new, mode_index(self, mode), mask)
 
-    def _norm(self) -> Array:
+    @cached_property
+    def _is_moderate(self) -> bool:
+        """Whether no column is so long that a Gram matrix may have lost a short one."""
+        backend = self.backend
+        with np.errstate(all="ignore"):
+            norms = [backend.to_float(backend.norm(array)) for array in self._each_array()]
+        return math.prod(1 + norm for norm in norms) < _MODERATE
+
+    def _norm(self, widened: bool = False) -> Array:
         # Gram matrices lose half the digits where components cancel, so they get the widest type.
         first = self._first_array
         backend = backend_of(first)
         xp = backend.xp
         if not is_double(xp, first.dtype) and (wide := wide_dtype(backend, first)) != first.dtype:
-            return xp.astype(self._cast(wide)._norm(), xp.float32)
-        if backend.on_host(first):
+            return xp.astype(self._cast(wide)._norm(widened=True), xp.float32)
+        if backend.on_host(first) and (widened or self._is_moderate):
             with np.errstate(all="ignore"):
                 squares = real(xp, self._inner_with(self))
             if in_range(backend, squares, is_double(xp, first.dtype)):
@@ -168,7 +164,12 @@ class MultilinearModel(Model):
             return super()._inner(other)
         backend, (first, _) = as_floats((self._first_array, other._first_array), "x and y")
         wide = wide_dtype(backend, first)  # as for the norm
-        product = self._cast(wide)._inner_with(other._cast(wide))
+        x, y = self._cast(wide), other._cast(wide)
+        if wide != first.dtype or (backend.on_host(first) and x._is_moderate and y._is_moderate):
+            product = x._inner_with(y)  # double precision has room for all that single can hold
+        else:
+            (x_scale, x), (y_scale, y) = x._balanced(), y._balanced()
+            product = x._inner_with(y) * x_scale * y_scale
         return product if wide == first.dtype else backend.xp.astype(product, first.dtype)
 
     def _mttkrp(self, factors: Sequence[Array | None], mode: int) -> Array:

@@ -3,14 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from nmode import checks
 from nmode.algebra import norms
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import conj, memory_order, moved_to, permute_modes, working_dtype
+from nmode.algebra.arrays import (
+    conj,
+    is_complex,
+    memory_order,
+    moved_to,
+    permute_modes,
+    working_dtype,
+)
 from nmode.models.base import Model
 from nmode.models.coordinates import (
     MAX_INDEX,
@@ -22,9 +29,9 @@ from nmode.models.coordinates import (
     within_ranges,
 )
 from nmode.models.cp import CPTensor
-from nmode.models.indexing import basic_index, checked_coords, flat_positions, integer_coords
+from nmode.models.indexing import Selection, flat_positions, integer_coords
 from nmode.models.sparse_products import Pattern
-from nmode_backends import Array, Backend, adopt, asarray, backend_of, common_backend
+from nmode_backends import Array, Backend, DType, adopt, asarray, backend_of, common_backend
 
 
 class SparseTensor(Model):
@@ -32,14 +39,15 @@ class SparseTensor(Model):
 
     Args:
         coords: Integers of shape (ndim, nnz), or one index vector for each mode, counted from 0.
-        values: The entries, of shape (nnz,). They choose the backend and the device. Those of a
-            repeated coordinate add up, or are combined with OR if they are Booleans.
+        values: The entries, of shape (nnz,). They choose the backend and the device.
         shape: The size of each mode. The number of cells has no limit.
         fill_value: What all other entries are: 0, or NaN if they were not observed.
+        repeated: What several values for one cell give: their "sum" (OR, for Booleans), their
+            "mean", or an "error". By default the sum among zeros, and an error among unobserved
+            entries, where NaN is no value.
 
     Attributes:
-        coords: Distinct int64 coordinates, sorted with the last mode fastest.
-        values: Their entries. Stored zeros are kept.
+        values: The entries at `coords`. Stored zeros are kept.
 
     Example:
         >>> import nmode
@@ -51,12 +59,13 @@ class SparseTensor(Model):
                [0., 0., 4.]])
     """
 
-    coords: Array
     values: Array
     fill_value: float
+    _coords: Array
     _cells: Array
 
     batch_dims, info = 0, None
+    _arrays = ("values", "_coords")
     _precedence = 4
 
     def __init__(
@@ -66,10 +75,13 @@ class SparseTensor(Model):
         shape: Sequence[int],
         *,
         fill_value: float = 0,
+        repeated: Literal["error", "sum", "mean"] | None = None,
         mode_names: Sequence[str] | None = None,
         mode_labels: Sequence[Any] | None = None,
     ) -> None:
         shape, fill_value = _checked_shape(shape), _checked_fill(fill_value)
+        if repeated not in (None, "error", "sum", "mean"):
+            raise ValueError(f"repeated must be 'error', 'sum' or 'mean', got {repeated!r}")
         source, coords = integer_coords(coords, len(shape))
         if source.name == "numpy":  # coordinates on the host follow the values
             backend, values = adopt(values)
@@ -77,10 +89,35 @@ class SparseTensor(Model):
         else:
             backend, (coords, values) = common_backend([coords, values])
         working_dtype(backend, values.dtype, values.device, "values")  # refuses all but numbers
+        if repeated == "mean":
+            values = as_floats((values,), "values")[1][0]
         entries = backend.sparse.cheaply(
             checked_entries, coords, values, shape=shape, skip_nan=bool(fill_value)
         )
         self._hold(entries, shape, fill_value, mode_names, mode_labels)
+        repeated = repeated or ("error" if fill_value else "sum")
+        if repeated != "sum" and self.nnz < values.shape[0]:
+            self._settle_repeats(coords, values, repeated)
+
+    def _settle_repeats(self, coords: Array, values: Array, repeated: str) -> None:
+        """Turn the sums of the given values into means, or refuse them."""
+        xp = self.backend.xp
+        counted = values == values if self.fill_value else xp.ones_like(values, dtype=xp.bool)
+        counts = SparseTensor(coords, xp.astype(counted, xp.int64), self.shape).values
+        if repeated == "mean":
+            vars(self)["values"] = self.values / xp.astype(xp.clip(counts, 1), self.dtype)
+        elif (cells := xp.nonzero(counts > 1)[0]).shape[0]:
+            index = self.backend.to_numpy(self._coords[:, int(cells[0])]).tolist()
+            where = ", ".join(map(self._describe, range(self.ndim), index))
+            raise ValueError(
+                f"got several values for {where}, and such repeats in {cells.shape[0]} cell(s); "
+                "pass repeated='mean' or 'sum', or add a mode that tells them apart"
+            )
+
+    def _describe(self, axis: int, index: int) -> str:
+        labels = self.mode_labels and self.mode_labels[axis]
+        name = self.mode_names[axis] if self.mode_names else f"mode {axis}"
+        return f"{name}={index if labels is None else labels[index]}"
 
     def _hold(
         self, entries: Entries, shape: Sequence[int], fill: float, names: Any, labels: Any
@@ -89,9 +126,17 @@ class SparseTensor(Model):
         if fill:
             floating = working_dtype(backend_of(values), values.dtype, values.device)
             values = asarray(values, dtype=floating)
-        arrays = {"coords": coords, "values": values, "_cells": cells}
+        arrays = {"_coords": coords, "values": values, "_cells": cells}
         self._freeze(shape, names, labels, **arrays, fill_value=fill)
         return self
+
+    @property
+    def coords(self) -> Array:
+        """Distinct int64 coordinates (ndim, nnz), sorted with the last mode fastest.
+
+        They cannot be changed: NumPy gives a read-only view, and other libraries a copy.
+        """
+        return self.backend.read_only(self._coords)
 
     @property
     def nnz(self) -> int:
@@ -104,7 +149,7 @@ class SparseTensor(Model):
 
     @property
     def _stored(self) -> Entries:
-        return self.coords, self.values, self._cells
+        return self._coords, self.values, self._cells
 
     def _summary(self) -> str:
         return f"nnz={self.nnz}" + (", fill_value=nan" if self.fill_value else "")
@@ -112,7 +157,7 @@ class SparseTensor(Model):
     @cached_property
     def _patterns(self) -> list[Pattern]:
         """Kept for repeated MTTKRPs. A graph has its own: it cannot hold inference tensors."""
-        return [Pattern(self.backend, self.coords, self.shape) for _ in ("plain", "graph")]
+        return [Pattern(self.backend, self._coords, self.shape) for _ in ("plain", "graph")]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_patterns"}
@@ -120,17 +165,24 @@ class SparseTensor(Model):
     def _map(self, function: Callable[[Array], Array]) -> Self:
         values = function(self.values)
         backend, device = backend_of(values), values.device
-        coords, cells = (asarray(a, backend, device=device) for a in (self.coords, self._cells))
+        coords, cells = (asarray(a, backend, device=device) for a in (self._coords, self._cells))
         notes = self.shape, self.fill_value, self.mode_names, self.mode_labels
         return object.__new__(type(self))._hold((coords, values, cells), *notes)
 
-    def section(self, ranges: Sequence[range]) -> "SparseTensor":
+    def _in_type(self, dtype: DType) -> Self:
+        if is_complex(self.backend.xp, self.dtype):  # which would lose its imaginary part
+            return super()._in_type(dtype)
+        return self._cast(dtype)
+
+    def section(self, ranges: Sequence[Any]) -> "SparseTensor":
         coords, values = within_ranges(self.backend, self._stored, self.shape, ranges)
         rows = [*map(places_in, ranges, rows_of(coords))]
         return SparseTensor(rows, values, [*map(len, ranges)], fill_value=self.fill_value)
 
-    def __getitem__(self, key: Any) -> Array:
-        ranges, shape = basic_index(key, self.shape)
+    def _gathered(self, selection: Selection) -> Array:
+        return self.entries(selection.coords())
+
+    def _sliced(self, ranges: Sequence[Any], shape: tuple[int, ...]) -> Array:
         checks.dense_size(shape, "the dense tensor")
         modes = [n for n, span in enumerate(ranges) if len(span) > 1] or [0]
 
@@ -145,31 +197,24 @@ class SparseTensor(Model):
     def _dense(self) -> Array:
         return self.backend.sparse.scattered(self._cells, self.values, self.shape, self.fill_value)
 
-    def entries(self, coords: Any) -> Array:
-        """Return the entries at `coords`, of shape (ndim, n): `fill_value` where none is stored.
+    def _entries_in_blocks(self, coords: Array) -> Array:
+        return self._entries(rows_of(coords))  # a search needs no large temporary
 
-        Example:
-            >>> import nmode
-            >>> nmode.SparseTensor([[1], [2]], [5.0], (2, 3)).entries([[1, 0], [2, 2]])
-            array([5., 0.])
-        """
-        backend, xp = self.backend, self.backend.xp
-        coords = checked_coords(coords, self.shape, backend, self.device)
-        if not self.nnz or 0 in coords.shape:
-            nothing = self._cells[:0], self.values[:0]
-            return backend.sparse.scattered(*nothing, coords.shape[1:], self.fill_value)
-        stored, flat = self._cells, xp.reshape(coords, (self.ndim, -1))
+    def _entries(self, coords: Sequence[Array]) -> Array:
+        backend, xp, stored = self.backend, self.backend.xp, self._cells
+        if not self.nnz or not coords[0].shape[0]:
+            nothing = stored[:0], self.values[:0]
+            return backend.sparse.scattered(*nothing, coords[0].shape, self.fill_value)
         if math.prod(self.shape) <= MAX_INDEX:
-            wanted = flat_positions(rows_of(flat), self.shape)
+            wanted = flat_positions(coords, self.shape)
         else:  # only keys from one call can be compared
-            both = rows_of(xp.concat([self.coords, flat], axis=1))
+            both = rows_of(xp.concat([self._coords, xp.stack(coords)], axis=1))
             keys, _ = cell_keys(backend, both, self.shape)
             stored, wanted = keys[: self.nnz], keys[self.nnz :]
         nearest = xp.searchsorted(stored[:-1], wanted)
         values = xp.take(self.values, nearest)
         absent = xp.full_like(values, self.fill_value) if self.fill_value else xp.zeros_like(values)
-        found = xp.where(xp.take(stored, nearest) == wanted, values, absent)
-        return xp.reshape(found, coords.shape[1:])
+        return xp.where(xp.take(stored, nearest) == wanted, values, absent)
 
     def _floats(self, name: str, *others: Array) -> tuple[Backend, Sequence[Array]]:
         """`as_floats` of the values and `others`, for a sum over all entries."""
@@ -193,10 +238,10 @@ class SparseTensor(Model):
         if isinstance(other, SparseTensor):
             other._floats("inner", self.values)
         if isinstance(other, Model):
-            theirs = other.entries(self.coords)
+            theirs = other.entries(self._coords)
         else:
             order = memory_order(backend, common_backend([self.values, other])[1][1])
-            rows, sizes = [self.coords[n, :] for n in order], [self.shape[n] for n in order]
+            rows, sizes = [self._coords[n, :] for n in order], [self.shape[n] for n in order]
             cells = flat_positions(rows, sizes)
             theirs = xp.take(xp.reshape(permute_modes(xp, other, order), (-1,)), cells)
         return norms.dot(backend, *self._floats("inner", theirs)[1])

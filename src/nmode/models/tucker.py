@@ -12,7 +12,7 @@ from nmode.algebra.arrays import adjoint, moved_to, permute_modes
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak
 from nmode.algebra.products import multiply_modes, row_khatri_rao
-from nmode.models.indexing import take_ranges, take_rows
+from nmode.models.indexing import Pick, take_ranges, take_rows
 from nmode.models.info import FitInfo
 from nmode.models.multilinear import MultilinearModel, model_arrays
 from nmode_backends import Array, Backend
@@ -41,7 +41,7 @@ class TuckerTensor(MultilinearModel):
     core: Array
     factors: tuple[Array | None, ...]
 
-    _coefficients = "core"
+    _arrays = ("core", "factors")
     _precedence = 2
 
     def __init__(
@@ -73,8 +73,11 @@ class TuckerTensor(MultilinearModel):
 
     @property
     def compression_ratio(self) -> float:
-        """The number of entries of the tensor over the number that the model stores."""
-        stored = sum(math.prod(array.shape) for array in (self.core, *_present(self.factors)))
+        """The number of entries of the tensor over the number that the model stores.
+
+        It counts numbers, and `nbytes` counts bytes: the model's type may be wider than the data's.
+        """
+        stored = sum(math.prod(array.shape) for array in self._each_array())
         return float(math.prod(self.shape) / stored)
 
     def change_basis(self, matrices: Sequence[Array | None]) -> Self:
@@ -113,7 +116,7 @@ class TuckerTensor(MultilinearModel):
     def _permuted(self, order: Sequence[int]) -> Array:
         return permute_modes(self.backend.xp, self.core, order)
 
-    def section(self, ranges: Sequence[range]) -> Self:
+    def section(self, ranges: Sequence[Pick]) -> Self:
         xp, batch, spans = self.backend.xp, ranges[: self.batch_dims], ranges[self.batch_dims :]
         triples = list(zip(self.factors, spans, self.ranks, strict=True))
         kept = [span if f is None else range(rank) for f, span, rank in triples]

@@ -1,5 +1,6 @@
 """Factorized PyTorch layers, and the compression of networks into them."""
 
+from nmode.io.checkpoints import allow_in_checkpoints
 from nmode.nn.compression import compress, load_compressed
 from nmode.nn.conv import CPConv, TuckerConv
 from nmode.nn.linear import LowRankLinear
@@ -14,3 +15,5 @@ __all__ = [
     "compress",
     "load_compressed",
 ]
+
+allow_in_checkpoints()

@@ -220,7 +220,7 @@ def _check_arguments(x: SparseTensor, mask: Any, batch_dims: Any) -> None:
 
 def _observed(x: SparseTensor, values: Array) -> tuple[Array, Array]:
     """The coordinates and values that a fit uses, of which there is at least one."""
-    xp, coords = x.backend.xp, x.coords
+    xp, coords = x.backend.xp, x._coords
     if not bool(xp.all(xp.isfinite(values))):
         (refused,) = xp.nonzero(xp.isinf(values) if x.fill_value else ~xp.isfinite(values))
         if refused.shape[0]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from nmode.algebra.arrays import is_complex, moved_to
 from nmode.algebra.bases import orthonormal, random_columns
+from nmode.checks import is_sequence
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
@@ -33,7 +34,7 @@ def checked_model(init: Any, intake: Intake) -> TuckerTensor | None:
     pair = (init.core, init.factors) if hasattr(init, "core") else init
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise TypeError(f"init must be {_FORMS}, got a {type(init).__name__}")
-    if not isinstance(pair[1], list | tuple):
+    if not is_sequence(pair[1]):
         raise TypeError(f"the factors of init must be a list, got a {type(pair[1]).__name__}")
     operand = intake.operand
     core, *factors = (None if a is None else _beside(operand, a) for a in (pair[0], *pair[1]))
