@@ -77,9 +77,7 @@ def trial(rng, folder, archives):
             with mock.patch.object(parsers, "_POLARS_FROM", 0):
                 assert outcome(reader, path) == result, "the two parsers disagree"
             with mock.patch.object(text, "block_size", return_value=rng.randrange(1, 20)):
-                # What a comma is shows at the first two numbers, which tiny blocks put off.
-                parts = 1 if result[0] == "error" and b"," in path.read_bytes() else None
-                assert outcome(reader, path)[:parts] == result[:parts], "the size of blocks matters"
+                assert outcome(reader, path) == result, "the size of blocks matters"
     except BaseException as error:
         error.add_note(f"{name} held {path.read_bytes()!r:.600}")
         raise

@@ -3,6 +3,7 @@ import io
 
 import numpy as np
 import pytest
+import scipy.io
 
 import nmode
 from nmode.io import parsers, text
@@ -37,6 +38,11 @@ AS_SAVED = {
     "aligned": lambda s: "  " + s.replace(" ", "   ").replace("\n", " \n  "),
     "upper case": str.upper,
     "comments": lambda s: "# a, b 1 2\n% c\n// matrix\n" + s.replace("\n", " # é\n"),
+    "a title": lambda s: "Tensor of 2024\n\n2nd run, by A. Lee\n-----\n" + s,
+    "column names": lambda s: "i,j,mode 3,value\n" + s.replace(" ", ","),
+    "quoted names": lambda s: '"Table 1";;\n"i";"j";"k";"x"\n' + s.replace(" ", ";"),
+    "Excel's sep=": lambda s: "\ufeffsep=;\r\n" + s.replace(" ", ";"),
+    "a stated bar": lambda s: "sep=|\n" + s.replace(" ", "|"),
     "blank lines": lambda s: "\n" + s.replace("\n", "\n \n\n"),
     "no last newline": str.rstrip,
 }
@@ -116,9 +122,14 @@ def test_a_bad_line_is_named_by_its_number(read, parser, bad, row):
     [
         ("", "empty"),
         ("# only this\n", "empty"),
-        ("My data\n" + ENTRIES, "line 1 .*title"),
-        ("i,j,k,value\n" + ENTRIES, "line 1 .*column names"),
-        ("Tensor of 2024\n" + ENTRIES, "line 1 .*title"),
+        ("count,i,j\n3,1,1\n4,2,1\n", "line 1 .*last column"),
+        ("Only a title\n", "line 1 .*title"),
+        ("tensr\n2\n2 3\n1 2 3\n2 2 1\n", "line 1 .*expected one of tensor"),
+        ("matrix of mine\n2\n2 3\n1 2 3\n2 2 1\n", "line 1 .*alone"),
+        (",i,j,value\n0,0,0,1.5\n1,1,0,2.5\n", "line 1 .*first column has no name"),
+        ("nm,a,b\n400,0.5,1.5\n410,0.7,1.2\n", r"line 2 .*pandas\.read_csv"),
+        (",250,260\n400,0.5,1.5\n410,0.7,1.2\n", r"pandas\.read_csv"),
+        ("site,tree,n\neast,oak,3\nwest,elm,4\n", "from_table"),
         ("1 1 1,5\n2 2 2,5\n", "line 1 .*decimal point"),
         ("1,1,1\n2,2,#DIV/0!\n", "line 2 .'2,2,#DIV/0!'."),
         ("1,1,1\n#REF!,2,2\n", "line 2 "),
@@ -126,7 +137,7 @@ def test_a_bad_line_is_named_by_its_number(read, parser, bad, row):
         ("1;1;1,5\n2;2;2,5\n", "line 1 .*decimal point"),
         ('1,1,"1,5"\n2,2,"2,5"\n', "line 1 .*decimal point"),
         ("tensor\n2\n1 2\n1,5\n2,5\n", "line 4 .*decimal point"),
-        ("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 1\n", "line 1 "),
+        ("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 1\n", "mmread"),
         (ENTRIES.encode("utf-16"), "not UTF-8"),
         (gzip.compress(ENTRIES.encode(), mtime=0), r"name it \.gz"),
         ("tensor\n3\n2 2\n", "line 3 .*sizes of the modes: 3"),
@@ -168,6 +179,39 @@ def test_an_empty_column_of_values_does_not_lower_the_order(read, separator, cel
 @pytest.mark.parametrize("line", ["1 2 3\t", "1\t2\t3 ", "1\t2\t3\t# a, b,", "1\t2\t3.0\t"])
 def test_blanks_after_a_value_are_no_empty_cell(read, line):
     assert read(line + "\n").to_dense().tolist() == [[0, 3]]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    ["l 1 1 1.5", "l1 1 1.5", "l l 1 1.5", "1 NA NA NA", "NA NA NA 1", "1x1x1x1.5", "1 1 1 1.5 kg"],
+)
+@pytest.mark.parametrize("above", ["", "i j k value\n"])
+def test_a_mistyped_first_entry_is_no_title(read, bad, above):
+    with pytest.raises(ValueError, match=f"line {1 + bool(above)} "):
+        read(f"{above}{bad}\n{ENTRIES}")
+
+
+@pytest.mark.parametrize(
+    ("write", "advice"),
+    [
+        (lambda file: scipy.io.savemat(file, {"X": SPARSE}), r"scipy\.io\.loadmat"),
+        (lambda file: np.save(file, SPARSE), r"numpy\.load"),
+        (lambda file: np.savez(file, SPARSE), r"nmode\.load, numpy\.load"),
+        (lambda file: pytest.importorskip("h5py").File(file, "w").close(), "HDF5"),
+    ],
+)
+def test_a_file_of_another_format_names_its_reader(read, write, advice):
+    write(file := io.BytesIO())
+    with pytest.raises(ValueError, match=advice):
+        read(file.getvalue())
+
+
+@pytest.mark.parametrize("lines", [3, 100])
+def test_what_a_comma_is_does_not_depend_on_blocks(read, parser, lines):
+    values = read(f"tensor\n1\n{lines + 2}\n" + "1\n" * lines + "2,3\n")
+    assert values.tolist() == [1] * lines + [2, 3]
+    with pytest.raises(ValueError, match=f"line {lines + 4} .*decimal point"):
+        read(f"tensor\n2\n{lines + 1} 1\n" + "1\n" * lines + "2,3\n")
 
 
 def test_a_damaged_gzip_file(read):

@@ -58,6 +58,23 @@ def test_frostt_gives_the_shape_to_any_reader(tmp_path):
     assert gzip.decompress((tmp_path / "x.gz").read_bytes()) == b"1 1 1\n2 3 0\n"
 
 
+@pytest.mark.parametrize(
+    "x",
+    [
+        [[1.0, 8.98e-21]],
+        nmode.SparseTensor([[0], [1]], [8.98e-21], (1, 2)),
+        nmode.CPTensor(None, [[1.0], [1.0, 8.98e-21]]),
+    ],
+)
+def test_a_file_that_is_cut_anywhere_is_refused(tmp_path, x):
+    nmode.write_tensor(path := tmp_path / "x", x)
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match=r"cut short|line \d"):
+            nmode.read_tensor(path)
+
+
 def test_a_dask_array(tmp_path):
     nmode.write_tensor(tmp_path / "x", pytest.importorskip("dask.array").eye(3, chunks=2))
     np.testing.assert_array_equal(nmode.read_tensor(tmp_path / "x"), np.eye(3))

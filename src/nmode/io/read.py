@@ -10,12 +10,17 @@ import numpy as np
 
 from nmode import checks
 from nmode.io.atomic import PathLike, checked_path
+from nmode.io.headings import OTHER_TABLES, skip_headings
+from nmode.io.parsers import parse
 from nmode.io.text import Text
 from nmode.models.cp import CPTensor
 from nmode.models.sparse import SparseTensor
 
+STATED_BASE = "indices-start-at-one"
 _KINDS = ("tensor", "sptensor", "ktensor", "matrix", "facmatrix")
-_STATED_BASES = {"indices-start-at-zero": 0, "indices-start-at-one": 1}
+_STATED_BASES = {"indices-start-at-zero": 0, STATED_BASE: 1}
+# A line that ends with an empty cell. A tab shows one only where tabs also separate.
+_OPEN_ROW = re.compile(r'[^#%/]*[,;][ \t"]*+([#%/].*)?|\s*+[^#%/\t]++\t[^#%/]*[\d."] *+\t[ \t"]*')
 _FACTOR_HEADER = re.compile("(fac)?matrix", re.IGNORECASE)
 
 IndexBase = int | Sequence[int] | None
@@ -27,7 +32,11 @@ def read_tensor(
     """Read a tensor from FROSTT or Tensor Toolbox text, which is gzipped if `path` ends in .gz.
 
     The contents tell the format. FROSTT's lines hold the indices of an entry and its value. The
-    Toolbox's files begin with `tensor`, `sptensor`, `ktensor` or `matrix`, and the shape.
+    Toolbox's files begin with `tensor`, `sptensor`, `ktensor` or `matrix`, and the shape. Titles
+    and column names above either are skipped.
+
+    Other files need no reader of nmode's. Give a fit `scipy.io.loadmat(path)[name]`, or a list or
+    dict of `pandas.read_csv(path, index_col=0)` for one matrix in each file.
 
     Args:
         path: The file.
@@ -51,9 +60,18 @@ def read_tensor(
     if order not in (None, "C", "F"):
         raise ValueError(f"order must be 'C' (by rows) or 'F' (by columns), got {order!r}")
     with closing(Text(checked_path(path))) as text:
+        written = skip_headings(text, _KINDS, list(_STATED_BASES))
         if any(fields[0].lower() not in _KINDS for fields in text.peek(1)):
-            return _frostt(text, index_base)
-        return _toolbox(text, index_base, order)
+            return _frostt(text, written[0], index_base)
+        # nmode states this base in all that it writes, and ends every line.
+        is_ours = any(fields[-1] == STATED_BASE for fields in text.peek(1))
+        tensor = _toolbox(text, index_base, order)
+        if is_ours and text.is_open:
+            raise text.error(
+                "the last line has no end, so the file is cut short and its last number may be; "
+                "if the file is whole, add a line end"
+            )
+        return tensor
 
 
 def _toolbox(text: Text, index_base: IndexBase, order: str | None) -> Any:
@@ -118,27 +136,28 @@ def _ktensor(text: Text) -> CPTensor:
         raise text.error(str(error)) from error
 
 
-def _frostt(text: Text, index_base: IndexBase) -> SparseTensor:
+def _frostt(text: Text, written: str, index_base: IndexBase) -> SparseTensor:
+    """`written` is the first line as it stands in the file."""
     lines = text.peek(3)
     first, widths = lines[0], [len(fields) for fields in lines]
     # Some tools begin with the order, or the order and the number of entries, and then the shape.
     if len(lines) == 3 and len(first) <= 2 and first[0] == str(widths[1]) == str(widths[2] - 1):
         ndim, *count = text.integers(len(first), "the number of modes and of entries")
         return _sparse(text, ndim, index_base, text.integers(ndim, "the sizes"), *count)
-    if len(first) < 2 or first[0][0] not in "+-.0123456789":
+    # If the first line alone has another width, then it is the bad one.
+    ndim = max(sorted(widths)[1] if len(widths) == 3 else widths[0], 2) - 1
+    if not parse(" ".join(first), ndim):
         raise text.error(
-            f"expected indices and a value, or one of {', '.join(_KINDS[:4])}; begin a title or "
-            "a row of column names with #",
+            f"expected whole-number indices and a value, or one of {', '.join(_KINDS[:4])}; begin "
+            f"a title or a remark with #. {OTHER_TABLES}",
             text.position,
         )
-    if text.begins_with_an_open_row() and all(map(_ends_like_an_index, lines)):
+    if _OPEN_ROW.fullmatch(written) and all(map(_ends_like_an_index, lines)):
         raise text.error(
             "the last cell is empty, so the number before it may be an index or the value; fill "
             "in the values, or remove the separators at the ends of the lines",
             text.position,
         )
-    # If the first line alone has another width, then it is the bad one.
-    ndim = max(sorted(widths)[1] if len(widths) == 3 else widths[0], 2) - 1
     return _sparse(text, ndim, index_base)
 
 
@@ -152,7 +171,10 @@ def _sparse(
     text: Text, ndim: int, index_base: Any, shape: list[int] | None = None, count: int | None = None
 ) -> SparseTensor:
     if ndim > checks.MAX_ORDER:
-        raise text.error(f"lines have {ndim} indices, above the limit of {checks.MAX_ORDER} modes")
+        raise text.error(
+            f"lines have {ndim} indices, above the limit of {checks.MAX_ORDER} modes. "
+            f"{OTHER_TABLES}"
+        )
     start = text.position
     coords, values = text.entries(ndim)
     _check_count(text, len(values), count, "entries")

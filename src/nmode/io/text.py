@@ -5,9 +5,10 @@ reading the file again, so a sound file is passed over once and is never held wh
 """
 
 import gzip
+import io
 import re
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -16,7 +17,6 @@ import numpy as np
 from nmode.io.parsers import Rows, block_size, parse
 
 _LINE = re.compile(r"\S.*")
-_NUMBERS = re.compile(r'^[ \t,;"]*(\d[^#%/\n]*)(.?)', re.MULTILINE)
 _COMMENTS = {
     # A spreadsheet's error is no comment: its row would be lost.
     "#": r"#(?!N/A\b|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!).*",
@@ -24,7 +24,12 @@ _COMMENTS = {
     # Nor is a Matrix Market banner: the sizes below it would pass for an entry.
     "%": r"%(?<!\S%)(?!%MatrixMarket).*",
 }
-_SEPARATOR = re.compile(r"[\d.](?:[ \t]*([,;])[ \t,;]*|[ \t]+)[-+.\d]")
+# The first separator of a line of numbers.
+_SEPARATOR = re.compile(
+    r"^(?=[-+.\deE ,;]*$)[ ,;]*+[-+.\deE]++(?: *+(,)[ ,]*+|[ ;]++)[-+.\d]", re.M
+)
+# How many lines, apart from blank ones and comments, show what kind of file it is.
+HEAD = 32
 
 
 class Text:
@@ -32,13 +37,16 @@ class Text:
 
     Attributes:
         position: Where the part that has not been read begins.
+        head: The first lines that hold anything, as they are written.
+        is_open: Whether the last line that was read has no line end.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self.position = path, 0
         self._blocks = _blocks(path)
         self._ahead = ""  # whole lines from `position` on
-        self._first_block = ""  # as it is written
+        self.head: list[str] = []
+        self.is_open = False
 
     def close(self) -> None:
         """Close the file."""
@@ -51,14 +59,6 @@ class Text:
             lines = list(islice(_LINE.finditer(self._ahead), count))
             if len(lines) == count or not self._read_on():
                 return [line.group().split() for line in lines]
-
-    def begins_with_an_open_row(self) -> bool:
-        """Whether the first line of numbers, once peeked at, ends with an empty cell."""
-        row = _NUMBERS.search(self._first_block)
-        cells, comment = row.groups() if row else ("", "")
-        filled = cells.rstrip(' \t"')
-        ends_with_its_tab = "\t" in filled and "\t" in cells[len(filled) :] and not comment
-        return ends_with_its_tab or filled.endswith((",", ";"))
 
     def line(self, what: str) -> tuple[list[str], int]:
         """Read the next line that is not blank; return its fields and its position."""
@@ -102,13 +102,15 @@ class Text:
         if "\0" in cleaned or "\ufffd" in cleaned:
             problem = "this is not UTF-8 text; save it as UTF-8 or, if it is gzipped, name it .gz"
         elif re.search(r'\d,\d|"', cleaned):
-            problem += "; write numbers with a decimal point and no thousands separator"
+            problem = f"write numbers with a decimal point and no thousands separator; {problem}"
         return ValueError(f"{self.path}, line {number} ({written[:80]!r}): {problem}")
 
     def _read_on(self) -> bool:
         written, block = next(self._blocks, ("", ""))
-        if not self._first_block and _LINE.search(block):
-            self._first_block = written
+        if len(self.head) < HEAD:
+            pairs = zip(written.split("\n"), block.split("\n"), strict=False)
+            self.head += [as_written for as_written, line in pairs if line.strip()]
+        self.is_open = not written.endswith("\n") if written else self.is_open
         self._ahead += block
         return bool(block)
 
@@ -125,27 +127,44 @@ def is_gzipped(path: Path) -> bool:
 
 def _blocks(path: Path) -> Generator[tuple[str, str], None, None]:
     """Yield runs of whole lines, as they are written and cleaned. Every line keeps its number."""
-    opener, separator, size = gzip.open if is_gzipped(path) else open, None, block_size()
+    opener, size = gzip.open if is_gzipped(path) else open, block_size()
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-            while written := file.read(size) + file.readline():
-                text = _uncommented(written if written.endswith("\n") else written + "\n")
-                # A comma separates only if it comes first: in "1 2 3,5" it is a decimal comma.
-                separator = separator or _SEPARATOR.search(text)
-                comma = "," if not separator or separator.group(1) == "," else ""
-                for blank in f"{comma};\t\xa0\ufeff":  # joined files have byte-order marks inside
-                    text = text.replace(blank, " ")
-                yield written, text
+            head = "".join(_head(file))
+            blanks = _blanks(head)
+            for part in (io.StringIO(head), file):
+                while written := part.read(size) + part.readline():
+                    yield written, _cleaned(written, blanks)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path}: this is not a whole gzip file ({error})") from error
 
 
-def _uncommented(text: str) -> str:
-    """Drop comments, and the quotes around fields."""
+def _head(file: Iterable[str]) -> Iterator[str]:
+    count = 0
+    for line in file:
+        yield line
+        if (count := count + bool(_cleaned(line, ",;").strip())) == HEAD:
+            return
+
+
+def _blanks(head: str) -> str:
+    """The separators. A comma is one only if it comes first: "1 2 3,5" has a decimal comma."""
+    if stated := re.match(r'"?sep=([^\w\s.+-])', head):  # as Excel says it
+        return f"{stated[1]};"
+    first = _SEPARATOR.search(_cleaned(head, ""))
+    return ";" if first and not first[1] else ",;"
+
+
+def _cleaned(text: str, blanks: str) -> str:
+    """Whole lines without comments or the quotes around fields, and with blanks between these."""
+    text = text if text.endswith("\n") else text + "\n"
     for mark, comment in _COMMENTS.items():
         if mark in text:
             text = re.sub(comment, "", text)
-    return re.sub(r'"([^",;\n]*)"', r" \1 ", text) if '"' in text else text
+    text = re.sub(r'"([^",;\n]*)"', r" \1 ", text) if '"' in text else text
+    for blank in f"{blanks}\t\xa0\ufeff":  # joined files have byte-order marks inside
+        text = text.replace(blank, " ")
+    return text
 
 
 def _lines_from(path: Path, position: int) -> Iterator[tuple[int, str, str]]:

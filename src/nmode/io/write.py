@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nmode.io.atomic import PathLike, checked_path, replacing
+from nmode.io.read import STATED_BASE
 from nmode.io.text import is_gzipped
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
@@ -95,18 +96,19 @@ def _exact(values: np.ndarray) -> np.ndarray:
 
 
 def _toolbox(x: np.ndarray | SparseTensor | CPTensor) -> Iterator[str]:
+    # GenTen counts from 0 unless the header says otherwise, and the other tools ignore the remark.
+    # It also tells `read_tensor` that the last line must have its end.
     if isinstance(x, SparseTensor):
-        # GenTen counts from 0 unless the header says otherwise; the others ignore the remark.
-        yield _header("sptensor indices-start-at-one", x.shape) + f"{x.nnz}\n"
+        yield _header(f"sptensor {STATED_BASE}", x.shape) + f"{x.nnz}\n"
         yield from _lines([*(x.coords + 1), _exact(x.values)])
     elif isinstance(x, CPTensor):
-        yield _header("ktensor", x.shape) + f"{x.rank}\n"
+        yield _header(f"ktensor {STATED_BASE}", x.shape) + f"{x.rank}\n"
         yield from _lines(_exact(x.weights)[:, None])
         for factor in x.factors:
             yield _header("matrix", factor.shape)
             yield from _lines(_exact(factor).T)
     else:
-        yield _header("tensor", x.shape)
+        yield _header(f"tensor {STATED_BASE}", x.shape)
         yield from _lines([_exact(x).ravel(order="F")])
 
 
