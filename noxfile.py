@@ -100,7 +100,8 @@ def oldest(session: nox.Session) -> None:
         *extras["plot"],
     ]
     pins = [requirement.replace(">=", "==") for requirement in (*wanted, *extras["torch"])]
-    session.install("-e", ".", *pins, *nox.project.dependency_groups(PROJECT, "test-tools"))
+    tools = nox.project.dependency_groups(PROJECT, "test-tools")
+    session.install("-e", ".", *pins, *tools, "pandas")  # the docstrings' examples need pandas
     pytest(session, "--backends", "numpy,torch")
 
 

@@ -120,6 +120,12 @@ def test_bfloat16_is_computed_in_single_precision(on_torch, rng, name):
     torch.testing.assert_close(CALLS[name](*halves), CALLS[name](*[x.float() for x in halves]))
 
 
+whole_graphs = pytest.mark.skipif(
+    torch.__version__ < "2.11", reason="older compilers break the graph, as the manual says"
+)
+
+
+@whole_graphs
 def test_compile_without_a_graph_break(on_torch, rng):
     def everything(*args):
         structure = [nmode.is_symmetric(args[0], (0, 2)), nmode.is_diagonal(args[0])]
@@ -144,6 +150,7 @@ def test_a_compiled_unfolding_takes_the_mode_as_an_argument(on_torch, rng, order
     assert all(torch.equal(compiled(x, mode), x) for mode in (0, 1, -1))
 
 
+@whole_graphs
 @pytest.mark.parametrize("name", ["norm", "cp.normalize"])
 def test_complex_norms_compile(on_torch, rng, name):
     given = inputs(on_torch, rng, np.complex128)
@@ -151,6 +158,7 @@ def test_complex_norms_compile(on_torch, rng, name):
     torch.testing.assert_close(compiled(*given), CALLS[name](*given))
 
 
+@whole_graphs
 def test_the_first_call_of_a_process_can_be_compiled():
     code = (
         "import torch, nmode; x = torch.ones(4, 4);"

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -109,6 +110,7 @@ def test_a_model_builds_its_tensor_in_blocks(on, x, fit, batch_dims):
     )
 
 
+@pytest.mark.skipif(not find_spec("dask.array._array_expr"), reason="this Dask has none for arrays")
 def test_with_query_planning():
     script = (
         f"import sys; sys.path[:] = {sys.path!r}; import dask, numpy as np, nmode;"
