@@ -83,6 +83,13 @@ class NumpyBackend(Backend):
     def to_numpy(self, x: Array) -> np.ndarray:
         return np.asarray(x)
 
+    def to_device(self, x: Array, device: Device) -> Array:
+        if str(device) != "cpu":
+            raise ValueError(
+                f"NumPy has no device {device!r}; name a backend too, such as 'torch' or 'cupy'"
+            )
+        return x
+
     def on_host(self, x: Array) -> bool:
         return True
 

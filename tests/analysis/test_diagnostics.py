@@ -102,7 +102,7 @@ def test_residuals_of_a_tensor_of_many_blocks(rng):
 def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, shape, fill):
     coords = rng.integers(6, size=(3, 200))
     values = on_native(normal(rng, 200, np.complex128))
-    x = nmode.SparseTensor(coords, values, shape, fill_value=fill)
+    x = nmode.SparseTensor(coords, values, shape, fill_value=fill, repeated="sum")
     factors = [normal(rng, (size, 2), np.complex128) for size in shape]
     cp, dense = nmode.CPTensor(None, factors), x.to_dense()
     assert nmode.core_consistency(x, cp) == pytest.approx(nmode.core_consistency(dense, cp))

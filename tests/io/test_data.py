@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
 import tensorly
 
@@ -171,6 +172,18 @@ def test_unequal_matrices_and_a_whole_mat_file(call):
         call([X[0], X[1, :3]])
     with pytest.raises(TypeError, match="loadmat, pass the one variable"):
         call({"__header__": b"MATLAB", "X": X})
+
+
+def test_a_cell_array_is_stacked_and_a_file_is_no_tensor(tmp_path):
+    cells = np.fromiter(X, object, len(X))
+    scipy.io.savemat(tmp_path / "x.mat", {"cells": cells})
+    model = nmode.hosvd(scipy.io.loadmat(tmp_path / "x.mat")["cells"], 1)
+    np.testing.assert_allclose(model.to_dense(), X)
+    np.savez(path := tmp_path / "x.npz", X=X)
+    with np.load(path) as file, pytest.raises(TypeError, match=r"one of .* arrays, \['X'\]"):
+        nmode.hosvd(file, 1)
+    with pytest.raises(TypeError, match="read a file with"):
+        nmode.hosvd(path, 1)
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -193,6 +193,7 @@ def test_tensorly_takes_the_arrays(rng):
         (lambda m: m[[0, 1], [0, 1, 2]], IndexError, "must broadcast together"),
         (lambda m: m[:, [True, False]], IndexError, r"mode 1 must have shape \(3,\)"),
         (lambda m: m[[0.5]], TypeError, "got an array of float64"),
+        (lambda m: m.to("cuda"), ValueError, "NumPy has no device .* 'torch'"),
         (lambda m: m.to("pytorch"), ValueError, "backend 'pytorch' is unknown"),
         (lambda m: m.to("float32", dtype="float64"), TypeError, "dtype twice"),
         (lambda m: m[True], TypeError, "got bool"),

@@ -1,7 +1,8 @@
 """The one door for data. Fits, measures, diagnostics, plots and writers all call `read_data`."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,10 +79,22 @@ def _unwrapped(x: Any, name: str) -> tuple[Any, Labels]:
         return sparse, labels
     if isinstance(x, dict):
         return _stacked(x, name, keys=list(x))
+    if isinstance(x, Mapping):  # an open file of NumPy's or of h5py's
+        raise TypeError(f"{name} must be one of the {type(x).__name__}'s arrays, {list(x)[:8]}")
+    if isinstance(x, str | os.PathLike):
+        raise TypeError(f"{name} must hold numbers, got {x!r}; read a file with nmode.read_tensor")
+    if _is_cell_array(x):
+        return _stacked(dict(enumerate(x.flat)), name)
     if isinstance(x, Model) or storage.is_chunked(x) or find_backend(x):
         return x, labels
     array = np.asanyarray(x) if hasattr(x, "__array__") else x  # netCDF4 gives a masked one
     return array if isinstance(array, np.ma.MaskedArray) else adopt(array)[1], labels
+
+
+def _is_cell_array(x: Any) -> bool:
+    """Whether `x` is a row or a column of arrays, as SciPy reads MATLAB's cell arrays."""
+    is_vector = isinstance(x, np.ndarray) and x.dtype == object and 0 < x.size in x.shape
+    return is_vector and isinstance(x.flat[0], np.ndarray)
 
 
 def _is_plain(items: Sequence[Any]) -> bool:
