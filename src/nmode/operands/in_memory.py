@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import (
+    block_entries,
+    blocks,
     inverse_order,
     is_complex,
     memory_order,
@@ -19,6 +21,7 @@ from nmode.algebra.arrays import (
 from nmode.algebra.norms import squared_norm
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
+from nmode.operands.few_holes import FewHolesOperand, are_few
 from nmode.operands.masked import MaskedOperand
 from nmode_backends import Array, Backend
 
@@ -46,7 +49,7 @@ def in_memory_operand(
     if not masks and (operand := _unscaled(backend, data, order)):
         return operand
 
-    observed = ~xp.isnan(data)
+    observed = xp.equal(data, data)  # not NaN, in one pass
     for mask in masks:
         observed = observed & stored(_checked_mask(backend, mask, x))
     missing = math.prod(x.shape) - int(xp.count_nonzero(observed))
@@ -58,7 +61,19 @@ def in_memory_operand(
     if operand is None:
         _refuse_infinity(backend, permute_modes(xp, data, inverse_order(order)), x.shape, origin)
         operand = _rescaled(backend, data, order)
-    return MaskedOperand(operand, xp.astype(observed, data.dtype), missing) if missing else operand
+    if not missing:
+        return operand
+    # Blocks of a larger tensor serve one pass, which does not repay sorting their holes.
+    if are_few(missing, math.prod(x.shape)) and not batch and origin is None:
+        return FewHolesOperand(operand, _hole_cells(backend, observed))
+    return MaskedOperand(operand, xp.astype(observed, data.dtype), missing)
+
+
+def _hole_cells(backend: Backend, observed: Array) -> np.ndarray:
+    """Where the flattened mask is False, on the host, and without a second mask."""
+    xp, flat = backend.xp, backend.xp.reshape(observed, (-1,))
+    cuts = blocks(flat.shape, block_entries(backend, flat))
+    return backend.to_numpy(xp.concat([xp.nonzero(~flat[cut])[0] + cut.start for (cut,) in cuts]))
 
 
 def in_double(operand: Operand) -> DenseOperand | None:
@@ -76,6 +91,8 @@ def in_double(operand: Operand) -> DenseOperand | None:
     else:
         energy = energy * xp.astype(real(xp, operand.gain), xp.float64) ** 2
     wide = DenseOperand(backend, data, operand.order, operand.gain, operand.scale, energy)
+    if isinstance(operand, FewHolesOperand):
+        return FewHolesOperand(wide, operand.cells)
     if isinstance(operand, MaskedOperand):
         return MaskedOperand(wide, xp.astype(operand.observed, dtype), operand.missing)
     return wide

@@ -10,7 +10,7 @@ from nmode.driver import Observers, Record, Stopping, iterate
 from nmode.operands.base import Operand
 from nmode.progress import Progress
 from nmode.tucker.fit import Fit, Measured
-from nmode.tucker.imputation import ImputingSweeps, all_orthogonal
+from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, per_item
 from nmode.tucker.ranks import Ranks, core_shape, lowered
 from nmode.tucker.shrinkage import Shrinkage, observed_shares
 from nmode.tucker.target import allowance
@@ -42,7 +42,7 @@ def start_with_holes(operand: Operand, ranks: Ranks) -> Fit:
     trusted = [np.sum(e > _MARGIN * holes, axis=-1).min() for e in energies.values()]
     doubtful = [n for n, mode in zip(trusted, energies, strict=True) if n < (ranks[mode] or 0)]
     if not doubtful:
-        return hosvd
+        return Fit(hosvd.core / per_item(operand, shares), hosvd.bases)
     rank = max(int(min(doubtful)), 1)
     fit, errors = _swept(operand, hosvd.cut(operand.xp, _capped(operand, ranks, rank)))
     while fit.ranks != hosvd.ranks:
@@ -72,7 +72,7 @@ def _swept(
     operand: Operand, fit: Fit, strength: float = 1.0, stopping: Stopping = _SETTLED
 ) -> Measured:
     solver, record = ImputingSweeps(operand, fit, strength), Record(math.prod(operand.batch))
-    solver.advance(1)  # components that start at zero gain little at first
+    solver.sweep()  # components that start at zero gain too little at first to judge by
     core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
     return Fit(core, bases), record.errors.reshape(operand.batch)
 

@@ -40,7 +40,7 @@ class ImputingSweeps:
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         earlier = self.drops[-1] if len(self.drops) else np.inf
-        drop = self._sweep() if self.modes else np.zeros(self.operand.batch)
+        drop = self.sweep()
         self.drops = np.concatenate([self.drops[1 - _PATIENCE :], [drop]])
         # Momentum helps only where drops are slow to shrink. It grows as k / (k + 3).
         is_slow = (drop > 0.2 * earlier) | (self.momentum > 0)
@@ -50,9 +50,11 @@ class ImputingSweeps:
         errors = np.sqrt(self.squared_error)
         return errors.reshape(1, -1), (drop / np.maximum(errors, self.operand.eps)).reshape(-1)
 
-    def _sweep(self) -> np.ndarray:
+    def sweep(self) -> np.ndarray:
         """Take the longest step that lowers the objective, and return how far its root fell."""
         operand = self.operand
+        if not self.modes:
+            return np.zeros(operand.batch)
         self.fit, energies = all_orthogonal(operand, self.fit)
         ridge = entry_weights(operand, self.shrinkage.weights(energies, self.squared_error))
         ridge = operand.backend.from_numpy(ridge, operand.device, operand.dtype)
