@@ -42,14 +42,6 @@ def observed_shares(operand: Operand, mode: int | None = None) -> np.ndarray:
     return np.asarray(counts.sum(-1) / cells if mode is None else counts * counts.shape[-1] / cells)
 
 
-def coefficient(shape: Sequence[int], ranks: Ranks, mode: int, share: np.ndarray) -> np.ndarray:
-    """c_n, for data of which this share is observed."""
-    sizes, cells = core_shape(ranks, shape), math.prod(shape)
-    # A Gaussian prior on the factor's rows gives this part: its numbers for each observation.
-    white = shape[mode] / np.maximum(share * cells, 1)
-    return np.asarray(np.maximum(1 - share, 0) * (_MISFIT / sizes[mode] + white))
-
-
 class Shrinkage(NamedTuple):
     """The constants of the penalty, as host arrays with one value for each item.
 
@@ -66,12 +58,26 @@ class Shrinkage(NamedTuple):
     @classmethod
     def of(cls, operand: Operand, ranks: Ranks, strength: float) -> "Shrinkage":
         """The penalty at these ranks, times `strength`."""
-        share = np.maximum(observed_shares(operand), 1 / math.prod(operand.shape))
-        coefficients = {
-            mode: strength * coefficient(operand.shape, ranks, mode, share)
-            for mode, rank in enumerate(ranks)
-            if rank
-        }
+        return cls.at(operand, operand.shape, ranks, observed_shares(operand), strength)
+
+    @classmethod
+    def at(
+        cls,
+        operand: Operand,
+        shape: Sequence[int],
+        ranks: Ranks,
+        share: np.ndarray,
+        strength: float = 1.0,
+    ) -> "Shrinkage":
+        """The penalty for tensors of `shape`, like `operand` but for their observed `share`."""
+        cells = math.prod(shape)
+        share = np.clip(share, 1 / cells, 1)
+        core, coefficients = math.prod(core_shape(ranks, shape)), {}
+        for n, rank in enumerate(ranks):
+            if rank:
+                # White noise calls for a component's unknowns over the number of observations.
+                white = (shape[n] + core / rank) / (share * cells)
+                coefficients[n] = strength * (1 - share) * (_MISFIT / rank + white)
         widest = operand.backend.widest_float(operand.device)
         return cls(share, coefficients, 64 * float(operand.xp.finfo(widest).eps))
 

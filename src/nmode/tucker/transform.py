@@ -2,13 +2,15 @@
 
 With the rest of the model fixed, each new slice is a linear least squares problem. It is solved
 in coordinates in which the model's slices are orthonormal, so that its normal matrix is the
-identity but for the slice's holes.
+identity but for the slice's holes. Those bring a ridge, as they do in `hooi`.
 """
 
 from typing import Any
 
+import numpy as np
+
 from nmode.algebra.arrays import adjoint, moved_to
-from nmode.algebra.bases import only, without
+from nmode.algebra.bases import eigenpairs, only, without
 from nmode.algebra.implicit import inverse_where
 from nmode.algebra.norms import peak
 from nmode.algebra.products import multiply_modes
@@ -18,6 +20,7 @@ from nmode.operands.base import Operand
 from nmode.operands.intake import take_new_slices
 from nmode.tucker.fit import Fit
 from nmode.tucker.modes import Modes
+from nmode.tucker.shrinkage import Shrinkage, observed_shares
 from nmode_backends import Array
 
 
@@ -28,26 +31,48 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
         raise ValueError(f"mode {mode} was left whole and has no factor; choose another mode")
     operand = take_new_slices(model, x_new, mode, mask)
     backend, xp = operand.backend, operand.xp
-    rest = Fit(model.core, without(model.factors, mode))
-    rest = rest.map(lambda array: moved_to(array, backend, operand.device))
+    fit = Fit(model.core, list(model.factors)).map(lambda a: moved_to(a, backend, operand.device))
+    error = np.reshape(model.info.error, operand.batch) if model.info else None
     with backend.computing(operand.device):
-        rows = _least_squares(
-            operand, rest.map(lambda a: operand.stacked(a, model.batch_dims)), mode
-        )
+        fit = fit.map(lambda array: operand.stacked(array, model.batch_dims))
+        rows = _least_squares(operand, fit, mode, error)
     return xp.reshape(rows, (*model.shape[: model.batch_dims], *rows.shape[-2:]))
 
 
-def _least_squares(operand: Operand, rest: Fit, mode: int) -> Array:
-    """`rest` is the model without the factor of `mode`."""
-    backend, xp = operand.backend, operand.xp
+def _least_squares(operand: Operand, fit: Fit, mode: int, error: np.ndarray | None) -> Array:
+    """`error` is that of the model on its own data, if it was fitted."""
+    backend, xp, rest = operand.backend, operand.xp, Fit(fit.core, without(fit.bases, mode))
     bases = [None if factor is None else xp.linalg.qr(factor)[0] for factor in rest.bases]
     core = rest.project(backend, bases)
     whitener = _whitener(operand, backend.detach(core), mode)
     white = Fit(multiply_modes(backend, core, only(whitener, mode, len(bases))), bases)
     inner = Modes(operand).contract(operand.project(bases), white.core, mode)
-    inverses = xp.linalg.pinv(_normal_matrices(operand, white, inner, mode), rtol=256 * operand.eps)
+    matrices = _normal_matrices(operand, white, inner, mode)
+    if operand.missing and error is not None:
+        known = fit.bases[mode] @ Modes(operand).contract(core, white.core, mode)
+        matrices = matrices + _ridges(operand, fit, backend.detach(known), mode, error)
+    inverses = xp.linalg.pinv(matrices, rtol=256 * operand.eps)
     rows = (inner[..., None, :] @ inverses)[..., 0, :] if operand.missing else inner @ inverses
     return rows @ (whitener * xp.astype(operand.scale, operand.dtype)[..., None, None])
+
+
+def _ridges(operand: Operand, fit: Fit, known: Array, mode: int, error: np.ndarray) -> Array:
+    """For each new slice, the ridge that `hooi` would give it if all slices had its holes.
+
+    The `known` rows of the model tell how large each component tends to be.
+    """
+    backend, xp = operand.backend, operand.xp
+    known = known / peak(backend, known, (-2, -1))
+    energies, vectors = eigenpairs(backend, adjoint(xp, known) @ known)
+    energies = backend.to_numpy(energies)[..., None, :]
+    energies = energies / np.maximum(energies.sum(axis=-1, keepdims=True), operand.eps)
+    shape = [known.shape[-2] if n == mode else size for n, size in enumerate(operand.shape)]
+    shrinkage = Shrinkage.at(operand, shape, fit.ranks, observed_shares(operand, mode))
+    shrinkage = shrinkage._replace(coefficients={mode: shrinkage.coefficients[mode]})
+    weights = shrinkage.weights({mode: energies}, shrinkage.share * error[..., None] ** 2)[mode]
+    vectors = xp.astype(vectors, operand.dtype)[..., None, :, :]
+    weights = backend.from_numpy(weights[..., None, :], operand.device, operand.dtype)
+    return (vectors * weights) @ adjoint(xp, vectors)
 
 
 def _whitener(operand: Operand, core: Array, mode: int) -> Array:
