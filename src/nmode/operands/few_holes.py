@@ -94,7 +94,9 @@ class FewHolesOperand(MaskedOperand):
         shape = tuple(residual.shape[-len(block) :])
         first = np.ravel_multi_index([cut.start or 0 for cut in block], tuple(self.data.shape))
         low, high = np.searchsorted(self.cells, [first, first + math.prod(shape)])
-        return residual * self._mask(self.cells[low:high] - first, shape) if high > low else residual
+        return (
+            residual * self._mask(self.cells[low:high] - first, shape) if high > low else residual
+        )
 
     def values_in_holes(self, model: TuckerTensor) -> Array:
         """If there is room for the model with one factor left, each value is one dot product."""

@@ -10,7 +10,7 @@ from nmode.driver import Observers, Record, Stopping, iterate
 from nmode.operands.base import Operand
 from nmode.progress import Progress
 from nmode.tucker.fit import Fit, Measured
-from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, per_item
+from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, observed_energy, per_item
 from nmode.tucker.ranks import Ranks, core_shape, lowered
 from nmode.tucker.shrinkage import Shrinkage, observed_shares
 from nmode.tucker.target import allowance
@@ -19,9 +19,9 @@ from nmode_backends import Array
 
 # A stage only has to leave less undone than the next components will explain.
 _SETTLED = Stopping(tol=0.02, max_iter=30, floor=0)
-# Zeros in the holes add components with about the holes' share of the energy. One with this many
-# times more is the data's own.
-_MARGIN = 10
+# How many times its energy must exceed a bound, or an estimate, of what the zeros in the holes can
+# add, before a component of the HOSVD counts as the data's own.
+_MARGIN, _CLEAR = 10, 4
 # Below this observed share, single entries outweigh the components in the HOSVD.
 _SCARCE = 0.08
 # Spare components take up such entries, and a stronger penalty keeps them the weakest. The true
@@ -36,20 +36,59 @@ def start_with_holes(operand: Operand, ranks: Ranks) -> Fit:
     The HOSVD with zeros in the holes also fits those zeros, and sweeps never undo that. So only
     its leading components are kept. The others lend their directions, and start at zero.
     """
-    shares = observed_shares(operand)
-    holes = max(1 - float(shares.min()), operand.eps)
+    backend, xp, shares = operand.backend, operand.xp, observed_shares(operand)
     hosvd, energies = all_orthogonal(operand, truncated(operand, ranks, ROUGH))
-    trusted = [np.sum(e > _MARGIN * holes, axis=-1).min() for e in energies.values()]
-    doubtful = [n for n, mode in zip(trusted, energies, strict=True) if n < (ranks[mode] or 0)]
-    if not doubtful:
-        return Fit(hosvd.core / per_item(operand, shares), hosvd.bases)
-    rank = max(int(min(doubtful)), 1)
-    fit, errors = _swept(operand, hosvd.cut(operand.xp, _capped(operand, ranks, rank)))
-    while fit.ranks != hosvd.ranks:
-        # The fewer holes, the less a wrong fill can mislead, and the longer a stride may be.
-        rank = max(rank + 1, int(rank * max(1.5, 1 / (_MARGIN * holes))))
-        fit, errors = _swept(operand, _widened(operand, fit, hosvd, _capped(operand, ranks, rank)))
-    is_scarce = (shares < _SCARCE) & (shares > 2 * _share_of_unknowns(operand, ranks))
+    plans = _plans(operand, hosvd, list(energies.values()), shares)
+    if len(set(plans)) == 1:
+        return _staged(operand, hosvd, plans[0])
+    # Items of a batch get the stages that they would alone.
+    groups = {plan: np.flatnonzero([p == plan for p in plans]) for plan in dict.fromkeys(plans)}
+    chosen = {plan: backend.from_numpy(items, operand.device) for plan, items in groups.items()}
+    fits = [_staged(operand.take(i), hosvd.take(xp, i), plan) for plan, i in chosen.items()]
+    parts = zip(*([fit.core, *fit.bases] for fit in fits), strict=True)
+    core, *bases = (None if arrays[0] is None else xp.concat(arrays) for arrays in parts)
+    order = np.argsort(np.concatenate(list(groups.values())))
+    return Fit(core, bases).take(xp, backend.from_numpy(order, operand.device))
+
+
+def _plans(
+    operand: Operand, hosvd: Fit, energies: Sequence[np.ndarray], shares: np.ndarray
+) -> list[tuple[int, ...]]:
+    """For each item, the bounds on the ranks stage by stage; none if the HOSVD serves as it is."""
+    # Zeros change the data by the holes' share of its energy, so stronger components are its own.
+    holes, most = np.maximum(1 - shares, operand.eps), max(rank or 0 for rank in hosvd.ranks)
+    sure = np.full(operand.batch, most)
+    for mode in energies:
+        strong = mode > _MARGIN * holes[..., None]
+        sure = np.minimum(sure, np.where(strong.all(axis=-1), most, strong.sum(axis=-1)))
+    if np.all(sure == most):
+        return [()] * sure.size
+    # Holes at random only add noise. A pattern of them shows in a model that keeps out of it.
+    seen, whole = observed_energy(operand, hosvd, operand.misfit(hosvd.model()).energy)
+    noise = holes * _share_of_unknowns(operand, hosvd.ranks) / most
+    doubt = np.maximum(np.abs(seen - shares * whole), noise)
+    serves = (sure == most) | (np.min([e[..., -1] for e in energies], axis=0) > _CLEAR * doubt)
+    items = zip(serves.flat, sure.flat, holes.flat, strict=True)
+    return [() if ok else _stages(max(int(rank), 1), most, share) for ok, rank, share in items]
+
+
+def _stages(rank: int, most: int, holes: float) -> tuple[int, ...]:
+    """Strides are long where fills can mislead little: once they are good, or if they are few."""
+    if rank >= most:
+        return (most,)
+    later = max(rank + 1, rank + rank**2 / 4, rank / (_MARGIN * holes))
+    return rank, *_stages(int(later), most, holes)
+
+
+def _staged(operand: Operand, hosvd: Fit, stages: Sequence[int]) -> Fit:
+    shares = observed_shares(operand)
+    if not stages:
+        return Fit(hosvd.core / per_item(operand, np.maximum(shares, operand.eps)), hosvd.bases)
+    first, *later = (_capped(operand, hosvd.ranks, most) for most in stages)
+    fit, errors = _swept(operand, hosvd.cut(operand.xp, first))
+    for ranks in later:
+        fit, errors = _swept(operand, _widened(operand, fit, hosvd, ranks))
+    is_scarce = (shares < _SCARCE) & (shares > 2 * _share_of_unknowns(operand, fit.ranks))
     return _checked_from_above(operand, fit, errors, is_scarce) if is_scarce.any() else fit
 
 

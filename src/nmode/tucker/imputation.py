@@ -34,7 +34,9 @@ class ImputingSweeps:
         self.shrinkage = Shrinkage.of(operand, start.ranks, strength)
         self.fit, self.previous, self.residual = start, start, operand.misfit(start.model())
         self.squared_error = self._host(self.residual.energy)
-        self.step = 1 / self._observed_share_of_model()
+        seen, whole = observed_energy(operand, start, self.residual.energy)
+        clear = seen > 10 * operand.eps
+        self.step = np.where(clear, whole / np.where(clear, seen, 1), 1 / self.shrinkage.share)
         self.momentum, self.was_slow = np.zeros(operand.batch), np.zeros(operand.batch, dtype=bool)
         self.drops = np.empty((0, *operand.batch))  # of the objective's root, in the last sweeps
 
@@ -98,15 +100,6 @@ class ImputingSweeps:
     def _penalty(self, fit: Fit, ridge: Array) -> np.ndarray:
         return self._host(real_dot(self.operand.xp, fit.core, ridge * fit.core, len(fit.bases)))
 
-    def _observed_share_of_model(self) -> np.ndarray:
-        """The share of the model's energy that is on observed entries, if rounding lets it show."""
-        operand, (core, bases) = self.operand, self.fit
-        inner = self._host(real_dot(operand.xp, operand.project(bases), core, len(bases)))
-        seen = self.squared_error - self._host(operand.energy) + 2 * inner
-        whole = np.maximum(self._host(real_dot(operand.xp, core, core, len(bases))), seen)
-        clear = seen > 10 * operand.eps
-        return np.where(clear, seen / np.where(clear, whole, 1), self.shrinkage.share)
-
     def _host(self, values: Array) -> np.ndarray:
         return np.asarray(self.operand.backend.to_numpy(values), np.float64)
 
@@ -120,6 +113,16 @@ class ImputingSweeps:
         self.squared_error, self.drops = self.squared_error[rows], self.drops[:, rows]
         self.step, self.momentum = self.step[rows], self.momentum[rows]
         self.was_slow, self.shrinkage = self.was_slow[rows], self.shrinkage.take(rows)
+
+
+def observed_energy(
+    operand: Operand, fit: Fit, squared_error: Array
+) -> tuple[np.ndarray, np.ndarray]:
+    """The squared norm of the model on the observed entries and on all, from its error."""
+    xp, to_numpy, (core, bases) = operand.xp, operand.backend.to_numpy, fit
+    inner = to_numpy(real_dot(xp, operand.project(bases), core, len(bases)))
+    seen = np.asarray(to_numpy(squared_error - operand.energy) + 2 * inner, np.float64)
+    return seen, np.maximum(to_numpy(real_dot(xp, core, core, len(bases))), seen)
 
 
 def all_orthogonal(operand: Operand, fit: Fit) -> tuple[Fit, dict[int, np.ndarray]]:
