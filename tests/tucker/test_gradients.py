@@ -44,6 +44,12 @@ def test_gradients_with_holes_match_finite_differences(on_torch, rng, shape, ran
     assert_gradients(on_torch(np.asfortranarray(x)), ranks, mask=rng.random(shape) > 0.15)
 
 
+@pytest.mark.parametrize("shrinkage", [0, 5])
+def test_gradients_follow_the_strength_of_the_shrinkage(on_torch, rng, shrinkage):
+    x = tucker_tensor(rng, (8, 7, 6), (2, 2, 2), 0.3, np.complex128)
+    assert_gradients(on_torch(x), 2, mask=rng.random(x.shape) > 0.4, shrinkage=shrinkage)
+
+
 def test_a_batch_with_holes_has_gradients(on_torch, rng):
     x = np.stack([scale * tucker_tensor(rng, (7, 6, 5), (2, 2, 2), 0.1) for scale in (1, 30)])
     assert_gradients(on_torch(x), 2, mask=rng.random(x.shape) > 0.15, batch_dims=1)

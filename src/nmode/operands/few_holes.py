@@ -56,7 +56,7 @@ class FewHolesOperand(MaskedOperand):
         self._wide_factors: dict[int, tuple[Array, Array]] = {}
 
     @cached_property
-    def observed(self) -> Array:  # type: ignore[override]
+    def observed(self) -> Array:
         return self._mask(self.cells, tuple(self.data.shape))
 
     def _mask(self, cells: np.ndarray, shape: tuple[int, ...]) -> Array:
@@ -94,9 +94,9 @@ class FewHolesOperand(MaskedOperand):
         shape = tuple(residual.shape[-len(block) :])
         first = np.ravel_multi_index([cut.start or 0 for cut in block], tuple(self.data.shape))
         low, high = np.searchsorted(self.cells, [first, first + math.prod(shape)])
-        return (
-            residual * self._mask(self.cells[low:high] - first, shape) if high > low else residual
-        )
+        if high > low:
+            residual *= self._mask(self.cells[low:high] - first, shape)
+        return residual
 
     def values_in_holes(self, model: TuckerTensor) -> Array:
         """If there is room for the model with one factor left, each value is one dot product."""

@@ -93,7 +93,7 @@ def hooi(
 ) -> TuckerTensor:
     """Fit a Tucker model by higher-order orthogonal iteration.
 
-    It minimizes |x - core ×_0 U_0 ×_1 U_1 ...| over the observed entries. Each sweep replaces
+    It minimizes |x - core ×_0 U_0 ×_1 U_1 ...|, with a `shrinkage` if x has holes. A sweep replaces
     every U_n by the leading left singular vectors of x projected on the other factors, so the
     error never rises (De Lathauwer, De Moor and Vandewalle, 2000). The factors are orthonormal,
     and the core's slices along each mode are orthogonal and descend in norm.
