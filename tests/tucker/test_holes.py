@@ -122,6 +122,11 @@ def test_a_target_below_the_noise_is_met(rng):
     assert relative_error(x, model.to_dense(), seen) <= 0.1
 
 
+def test_a_model_without_factors_keeps_the_observed_entries(rng):
+    x, seen = normal(rng, (6, 5)), rng.random((6, 5)) > 0.2
+    np.testing.assert_allclose(nmode.hooi(x, (None, None), mask=seen).to_dense(), x * seen)
+
+
 def test_a_negative_shrinkage_is_refused():
     with pytest.raises(ValueError, match="shrinkage"):
         nmode.hooi(np.ones((3, 3)), 1, shrinkage=-1)

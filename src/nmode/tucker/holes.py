@@ -38,6 +38,8 @@ def start_with_holes(operand: Operand, ranks: Ranks) -> Fit:
     """
     backend, xp, shares = operand.backend, operand.xp, observed_shares(operand)
     hosvd, energies = all_orthogonal(operand, truncated(operand, ranks, ROUGH))
+    if not hosvd.modes:
+        return hosvd
     plans = _plans(operand, hosvd, list(energies.values()), shares)
     if len(set(plans)) == 1:
         return _staged(operand, hosvd, plans[0])
