@@ -121,7 +121,7 @@ def test_bfloat16_is_computed_in_single_precision(on_torch, rng, name):
 
 
 whole_graphs = pytest.mark.skipif(
-    torch.__version__ < "2.11", reason="older compilers break the graph, as the manual says"
+    torch.__version__ < "2.11", reason="the manual promises this from PyTorch 2.11 on"
 )
 
 
