@@ -4,19 +4,24 @@ import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from nmode.io.text import HEAD, Text
+from nmode.io.text import MAX_HEADINGS, Text
 
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _WORD = re.compile(r"[^\d#]*[^\W\d_]")
 _VALUE = re.compile("(value|val|count|weight|rating)s?", re.IGNORECASE)
 _UNNAMED_COLUMN = re.compile(r'\ufeff?("")?[,;\t]')
 # How a file begins, once decoded -> what it is, and the call that reads it.
-_FORMATS = {
-    r"MATLAB 5\.0 MAT": "a MATLAB file; read it with scipy.io.loadmat(path)[name]",
-    r"MATLAB 7\.3 MAT": "a MATLAB file in HDF5; read it with h5py.File(path)[name][...].T",
+_FORMATS: dict[str | tuple[str, ...], str] = {
+    "MATLAB 5.0 MAT": "a MATLAB file; read it with scipy.io.loadmat(path)[name]",
+    "MATLAB 7.3 MAT": "a MATLAB file in HDF5; read it with h5py.File(path)[name][...].T",
     "%%MatrixMarket": "a Matrix Market file; read it with scipy.io.mmread(path)",
     "\ufffdNUMPY": "an array of NumPy; read it with numpy.load(path)",
-    "\ufffdHDF|CDF[\1\2\5]": "HDF5 or netCDF; read it with xarray.open_dataarray(path) or h5py",
+    (
+        "\ufffdHDF",
+        "CDF\1",
+        "CDF\2",
+        "CDF\5",
+    ): "HDF5 or netCDF; read it with xarray.open_dataarray(path) or h5py",
     "PK\3\4": "a zip archive; read it with nmode.load, numpy.load or pandas.read_excel",
 }
 OTHER_TABLES = (
@@ -25,24 +30,25 @@ OTHER_TABLES = (
 )
 
 
-def skip_headings(text: Text, keywords: Sequence[str], remarks: Sequence[str]) -> list[str]:
-    """Move on to the first line of the tensor, and return the lines from there as written."""
-    lines = text.peek(HEAD)
+def skip_headings(text: Text, keywords: Sequence[str], remarks: Sequence[str]) -> None:
+    """Move on to the first line of the tensor."""
+    start = text.written()
     for mark, advice in _FORMATS.items():
-        if text.head and re.match(mark, text.head[0]):
+        if start.startswith(mark):
             raise text.error(f"this is {advice}")
-    for count, fields in enumerate(lines):
+    for _ in range(MAX_HEADINGS):
+        if len(lines := text.peek(2)) < 2:
+            return
+        fields, below = lines
         first, *rest = (field.lower() for field in fields)
-        is_keyword = first in keywords and set(rest) <= set(remarks)
-        below = lines[count + 1] if count + 1 < len(lines) else []
-        if is_keyword or not below or not _is_heading(fields, below):
-            return text.head[count:]
+        if (first in keywords and set(rest) <= set(remarks)) or not _is_heading(fields, below):
+            return
         if len(below) == 1 and below[0].isdigit() and get_close_matches(first, keywords, 1, 0.8):
             raise text.error(
                 f"expected one of {', '.join(keywords)} alone; begin a title or a remark with #",
                 text.position,
             )
-        if len(below) == len(fields) + 1 and _UNNAMED_COLUMN.match(text.head[count]):
+        if len(below) == len(fields) + 1 and _UNNAMED_COLUMN.match(text.written()):
             raise text.error(
                 "the first column has no name, so it labels the rows; leave it out, as "
                 f"to_csv(index=False) does. {OTHER_TABLES}",
@@ -52,12 +58,11 @@ def skip_headings(text: Text, keywords: Sequence[str], remarks: Sequence[str]) -
         if len(below) == len(fields) and any(is_value) and not is_value[-1] and below[0].isdigit():
             raise text.error(f"the values must be the last column. {OTHER_TABLES}", text.position)
         text.line("a heading")
-    return []
 
 
 def _is_heading(fields: list[str], below: list[str]) -> bool:
     """Whether a line is too unlike the one below it to be a mistyped entry."""
-    if any("\0" in field for field in fields):  # this is no text at all
+    if "".join(fields).replace(".", "").isdigit() or any("\0" in field for field in fields):
         return False
     numbers = sum(bool(_NUMBER.fullmatch(field)) for field in fields)
     words = sum(bool(_WORD.match(field) and not _NUMBER.fullmatch(field)) for field in fields)

@@ -60,9 +60,9 @@ def read_tensor(
     if order not in (None, "C", "F"):
         raise ValueError(f"order must be 'C' (by rows) or 'F' (by columns), got {order!r}")
     with closing(Text(checked_path(path))) as text:
-        written = skip_headings(text, _KINDS, list(_STATED_BASES))
+        skip_headings(text, _KINDS, list(_STATED_BASES))
         if any(fields[0].lower() not in _KINDS for fields in text.peek(1)):
-            return _frostt(text, written[0], index_base)
+            return _frostt(text, index_base)
         # nmode states this base in all that it writes, and ends every line.
         is_ours = any(fields[-1] == STATED_BASE for fields in text.peek(1))
         tensor = _toolbox(text, index_base, order)
@@ -136,8 +136,7 @@ def _ktensor(text: Text) -> CPTensor:
         raise text.error(str(error)) from error
 
 
-def _frostt(text: Text, written: str, index_base: IndexBase) -> SparseTensor:
-    """`written` is the first line as it stands in the file."""
+def _frostt(text: Text, index_base: IndexBase) -> SparseTensor:
     lines = text.peek(3)
     first, widths = lines[0], [len(fields) for fields in lines]
     # Some tools begin with the order, or the order and the number of entries, and then the shape.
@@ -146,13 +145,14 @@ def _frostt(text: Text, written: str, index_base: IndexBase) -> SparseTensor:
         return _sparse(text, ndim, index_base, text.integers(ndim, "the sizes"), *count)
     # If the first line alone has another width, then it is the bad one.
     ndim = max(sorted(widths)[1] if len(widths) == 3 else widths[0], 2) - 1
-    if not parse(" ".join(first), ndim):
+    is_plain = len(first) == ndim + 1 and all(map(str.isdigit, first[:-1]))
+    if not (is_plain or parse(" ".join(first), ndim)):
         raise text.error(
             f"expected whole-number indices and a value, or one of {', '.join(_KINDS[:4])}; begin "
             f"a title or a remark with #. {OTHER_TABLES}",
             text.position,
         )
-    if _OPEN_ROW.fullmatch(written) and all(map(_ends_like_an_index, lines)):
+    if all(map(_ends_like_an_index, lines)) and _OPEN_ROW.fullmatch(text.written()):
         raise text.error(
             "the last cell is empty, so the number before it may be an index or the value; fill "
             "in the values, or remove the separators at the ends of the lines",

@@ -11,12 +11,14 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from nmode.io.parsers import Rows, block_size, parse
 
 _LINE = re.compile(r"\S.*")
+_WHOLE = re.compile(r"(.*)\n")
 _COMMENTS = {
     # A spreadsheet's error is no comment: its row would be lost.
     "#": r"#(?!N/A\b|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!).*",
@@ -28,8 +30,10 @@ _COMMENTS = {
 _SEPARATOR = re.compile(
     r"^(?=[-+.\deE ,;]*$)[ ,;]*+[-+.\deE]++(?: *+(,)[ ,]*+|[ ;]++)[-+.\d]", re.M
 )
-# How many lines, apart from blank ones and comments, show what kind of file it is.
-HEAD = 32
+# So many lines that begin with a digit show what a comma is.
+_HEAD = 6
+# The most titles and rows of column names above a tensor.
+MAX_HEADINGS = 100
 
 
 class Text:
@@ -37,7 +41,6 @@ class Text:
 
     Attributes:
         position: Where the part that has not been read begins.
-        head: The first lines that hold anything, as they are written.
         is_open: Whether the last line that was read has no line end.
     """
 
@@ -45,7 +48,7 @@ class Text:
         self.path, self.position = path, 0
         self._blocks = _blocks(path)
         self._ahead = ""  # whole lines from `position` on
-        self.head: list[str] = []
+        self._peeked: list[tuple[str, str]] = []  # the first blocks, as written and cleaned
         self.is_open = False
 
     def close(self) -> None:
@@ -57,8 +60,12 @@ class Text:
         while True:
             self._take(len(self._ahead) - len(self._ahead.lstrip()))
             lines = list(islice(_LINE.finditer(self._ahead), count))
-            if len(lines) == count or not self._read_on():
+            if len(lines) == count or not self._read_on(keep=True):
                 return [line.group().split() for line in lines]
+
+    def written(self) -> str:
+        """The next line that is not blank, as it is written. No entries may have been read."""
+        return next(_lines_from(self._peeked, self.position))[1] if self.peek(1) else ""
 
     def line(self, what: str) -> tuple[list[str], int]:
         """Read the next line that is not blank; return its fields and its position."""
@@ -98,18 +105,19 @@ class Text:
         """An error about the file, or about a line: the `row`-th non-blank one from `position`."""
         if position is None or not self.path.is_file():  # a pipe cannot be read again
             return ValueError(f"{self.path}: {problem}")
-        number, written, cleaned = next(islice(_lines_from(self.path, position), row, None))
+        number, written, cleaned = next(
+            islice(_lines_from(_blocks(self.path), position), row, None)
+        )
         if "\0" in cleaned or "\ufffd" in cleaned:
             problem = "this is not UTF-8 text; save it as UTF-8 or, if it is gzipped, name it .gz"
         elif re.search(r'\d,\d|"', cleaned):
             problem = f"write numbers with a decimal point and no thousands separator; {problem}"
         return ValueError(f"{self.path}, line {number} ({written[:80]!r}): {problem}")
 
-    def _read_on(self) -> bool:
+    def _read_on(self, keep: bool = False) -> bool:
         written, block = next(self._blocks, ("", ""))
-        if len(self.head) < HEAD:
-            pairs = zip(written.split("\n"), block.split("\n"), strict=False)
-            self.head += [as_written for as_written, line in pairs if line.strip()]
+        if keep:
+            self._peeked.append((written, block))
         self.is_open = not written.endswith("\n") if written else self.is_open
         self._ahead += block
         return bool(block)
@@ -132,18 +140,26 @@ def _blocks(path: Path) -> Generator[tuple[str, str], None, None]:
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
             head = "".join(_head(file))
             blanks = _blanks(head)
-            for part in (io.StringIO(head), file):
-                while written := part.read(size) + part.readline():
-                    yield written, _cleaned(written, blanks)
+            start = io.StringIO(head)
+            while written := _block(start, file, size):
+                yield written, _cleaned(written, blanks)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path}: this is not a whole gzip file ({error})") from error
 
 
+def _block(start: IO[str], rest: IO[str], size: int) -> str:
+    """The next `size` characters of a file whose `start` was read ahead, and their line's rest."""
+    text = start.read(size) + start.readline()
+    return text if len(text) >= size else text + rest.read(size) + rest.readline()
+
+
 def _head(file: Iterable[str]) -> Iterator[str]:
-    count = 0
+    numbers = words = 0
     for line in file:
         yield line
-        if (count := count + bool(_cleaned(line, ",;").strip())) == HEAD:
+        first = line.lstrip(' \t,;"\ufeff')[:1]
+        numbers, words = numbers + first.isdigit(), words + first.isalpha()
+        if numbers == _HEAD or words > MAX_HEADINGS + 1:
             return
 
 
@@ -167,14 +183,16 @@ def _cleaned(text: str, blanks: str) -> str:
     return text
 
 
-def _lines_from(path: Path, position: int) -> Iterator[tuple[int, str, str]]:
+def _lines_from(blocks: Iterable[tuple[str, str]], position: int) -> Iterator[tuple[int, str, str]]:
     """Yield the number, the text and the cleaned text of non-blank lines from `position` on."""
     number = end = 0
-    for written, cleaned in _blocks(path):
-        for as_written, line in zip(written.split("\n"), cleaned.split("\n")[:-1], strict=False):
-            number, end = number + 1, end + len(line) + 1
-            if end > position and line.strip():
-                yield number, as_written, line
+    for written, cleaned in blocks:
+        for as_written, line in zip(
+            _WHOLE.finditer(written + "\n"), _WHOLE.finditer(cleaned), strict=False
+        ):
+            number, end = number + 1, end + len(line[0])
+            if end > position and line[1].strip():
+                yield number, as_written[1], line[1]
 
 
 def _first_bad_line(block: str, ndim: int) -> int:
