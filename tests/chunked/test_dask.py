@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 
 import nmode
+from benchmarks.harness import peak_bytes
+from nmode.algebra.subspace import leading_subspace
+from nmode.operands.chunked import storage
+from nmode.operands.intake import take_in
+from nmode.progress import Progress
 from tests.chunked.stores import Recorded, assert_same_model
-from tests.reference import relative_error
+from tests.reference import low_rank, relative_error
+from tests.tucker.helpers import leading
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -133,3 +139,16 @@ def test_a_tensor_beyond_any_memory_is_lazy():
 def test_sparse_blocks_are_refused(x, work):
     with pytest.raises(TypeError, match="dense blocks"):
         work(da.from_array(x, 9).map_blocks(pytest.importorskip("sparse").COO))
+
+
+@pytest.mark.parametrize("size", [12, 480], ids=["Gram matrix", "range finder"])
+@pytest.mark.parametrize("mean", [0, 1e8])
+def test_a_mode_that_is_cut_into_slices_is_never_gathered(rng, monkeypatch, size, mean):
+    monkeypatch.setattr(storage, "HELD_ENTRIES", 2**18)
+    x = low_rank(rng, (size, 12000 // size, 200), 3, noise=0.1) + mean
+    slices = da.from_array(x, (size // 12, -1, -1), name=False).map_blocks(np.array)
+    operand, found = take_in(slices, Progress("", None, show=False)).operand, []
+    with dask.config.set(scheduler="sync"):
+        peak = peak_bytes(lambda: found.append(leading_subspace(operand, 0, 2, 1e-6)))
+    assert peak < 0.6 * x.nbytes
+    assert np.linalg.svd(found[0].T @ leading(x, 0, 2), compute_uv=False).min() > 0.9999

@@ -19,9 +19,16 @@ pytestmark = pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("chunks", [(1, 60, 50), (8, 8, 8), (35, 30, 25)])
 @pytest.mark.parametrize("noise", [0, 1e-6, 0.1])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_hosvd_takes_three_passes_at_most(rng, chunks, noise, dtype):
+def test_hosvd_takes_three_passes_and_one_for_a_tiny_error(rng, chunks, noise, dtype):
     data = Recorded(low_rank(rng, (70, 60, 50), 3, noise, dtype), chunks)
     assert nmode.hosvd(data, 3).info.error < 1.01 * noise + 100 * np.finfo(dtype).eps
+    assert data.passes <= 3 + (noise < 0.1)
+
+
+@pytest.mark.parametrize("fit", [nmode.hosvd, nmode.hooi])
+def test_a_large_tensor_with_a_gap_takes_three_passes(rng, fit):
+    data = Recorded(low_rank(rng, (140, 130, 120), 3, noise=0.05), (70, 65, 60))
+    assert fit(data, 3).info.error < 0.05
     assert data.passes <= 3
 
 

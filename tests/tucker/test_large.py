@@ -1,4 +1,4 @@
-"""The routes that only large tensors take: Krylov steps, probes, sketches, slabs and blocks."""
+"""The routes that only large tensors take: Lanczos steps, sketches, slabs and blocks."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from benchmarks.harness import peak_bytes
 from nmode.operands.chunked import storage
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.projector import Projector
-from nmode.tucker.probe import probed
+from nmode.tucker.sketch import sketched
 from nmode.tucker.truncation import compress, leading_vectors
 from nmode_backends import backend_of
 from tests.chunked.stores import Recorded
@@ -18,8 +18,8 @@ from tests.tucker.helpers import checked_error, core_of, leading, times, tucker_
 SHAPE = (140, 130, 120)
 
 
-def probe_of(x, rank):
-    return probed(in_memory_operand(backend_of(x), x), [rank] * 3, [2, 1, 0], 1e-4)
+def sketch_of(x, rank, spare=True):
+    return sketched(in_memory_operand(backend_of(x), x), [rank] * 3, 1e-4, spare)
 
 
 def best_error(x, rank):
@@ -61,20 +61,20 @@ def test_items_of_a_batch_iterate_as_they_would_alone(on_native, rng):
 
 
 @pytest.mark.parametrize(("noise", "ranks", "decay"), [(0.05, 6, 1), (0.01, 40, 0.8), (0, 6, 1)])
-def test_a_probed_hosvd_is_as_good_as_the_classic_one(on_native, rng, noise, ranks, decay):
+def test_a_sketched_hosvd_is_as_good_as_the_classic_one(on_native, rng, noise, ranks, decay):
     x = on_native(tucker_tensor(rng, SHAPE, (ranks,) * 3, noise, decay=decay))
-    assert bool(probe_of(on_native.numpy(x), 6)) == (decay == 1)
+    assert bool(sketch_of(on_native.numpy(x), 6, spare=False)) == (decay == 1)
     error = checked_error(on_native, nmode.hosvd(x, 6), on_native.numpy(x))
     assert error <= 1.001 * nmode.hosvd(x, 6, sequential=False).info.error + 1e-14
 
 
 @pytest.mark.parametrize(("batch", "dtype"), [((), np.float32), ((2,), np.complex128)])
-def test_a_probe_with_spare_columns_serves_a_fading_spectrum(on, rng, batch, dtype):
+def test_a_sketch_with_spare_columns_serves_a_fading_spectrum(on, rng, batch, dtype):
     weights = np.broadcast_to(0.85 ** np.arange(30), (*batch, 30))
     factors = [normal(rng, (*batch, size, 30), dtype) for size in SHAPE]
     x = nmode.CPTensor(weights, factors).to_dense().astype(dtype)
-    assert probe_of(x.reshape(-1, *SHAPE)[0], 6).mending == 1
-    model = nmode.hosvd(on(x), 6, batch_dims=len(batch))
+    assert sketch_of(x.reshape(-1, *SHAPE)[0], 6).contraction > 0.5  # no gap at the rank
+    model = nmode.hooi(on(x), 6, batch_dims=len(batch), max_iter=0)
     classic = nmode.hosvd(x, 6, sequential=False, batch_dims=len(batch))
     assert np.all(model.info.error <= classic.info.error)
     residuals = np.linalg.norm((x - on.numpy(model.to_dense())).reshape(*batch, -1), axis=-1)
@@ -82,14 +82,14 @@ def test_a_probe_with_spare_columns_serves_a_fading_spectrum(on, rng, batch, dty
     np.testing.assert_allclose(model.info.error, residuals / norms, rtol=1e-3)
 
 
-def test_a_probe_that_cannot_hold_the_rank_is_rejected(rng):
+def test_a_sketch_that_cannot_hold_the_rank_is_rejected(rng):
     x = np.zeros(SHAPE)
     x[:, 0, :] = tucker_tensor(rng, (140, 120), (16, 16))
     assert nmode.hosvd(x, 16).info.error < 1e-14
 
 
 @pytest.mark.parametrize("decay", [0.85, 0.97])
-def test_a_probe_does_not_mix_up_components_of_similar_weight(decay):
+def test_a_sketch_does_not_mix_up_components_of_similar_weight(decay):
     weights = decay ** np.arange(130)
     best = np.linalg.norm(weights[10:]) / np.linalg.norm(weights)
     assert nmode.hosvd(nmode.diagonal_tensor(weights, 3), 10).info.error == pytest.approx(best)
@@ -100,12 +100,12 @@ def test_a_probe_does_not_mix_up_components_of_similar_weight(decay):
 def test_hooi_stops_early_only_if_more_sweeps_gain_less_than_tol(rng, noise, rank):
     x = tucker_tensor(rng, SHAPE, (4, 4, 4), noise, decay=0.8)
     model = nmode.hooi(x, rank)
-    assert bool(probe_of(x, rank)) == (rank == 4 and noise < 1)
+    assert bool(sketch_of(x, rank)) == (rank == 4 and noise < 1)
     assert model.info.error < (1 + 5e-5) * nmode.hooi(x, init=model, tol=0, max_iter=1).info.error
     assert model.info.iterations == 1 or noise > 0.01 or rank > 4
 
 
-def test_a_batch_is_probed_like_its_items(on_native, rng):
+def test_a_batch_is_sketched_like_its_items(on_native, rng):
     x = np.stack([n * tucker_tensor(rng, SHAPE, (3, 3, 3), 0.01, np.float32) for n in (1, 50)])
     model = nmode.hooi(on_native(x), 3, batch_dims=1)
     for item in range(2):
@@ -162,7 +162,7 @@ def test_extra_memory_is_a_small_part_of_the_input(rng, shape, ranks, order):
 
 
 @pytest.mark.parametrize("fit", [nmode.hosvd, nmode.hooi])
-def test_a_component_that_hides_in_the_noise_of_a_probe_is_found(rng, fit):
+def test_a_component_that_hides_in_the_noise_of_a_sketch_is_found(rng, fit):
     shape = (40, 1500, 40)
     factors = [np.linalg.qr(normal(rng, (size, 2)))[0] for size in shape]
     x = nmode.CPTensor([1, 0.05], factors).to_dense() + normal(rng, shape) / np.prod(shape) ** 0.5
@@ -170,8 +170,8 @@ def test_a_component_that_hides_in_the_noise_of_a_probe_is_found(rng, fit):
         assert np.linalg.norm(found.T @ planted[:, 1]) > 0.7
 
 
-def test_a_probe_that_underrates_the_strongest_component_is_dropped(rng):
-    unlucky = np.random.default_rng(434)  # the probe sees the second as over four times the first
+def test_a_sketch_that_underrates_the_strongest_component_is_dropped(rng):
+    unlucky = np.random.default_rng(434)  # the sketch sees the second as over four times the first
     factors = [np.linalg.qr(normal(unlucky, (size, 2)))[0] for size in SHAPE]
     x = nmode.CPTensor([1, 0.8], factors).to_dense() + normal(rng, SHAPE) / np.prod(SHAPE) ** 0.5
     assert abs(nmode.hooi(x, 1).core.item()) == pytest.approx(1, abs=0.01)

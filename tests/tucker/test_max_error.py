@@ -119,3 +119,24 @@ def test_a_target_near_the_noise_gets_nearly_the_smallest_model(rng, fit, target
     sizes = ranks.prod(axis=0) + np.tensordot(x.shape, ranks, 1)
     size = x.size / fit(x, max_error=target).compression_ratio
     assert size < 1.15 * sizes[errors <= target**2].min()
+
+
+@every_fit
+def test_modes_that_hardly_compress_are_left_whole(on, rng, fit):
+    x = tucker_tensor(rng, (20, 18, 30), (20, 18, 3), noise=0.01)
+    model = fit(on(x), max_error=0.02)
+    assert [factor is None for factor in model.factors] == [True, True, False]
+    assert model.compression_ratio == pytest.approx(x.size / (20 * 18 * 3 + 30 * 3))
+    assert checked_error(on, model, x) <= 0.02
+    assert all(factor is not None for factor in fit(on(x), x.shape, max_error=0.02).factors)
+
+
+def test_indian_pines_is_no_larger_than_with_whole_images(data_dir):
+    x = np.load(data_dir / "dense/indian_pines.npz")["X"]
+    squares = np.linalg.eigvalsh(
+        unfolded(x / np.linalg.norm(x), 2) @ unfolded(x / np.linalg.norm(x), 2).T
+    )
+    rank = np.sum(np.cumsum(squares) > 0.01**2)
+    assert x.size / nmode.hosvd(x, max_error=0.01).compression_ratio <= 1.001 * rank * (
+        145**2 + 200
+    )

@@ -25,6 +25,8 @@ _EXTRA_COLUMNS = 8
 _MOST_STEPS = 300
 # No iteration beats factorizing a matrix of this size.
 _SMALL = 96
+# Reading an entry from storage takes as long as this many multiplications.
+_READ_COST = 64
 
 
 class Spectrum(NamedTuple):
@@ -128,7 +130,8 @@ def _steps_per_spectrum(side: _ShortSide, width: int) -> float:
     if rows**2 > x.memory_budget:  # spend time to save memory
         direct *= 4
     step = 4 * width * x.pass_cost + 40 * rows * width**2 + 100 * width**3 + 10**7
-    return 0 if x.streamed else direct / step
+    reads, read = x.gram_reads(side.mode), _READ_COST * x.pass_cost
+    return (direct + reads * read) / (step + min(2 * reads, 2) * read)
 
 
 def _needs_qr(rank: int, eps: float, squares: np.ndarray) -> bool:

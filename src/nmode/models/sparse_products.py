@@ -94,6 +94,29 @@ class SparseProducts:
         product = permute_modes(xp, product, inverse_order([*whole, *given]))
         return multiply_modes(self.backend, product, last)
 
+    def contract(self, core: Array, matrices: Sequence[Array | None], mode: int) -> Array:
+        """Y_(mode) @ core_(mode)^T for Y = `multiply_modes(matrices)`, without building Y.
+
+        `mode` has no matrix. Each entry meets the fibers of `core` at its own indices in the
+        other modes that have none.
+        """
+        xp, pattern, width = self.xp, self.pattern, core.shape[mode]
+        given = {n: u for n, u in enumerate(matrices) if u is not None}
+        whole = pattern.others(mode, *given)
+        cells = pattern.keys(whole)[0] if whole else 0 * pattern.indices[mode]
+        columns = [xp.astype(cells, pattern.indices[0].dtype), *(pattern.indices[n] for n in given)]
+        rows, size = pattern.keys([mode])
+        unfolding = self.backend.sparse.by_row(rows, columns, self.values, size)
+        core, total = permute_modes(xp, core, [*given, *whole, mode]), 0
+        for picks in np.ndindex(*core.shape[: len(given)]):
+            parts = [xp.reshape(core[(*picks, ...)], (-1, width))]
+            for pick, u in zip(picks, given.values(), strict=True):
+                parts.append(xp.broadcast_to(u[pick, :][:, None], (u.shape[1], width)))
+            total = total + unfolding.multiply(
+                [self.backend.sparse.for_gathering(p) for p in parts]
+            )
+        return total
+
     def _times_kronecker(self, rows: SparseRows, matrices: Sequence[Array]) -> Array:
         """A Kronecker product is a Khatri-Rao product of matrices with repeated columns."""
         xp, first = self.xp, matrices[0]

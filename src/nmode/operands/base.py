@@ -135,16 +135,9 @@ class Operand(ABC):
         product may be kept for as long as its bases are the same objects.
         """
 
-    def project_each(self, choices: Sequence[Sequence[Array | None]]) -> list[Array]:
-        """`project` for several choices of bases, which may share one pass."""
-        return [self.project(bases) for bases in choices]
-
-    def holdable_modes(self, ranks: Sequence[int | None]) -> list[int]:
-        """The modes for which streamed data has room to `hold` a projection, smallest first."""
-        return []
-
-    def hold(self, mode: int, basis: Array) -> None:  # noqa: B027
-        """Project on one basis now, so that `project` needs no pass while it is given that one."""
+    def implicit_projection(self, bases: Sequence[Array | None]) -> "Operand | None":
+        """An operand for `project(bases)` that is never built, where that would be too large."""
+        return None
 
     def forget(self) -> None:  # noqa: B027
         """Free any partial product that `project` has kept."""
@@ -160,6 +153,10 @@ class Operand(ABC):
     @abstractmethod
     def gram_product(self, mode: int, vectors: Array) -> Array:
         """X_(mode) @ (X_(mode)^H @ vectors), for a mode too long for its Gram matrix."""
+
+    def gram_reads(self, mode: int) -> float:
+        """How often `gram` reads the data from storage."""
+        return 0
 
     def unfolding(self, mode: int) -> Unfolding | None:
         """X_(mode) itself, if the tensor is in memory."""

@@ -11,7 +11,7 @@ from nmode_backends import Array
 from nmode_backends.sparse import SparseRows
 
 # The most entries of a temporary with one row for each fiber.
-_ROOM = 2**22
+_BUDGET = 2**22
 
 
 class Fibers:
@@ -56,7 +56,7 @@ class Fibers:
     def gram(self, basis: Array) -> Array:
         """Z @ Z^H for Z = basis^H @ F, which is formed for some fibers at a time."""
         backend, xp, width = self.backend, self.backend.xp, basis.shape[1]
-        cuts = np.append(np.arange(0, self.count, max(_ROOM // width, 1)), self.count)
+        cuts = np.append(np.arange(0, self.count, max(_BUDGET // width, 1)), self.count)
         entries = xp.searchsorted(self.fibers, backend.from_numpy(cuts, basis.device))
         spans = zip(
             pairwise(cuts.tolist()), pairwise(backend.to_numpy(entries).tolist()), strict=True

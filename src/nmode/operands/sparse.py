@@ -20,6 +20,7 @@ from nmode.operands.base import Operand
 from nmode.operands.fibers import Fibers
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.pairs import ComponentPairs
+from nmode.operands.sparse_projection import SparseProjection
 from nmode_backends import Array
 
 __all__ = ["SparseOperand", "as_sparse", "sparse_operand"]
@@ -80,6 +81,13 @@ class SparseOperand(Operand):
 
     def project(self, bases: Sequence[Array | None]) -> Array:
         return self._products.multiply_modes(_adjoints(self.xp, bases))
+
+    def implicit_projection(self, bases: Sequence[Array | None]) -> Operand | None:
+        cells = math.prod(size for size, u in zip(self.shape, bases, strict=True) if u is None)
+        entries = cells * math.prod(u.shape[-1] for u in bases if u is not None)
+        if entries <= self.memory_budget or cells <= self.pass_cost:
+            return None
+        return SparseProjection(self, self._products, bases)
 
     def forget(self) -> None:
         self._fibers = {}

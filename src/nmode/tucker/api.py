@@ -13,11 +13,12 @@ from nmode.operands.base import Operand
 from nmode.operands.intake import Intake, take_in, untraced, warn_of_unobserved
 from nmode.progress import Progress
 from nmode.tucker import starts
-from nmode.tucker.fit import arrays_of, is_small, labelled, unit_fit, user_model
+from nmode.tucker.fit import arrays_of, labelled, unit_fit, user_model
 from nmode.tucker.gradient import with_hooi_gradient, with_hosvd_gradient
+from nmode.tucker.plan import is_small
 from nmode.tucker.ranks import Ranks, checked_ranks, lowered
 from nmode.tucker.run import Callback, Run
-from nmode.tucker.target import check_reached, checked_target, trimmed_ranks
+from nmode.tucker.target import check_reached, checked_target
 from nmode.tucker.truncation import Hosvd
 
 
@@ -42,6 +43,7 @@ def hosvd(
         ranks: One rank for all modes, or one for each, where None leaves a mode whole. Ranks that
             the shape does not allow are lowered. With `max_error` they are upper bounds.
         max_error: The relative error to reach with the smallest model that can be found.
+            Without `ranks`, that may leave modes whole.
         sequential: Shrink the tensor after each mode, which is faster and has the same bound
             (Vannieuwenhoven, Vandebril and Meerbergen, 2012). False gives the textbook algorithm.
         batch_dims: How many leading axes count independent tensors.
@@ -63,12 +65,14 @@ def hosvd(
         operand, kept = intake.operand, bounds
         with operand.backend.fitting(operand.device):
             method = Hosvd(operand, bounds, sequential, intake.tracked is not None, bar)
-            fit, errors = method.at(bounds) if target is None else method.within(target)
-            if target is not None:
-                kept, errors = trimmed_ranks(operand, fit.core, fit.ranks, errors, target)
+            if target is None:
+                fit, errors = method.at(bounds)
+            else:
+                fit, kept, errors = method.smallest(target, _optional(intake, ranks))
             model = user_model(intake, fit, _direct_info(errors.reshape(intake.batch_shape)))
     if intake.tracked is not None:
-        model = with_hosvd_gradient(intake, model, method.order if sequential else None)
+        order = [mode for mode in method.order if mode in fit.modes]
+        model = with_hosvd_gradient(intake, model, order if sequential else None)
     if kept != fit.ranks:  # after the gradient is attached, which knows only whole HOSVDs
         model = labelled(intake, arrays_of(model).cut(operand.xp, kept), model.info)
     check_reached(errors, target, model.ranks, operand.eps)
@@ -103,6 +107,7 @@ def hooi(
         ranks: One rank for all modes, or one for each, where None leaves a mode whole. Ranks that
             the shape does not allow are lowered. With `max_error` they are upper bounds.
         max_error: The relative error to reach with the smallest model that can be found.
+            Without `ranks`, that may leave modes whole.
         init: "auto" or "hosvd", "random", a model, or a (core, factors) pair. A model's ranks
             are the default for `ranks`.
         seed: Draws the random start.
@@ -135,18 +140,19 @@ def hooi(
         target = checked_target(max_error, operand)
         stopping = Stopping.checked(tol, max_iter, _default_tol(operand), 4 * operand.eps)
         if intake.tracked is not None:
-            stopping = stopping.for_gradient(tol, init)
+            stopping = stopping.for_gradient(None if tol == _default_tol(operand) else tol, init)
         with operand.backend.fitting(operand.device):
-            given = starts.checked_model(init, intake)
-            unit = None if given is None else unit_fit(operand, given)
+            warm = starts.checked_model(init, intake)
+            unit = None if warm is None else unit_fit(operand, warm)
             bounds = starts.checked_bounds(ranks, unit, operand.shape, target)
-            random = rng if given is None and init == "random" else None
-            if given is None and random is None:
+            random = rng if warm is None and init == "random" else None
+            if warm is None and random is None:
                 intake, bounds = _compacted(intake, bounds, target)
-            run = Run(intake, stopping, bar, tol is None and max_iter > 0, shrinkage)
-            if given and unit and max_iter == 0 and target is None:
-                return run.unchanged(given, unit)
-            for start in run.starts(bounds, target, unit or random):
+            run = Run(intake, stopping, bar, shrinkage)
+            if warm and unit and max_iter == 0 and target is None:
+                return run.unchanged(warm, unit)
+            optional = [] if warm else _optional(intake, ranks)
+            for start in run.starts(bounds, target, unit or random, optional):
                 model = run.model_from(start, callback)
                 info = cast(FitInfo, model.info)
                 if run.record.interrupted or target is None or np.max(info.error) <= target:
@@ -171,6 +177,12 @@ def _compacted(intake: Intake, bounds: Ranks, target: float | None) -> tuple[Int
     """The data without the empty slices that these ranks can spare, and the ranks for it."""
     intake = intake.compacted(bounds if target is None else [bound and 1 for bound in bounds])
     return intake, lowered(bounds, intake.operand.shape) if intake.kept else bounds
+
+
+def _optional(intake: Intake, ranks: Any) -> list[int]:
+    """The modes that a search for ranks may leave whole."""
+    compacted = [mode for mode, *_ in intake.kept]
+    return [n for n in range(len(intake.operand.shape)) if ranks is None and n not in compacted]
 
 
 def _direct_info(errors: np.ndarray) -> FitInfo:

@@ -38,6 +38,11 @@ class Fit(NamedTuple):
         """The modes that have a basis."""
         return [mode for mode, basis in enumerate(self.bases) if basis is not None]
 
+    @property
+    def narrow_modes(self) -> list[int]:
+        """Those whose basis is not square, and so leaves something out."""
+        return [n for n, u in enumerate(self.bases) if u is not None and u.shape[-1] < u.shape[-2]]
+
     def within(self, outer: "Fit") -> "Fit":
         """This fit of the core of `outer`, as a fit of the tensor."""
         pairs = zip(outer.bases, self.bases, strict=True)
@@ -66,16 +71,12 @@ class Fit(NamedTuple):
 Measured = tuple[Fit, np.ndarray]
 
 
-def is_small(operand: Operand) -> bool:
-    """Whether a fit is so quick that no shortcut is worth any accuracy."""
-    return math.prod(operand.shape) < 2**19
-
-
 def projected(operand: Operand, bases: Sequence[Array | None]) -> Operand:
     """The operand of x ×_n bases[n]^H."""
     if all(basis is None for basis in bases):
         return operand
-    return DenseOperand.part_of(operand, operand.project(bases))
+    implicit = operand.implicit_projection(bases)
+    return implicit or DenseOperand.part_of(operand, operand.project(bases))
 
 
 def projected_entries(operand: Operand, bases: Sequence[Array | None]) -> int:
@@ -103,6 +104,15 @@ def relative_errors(operand: Operand, fit: Fit, rough: bool = False) -> np.ndarr
         exact = operand.backend.to_numpy(operand.squared_residual(fit.model()))
         squares = np.where(unclear, exact, squares)
     return np.sqrt(squares, dtype=np.float64)
+
+
+def lost_squares(operand: Operand, fit: Fit, exact: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The squared errors on the host, and their rounding. Unless `exact`, that takes no pass."""
+    squares = relative_errors(operand, fit, True) ** 2 if exact else lost_energy(operand, fit.core)
+    from_residual = exact & (squares < noise_level(operand, rough=True))
+    return np.maximum(squares, 0), np.where(
+        from_residual, (30 * operand.eps) ** 2, 30 * operand.eps
+    )
 
 
 def slice_energies(backend: Backend, core: Array, mode: int, batch_dims: int) -> np.ndarray:

@@ -11,10 +11,11 @@ from nmode.operands.base import Operand
 from nmode.progress import Progress
 from nmode.tucker.fit import Fit, Measured
 from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, observed_energy, per_item
+from nmode.tucker.plan import ROUGH
 from nmode.tucker.ranks import Ranks, core_shape, lowered
 from nmode.tucker.shrinkage import Shrinkage, observed_shares
 from nmode.tucker.target import allowance
-from nmode.tucker.truncation import ROUGH, recompressed, truncated
+from nmode.tucker.truncation import recompressed, truncated
 from nmode_backends import Array
 
 # A stage only has to leave less undone than the next components will explain.

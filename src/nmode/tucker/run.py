@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,10 +28,12 @@ from nmode.tucker.fit import (
 )
 from nmode.tucker.holes import pared, start_with_holes, with_zero_rows
 from nmode.tucker.imputation import ImputingSweeps
+from nmode.tucker.plan import ACCURACY, Route, routes
 from nmode.tucker.ranks import Ranks
+from nmode.tucker.sketch import finished, sketched
 from nmode.tucker.sweeps import Start, Sweeps
 from nmode.tucker.target import searched
-from nmode.tucker.truncation import Hosvd, recompressed
+from nmode.tucker.truncation import Hosvd, hosvd_start, recompressed
 
 Callback = Callable[[TuckerTensor], Any]
 
@@ -42,23 +44,14 @@ _DRIFT = 1e-7
 
 
 class Run:
-    """The fits of one call, and the record of the last.
-
-    Args:
-        hurried: Whether sweeps may use what a `Start` knows, since the user has set no `tol`.
-    """
+    """The fits of one call, and the route and the record of the last."""
 
     def __init__(
-        self,
-        intake: Intake,
-        stopping: Stopping,
-        progress: Progress,
-        hurried: bool,
-        shrinkage: float,
+        self, intake: Intake, stopping: Stopping, progress: Progress, shrinkage: float
     ) -> None:
-        self.shrinkage = shrinkage
         self.intake, self.operand = intake, intake.operand
-        self.stopping, self.progress, self.hurried = stopping, progress, hurried
+        self.stopping, self.progress, self.shrinkage = stopping, progress, shrinkage
+        self.route: Route = "model"
         self.items = np.arange(math.prod(intake.batch_shape)).reshape(intake.batch_shape)
         self.record = Record(self.items.size)
         self.used_double = False
@@ -68,41 +61,60 @@ class Run:
         return self.operand.unobserved_slices()
 
     def starts(
-        self, bounds: Ranks, target: float | None, init: Fit | np.random.Generator | None
+        self,
+        bounds: Ranks,
+        target: float | None,
+        init: Fit | np.random.Generator | None,
+        optional: Sequence[int],
     ) -> Iterator[Start]:
-        """The start that was asked for; then, should it miss the target, one that cannot."""
-        operand, found = self.operand, None
-        if isinstance(init, Fit):
-            start = starts.start_from(operand, init)
-            if target:
-                start = self._canonical(start)
-                start = starts.trimmed(operand, start, relative_errors(operand, start), target)
-            yield Start(start)
-        if target:
-            found = starts.trimmed(operand, *self._within(bounds, target), target)
-            if operand.missing:
-                found = pared(operand, found, target)
-        if isinstance(init, np.random.Generator):
-            yield Start(starts.random_start(operand, found.ranks if found else bounds, init))
-        if self.intake.tracked is not None and len(operand.shape) == 2 and not operand.missing:
-            # A gradient needs the exact SVD, which sweeps approach only as fast as the gaps allow.
-            found = found or Hosvd(operand, bounds, exact=True).at(bounds)[0]
-        yield Start(found) if found else starts.hosvd_start(operand, bounds, self.hurried)
+        """The start of each route of the plan. With a target, `optional` modes may stay whole."""
+        operand, stopping = self.operand, self.stopping
+        asked: Route | None = "model" if isinstance(init, Fit) else "random" if init else None
+        # A gradient needs a matrix's exact SVD, which sweeps approach only as the gaps allow.
+        exact = self.intake.tracked is not None and len(operand.shape) == 2
+        within = cache(lambda: self._within(bounds, target or 0, optional))
+        for route in routes(operand, bounds, asked, direct=exact or bool(target)):
+            if route == "model":
+                yield Start(self._warm(cast(Fit, init), target), route)
+            elif route == "random":
+                ranks, rng = within().ranks if target else bounds, cast(np.random.Generator, init)
+                yield Start(starts.random_start(operand, ranks, rng), route)
+            elif target:
+                yield Start(within(), route)
+            elif route == "staged":
+                yield Start(start_with_holes(operand, bounds), route)
+            elif exact:
+                yield Start(Hosvd(operand, bounds, exact=True).at(bounds)[0], route)
+            elif route == "hosvd":
+                yield hosvd_start(operand, bounds, ACCURACY)
+            elif start := sketched(operand, bounds, ACCURACY):
+                # The sweeps that `hosvd` would add are HOOI's own, unless that may stop sooner.
+                takes_over = stopping.tol <= ACCURACY and stopping.max_iter > 0
+                yield start if takes_over else finished(operand, start, ACCURACY)
 
-    def _within(self, bounds: Ranks, target: float) -> Measured:
+    def _warm(self, model: Fit, target: float | None) -> Fit:
+        operand, fit = self.operand, starts.start_from(self.operand, model)
+        if not target:
+            return fit
+        fit = self._canonical(fit)
+        return starts.trimmed(operand, fit, relative_errors(operand, fit), target)
+
+    def _within(self, bounds: Ranks, target: float, optional: Sequence[int]) -> Fit:
         operand = self.operand
         if not operand.missing:
-            return Hosvd(operand, bounds).within(target)
+            return starts.cut(operand, *Hosvd(operand, bounds).smallest(target, optional)[:2])
 
         # Zeros in the holes would inflate the singular values, so ranks are tried in turn.
         def fit_at(ranks: Ranks) -> Measured:
             fit, errors = self._fit_from(Start(start_with_holes(operand, ranks)))
             return self._canonical(fit), errors
 
-        return searched(operand, bounds, target, fit_at, rank=1, growth=1.3)
+        found = searched(operand, bounds, target, fit_at, rank=1, growth=1.3)
+        return pared(operand, starts.trimmed(operand, *found, target), target)
 
     def model_from(self, start: Start, callback: Callback | None) -> TuckerTensor:
         """Sweep from `start` until the fit stops."""
+        self.route = start.route
 
         def report(state: State) -> Any:
             fit = _as_fit(self.operand, state)
@@ -127,7 +139,7 @@ class Run:
     def _settled(self, state: State, observers: Observers) -> State:
         """Go on where the factors, which a gradient needs, may move more than the error has shown.
 
-        A turn of a weak component hardly changes the error, and single precision cannot see the
+        A move of a weak component hardly changes the error, and single precision cannot see the
         last gains of a slow fit.
         """
         operand, stopping, record = self.operand, self.stopping, self.record
@@ -159,17 +171,17 @@ class Run:
     def _model(self, fit: Fit, errors: np.ndarray) -> TuckerTensor:
         return user_model(self.intake, self._canonical(fit), self._info(errors))
 
-    def unchanged(self, given: TuckerTensor, unit: Fit) -> TuckerTensor:
-        """The given model, with its error on the data."""
+    def unchanged(self, model: TuckerTensor, unit: Fit) -> TuckerTensor:
+        """The user's model, with its error on the data."""
         squares = self.operand.backend.to_numpy(self.operand.squared_residual(unit.model()))
         info = self._info(np.sqrt(squares))
-        return labelled(self.intake, arrays_of(given), info)
+        return labelled(self.intake, arrays_of(model), info)
 
 
 def _weakest_energies(operand: Operand, fit: Fit) -> np.ndarray:
     """For each item, the least energy of a component that is more than rounding."""
     backend, batch = operand.backend, operand.batch
-    parts = [slice_energies(backend, fit.core, mode, len(batch)) for mode in Start(fit).modes]
+    parts = [slice_energies(backend, fit.core, mode, len(batch)) for mode in fit.narrow_modes]
     squares = np.hstack([np.ones((math.prod(batch), 1)), *parts])
     return np.asarray(np.where(squares > (32 * operand.eps) ** 2, squares, 1).min(axis=1))
 

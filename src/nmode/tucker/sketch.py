@@ -1,150 +1,159 @@
-"""Compression in two or three passes, by projections alone, for data whose passes are the cost.
+"""A start for a large tensor from two passes of narrow matmuls, with tests of its own.
 
-Bases start at random, with columns to spare, and are updated as in HOOI: in turn if there is
-room to hold the data projected on one of them, and else all at once.
+Contracting the longest mode with a few random vectors gives a sketch whose Gram matrices are, on
+average, those of the tensor. It cannot rank components of similar weight, so its bases keep all of
+those, and the tensor projected on them decides. There is no start unless
+- each spectrum of the sketch falls far below its last wanted value, which noise prevents, and
+- the tensor holds no more outside the bases than the sketch did.
 """
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from nmode.algebra.bases import Bases, only, overlaps, random_columns, without
-from nmode.algebra.products import multiply_modes
+from nmode.algebra.bases import Bases, only, random_columns
 from nmode.algebra.subspace import leading_subspace
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
-from nmode.tucker.fit import Fit, lost_energy, noise_level, projected
-from nmode.tucker.ranks import Ranks, core_shape, lowered
-from nmode.tucker.textbook import hooi_sweep
+from nmode.operands.in_memory import in_memory_operand
+from nmode.tucker.fit import (
+    Fit,
+    lost_squares,
+    noise_level,
+    projected,
+    projected_entries,
+    slice_energies,
+)
+from nmode.tucker.plan import ROUGH, sketch_shape, truncation_order
+from nmode.tucker.ranks import Ranks
+from nmode.tucker.sweeps import Start, swept
+from nmode.tucker.textbook import sequential_hosvd, to_ranks
 from nmode_backends import Array
 
-# A basis has (rank + 8) times one of these in spare columns.
-_SPARE = (2.0, 1.0, 0.5, 0.25)
-# The share of the squared error that is not worth another pass.
-_SLACK = 3e-3
-# A sketch of this many entries is cheap, however small the tensor is.
-_SMALL = 2**22
+# Eight random vectors underrate a component's energy by this factor once in 10,000 draws.
+_DISTORTION = 16
 
 
-def sketched(operand: Operand, ranks: Ranks) -> Fit | None:
-    """A fit with columns to spare, if there is room for its sketches."""
-    modest = min(operand.memory_budget // 3, max(operand.pass_cost // 8, _SMALL))
-    choices = _choices(operand, ranks, modest)
-    if not choices and (fit := _with_stand_ins(operand, ranks)):
-        return fit
-    choices = choices or _choices(operand, ranks, operand.memory_budget)[-1:]
-    if not choices:
+class _Range(NamedTuple):
+    """Bases from a sketch, the energy that they miss of it, and a `Start.contraction`."""
+
+    bases: Bases
+    missed: np.ndarray
+    contraction: float
+
+
+def sketched(operand: Operand, ranks: Ranks, accuracy: float, spare: bool = True) -> Start | None:
+    """The start, or None if it fails a test or, unless `spare`, needs columns beyond `ranks`."""
+    if not (shape := sketch_shape(operand, ranks)):
         return None
-    # The second is found least well. If it is not the last mode, `sharpened` mends it.
-    held = sorted(operand.holdable_modes(choices[-1])[:2], reverse=True)
-    for widths in reversed(choices):
-        holdable = len({*held} & {*operand.holdable_modes(widths)}) == 2
-        if holdable and _blur(operand, ranks, widths, *held) < _SLACK:
-            return _in_turn(operand, ranks, widths, *held)
-    return _all_at_once(operand, _random_bases(operand, choices[0]))
-
-
-def sharpened(operand: Operand, fit: Fit) -> Fit:
-    """A sketched fit with all bases but the last updated, in a pass that the next sweep reuses."""
-    modes = fit.modes
-    if len(modes) < 2 or modes[-1] not in operand.holdable_modes(fit.ranks):
-        return fit
-    return _pass(operand, fit.bases, modes[-1], modes[:-1])
-
-
-def _pass(operand: Operand, bases: Bases, held: int, modes: Sequence[int]) -> Fit:
-    """Project the data on one basis, and update those of `modes` from the result."""
-    operand.hold(held, bases[held])
-    return hooi_sweep(partial(projected, operand), bases, modes, 0.0)
-
-
-def _blur(operand: Operand, ranks: Ranks, widths: Ranks, first: int, second: int) -> float:
-    """The share that noise adds to the squared error if the `second` basis comes from a sketch."""
-    fibers = operand.pass_cost / (operand.shape[first] * operand.shape[second])
-    return (ranks[second] or 0) / ((widths[first] or 0) * fibers)
-
-
-def _in_turn(operand: Operand, ranks: Ranks, widths: Ranks, first: int, second: int) -> Fit:
-    """Two passes, which are enough for a signal above flat noise, and else a third."""
-    bases = _random_bases(operand, widths)
-    others = [n for n, width in enumerate(widths) if width and n not in (first, second)]
-    fit = _pass(operand, bases, first, [*others, second])
-    fit = _pass(operand, fit.bases, second, [first, *others])
-    lost = lost_energy(operand, fit.core)
-    in_spare_columns = lost_energy(operand, fit.core[(..., *map(slice, ranks))]) - lost
-    if in_spare_columns < _SLACK * lost or _is_nearly_exact(operand, fit.core):
-        return fit
-    return _pass(operand, fit.bases, first, [second, *others])
-
-
-def _all_at_once(operand: Operand, bases: Bases) -> Fit:
-    """Two passes that each update all bases from the old ones, and then one for the core."""
-    widths = [None if basis is None else basis.shape[-1] for basis in bases]
-    if not any(widths):
-        return Fit(operand.project(bases), bases)
-    earlier = _updated(operand, bases, widths)[0]
-    bases, sketches = _updated(operand, earlier, widths)
-    core = _tangent_core(operand, sketches, earlier, bases)
-    return Fit(core if _is_nearly_exact(operand, core) else operand.project(bases), bases)
-
-
-def _with_stand_ins(operand: Operand, ranks: Ranks) -> Fit | None:
-    """Sketch even the modes that stay whole, if that makes room, and leaves enough columns."""
-    largest = max(rank or 0 for rank in ranks)
-    choices = _choices(
-        operand, [rank or largest for rank in ranks], operand.memory_budget, _SPARE[:2]
-    )
-    if not choices or None not in ranks or len(ranks) < 3:
+    order, (long, width) = truncation_order(ranks, operand.shape), shape
+    modes, careful = [mode for mode in order if mode != long], accuracy < ROUGH
+    if not (found := _range(operand, ranks, modes, long, width, spare, careful)):
         return None
-    bases = _updated(operand, _random_bases(operand, choices[0]), ranks)[0]
-    return Fit(operand.project(bases), bases)
+    y = projected(operand, found.bases)
+    wide = [mode for mode in order if mode == long or y.shape[mode] != ranks[mode]]
+    inner = sequential_hosvd(y, wide, to_ranks(ranks, accuracy), math.inf)
+    if len(wide) > 1:  # these sweeps read no data
+        inner = swept(y, Start(inner), accuracy, most=3).fit
+    fit = inner.within(Fit(None, found.bases))
+
+    # A component that should have been kept would show as energy that the sketch did not see.
+    whole = Fit(y.project([None] * len(ranks)), found.bases)
+    weakest = _last_kept(operand, whole if len(wide) > 1 else fit, ranks)
+    exact = careful and bool(np.any(weakest < noise_level(operand)))
+    lost, rounding = lost_squares(operand, fit, exact)
+    if exact:
+        outside = lost - operand.backend.to_numpy(y.squared_residual(inner.model()))
+    else:
+        outside = lost_squares(operand, whole)[0]
+    if np.any(outside - found.missed > weakest / 2 + rounding):
+        return None
+    return Start(fit, "sketch", long, found.contraction, np.sqrt(lost) if exact else None)
 
 
-def _updated(operand: Operand, bases: Bases, ranks: Ranks) -> tuple[Bases, dict[int, DenseOperand]]:
-    """In one pass, the data projected on all `bases` but one, and that one's best replacement."""
-    modes = [mode for mode, rank in enumerate(ranks) if rank]
-    parts = operand.project_each([without(bases, mode) for mode in modes])
-    sketches = {n: DenseOperand.part_of(operand, y) for n, y in zip(modes, parts, strict=True)}
-    return [r and leading_subspace(sketches[n], n, r) for n, r in enumerate(ranks)], sketches
+def finished(operand: Operand, start: Start, accuracy: float) -> Start:
+    """A sketched start, swept until the sweeps' gains show it to be as good as the HOSVD."""
+    # The sweeps only have to fetch what lay outside the spare columns, and so below their gap.
+    contraction = min(start.contraction, 1 / _DISTORTION)
+    return swept(operand, start._replace(contraction=contraction), accuracy)
 
 
-def _choices(
-    operand: Operand, ranks: Ranks, room: int, spares: Sequence[float] = _SPARE
-) -> list[Ranks]:
-    """Wider ranks, widest first, at which a projection on all bases but one has room."""
-    shape, choices = operand.shape, list[Ranks]()
-    for spare in spares:
-        wider = [rank and rank + int(spare * (rank + 8)) for rank in ranks]
-        widths = [w if w and w < size else None for w, size in zip(wider, shape, strict=True)]
-        sizes = core_shape(widths := lowered(widths, shape), shape)
-        stretch = max(size / width for size, width in zip(shape, sizes, strict=True))
-        if math.prod(sizes) * stretch <= room:
-            choices.append(widths)
-    return choices
+def _last_kept(operand: Operand, fit: Fit, ranks: Ranks) -> np.ndarray:
+    """For each item, the least energy of a slice of the core that is among its mode's `ranks`."""
+    weakest = np.ones(math.prod(operand.batch))
+    for mode in fit.narrow_modes:
+        squares = np.sort(slice_energies(operand.backend, fit.core, mode, len(operand.batch)))
+        weakest = np.minimum(weakest, squares[:, -(ranks[mode] or 0)])
+    return weakest.reshape(operand.batch)
 
 
-def _random_bases(operand: Operand, widths: Ranks) -> Bases:
-    rng = np.random.default_rng(0)
-    pairs = zip(operand.shape, widths, strict=True)
-    return [width and random_columns(operand, rng, size, width) for size, width in pairs]
+def _range(
+    operand: Operand,
+    ranks: Ranks,
+    modes: list[int],
+    long: int,
+    width: int,
+    spare: bool,
+    exact: bool,
+) -> _Range | None:
+    """The sequential HOSVD of a sketch along `modes`, each cut at a gap.
 
-
-def _is_nearly_exact(operand: Operand, core: Array) -> bool:
-    """Whether the third pass must be left for the error, which norms cannot tell."""
-    return bool(lost_energy(operand, core) < 2 * noise_level(operand))
-
-
-def _tangent_core(
-    operand: Operand, sketches: dict[int, DenseOperand], earlier: Bases, bases: Bases
-) -> Array:
-    """The core on `bases` of all that lies outside the `earlier` bases in one mode at most."""
-    backend, turns, ndim = operand.backend, overlaps(operand.xp, bases, earlier), len(bases)
-    parts = []
-    for mode, y in sketches.items():
-        parts.append(
-            multiply_modes(backend, y.project(only(bases[mode], mode, ndim)), without(turns, mode))
+    What an error in one basis does to the others goes through the components that were dropped,
+    so each sweep shrinks it by the ratios of the squared singular values at the cuts.
+    """
+    backend, ndim, rng = operand.backend, len(ranks), np.random.default_rng(0)
+    x, unit, missed, contraction = operand, np.ones(operand.batch), np.zeros(operand.batch), 0.0
+    bases: Bases = [None] * ndim
+    waiting = only(_embedding(operand, rng, long, width), long, ndim)
+    for mode in modes:
+        # A sketch that is over the budget contracts more modes, and then serves only this one.
+        used = list(waiting)
+        for n in sorted(range(ndim), key=x.shape.__getitem__, reverse=True):
+            excess = projected_entries(x, used) / operand.memory_budget
+            if excess > 1 and n != mode and used[n] is None and x.shape[n] > width:
+                used[n] = _embedding(x, rng, n, max(width, int(x.shape[n] / excess)))
+        values = x.project(used)
+        x.forget()
+        if operand.missing:
+            return None
+        sketch = in_memory_operand(backend, values, (), len(operand.batch))
+        if not (cut := _cut_at_gap(sketch, mode, ranks[mode] or 0, spare)):
+            return None
+        basis, core, ratio = cut
+        energy = unit * backend.to_numpy(sketch.scale) ** 2
+        missed = (
+            missed + energy * lost_squares(sketch, Fit(core, only(basis, mode, ndim)), exact)[0]
         )
-    shared = multiply_modes(backend, y.project(only(earlier[mode], mode, ndim)), turns)
-    return sum(parts) - (len(parts) - 1) * shared
+        contraction += ratio
+        reusable = all(a is b for a, b in zip(used, waiting, strict=True))
+        bases[mode] = waiting[mode] = basis
+        if reusable:
+            x, unit, waiting = DenseOperand.part_of(sketch, core), energy, [None] * ndim
+    return _Range(bases, missed, min(contraction, 1.0))
+
+
+def _embedding(x: Operand, rng: np.random.Generator, mode: int, width: int) -> Array:
+    """Random vectors, contracted with which a tensor keeps its norm on average."""
+    return random_columns(x, rng, x.shape[mode], width) * math.sqrt(x.shape[mode] / width)
+
+
+def _cut_at_gap(x: Operand, mode: int, rank: int, spare: bool) -> tuple[Array, Array, float] | None:
+    """A basis for `rank` components and all that may be as strong as the last, if those are few.
+
+    Returns:
+        The basis, `x` projected on it, and the ratio of the energies after and before `rank`.
+    """
+    size, ndim = x.shape[mode], len(x.shape)
+    for most in sorted({rank, max(rank, min(2 * rank + 8, size // 4) * spare)}):
+        if 2 * most > math.prod(x.shape) // size:  # too few columns to show a gap
+            return None
+        vectors = leading_subspace(x, mode, min(most + 1, size), ROUGH)
+        core = x.project(only(vectors, mode, ndim))
+        squares = slice_energies(x.backend, core, mode, len(x.batch))
+        last = np.maximum(squares[:, rank - 1 : rank], _DISTORTION * (30 * x.eps) ** 2)
+        ratios = squares[:, rank:] / last
+        if (width := rank + int(np.sum(ratios > 1 / _DISTORTION, axis=1).max())) <= most:
+            kept = (..., slice(width), *[slice(None)] * (ndim - mode - 1))
+            return vectors[..., :width], core[kept], float(ratios.max(initial=0))
+    return None

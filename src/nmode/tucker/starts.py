@@ -12,12 +12,9 @@ from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode.tucker.fit import Fit
-from nmode.tucker.holes import start_with_holes
 from nmode.tucker.ranks import Ranks, checked_ranks, lowered
-from nmode.tucker.sketch import sharpened
-from nmode.tucker.sweeps import Start
 from nmode.tucker.target import trimmed_ranks
-from nmode.tucker.truncation import ACCURACY, ROUGH, first_truncation, recompressed, truncated
+from nmode.tucker.truncation import recompressed
 from nmode_backends import Array
 
 _FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
@@ -63,12 +60,12 @@ def _beside(operand: Operand, array: Any) -> Array:
 
 
 def checked_bounds(
-    ranks: Any, given: Fit | None, shape: tuple[int, ...], target: float | None
+    ranks: Any, model: Fit | None, shape: tuple[int, ...], target: float | None
 ) -> Ranks:
     """The checked `ranks`, which a given start must have or, with a target, stay within."""
-    if given is None:
+    if model is None:
         return checked_ranks(ranks, shape, target)
-    own = lowered(given.ranks, shape)
+    own = lowered(model.ranks, shape)
     if ranks is None:
         ranks = own if target is None else [r and size for r, size in zip(own, shape, strict=True)]
     bounds = checked_ranks(ranks, shape, target)
@@ -78,16 +75,20 @@ def checked_bounds(
     return bounds
 
 
-def start_from(operand: Operand, given: Fit) -> Fit:
+def start_from(operand: Operand, model: Fit) -> Fit:
     """A given model, with orthonormal bases and ranks that the shape allows."""
-    bases = [u if u is None else orthonormal(operand.backend, u) for u in given.bases]
-    core = given.project(operand.backend, bases) if operand.missing else operand.project(bases)
+    bases = [u if u is None else orthonormal(operand.backend, u) for u in model.bases]
+    core = model.project(operand.backend, bases) if operand.missing else operand.project(bases)
     return _with_lowered_ranks(operand, Fit(core, bases))
 
 
 def trimmed(operand: Operand, fit: Fit, errors: np.ndarray, target: float) -> Fit:
     """The fit without the last columns that `target` can spare."""
-    ranks, _ = trimmed_ranks(operand, fit.core, fit.ranks, errors, target)
+    return cut(operand, fit, trimmed_ranks(operand, fit.core, fit.ranks, errors, target)[0])
+
+
+def cut(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
+    """The fit with its first columns."""
     return _with_lowered_ranks(operand, fit.cut(operand.xp, ranks))
 
 
@@ -95,23 +96,6 @@ def _with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
     """The same model, with no rank above the product of the others."""
     ranks = lowered(fit.ranks, operand.shape)
     return fit if ranks == fit.ranks else recompressed(operand, fit, ranks)
-
-
-def hosvd_start(operand: Operand, ranks: Ranks, hurried: bool) -> Start:
-    """What `hosvd` gives, so that HOOI can only improve on it; rougher for sparse or stored data.
-
-    If `hurried`, HOOI takes over from `hosvd` where that would begin to sweep.
-    """
-    # Streamed data shows its holes only in the first pass.
-    fit = truncated(operand, ranks, ROUGH) if operand.streamed else None
-    if operand.missing:
-        return Start(start_with_holes(operand, ranks))
-    if fit:
-        return Start(sharpened(operand, fit))
-    accuracy = ACCURACY if operand.unfolding(0) else ROUGH
-    if hurried:
-        return first_truncation(operand, ranks, accuracy)
-    return Start(truncated(operand, ranks, accuracy))
 
 
 def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fit:

@@ -7,7 +7,8 @@ import numpy as np
 
 from nmode.driver import State
 from nmode.operands.base import Operand
-from nmode.tucker.fit import Fit, lost_energy, noise_level, projected, relative_errors
+from nmode.tucker.fit import Fit, lost_squares, noise_level, projected, relative_errors
+from nmode.tucker.plan import Route
 from nmode.tucker.textbook import hooi_sweep
 from nmode_backends import Array
 
@@ -17,22 +18,21 @@ class Start(NamedTuple):
 
     Attributes:
         fresh: A mode whose basis is already the best for the others. Sweeps go on from there.
-        contraction: A bound on the gain of a sweep over that of the one before it. With it, a fit
-            can stop without a sweep that only confirms that nothing is left to gain.
-        mending: The most sweeps that it needs to be as good as the HOSVD.
+        contraction: A bound, from gaps in the spectra, on the gain of a sweep over that of the one
+            before it. It spares the sweep that only confirms that nothing is left to gain.
+        errors: The errors, if they have been taken from the residual because norms are too coarse.
     """
 
     fit: Fit
+    route: Route = "hosvd"
     fresh: int | None = None
     contraction: float = 1.0
-    mending: int = 0
+    errors: np.ndarray | None = None
 
     @property
     def modes(self) -> list[int]:
-        """The order of a sweep. A square basis spans everything, so it needs no update."""
-        sizes = {n: u.shape[-2:] for n, u in enumerate(self.fit.bases) if u is not None}
-        modes = [mode for mode, (size, rank) in sizes.items() if rank < size]
-        return sorted(modes, key=lambda mode: mode < (self.fresh or 0))
+        """The order of a sweep."""
+        return sorted(self.fit.narrow_modes, key=lambda mode: mode < (self.fresh or 0))
 
     @property
     def first_modes(self) -> list[int]:
@@ -49,7 +49,8 @@ class Sweeps:
         self.operand, self.accuracy = operand, accuracy
         self.fit, self.contraction = start.fit, start.contraction
         self.modes, self.due = start.modes, start.first_modes
-        self.errors = relative_errors(operand, self.fit, rough=True)
+        known = start.errors
+        self.errors = relative_errors(operand, self.fit, rough=True) if known is None else known
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         operand, before = self.operand, self.errors
@@ -60,7 +61,9 @@ class Sweeps:
         # Rounding in errors that come from norms must not pass for improvement.
         rounding = 3 * operand.eps * (before**2 > noise_level(operand, rough=True))
         drops = self.contraction * (np.sqrt(before**2 - rounding) - self.errors)
-        return reported(operand, self.errors, drops)
+        return self.errors.reshape(1, -1), (drops / np.maximum(self.errors, operand.eps)).reshape(
+            -1
+        )
 
     def state(self) -> State:
         return [self.fit.core, *self.fit.bases]
@@ -70,19 +73,13 @@ class Sweeps:
         self.errors = self.errors[self.operand.backend.to_numpy(items)]
 
 
-def reported(
-    operand: Operand, errors: np.ndarray, drops: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """What the driver is told of a sweep: the errors, and their relative improvements."""
-    return errors.reshape(1, -1), (drops / np.maximum(errors, operand.eps)).reshape(-1)
-
-
-def swept(operand: Operand, start: Start, accuracy: float, most: int) -> Fit:
-    """The fit after `most` sweeps, or once they gain less than `accuracy` of the error."""
-    fit, modes, lost = start.fit, start.first_modes, lost_energy(operand, start.fit.core)
+def swept(operand: Operand, start: Start, accuracy: float, most: int = 200) -> Start:
+    """The fit after `most` sweeps, or once the next would gain under `accuracy` of the error."""
+    fit, modes, exact = start.fit, start.first_modes, start.errors is not None
+    lost = lost_squares(operand, fit)[0] if start.errors is None else start.errors**2
     for _ in range(most if modes else 0):
         fit = hooi_sweep(partial(projected, operand), fit.bases, modes, accuracy)
-        modes, before, lost = start.modes, lost, lost_energy(operand, fit.core)
-        if np.all(start.contraction * (before - lost) < 2 * accuracy * lost + 30 * operand.eps):
+        modes, before, (lost, rounding) = start.modes, lost, lost_squares(operand, fit, exact)
+        if np.all(start.contraction * (before - lost - rounding) <= 2 * accuracy * lost):
             break
-    return fit
+    return Start(fit, start.route, errors=np.sqrt(lost) if exact else None)

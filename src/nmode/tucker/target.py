@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nmode import checks
+from nmode.algebra.bases import without
 from nmode.algebra.subspace import has_spectrum, spectrum
 from nmode.notices import warn
 from nmode.operands.base import Operand
-from nmode.tucker.fit import Measured, slice_energies
+from nmode.tucker.fit import Fit, Measured, slice_energies
 from nmode.tucker.ranks import Ranks, core_shape, lowered, tails
 from nmode_backends import Array
 
 # In a mode too long for a Gram matrix, the search for ranks gives up beyond this one.
 MAX_SEARCHED_RANK = 512
+# A mode keeps its factor unless the model is smaller by this share without it.
+_WORTH_A_FACTOR = 0.02
 
 
 def checked_target(max_error: Any, operand: Operand) -> float | None:
@@ -36,35 +39,36 @@ def checked_target(max_error: Any, operand: Operand) -> float | None:
 
 def allowance(target: float, eps: float) -> float:
     """The squared error to aim at, so that rounding cannot take the true one past `target`."""
-    return float((target * (1 - 3 * eps**0.5) - 6 * eps) ** 2)
+    return float((target * (1 - 3 * eps**0.5) - 2 * eps) ** 2)
 
 
-class Budget:
+class ErrorShares:
     """Truncates each mode as far as its share of the allowed squared error goes.
 
     What a mode leaves unused passes to those after it. One share is held back for trimming the
     core, which compares all modes; the last mode would spend it on whatever it has, signal too.
 
     Args:
-        thrifty: Whether a mode may take more than its share, in place of keeping a floor of noise
-            that the sequential HOSVD would have to store, and later modes would not see again.
+        sequential: Whether a mode may take more than its share, in place of keeping a floor of
+            noise that the sequential HOSVD would store, and later modes would not see again.
     """
 
-    def __init__(self, bounds: Ranks, target: float, eps: float, thrifty: bool) -> None:
-        self.bounds, self.eps, self.thrifty = bounds, eps, thrifty
-        self.left: Any = allowance(target, eps)
+    def __init__(self, bounds: Ranks, target: float, eps: float, sequential: bool) -> None:
+        self.bounds, self.eps, self.sequential = bounds, eps, sequential
+        # Singular values do not show the rounding of the model, which adds to the error in squares.
+        self.left: Any = allowance(target, eps) - (4 * eps) ** 2
         self.shares = 1 + sum(bound is not None for bound in bounds)
 
     def __call__(self, operand: Operand, mode: int) -> Array:
         share = np.maximum(self.left, 0) / self.shares
 
-        def is_blurred(squares: np.ndarray) -> bool:
+        def needs_qr(squares: np.ndarray) -> bool:
             return bool(np.any(share < 100 * self.eps * squares.shape[-1] ** 0.5))
 
-        squares, vectors = spectrum(operand, mode, is_blurred)
+        squares, vectors = spectrum(operand, mode, needs_qr)
         lost = tails(squares)
         rank = min(_rank_within(lost, share), self.bounds[mode] or 0)
-        if self.thrifty:
+        if self.sequential:
             rank = min(rank, 3 * _rank_within(lost, self.left) + 8)
         self.left, self.shares = self.left - lost[..., rank - 1], self.shares - 1
         return vectors(rank)
@@ -74,14 +78,60 @@ def _rank_within(lost: np.ndarray, allowed: Any) -> int:
     return 1 + int(np.max(np.sum(lost > np.asarray(allowed)[..., None], axis=-1)))
 
 
-def has_spectra(operand: Operand) -> bool:
-    """Whether there is room for a `Budget`: for its Gram matrices and its generous ranks."""
-    entries, in_memory = math.prod(operand.shape), operand.unfolding(0) is not None
-    side = max(min(size, entries // size) if in_memory else size for size in operand.shape)
-    fits = in_memory or (entries <= operand.memory_budget and not operand.streamed)
-    return (
-        fits and 4 * side**2 <= operand.memory_budget
-    )  # an eigendecomposition holds four such matrices
+def spectral_bounds(operand: Operand, bounds: Ranks) -> list[int | None] | None:
+    """Bounds that keep the generous ranks of `ErrorShares` in memory, if its Gram matrices fit."""
+    shape, entries, budget = operand.shape, math.prod(operand.shape), operand.memory_budget
+    in_memory = operand.unfolding(0) is not None
+    sides = [min(size, entries // size) if in_memory else size for size in shape]
+    # An eigendecomposition holds four such matrices. Large sparse data is quicker to search.
+    if 4 * max(sides) ** 2 > budget or not (in_memory or operand.streamed or entries <= budget):
+        return None
+    caps, rank = list(bounds), max(shape)
+    while not in_memory and math.prod(core_shape(caps, shape)) > budget and rank > 1:
+        rank = 3 * rank // 4
+        caps = _capped(bounds, rank, shape)
+    return caps
+
+
+class Trimmed(NamedTuple):
+    """A fit, the ranks that it may be cut to, and its errors then."""
+
+    fit: Fit
+    ranks: list[int | None]
+    errors: np.ndarray
+
+
+def smallest(
+    operand: Operand,
+    bounds: Ranks,
+    target: float,
+    within: Callable[[Ranks], Measured],
+    optional: Sequence[int],
+) -> Trimmed:
+    """The trimmed fit from `within`, with those `optional` modes whole that are cheaper so.
+
+    A mode that keeps most of its size pays for a factor, and with error that others use better.
+    """
+    shape = operand.shape
+
+    def trimmed(bounds: Ranks) -> Trimmed:
+        fit, errors = within(bounds)
+        return Trimmed(fit, *trimmed_ranks(operand, fit.core, fit.ranks, errors, target))
+
+    def numbers(ranks: Ranks) -> int:
+        factors = sum(size * (rank or 0) for size, rank in zip(shape, ranks, strict=True))
+        return math.prod(core_shape(ranks, shape)) + factors
+
+    best = trimmed(bounds)
+    kept = {mode: (best.ranks[mode] or 0) / shape[mode] for mode in optional}
+    for mode in sorted(kept, key=kept.__getitem__, reverse=True)[: len(shape) - 1]:
+        whole, most = without(best.ranks, mode), (1 - _WORTH_A_FACTOR) * numbers(best.ranks)
+        may_gain = 0.5 < kept[mode] < 1 or numbers(whole) < most
+        if kept[mode] > 0.5 and may_gain and not _is_too_large(operand, whole):
+            other = trimmed(wider := lowered(without(bounds, mode), shape))
+            if numbers(other.ranks) < most and np.max(other.errors) <= target:
+                best, bounds = other, wider
+    return best
 
 
 def searched(

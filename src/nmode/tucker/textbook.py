@@ -16,6 +16,11 @@ from nmode_backends import Array
 Leading = Callable[[Operand, int], Array]
 
 
+def to_ranks(ranks: Sequence[int | None], accuracy: float = 0.0) -> Leading:
+    """The leading vectors at fixed ranks, to the `accuracy` of `leading_subspace`."""
+    return lambda x, mode: leading_subspace(x, mode, ranks[mode] or 0, accuracy)
+
+
 def classic_hosvd(x: Operand, modes: Sequence[int], leading: Leading) -> Fit:
     """Take the basis of each of `modes` from the whole tensor."""
     bases: Bases = [None] * len(x.shape)
@@ -24,16 +29,16 @@ def classic_hosvd(x: Operand, modes: Sequence[int], leading: Leading) -> Fit:
     return Fit(x.project(bases), bases)
 
 
-def sequential_hosvd(x: Operand, modes: Sequence[int], leading: Leading, room: float) -> Fit:
+def sequential_hosvd(x: Operand, modes: Sequence[int], leading: Leading, budget: float) -> Fit:
     """Take each basis from the tensor projected on those before it.
 
-    A projection of more than `room` entries waits, and is made together with the next.
+    A projection of more than `budget` entries waits, and is made together with the next.
     """
     bases: Bases = [None] * len(x.shape)
     waiting = list(bases)
     for mode in modes:
         bases[mode] = waiting[mode] = leading(x, mode)
-        if mode != modes[-1] and projected_entries(x, waiting) <= room:
+        if mode != modes[-1] and projected_entries(x, waiting) <= budget:
             x, waiting = projected(x, waiting), [None] * len(bases)
     return Fit(x.project(waiting), bases)
 

@@ -1,6 +1,7 @@
-"""The HOSVD as a call runs it: the order of the modes, and the shortcuts for large data."""
+"""The HOSVD as a call runs it: by the planned route, at given ranks or within a target."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -11,19 +12,14 @@ from nmode.algebra.subspace import exact_spectrum, leading_subspace
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.progress import Progress
-from nmode.tucker.fit import Fit, Measured, is_small, relative_errors, with_fixed_signs
-from nmode.tucker.probe import probed
-from nmode.tucker.ranks import Ranks, core_shape, lowered
-from nmode.tucker.sketch import sketched
-from nmode.tucker.sweeps import Start, swept
-from nmode.tucker.target import Budget, has_spectra, searched
-from nmode.tucker.textbook import Leading, classic_hosvd, sequential_hosvd
+from nmode.tucker import plan, target
+from nmode.tucker.fit import Fit, Measured, noise_level, relative_errors, with_fixed_signs
+from nmode.tucker.plan import ACCURACY, ROUGH, Route
+from nmode.tucker.ranks import Ranks, lowered
+from nmode.tucker.sketch import finished, sketched
+from nmode.tucker.sweeps import Start
+from nmode.tucker.textbook import Leading, classic_hosvd, sequential_hosvd, to_ranks
 from nmode_backends import Array
-
-# The share by which an approximate step may add to the squared error, and that of a rough one.
-ACCURACY = 2e-4
-ROUGH = 2e-3
-_MOST_SWEEPS = 3
 
 
 class Hosvd:
@@ -31,6 +27,9 @@ class Hosvd:
 
     Args:
         exact: Whether the fit is for a gradient, and so may take no shortcut.
+
+    Attributes:
+        route: That of the last fit.
     """
 
     def __init__(
@@ -43,39 +42,55 @@ class Hosvd:
     ) -> None:
         self.operand, self.bounds, self.progress = operand, bounds, progress
         self.sequential, self.exact = sequential, exact
-        self.order = truncation_order(bounds, operand.shape)
-        if not operand.streamed:  # streamed data shows its holes only in the first pass
-            _refuse_holes(operand)
+        self.order = plan.truncation_order(bounds, operand.shape)
+        self.route: Route = "hosvd"
 
     def at(self, ranks: Ranks) -> Measured:
         """The fit at these ranks."""
+        operand = self.operand
         if self.exact:
-            return self._truncated_by(partial(_exact_leading, ranks))
-        if self.sequential:
-            return self._measured(truncated(self.operand, ranks, ACCURACY, self.progress))
-        return self._truncated_by(partial(_leading, ranks, 0.0))
-
-    def within(self, target: float) -> Measured:
-        """A fit that meets `target` if the bounds allow it, perhaps with ranks to spare."""
-        operand, bounds = self.operand, self.bounds
-        if not has_spectra(operand):
-            return searched(operand, bounds, target, self.at, rank=16, growth=2)
-        fit, errors = self._truncated_by(Budget(bounds, target, operand.eps, self.sequential))
-        if np.max(errors) > target:  # a bound on a later mode needed more than its share
-            return self.at(bounds)
-        return self.at(fit.ranks) if self.exact and not operand.is_double else (fit, errors)
-
-    def _truncated_by(self, leading: Leading) -> Measured:
-        operand, leading = self.operand, _shown(leading, self.progress)
+            return self._truncated_by(partial(_exact_leading, ranks), ranks)
         if not self.sequential:
-            return self._measured(classic_hosvd(operand, sorted(self.order), leading))
-        room = math.inf if self.exact else operand.memory_budget
-        return self._measured(sequential_hosvd(operand, self.order, leading, room))
+            return self._truncated_by(to_ranks(ranks), ranks)
+        # Only at a gap does a swept sketch give the HOSVD's own model, and not just a good one.
+        start = _sketched_start(operand, ranks, ACCURACY, spare=False)
+        _refuse_holes(operand)
+        start = start or hosvd_start(operand, ranks, ACCURACY, self.progress)
+        operand.forget()
+        self.route, errors = start.route, start.errors
+        if errors is None or np.any(errors**2 > noise_level(operand, rough=True)):
+            errors = relative_errors(operand, start.fit)
+        return start.fit, errors
 
-    def _measured(self, fit: Fit) -> Measured:
+    def smallest(self, max_error: float, optional: Sequence[int]) -> target.Trimmed:
+        """The smallest fit found within `max_error`. It may leave the `optional` modes whole."""
         _refuse_holes(self.operand)
-        self.operand.forget()
-        return fit, relative_errors(self.operand, fit)
+        within = partial(self._within, max_error)
+        return target.smallest(self.operand, self.bounds, max_error, within, optional)
+
+    def _within(self, max_error: float, bounds: Ranks) -> Measured:
+        """A fit that meets `max_error` if the bounds allow it, perhaps with ranks to spare."""
+        operand = self.operand
+        if caps := target.spectral_bounds(operand, bounds):
+            shares = target.ErrorShares(caps, max_error, operand.eps, self.sequential)
+            fit, errors = self._truncated_by(shares, caps)
+            if np.max(errors) <= max_error:
+                return self.at(fit.ranks) if self.exact and not operand.is_double else (fit, errors)
+            if caps == list(bounds):  # a bound on a later mode needed more than its share
+                return self.at(bounds)
+        return target.searched(operand, bounds, max_error, self.at, rank=16, growth=2)
+
+    def _truncated_by(self, leading: Leading, ranks: Ranks) -> Measured:
+        operand, leading = self.operand, _shown(leading, self.progress)
+        _refuse_holes(operand)
+        order = [mode for mode in self.order if ranks[mode]]
+        if self.sequential:
+            budget = math.inf if self.exact else plan.largest_projection(operand)
+            fit = sequential_hosvd(operand, order, leading, budget)
+        else:
+            fit = classic_hosvd(operand, sorted(order), leading)
+        operand.forget()
+        return fit, relative_errors(operand, fit)
 
 
 def _refuse_holes(operand: Operand) -> None:
@@ -84,10 +99,6 @@ def _refuse_holes(operand: Operand) -> None:
             f"x has {operand.missing} missing (NaN or masked) entries, and hosvd needs them all; "
             "use hooi, which fits the observed ones"
         )
-
-
-def _leading(ranks: Ranks, accuracy: float, x: Operand, mode: int) -> Array:
-    return leading_subspace(x, mode, ranks[mode] or 0, accuracy)
 
 
 def _exact_leading(ranks: Ranks, x: Operand, mode: int) -> Array:
@@ -107,56 +118,33 @@ def _shown(leading: Leading, progress: Progress | None) -> Leading:
     return step
 
 
-def truncation_order(ranks: Ranks, shape: tuple[int, ...]) -> list[int]:
-    """The modes to truncate: first those that shrink the tensor most for their work."""
-    entries = math.prod(core_shape(ranks, shape))
-
-    def priority(mode: int) -> tuple[bool, float]:
-        rank, size = ranks[mode] or 0, shape[mode]
-        # Multiplications for each entry: a Gram matrix or Krylov steps, and the projection.
-        work = min(max(size, 64), 12 * (rank + 8)) + 2 * rank + 16
-        # A projection that keeps more than a fifth has no room, so the next mode gains little.
-        shrink = (1.001 - rank / size) / (1 if 5 * rank <= size else 4)
-        # A mode whose rank is the product of the others loses nothing if it comes last.
-        return rank * rank >= entries, work / shrink
-
-    return sorted((n for n in reversed(range(len(shape))) if ranks[n] is not None), key=priority)
-
-
-def truncated(
-    operand: Operand, ranks: Ranks, accuracy: float, progress: Progress | None = None
-) -> Fit:
-    """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
-    return _mended(operand, first_truncation(operand, ranks, accuracy, progress), accuracy)
-
-
-def _mended(operand: Operand, start: Start, accuracy: float) -> Fit:
-    return swept(operand, start, accuracy, start.mending) if start.mending else start.fit
-
-
-def first_truncation(
+def hosvd_start(
     operand: Operand, ranks: Ranks, accuracy: float, progress: Progress | None = None
 ) -> Start:
-    """`truncated`, but for the sweeps that follow a probe, which HOOI makes anyway."""
-    order = truncation_order(ranks, operand.shape)
-    if operand.streamed and (wider := sketched(operand, ranks)):
-        core = DenseOperand.part_of(operand, wider.core)
-        fit = sequential_hosvd(core, order, partial(_leading, ranks, 0.0), math.inf)
-        # These sweeps read no data, and win back what the sketch has missed.
-        return Start(swept(core, Start(fit), accuracy, _MOST_SWEEPS).within(wider))
-    if start := probed(operand, ranks, order, accuracy):
-        return start
-    small = is_small(operand) and not operand.streamed
-    leading = _shown(partial(_leading, ranks, 1e-14 if small else accuracy), progress)
-    fit = sequential_hosvd(operand, order, leading, operand.memory_budget)
+    """The sequential HOSVD at lowered ranks, with zeros in any holes."""
+    order, small = plan.truncation_order(ranks, operand.shape), plan.is_small(operand)
+    leading = _shown(to_ranks(ranks, 1e-14 if small else accuracy), progress)
+    fit = sequential_hosvd(operand, order, leading, plan.largest_projection(operand))
     narrowed = [mode for mode in order if ranks[mode] != operand.shape[mode]]
-    return Start(fit, narrowed[-1] if small and narrowed else None)
+    return Start(fit, "hosvd", narrowed[-1] if small and narrowed else None)
+
+
+def _sketched_start(operand: Operand, ranks: Ranks, accuracy: float, spare: bool) -> Start | None:
+    planned = next(plan.routes(operand, ranks)) == "sketch"
+    start = sketched(operand, ranks, accuracy, spare) if planned else None
+    return start and finished(operand, start, accuracy)
+
+
+def truncated(operand: Operand, ranks: Ranks, accuracy: float) -> Fit:
+    """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
+    start = _sketched_start(operand, ranks, accuracy, spare=True)
+    return (start or hosvd_start(operand, ranks, accuracy)).fit
 
 
 def recompressed(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
     """The HOSVD of a fit's model, from its core alone. At equal ranks it is all-orthogonal."""
     core = DenseOperand.part_of(operand, fit.core)
-    return classic_hosvd(core, fit.modes, partial(_leading, ranks, 0.0)).within(fit)
+    return classic_hosvd(core, fit.modes, to_ranks(ranks)).within(fit)
 
 
 def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
@@ -170,12 +158,12 @@ def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
 def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple[Array, Bases]:
     """A core and orthonormal bases that hold nearly the most of the operand, in few passes.
 
-    The bases have only `enough` columns if a probe shows a gap after that many.
+    The bases have only `enough` columns if a sketch shows a gap after that many.
     """
     start, ranks = None, lowered(ranks, operand.shape)
     if enough:
         few = lowered([rank and min(rank, enough) for rank in ranks], operand.shape)
-        start = probed(operand, few, truncation_order(few, operand.shape), ROUGH, gap_only=True)
-    fit = _mended(operand, start, ROUGH) if start else truncated(operand, ranks, ROUGH)
+        start = _sketched_start(operand, few, ROUGH, spare=False)
+    fit = start.fit if start else truncated(operand, ranks, ROUGH)
     operand.forget()
     return with_fixed_signs(operand, fit)

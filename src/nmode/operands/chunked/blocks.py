@@ -48,6 +48,9 @@ class Blocks(ABC):
     def keep(self, job: Job, report: Report) -> "Blocks":
         """Run `job` on every block, and hold each result where its block lives."""
 
+    def release(self) -> None:  # noqa: B027
+        """Let go of what the last pass has left on a cluster."""
+
     @property
     def processes(self) -> int:
         """How many processes share what `keep` holds."""

@@ -62,10 +62,10 @@ class Contractions:
         modes, layouts = range(len(factors)), [[mode]] * len(sets)
         if not (self._kept and self._kept.serves(factors)):
             self._kept = None
-            shape, room = passes.largest_block()
+            shape, budget = passes.largest_block()
             stored = tuple(shape[n] for n in survey.order)
             columns = sum(math.prod(rows[mode - 1].shape[:-1]) for rows in sets)
-            axes, step = plan_contraction(stored, survey.order, mode, columns, room)
+            axes, step = plan_contraction(stored, survey.order, mode, columns, budget)
             used = {n: factors[n] for n in survey.order[axes.start : axes.stop]}
             if step < stored[0] or (mode + 1) % len(modes) in used:
                 return passes.add_up(job(_mttkrps, modes, mode), layouts)

@@ -59,6 +59,9 @@ class DaskBlocks(Blocks):
     def processes(self) -> int:
         return max(len(self._client.nthreads()), 1) if self._client else 1
 
+    def release(self) -> None:
+        self._last_trip.clear()
+
     def keep(self, job: Job, report: Report) -> "DaskBlocks":
         bundles = self._bundles()
         tasks = _tasks(_results, job, bundles)

@@ -10,7 +10,8 @@ import numpy as np
 from array_api_compat import is_dask_array
 
 from nmode import checks
-from nmode.algebra.arrays import adjoint, conj
+from nmode.algebra.arrays import adjoint, blocks, conj
+from nmode.algebra.bases import only
 from nmode.algebra.products import multiply_modes
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
@@ -77,25 +78,15 @@ class ChunkedOperand(Operand):
         if not (self._held and self._held.serves(bases)):
             self._hold_for_sweep(bases)
         if not (held := self._held):
-            return self.project_each([bases])[0]
+            return self._projection(bases)
         rest, cut = [None if n in held.used else u for n, u in enumerate(bases)], cutter(-2)
         (result,) = self._passes.finish(
             held.blocks, lambda region: partial(_projected, cut(rest, region)), [_layout(bases)]
         )
         return result * held.gain
 
-    def project_each(self, choices: Sequence[Matrices]) -> list[Array]:
-        return self._passes.linear(_projecting(choices), [_layout(bases) for bases in choices])
-
-    def holdable_modes(self, ranks: Sequence[int | None], share: float = 0.25) -> list[int]:
-        shape, room = self._passes.largest_block()
-        shares = {n: rank / shape[n] for n, rank in reversed(list(enumerate(ranks))) if rank}
-        limit = min(room / math.prod(shape), share)
-        return sorted((mode for mode in shares if shares[mode] <= limit), key=shares.__getitem__)
-
-    def hold(self, mode: int, basis: Array) -> None:
-        self.forget()
-        self._held = Kept({mode: basis}, *self._passes.keep(_projecting([self._only(mode, basis)])))
+    def _projection(self, bases: Matrices) -> Array:
+        return self._passes.linear(_projecting(bases), [_layout(bases)])[0]
 
     def forget(self) -> None:
         self._held = None
@@ -103,49 +94,66 @@ class ChunkedOperand(Operand):
     def _hold_for_sweep(self, bases: Matrices) -> None:
         """Hold the projection that serves the most updates, if any serves more than this one."""
         self.forget()
+        ndim, (shape, budget) = len(bases), self._passes.largest_block()
         skipped = [mode for mode, basis in enumerate(bases) if basis is None]
-        ranks = [None if basis is None else basis.shape[-1] for basis in bases]
+        shares = {n: u.shape[-1] / shape[n] for n, u in enumerate(bases) if u is not None}
+        limit = min(budget / math.prod(shape), 0.1)  # a larger one costs what it saves
         uses = {
-            mode: min(((mode - n) % len(bases) for n in skipped), default=1)
-            for mode in self.holdable_modes(ranks, share=0.1)  # a larger one costs what it saves
+            mode: min(((mode - n) % ndim for n in skipped), default=1)
+            for mode in shares
+            if shares[mode] <= limit
         }
         if max(uses.values(), default=0) > 1:
-            self.hold(best := max(uses, key=uses.__getitem__), bases[best])
+            best = max(uses, key=uses.__getitem__)
+            job = _projecting(only(bases[best], best, ndim))
+            self._held = Kept({best: bases[best]}, *self._passes.keep(job))
 
-    def _only(self, mode: int, basis: Array) -> Matrices:
-        return [basis if n == mode else None for n in range(len(self.shape))]
+    def gram_reads(self, mode: int) -> float:
+        return min(self._passes.reads(mode), 2.0 * len(self._column_groups(mode, self.shape[mode])))
 
     def gram(self, mode: int, basis: Array | None = None) -> Array:
-        if basis is not None and (rows := self._rows(mode, basis)) is not None:
-            return DenseOperand.part_of(self, rows).gram(mode)
-        return self._total(lambda region: methodcaller("gram", mode, basis), whole=mode)
+        size, reads = self.shape[mode], self._passes.reads(mode)
+        if basis is None and reads > self.gram_reads(mode):
+            return self.gram_product(mode, self.xp.eye(size, dtype=self.dtype, device=self.device))
+        few = basis is not None and len(self._column_groups(mode, basis.shape[-1])) == 1
+        if reads == math.inf or (few and reads > 1):
+            return DenseOperand.part_of(self, self._rows(mode, basis)).gram(mode)
+        return self._passes.total(partial(_listed, methodcaller("gram", mode, basis)), mode)
 
     def gram_product(self, mode: int, vectors: Array) -> Array:
+        groups = self._column_groups(mode, vectors.shape[-1])
+        # Two passes over the blocks as they are cost less than cutting new ones.
+        if self._passes.spans(mode) or 1 < len(groups) > self._passes.reads(mode) / 2:
+            product = methodcaller("gram_product", mode, vectors)
+            return self._passes.total(partial(_listed, product), mode)
+        return self.xp.concat([self._in_two_passes(mode, vectors[:, g]) for g in groups], axis=1)
+
+    def _in_two_passes(self, mode: int, vectors: Array) -> Array:
         rows = self._rows(mode, vectors)
-        if rows is None:
-            return self._total(lambda at: methodcaller("gram_product", mode, vectors), whole=mode)
 
         def job(region: Region) -> Any:
             facing = (*region[:mode], slice(None), *region[mode + 1 :])
             return partial(_times_adjoint, rows[facing], mode)
 
-        return self._passes.add_up(job, [[mode, None]])[0]
+        return self._passes.add_up(job, [[mode, None]], copies=True)[0]
 
-    def _rows(self, mode: int, basis: Array) -> Array | None:
-        """basis^H @ X_(mode) as a tensor, if there is room. That spares cutting new blocks."""
-        if self.pass_cost // self.shape[mode] * basis.shape[-1] > self.memory_budget:
-            return None
-        return self.project_each([self._only(mode, basis)])[0]
+    def _column_groups(self, mode: int, width: int) -> list[slice]:
+        """Groups of vectors whose `_rows` are within the memory budget."""
+        step = self.memory_budget * self.shape[mode] // self.pass_cost
+        return [group for (group,) in blocks([width], max(step, 1))]
+
+    def _rows(self, mode: int, basis: Array) -> Array:
+        """basis^H @ X_(mode), as a tensor."""
+        return self._projection(only(basis, mode, len(self.shape)))
 
     def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
-        return self._total(lambda region: methodcaller("squared_residual", _part(model, region)))
+        def job(region: Region) -> Any:
+            return partial(_listed, methodcaller("squared_residual", _part(model, region)))
+
+        return self._passes.add_up(job, [()])[0]
 
     def residual(self, model: CPTensor | TuckerTensor) -> Operand:
         return _Residual(self, model)
-
-    def _total(self, job: Job, whole: int | None = None) -> Array:
-        """The sum of one array from each block."""
-        return self._passes.add_up(lambda region: partial(_listed, job(region)), [()], whole)[0]
 
 
 class _Residual(ChunkedOperand):
@@ -167,9 +175,9 @@ def _layout(bases: Matrices) -> Layout:
     return [mode if basis is None else None for mode, basis in enumerate(bases)]
 
 
-def _projecting(choices: Sequence[Matrices]) -> Job:
+def _projecting(bases: Matrices) -> Job:
     cut = cutter(-2)
-    return lambda region: methodcaller("project_each", [cut(bases, region) for bases in choices])
+    return lambda region: partial(_listed, methodcaller("project", cut(bases, region)))
 
 
 def _projected(bases: Matrices, kept: list[Array]) -> list[Array]:

@@ -1,7 +1,7 @@
 """Passes over the blocks of a tensor, the first of which also checks it and finds its norm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -110,8 +110,8 @@ class Passes:
         backend = backend_of(empty)
         dtype = working_dtype(backend, empty.dtype, empty.device)
         self.xp, self.like = backend.xp, backend.xp.empty(0, dtype=dtype, device=empty.device)
-        self._blocks = storage.blocks_of(arrays)
-        self._room = storage.HELD_ENTRIES * self._blocks.processes
+        self._blocks = self._small_blocks = storage.blocks_of(arrays)
+        self._budget = storage.HELD_ENTRIES * self._blocks.processes
         self._arrays, self._progress = arrays, progress
         self._numbers, self._count = count(1), 0
         self._steps: tuple[Job, ...] = ()
@@ -132,13 +132,21 @@ class Passes:
         self._learn(survey)
         return [result / self._reader.scale for result in results]
 
-    def add_up(self, job: Job, layouts: Sequence[Layout], whole: int | None = None) -> list[Array]:
-        """The results of one pass, whose blocks all span the mode `whole`."""
+    def add_up(self, job: Job, layouts: Sequence[Layout], copies: bool = False) -> list[Array]:
+        """The results of one pass, whose blocks are small if the job `copies` them."""
         self.survey()
-        blocks = self._blocks
-        if whole is not None:
-            blocks = storage.blocks_of(self._arrays, storage.HELD_ENTRIES // 2, whole)
+        blocks = self._small_blocks if copies else self._blocks
         return self.finish(blocks, self._next_pass(job), layouts)
+
+    def total(self, function: Callable[[DenseOperand], list[Array]], whole: int) -> Array:
+        """The sum of one array from each of some blocks that span the mode `whole`."""
+        self.survey()
+        job = self._next_pass(lambda region: function)
+        if self.spans(whole):
+            return self.finish(self._blocks, job, [()])[0]
+        self._blocks.release()  # Dask fuses the new graph otherwise, under the same keys
+        parts = storage.spanning_blocks(self._arrays, whole, self._budget)
+        return sum(self.finish(blocks, job, [()])[0] for blocks in parts)
 
     def keep(self, job: Job) -> tuple[Blocks, float]:
         """Make one pass, and leave its linear results beside their blocks, but for a gain."""
@@ -159,10 +167,24 @@ class Passes:
         passes._steps = (*self._steps, step)
         return passes
 
+    def spans(self, mode: int) -> bool:
+        """Whether every block holds all of a mode."""
+        return all(region[mode].start == 0 for region in self._blocks.regions)
+
+    def reads(self, whole: int) -> float:
+        """How often `total` reads the data, as its blocks split chunks; inf if it cannot run."""
+        x = self._arrays[0]
+        if self.spans(whole):
+            return 1.0
+        # The steps of `through` need each block's place, which a part of the arrays does not tell.
+        if self._steps or not storage.can_be_recut(x):
+            return math.inf
+        return max(1.0, storage.row_entries(x, whole) / self._budget)
+
     def largest_block(self) -> tuple[tuple[int, ...], int]:
         """Its shape, and how many entries may be kept for it."""
         regions = self._blocks.regions
-        return max(map(extent, regions), key=math.prod), self._room // len(regions)
+        return max(map(extent, regions), key=math.prod), self._budget // len(regions)
 
     def _next_pass(self, job: Job) -> Job:
         self._count = next(self._numbers)

@@ -1,7 +1,7 @@
 """Recognizes arrays that are stored in pieces, and cuts them into blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -60,13 +60,48 @@ def blocks_of(
 
         if hasattr(x._meta, "asformat"):
             raise TypeError("x must have dense blocks, got sparse ones; pass x.compute()")
-        x = x if whole is None else x.rechunk(tuple(_block_shape(x, entries, whole)))
+        if whole is not None:  # each thread copies its new block, so none is larger than the old
+            entries = min(entries, math.prod(_chunk_shape(x)))
+            x = x.rechunk(tuple(_block_shape(x, entries, whole)))
         return dask_blocks(x, arrays[1:])
+    return LocalBlocks(_regions(x, entries, whole), partial(read_all, arrays))
+
+
+def spanning_blocks(arrays: Sequence[Any], whole: int, budget: int) -> Iterator[Blocks]:
+    """Blocks that span the axis `whole`. Their regions may be those of a part of the arrays.
+
+    Dask holds a whole row of chunks to cut it anew, so it gets a long row in parts.
+    """
+    x = arrays[0]
+    if not is_dask_array(x) or row_entries(x, whole) <= budget:
+        yield blocks_of(arrays, HELD_ENTRIES // 2, whole)
+        return
+    for part in _regions(x, budget, whole):
+        yield blocks_of([array[part] for array in arrays], HELD_ENTRIES // 2, whole)
+
+
+def row_entries(x: Any, axis: int) -> int:
+    """The entries of the chunks that lie in one row along an axis."""
+    return int(math.prod(_chunk_shape(x)) // _chunk_shape(x)[axis] * x.shape[axis])
+
+
+def can_be_recut(x: Any) -> bool:
+    """Dask rechunks only arrays with NumPy's types, which those of CuPy have too."""
+    return isinstance(x.dtype, np.dtype)
+
+
+def _regions(x: Any, entries: int, whole: int | None) -> list[Region]:
     sizes = [[size] for size in x.shape]
     if math.prod(x.shape):
         steps = zip(x.shape, _block_shape(x, entries, whole), strict=True)
         sizes = [[min(step, size - at) for at in range(0, size, step)] for size, step in steps]
-    return LocalBlocks(grid(sizes), partial(read_all, arrays))
+    return grid(sizes)
+
+
+def _chunk_shape(x: Any) -> list[int]:
+    chunks: Any = getattr(x, "chunks", None) or [1] * len(x.shape)
+    chunks = map(max, chunks) if is_dask_array(x) else chunks
+    return [min(chunk, size) for chunk, size in zip(chunks, x.shape, strict=True)]
 
 
 def read_all(arrays: Sequence[Any], region: Region) -> list[Array]:
@@ -91,9 +126,7 @@ def unmasked(pieces: Sequence[Array]) -> tuple[Array, list[Array]]:
 def _block_shape(x: Any, entries: int, whole: int | None) -> list[int]:
     """Whole chunks, merged along the fastest axes first, so that reads are long and in order."""
     order = memory_order(backend_of(x), x) if isinstance(x, np.memmap) else range(len(x.shape))
-    chunks: Any = getattr(x, "chunks", None) or [1] * len(x.shape)
-    chunks = map(max, chunks) if is_dask_array(x) else chunks
-    steps = [min(chunk, size) for chunk, size in zip(chunks, x.shape, strict=True)]
+    steps = _chunk_shape(x)
     if whole is not None:
         steps[whole] = x.shape[whole]
         for axis in (axis for axis in order if axis != whole):  # such a block may split chunks
