@@ -18,7 +18,7 @@ def main(path):
     landscapes, color = data["X"], data["color"].ravel()
     held_out = np.arange(len(landscapes)) % 5 == 0
 
-    model = nmode.cp_als(landscapes[~held_out], 4, nonnegative=True, starts=5)
+    model = nmode.cp_als(landscapes[~held_out], 4, nonnegative=True)
     info = model.info
     print(f"{info.missing:,} holes; the model explains {1 - info.error**2:.3%} of what is observed")
     print(f"{info.starts_at_best} of {info.starts} starts reached it")

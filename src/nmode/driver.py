@@ -4,8 +4,10 @@ A solver may hold several independent items, such as the tensors of a batch or t
 tensor, along one leading axis. Each stops on its own, as it would if it were fitted alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +28,8 @@ _DRIFT = 1e-8
 _TOL_IN_DOUBLE = 1e-7
 # Far below `_DRIFT`, since a late stage has had few sweeps over which to watch the error.
 _DRIFT_IN_DOUBLE = 1e-11
+# The sweeps over which `Stopping.settled` is judged. Fits that converge fast are done by then.
+_WINDOW = 10
 
 
 class Solver(Protocol):
@@ -58,6 +62,7 @@ class Stopping:
         floor: An error that rounding keeps a fit from improving on.
         drift: How much the squared error may have moved during the last third of the sweeps.
         grace: A fit that converges within this many sweeps is not held to `drift`.
+        settled: A slow fit also ends once its last sweeps moved the error by less than this share.
     """
 
     tol: float
@@ -65,6 +70,7 @@ class Stopping:
     floor: float
     drift: float = np.inf
     grace: int = 0
+    settled: float = 0.0
 
     @classmethod
     def checked(cls, tol: Any, max_iter: Any, default_tol: float, eps: float) -> "Stopping":
@@ -87,7 +93,8 @@ class Stopping:
             raise ValueError("a fit with max_iter=0 has no gradient; pass x.detach()")
         if tol is not None:
             return self
-        return replace(self, drift=max(self.floor, _DRIFT), grace=0 if isinstance(init, str) else 2)
+        grace = 0 if isinstance(init, str) else 2
+        return replace(self, drift=max(self.floor, _DRIFT), grace=grace, settled=0.0)
 
     def in_double(self) -> "Stopping":
         """The rule for a stage in double precision, after this one stopped a fit in single."""
@@ -101,7 +108,9 @@ class Record:
     def __init__(self, items: int) -> None:
         self.sweeps = np.zeros(items, dtype=np.intp)
         self.converged = np.zeros(items, dtype=bool)
+        self.slow = np.zeros(items, dtype=bool)  # it has settled without meeting `tol`
         self.interrupted = False
+        self.latest: Callable[[], State] | None = None  # builds the state that has the last errors
         self._errors = np.empty((64, items))
 
     @classmethod
@@ -135,6 +144,14 @@ class Record:
         now, then = self._errors[last, items], self._errors[last - (sweeps + 1) // 3, items]
         return np.where(sweeps > 1, np.abs(then**2 - now**2), np.inf)
 
+    def has_settled(self, items: np.ndarray, share: float) -> np.ndarray:
+        """Whether the errors have hardly moved of late. On leaving a saddle they move ever more."""
+        rows = self.sweeps[items] - 1 - np.arange(_WINDOW + 1)[:, None]
+        moves = np.abs(np.diff(self._errors[rows, items], axis=0))
+        late, early = moves.reshape(2, _WINDOW // 2, -1).sum(axis=1)
+        settled: np.ndarray = (late + early <= share * self.errors[items]) & (late <= early)
+        return settled
+
     def info(
         self, errors: np.ndarray, items: np.ndarray, rounding: float = 0.0, **fields: Any
     ) -> FitInfo:
@@ -155,10 +172,14 @@ class Record:
 
 
 class Observers(NamedTuple):
-    """Who watches a fit. `callback` gets the state after each sweep, and may stop the fit."""
+    """Who watches a fit. `callback` gets the state after each sweep, and may stop the fit.
+
+    `view` turns the solver's state into the one that is shown and returned.
+    """
 
     progress: Progress
     callback: Callable[[State], Any] | None = None
+    view: Callable[[State], State] = list
 
 
 def iterate(
@@ -176,30 +197,55 @@ def iterate(
     held = np.arange(len(record.sweeps))  # the items in the solver, finished or not
     running = chosen & (record.sweeps < (0 if record.interrupted else stopping.max_iter))
     record.converged &= np.logical_not(chosen)
+    record.slow &= np.logical_not(chosen)
     result, first = solver.state(), record.sweeps.copy()
     while running.any():
         items = held[running]
         left = stopping.max_iter - record.sweeps[items]
         sweeps = 1 if observers.callback else min(solver.interval, int(left.min()))
         errors, gains = solver.advance(sweeps)
+        merged = partial(_merged, result, solver.state(), items, running.copy(), len(first))
         record.add(items, errors[:, running])
+        record.latest = partial(_viewed, observers.view, merged)
         converged = stopping.is_met(errors[-1], gains)[running]
+        done = record.sweeps[items] - first[items]
+        if stopping.settled and done.min() > _WINDOW:
+            record.slow[items] = ~converged & record.has_settled(items, stopping.settled)
+            converged |= record.slow[items]
         if stopping.drift < np.inf:
-            done = record.sweeps[items] - first[items]
             converged &= (done <= stopping.grace) | (record.drift(items, done) <= stopping.drift)
         record.converged[items] = converged
         finished = converged | (left == sweeps)
         observers.progress.update(sweeps, f"error {errors[-1].min():.3e}")
         if observers.callback or finished.any():
-            result = _merged(result, solver.state(), held[running], running, len(record.sweeps))
-            if observers.callback and _is_true(observers.callback(result)):
+            result = merged()
+            if observers.callback and _is_true(observers.callback(observers.view(result))):
                 record.interrupted = True
                 break
             running[running] = ~finished
         if 0 < np.count_nonzero(running) <= _COMPACT_AT * len(held):
             solver.keep(_beside(np.flatnonzero(running), result))
             held, running = held[running], running[running]
-    return result
+    return observers.view(result)
+
+
+def _viewed(view: Callable[[State], State], state: Callable[[], State]) -> State:
+    return view(state())
+
+
+@contextmanager
+def keeping_progress(model_so_far: Callable[[], Any]) -> Iterator[None]:
+    """Make a `KeyboardInterrupt` carry the model so far, or None, as its attribute `model`."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        model = vars(interrupt)["model"] = model_so_far()
+        if model is not None:
+            interrupt.add_note(
+                "The model so far is this exception's .model (sys.last_value.model at a prompt); "
+                "pass it as init to go on."
+            )
+        raise
 
 
 def _is_true(answer: Any) -> bool:

@@ -67,7 +67,7 @@ def test_rows_hold_the_evidence(on, rng):
 
 
 def test_held_out_entries_are_never_seen(rng):
-    study = nmode.select_rank(normal(rng, (10, 10, 10)), [1, 4], starts=1, folds=10)
+    study = nmode.select_rank(normal(rng, (10, 10, 10)), [1, 4], starts=1, folds=10, ridge=0)
     assert all(row.held_out_error > 1 > row.error for row in study.rows)
     assert study.best == 1
     assert math.isnan(study.rows[0].agreement)

@@ -107,7 +107,7 @@ def test_starts_return_the_best(on, rng):
 def test_starts_in_several_groups(on, rng, monkeypatch):
     x = low_rank(rng, SHAPE, 2, 0.1)
     together = nmode.cp_als(on(x), 2, starts=5)
-    monkeypatch.setattr("nmode.cp.fit.temporary_budget", lambda size: 200)
+    monkeypatch.setattr("nmode.cp.starts.temporary_budget", lambda size: 200)
     in_pairs = nmode.cp_als(on(x), 2, starts=5)
     assert in_pairs.info.starts_at_best == together.info.starts_at_best
     on.assert_close(in_pairs.to_dense(), dense(together), 1e-5)

@@ -9,7 +9,8 @@ import numpy as np
 
 from nmode.analysis.matching import factor_match
 from nmode.analysis.observations import Observations, operand_of
-from nmode.cp.fit import Fit, Plan
+from nmode.cp.fit import Fit
+from nmode.cp.plan import Plan
 from nmode.cp.result import normalized
 from nmode.driver import read
 from nmode.models.cp import CPTensor

@@ -8,7 +8,8 @@ import numpy as np
 from nmode.algebra.arrays import adjoint, is_complex, real_dot
 from nmode.algebra.products import multiply_mode
 from nmode.analysis.observations import operand_of
-from nmode.cp.fit import Fit, Plan
+from nmode.cp.fit import Fit
+from nmode.cp.plan import Plan
 from nmode.cp.problem import Constraints
 from nmode.driver import Stopping, read
 from nmode.models.cp import CPTensor

@@ -14,7 +14,8 @@ from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency
 from nmode.analysis.observations import MAX_DENSE_CELLS, Observations, SparseObservations, observe
 from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.fit import Fit, Plan, default_tol
+from nmode.cp.fit import Fit
+from nmode.cp.plan import Plan, default_tol
 from nmode.cp.problem import Constraints
 from nmode.cp.result import best_model
 from nmode.cp.starts import random_factors, singular_factors, unit_rows
@@ -91,8 +92,8 @@ def select_rank(
     folds: int | None = None,
     seed: checks.Seed = 0,
     mask: Any = None,
-    nonnegative: bool | Sequence[int] = False,
-    ridge: float = 0.0,
+    nonnegative: bool | Sequence[int | str] = False,
+    ridge: float | None = None,
     progress: bool | None = None,
 ) -> RankSelection:
     """Choose the rank of a CP model by how well it predicts entries that it has not seen.
@@ -130,7 +131,10 @@ def select_rank(
     if folds is not None and (folds := checks.integer(folds, "folds", 1)) > MAX_FOLDS:
         raise ValueError(f"folds must be at most {MAX_FOLDS}, since each is a tenth, got {folds}")
     data = _checked_data(x, mask)
-    operand, constraints = data.operand, Constraints.checked(data.operand, nonnegative, ridge, ())
+    operand, constraints = (
+        data.operand,
+        Constraints.checked(data.operand, nonnegative, ridge, (), data.labels.mode_names),
+    )
     checks.dense_size((starts, max(operand.shape), ranks[-1], ranks[-1]), "the normal matrices")
     rough = Stopping(_STUDY_TOL, _STUDY_SWEEPS, _exact(operand.eps) / 10)
     plans = [Plan(rank, rough, rng, starts=starts, constraints=constraints) for rank in ranks]
@@ -146,7 +150,8 @@ def select_rank(
         final = replace(plans[best], stopping=Stopping(0, _FINAL_SWEEPS, 4 * operand.eps))
         models[best] = _refit(data, final, models[best], default_tol(operand), bar)
         warn_of_unobserved(operand.unobserved_slices())
-        warn_if_degenerate(models[best])
+        if not constraints.ridge:
+            warn_if_degenerate(models[best])
         rows = tuple(_row(data, *pair) for pair in zip(trials, models, strict=True))
     return RankSelection(ranks[best], rows)
 

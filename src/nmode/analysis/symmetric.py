@@ -12,8 +12,9 @@ from nmode.analysis.exact_fits import gaussian
 from nmode.analysis.observations import observe
 from nmode.analysis.symmetric_steps import Point, SymmetricSteps
 from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.fit import Fit, Plan, default_tol
+from nmode.cp.fit import Fit
 from nmode.cp.given import given_start
+from nmode.cp.plan import Plan, default_tol
 from nmode.cp.result import normalized
 from nmode.cp.starts import random_factors
 from nmode.driver import Observers, Record, Stopping, iterate, read, warn_if_unfinished

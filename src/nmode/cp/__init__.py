@@ -1,11 +1,13 @@
 """The CP decomposition, by alternating least squares. Start with `als`, which has the algorithm.
 
-api, fit, result            the public function, the starts of one call, and the model of the best
+api, plan, fit, result      the public function, its options, its runs, and the model of the best
 als, updates, problem       a sweep, the update of one factor, and its normal equations
 accelerated, gauss_newton   a better guess before each sweep
 stages, core                sweeps on a small core first, and in double precision last
-starts, completion, given   starts: the usual ones, that for scarce data, and a user's
-degeneracy                  the warning about components that cancel
+initialization, race        which starts a fit gets, and the race of many that is the default
+starts, overfactoring       the usual starts, and those that have had spare components
+given                       a user's start
+ridge, degeneracy           the ridge that a fit chooses, and the warning about divergence
 gradient                    the gradient of a fit
 transform                   the factor rows of new slices
 """

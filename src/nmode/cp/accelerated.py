@@ -33,12 +33,20 @@ class AcceleratedALS(ALS):
     """ALS whose objective never rises, and that crosses swamps in a few steps."""
 
     def __init__(
-        self, problem: Problem, factors: Sequence[Array], tol: float | None, start: Start
+        self,
+        problem: Problem,
+        factors: Sequence[Array],
+        tol: float | None,
+        start: Start,
+        ceiling: float = math.inf,
+        newton: bool = True,
     ) -> None:
-        super().__init__(problem, factors, tol, start)
-        self.previous = self.factors
+        super().__init__(problem, factors, tol, start, ceiling)
+        self.previous, self.update.solves_rows = self.factors, True
         plain = 2 if start is Start.NEAR else _PLAIN_SWEEPS  # two may be all that it needs
-        self._first_newton = plain + sweeps_to_wait(problem, factors[0].shape[-2])
+        self._first_newton = plain + (
+            sweeps_to_wait(problem, factors[0].shape[-2]) if newton else math.inf
+        )
         # For each item: the steps since one failed, the damping, what the last step gained, and
         # how far it showed the objective to be from settled.
         self.streak = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
@@ -100,7 +108,7 @@ class AcceleratedALS(ALS):
             guess[n] = self.factors[n] - self.previous[n]
             guess[n] *= momentum  # in place: on a long mode, fresh memory costs most
             guess[n] += self.factors[n]
-            if steps:
+            if steps and n in steps:
                 guess[n] += steps[n]
             if n in problem.nonnegative:
                 guess[n] = xp.maximum(guess[n], self.update.zero)

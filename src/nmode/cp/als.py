@@ -28,19 +28,33 @@ class ALS:
     Args:
         tol: The improvement that the errors must be precise enough to show, or None if the
             operand only approximates the data, so that no precise error can be had.
+        ceiling: The norm of the weights past which an item that still grows has nothing to gain.
     """
 
     def __init__(
-        self, problem: Problem, factors: Sequence[Array], tol: float | None, start: Start
+        self,
+        problem: Problem,
+        factors: Sequence[Array],
+        tol: float | None,
+        start: Start,
+        ceiling: float = np.inf,
     ) -> None:
         operand = problem.operand
-        self.problem, self.factors, self.tol = problem, list(factors), tol
-        self.start = start
+        self.whole_problem = self.problem = problem  # the second has the ridge of this sweep
+        self.factors, self.tol, self.start, self.ceiling = list(factors), tol, start, ceiling
         self.xp, self.update = operand.xp, Updates(problem, factors[0].shape[-2])
         self.on_host = operand.backend.on_host(factors[0])
         self.sweeps, self.uses_residual = 0, False
         self.squared_error: Array = None
         self.objective: Array = None
+        self.weights: Array = None  # squared and summed, at the last look
+        if problem.strength is not None:
+            (equations,) = problem.equations(self.factors, problem.free[:1])
+            squared_error = problem.squared_error(equations, self.factors[problem.free[0]])
+            self._set_ridge(self.xp.minimum(squared_error, operand.energy))
+
+    def _set_ridge(self, squared_error: Array) -> None:
+        self.problem = self.update.problem = self.whole_problem.at(squared_error)
 
     def sweep(self, factors: Sequence[Array]) -> tuple[list[Array], Array]:
         """Replace each free factor in turn by the best one; return them and the squared error.
@@ -76,10 +90,15 @@ class ALS:
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         squares = []
         for _ in range(sweeps):
+            if self.sweeps and self.whole_problem.strength is not None:
+                self._set_ridge(self.squared_error)
+                self._move_to(self.factors, self.squared_error)
             fall = self.step()
             squares.append(self.squared_error)
-        values = read([*squares, self.objective, fall, self.problem.squared_weights(self.factors)])
-        errors, (objective, fall, weights) = values[:-3], values[-3:]
+        earlier, self.weights = self.weights, self.problem.squared_weights(self.factors)
+        earlier = self.weights if earlier is None else earlier
+        values = read([*squares, self.objective, fall, self.weights, earlier])
+        errors, (objective, fall, weights, earlier) = values[:-4], values[-4:]
         noise = self.problem.operand.eps * (1 + weights)
         if self.tol is None:
             errors = np.maximum(errors, noise)
@@ -88,7 +107,8 @@ class ALS:
             self._move_to(self.factors, self.problem.squared_residual(self.factors))
             exact = read([self.squared_error])
             errors, fall = np.vstack([np.maximum(errors[:-1], exact), exact]), fall + np.inf
-        return np.sqrt(errors), fall / (2 * objective)  # a root gains half what its square does
+        gains = fall / (2 * objective)  # a root gains half what its square does
+        return np.sqrt(errors), np.where(weights > np.maximum(self.ceiling**2, earlier), 0, gains)
 
     def _is_lost(self, error: np.ndarray, fall: np.ndarray, noise: np.ndarray, tol: float) -> bool:
         """Whether a squared error taken from norms, or its fall, is too near their noise."""
@@ -101,6 +121,10 @@ class ALS:
         return list(self.factors)
 
     def keep(self, items: Array) -> None:
-        self.problem = self.update.problem = self.problem.take(items)
-        factors = [self.xp.take(factor, items, axis=0) for factor in self.factors]
-        self._move_to(factors, self.xp.take(self.squared_error, items, axis=0))
+        self.whole_problem = self.whole_problem.take(items)
+        arrays = [self.squared_error, self.weights, *self.factors]
+        squared_error, self.weights, *factors = (
+            self.xp.take(array, items, axis=0) for array in arrays
+        )
+        self._set_ridge(squared_error)
+        self._move_to(factors, squared_error)

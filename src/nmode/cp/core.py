@@ -47,17 +47,23 @@ class Core(NamedTuple):
         return [rows if basis is None else rows @ basis.mT for rows, basis in pairs]
 
 
-def leading_core(data: Operand, rank: int) -> Core | None:
-    """The core with room for `rank` components, if sweeps on it save enough passes.
-
-    It has columns to spare, unless the data clearly holds no more than those components.
-    """
+def core_shape(shape: Sequence[int], rank: int) -> list[int]:
+    """The shape of a core with room for `rank` components and some more."""
     width = rank + max(rank // 2, 5)
-    ranks = [width if size > 1.25 * width else None for size in data.shape]
-    entries = math.prod(kept or size for kept, size in zip(ranks, data.shape, strict=True))
-    if data.pass_cost < max(8 * entries, 5 * 10**6 / rank):
-        return None
-    values, bases = compress(data, ranks, enough=rank)
+    return [width if size > 1.25 * width else size for size in shape]
+
+
+def leading_core(data: Operand, rank: int) -> Core | None:
+    """The Tucker core, if sweeps on it save enough passes."""
+    entries = math.prod(core_shape(data.shape, rank))
+    pays = data.pass_cost >= max(8 * entries, 5 * 10**6 / rank)
+    return tucker_core(data, rank) if pays else None
+
+
+def tucker_core(data: Operand, rank: int) -> Core:
+    """A core with columns to spare, unless the data clearly holds no more than `rank`."""
+    sizes = zip(core_shape(data.shape, rank), data.shape, strict=True)
+    values, bases = compress(data, [kept if kept < size else None for kept, size in sizes], rank)
     core = _operand(data, values)
     return Core(in_double(core) or core, bases, data.dtype)  # small, so precision is free
 

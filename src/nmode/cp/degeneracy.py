@@ -15,14 +15,17 @@ from nmode.notices import DegeneracyWarning, warn
 # beside the whole model. Larger groups cancel less by pairs, and show in the weights alone.
 _OPPOSITE = -0.85
 _HEAVY = 0.7
-_HEAVY_ALONE = 5.0
+_HEAVY_ALONE, _HEAVY_AND_GROWING = 5.0, 1.5
 
 
-def warn_if_degenerate(model: CPTensor) -> None:
-    """Warn if a fitted model is on its way to a limit that has a higher rank."""
+def warn_if_degenerate(model: CPTensor, stopped: np.ndarray | bool = False) -> None:
+    """Warn if a fitted model is on its way to a limit that has a higher rank.
+
+    The tensors whose fit was `stopped` on that way have had less time to grow.
+    """
     info, backend, xp = cast(FitInfo, model.info), model.backend, model.backend.xp
     free_signs = len(model.factors) - len(info.nonnegative)
-    if len(model.factors) < 3 or info.ridge or not free_signs or not info.iterations:
+    if len(model.factors) < 3 or not free_signs or not info.iterations:
         return
     weights = model.weights / peak(backend, model.weights, (-1,))
     products = weights[..., :, None] * weights[..., None, :]
@@ -35,9 +38,8 @@ def warn_if_degenerate(model: CPTensor) -> None:
         cosines = products / (norms[:, :, None] * norms[:, None, :])
         sizes = norms / np.sqrt(np.abs(products.sum(axis=(1, 2))))[:, None]
     lighter = np.minimum(sizes[:, :, None], sizes[:, None, :])
-    cancels = ((cosines < _OPPOSITE) & (lighter > _HEAVY)) | (
-        (cosines < 0) & (lighter > _HEAVY_ALONE)
-    )
+    alone = np.where(stopped, _HEAVY_AND_GROWING, _HEAVY_ALONE).reshape(-1, 1, 1)
+    cancels = ((cosines < _OPPOSITE) & (lighter > _HEAVY)) | ((cosines < 0) & (lighter > alone))
     # An exact fit has reached its minimum, so nothing diverges.
     cancels &= np.reshape(info.error, (-1, 1, 1)) > float(xp.finfo(model.dtype).eps) ** 0.72
     if not cancels.any():
@@ -48,6 +50,6 @@ def warn_if_degenerate(model: CPTensor) -> None:
     warn(
         f"components {min(r, s)} and {max(r, s)}{where} are large and cancel each other (cosine "
         f"{cosines[item, r, s]:.3f}), so they mean nothing apart and a best fit of rank "
-        f"{model.rank} may not exist; try a lower rank, ridge > 0, nonnegative=True or more starts",
+        f"{model.rank} may not exist; try a lower rank, or nonnegative=True if the data allows it",
         DegeneracyWarning,
     )

@@ -31,7 +31,9 @@ def sweeps_to_wait(problem: Problem, rank: int) -> float:
     """
     pass_cost = problem.operand.pass_cost
     affordable = 1 < rank**2 <= max(pass_cost / 8, 32**2)
-    if not (affordable and problem.is_dense and len(problem.free) > 1) or problem.nonnegative:
+    if not (affordable and problem.is_dense and len(problem.free) > 1):
+        return math.inf
+    if problem.nonnegative and not problem.operand.missing:  # there HALS sweeps cost far less
         return math.inf
     return 700 * rank**3 // (rank * pass_cost + 10**6)
 
@@ -78,6 +80,12 @@ class GaussNewton:
         The step also lowers a penalty on the squared weights, whose value now is `allowance`.
         """
         xp, free = self.xp, problem.free
+
+        def movable(n: int, rows: Array) -> Array:  # entries at their bound stay there
+            return (
+                xp.where(factors[free[n]] > 0, rows, 0) if free[n] in problem.nonnegative else rows
+            )
+
         conjugates = [conj(xp, factor) for factor in factors]
         grams = [left @ factor.mT for left, factor in zip(conjugates, factors, strict=True)]
         couplings = self._couplings(grams)
@@ -97,7 +105,8 @@ class GaussNewton:
             penalty, blocks = penalty + ridge, blocks + ridge / observed[..., None]
         inverses = self.backend.inverse(blocks)
         plain = [
-            inverses[..., n, :, :] @ ((g - penalty[..., n, :, :] @ factors[free[n]]) / observed)
+            inverses[..., n, :, :]
+            @ (movable(n, g - penalty[..., n, :, :] @ factors[free[n]]) / observed)
             for n, g in enumerate(residuals)
         ]
 
@@ -107,7 +116,7 @@ class GaussNewton:
         solve = self._solve_directly if direct else self._conjugate_gradients
         mixes = solve(_System(own, couplings, blocks, inverses, right))
         return {
-            free[n]: x + mixes[..., n, :, :] @ factors[free[n]]
+            free[n]: movable(n, x + mixes[..., n, :, :] @ factors[free[n]])
             for n, x in enumerate([*plain[1:], 0.0], start=1)
         }
 

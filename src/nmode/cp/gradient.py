@@ -11,7 +11,10 @@ loss with respect to `a`.
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
+
+import numpy as np
 
 from nmode.algebra.arrays import (
     adjoint,
@@ -21,6 +24,7 @@ from nmode.algebra.arrays import (
     nonzero_or_one,
     permute_modes,
     real,
+    real_dot,
 )
 from nmode.algebra.implicit import (
     inverse_where,
@@ -31,6 +35,7 @@ from nmode.algebra.implicit import (
 )
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import safe_norm
+from nmode.cp.ridge import beside
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
 from nmode.operands.base import Operand
@@ -45,19 +50,24 @@ _DAMPING = 1e-3
 _PAIR_SHARE = 2
 
 
-def with_gradient(intake: Intake, model: CPTensor, widen: bool) -> CPTensor:
+def with_gradient(
+    intake: Intake, model: CPTensor, widen: bool, chosen: np.ndarray | None
+) -> CPTensor:
     """Return the result of `cp_als`, which is in normal form, as a function of `intake.tracked`.
 
     A fit that needed double precision has a Hessian that needs it too, and is given `widen`.
+    If it chose its ridge, `chosen` has the fixed part of that and the part that follows the error.
     """
-    info = cast(FitInfo, model.info)
+    info, following = cast(FitInfo, model.info), None
+    if chosen is not None and np.any(info.ridge):
+        following = chosen[1] / np.maximum(chosen.sum(axis=0), np.finfo(float).tiny)
     free = [n for n in range(len(model.factors)) if n not in info.fixed_modes]
 
     def x_bar(gradients: Sequence[Array]) -> Array:
         operand = (widen and in_double(intake.operand)) or intake.operand
         bars = [operand.xp.astype(bar, operand.dtype, copy=False) for bar in gradients]
         solution = _Solution(operand, model.to(dtype=operand.dtype), info, free)
-        return solution.pullback(bars[0], [bar.mT for bar in bars[1:]])
+        return solution.pullback(bars[0], [bar.mT for bar in bars[1:]], following)
 
     outputs = [model.weights, *(model.factors[n] for n in free)]
     weights, *tracked = model.backend.with_gradient(intake.tracked, outputs, x_bar)
@@ -95,11 +105,11 @@ class _Solution:
         self.alive = significant(xp, self.shares**2)
         self.inverse_shares = self._inverse(self.shares)[..., None]
         spread = xp.abs(model.weights) ** (1 / len(free)) * self._inverse(self.sizes)
-        self.ridge = (math.sqrt(info.ridge) * spread[..., None]) ** 2
+        root = beside(operand, np.sqrt(info.ridge)[..., None, None])
+        self.ridge, self.operand = (root * spread[..., None]) ** 2, operand
 
-        x = xp.reshape(operand.project([None] * len(self.modes)), model.shape)
         self.residual = self._dense(self.rows, -self.shares)
-        self.residual += x
+        self.residual += self._data()
         self.observed = None
         if isinstance(operand, MaskedOperand):
             observed = permute_modes(xp, operand.observed, inverse_order(operand.order))
@@ -108,6 +118,9 @@ class _Solution:
         self.movable = [self._movable(n) for n in free]
         self.tree = DimensionTree(xp, self.residual, self.modes)
         self.pairs = self._contract_pairs()
+
+    def _data(self) -> Array:
+        return self.xp.reshape(self.operand.project([None] * len(self.modes)), self.model.shape)
 
     def _inverse(self, values: Array) -> Array:
         return inverse_where(self.xp, self.alive, values)
@@ -125,7 +138,9 @@ class _Solution:
             movable = movable & (self.xp.sum(self.observed, axis=others) != 0)[..., None, :]
         return self.xp.astype(movable, self.rows[mode].dtype)
 
-    def pullback(self, weights_bar: Array, rows_bar: Sequence[Array]) -> Array:
+    def pullback(
+        self, weights_bar: Array, rows_bar: Sequence[Array], following: np.ndarray | None
+    ) -> Array:
         """The gradient with respect to x, from those of the weights and the free factors."""
         xp, rank = self.xp, self.model.rank
         ridge = xp.eye(rank, dtype=self.ridge.dtype, device=self.ridge.device)
@@ -136,14 +151,43 @@ class _Solution:
             parts = zip(inverses, steps, self.movable, strict=True)
             return [movable * (inverse @ (movable * step)) for inverse, step, movable in parts]
 
+        pull = [self.ridge * self.shares[..., None] * self.rows[n] for n in self.free]
+        neighbours = ((n, (n + 1) % len(self.modes)) for n in self.free)
         slope = [
-            self._curvature(n, m, self.conjugates[m])
-            - self.ridge * self.shares[..., None] * self.rows[n]
-            for n, m in ((n, (n + 1) % len(self.modes)) for n in self.free)
+            self._curvature(n, m, self.conjugates[m]) - part
+            for (n, m), part in zip(neighbours, pull, strict=True)
         ]
-        steps_bar = self._through_normal_form(weights_bar, rows_bar)
-        steps = solve_hessian(self.backend, self._hessian, preconditioner, steps_bar, slope)
-        return self._change(steps)
+        solve = partial(solve_hessian, self.backend, self._hessian, preconditioner, slope=slope)
+        steps = solve(self._through_normal_form(weights_bar, rows_bar))
+        if following is None:
+            return self._change(steps)
+        return self._with_chosen_ridge(steps, pull, solve(pull), following)
+
+    def _with_chosen_ridge(
+        self, steps: list[Array], pull: list[Array], shrinkage: list[Array], following: np.ndarray
+    ) -> Array:
+        """The gradient for a ridge that is itself a function of the data.
+
+        Its logarithm changes by `following` times that of the squared error, and by 2 − 2/N times
+        that of the data's norm. The solution then moves by −`shrinkage`, the Hessian's inverse
+        times the ridge's `pull`, and that changes the error in turn.
+        """
+        xp, order = self.xp, len(self.modes)
+
+        def along_pull(matrices: list[Array]) -> Array:
+            return sum(real_dot(xp, *pair, axes=2) for pair in zip(matrices, pull, strict=True))
+
+        def times(numbers: Array, arrays: Array, axes: int) -> Array:
+            return numbers[(..., *[None] * axes)] * arrays
+
+        share = beside(self.operand, following)
+        squares = real_dot(xp, self.residual, self.residual, axes=order)
+        of_error = 2 * share / nonzero_or_one(xp, squares)
+        log_bar = -along_pull(steps) / (1 - of_error * along_pull(shrinkage))
+        pairs = zip(steps, shrinkage, strict=True)
+        x_bar = self._change([a - times(log_bar * of_error, b, 2) for a, b in pairs])
+        x_bar += times(log_bar * of_error, self.residual, order)
+        return x_bar + times(log_bar * (2 - 2 / len(self.free) - 2 * share), self._data(), order)
 
     def _through_normal_form(self, weights_bar: Array, rows_bar: Sequence[Array]) -> list[Array]:
         """The gradient with respect to the steps, after which the model is normalized again."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import is_complex, real, real_dot
+from nmode.algebra.arrays import conj, is_complex, real, real_dot
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
 from nmode_backends import Array, backend_of
@@ -25,14 +25,16 @@ class Constraints(NamedTuple):
     """A user's restrictions on the factors, named as `FitInfo` records them."""
 
     nonnegative: tuple[int, ...] = ()
-    ridge: float = 0.0
+    ridge: Any = 0.0  # None lets the fit choose
     fixed_modes: tuple[int, ...] = ()
 
     @classmethod
-    def checked(cls, operand: Operand, nonnegative: Any, ridge: Any, fixed: Any) -> "Constraints":
-        """The constraints that these arguments of `cp_als` ask for."""
+    def checked(
+        cls, operand: Operand, nonnegative: Any, ridge: Any, fixed: Any, names: Any = None
+    ) -> "Constraints":
+        """The constraints that these arguments of `cp_als` ask for, of modes with these names."""
         ndim = len(operand.shape)
-        fixed = checks.modes(fixed, ndim, "fixed_modes")
+        fixed = checks.modes(fixed, ndim, "fixed_modes", names)
         if len(fixed) == ndim:
             raise ValueError(f"fixed_modes must leave a mode to fit, got all {ndim}")
         if isinstance(nonnegative, bool | np.bool):
@@ -41,11 +43,12 @@ class Constraints(NamedTuple):
             raise TypeError(
                 f"nonnegative must be True, False or a list of modes, got {nonnegative!r}"
             )
-        nonnegative = checks.modes(nonnegative, ndim, "nonnegative")
+        nonnegative = checks.modes(nonnegative, ndim, "nonnegative", names)
         if nonnegative and is_complex(operand.xp, operand.dtype):
             raise ValueError(f"nonnegative needs real data, got x of type {operand.dtype}")
         free_nonnegative = tuple(sorted(set(nonnegative) - set(fixed)))
-        return cls(free_nonnegative, checks.non_negative(ridge, "ridge"), tuple(sorted(fixed)))
+        ridge = None if ridge is None else checks.non_negative(ridge, "ridge")
+        return cls(free_nonnegative, ridge, tuple(sorted(fixed)))
 
     def free_modes(self, ndim: int) -> list[int]:
         """The modes that are fitted."""
@@ -95,13 +98,18 @@ class Problem:
 
     Attributes:
         free: The modes that are fitted.
-        ridge: The penalty for each tensor, in the operand's units, or None.
+        ridge: The penalty for each item, in the operand's units, or None.
+        strength: What the squared error is multiplied by and added to the ridge, or None. Sweeps
+            that each hold that ridge fixed lower log(squared error) + strength * squared norms.
+        bases: If the operand is a Tucker core and the factors are those of the data, its bases.
     """
 
     operand: Operand
     free: Sequence[int]
     nonnegative: Sequence[int] = ()
     ridge: Array | None = None
+    strength: Array | None = None
+    bases: Sequence[Array | None] = ()
 
     @property
     def is_dense(self) -> bool:
@@ -114,10 +122,44 @@ class Problem:
         cells = math.prod((*self.operand.batch, *self.operand.shape))
         return max(cells - self.operand.missing, 1) / cells
 
+    @cached_property
+    def observed_shares(self) -> np.ndarray:
+        """The same for each tensor."""
+        operand = self.operand
+        if not (operand.batch and operand.missing):
+            return np.full(operand.batch, self.observed_share)
+        shares = self.slice_shares([0]).mean(axis=-1)
+        return np.asarray(np.maximum(shares, 1 / math.prod(operand.shape)))
+
+    def slice_shares(self, modes: Sequence[int]) -> np.ndarray:
+        """The observed share of the slices of these modes, one after another.
+
+        With factors of ones, normal matrices count entries.
+        """
+        operand, xp, shape = self.operand, self.operand.xp, self.operand.shape
+        like = {"dtype": operand.dtype, "device": operand.device}
+        ones = [xp.ones((*operand.batch, 1, size), **like) for size in shape]
+        counts = xp.concat([v[..., 0, 0] for v in operand.normal_matrices(ones, modes)], axis=-1)
+        cells = [np.full(shape[n], float(math.prod(shape) // shape[n])) for n in modes]
+        shares = np.abs(operand.backend.to_numpy(counts)) / np.concatenate(cells)
+        return np.asarray(np.minimum(shares, 1))
+
     def equations(self, factors: list[Array], modes: Sequence[int]) -> Iterator[Equations]:
         """Yield the equations of each mode, from `factors` as they are by then."""
         grams, mttkrps = self.operand.normal_matrices, self.operand.mttkrps
+        mttkrps = self._through_bases if self.bases else mttkrps
         return map(Equations, grams(factors, modes), mttkrps(factors, modes))
+
+    def _through_bases(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
+        xp = self.operand.xp
+
+        def inside(n: int) -> Array:
+            return factors[n] if self.bases[n] is None else factors[n] @ conj(xp, self.bases[n])
+
+        small = [inside(n) for n in range(len(factors))]
+        for n, mttkrp in zip(modes, self.operand.mttkrps(small, modes), strict=True):
+            yield mttkrp if (basis := self.bases[n]) is None else mttkrp @ basis.mT
+            small[n] = inside(n)
 
     def squared_error(self, equations: Equations, factor: Array) -> Array:
         """|x|^2 - 2 <x, model> + |model|^2, which the last mode's equations give for free."""
@@ -138,11 +180,25 @@ class Problem:
 
     def objective(self, squared_error: Array, factors: Sequence[Array]) -> Array:
         """The squared error plus the penalty."""
-        if self.ridge is None:
+        if self.ridge is None and self.strength is None:
             return squared_error
         xp = self.operand.xp
         squares = sum(real_dot(xp, factors[n], factors[n], axes=2) for n in self.free)
-        return squared_error + self.ridge * squares
+        if self.strength is not None:
+            squared_error = squared_error * xp.exp(xp.clip(self.strength * squares, max=50.0))
+        return squared_error if self.ridge is None else squared_error + self.ridge * squares
+
+    def at(self, squared_error: Array) -> "Problem":
+        """The problem whose ridge is fixed at its value for this error."""
+        if self.strength is None:
+            return self
+        ridge = self.strength * self.operand.xp.astype(squared_error, self.strength.dtype)
+        ridge = ridge if self.ridge is None else ridge + self.ridge
+        return Problem(self.operand, self.free, self.nonnegative, ridge)
+
+    def unpenalized(self) -> "Problem":
+        """The problem without any ridge."""
+        return replace(self, ridge=None, strength=None)
 
     def on(self, operand: Operand) -> "Problem":
         """The same problem on a stand-in for the data."""
@@ -150,7 +206,13 @@ class Problem:
 
     def take(self, items: Array) -> "Problem":
         """The problem for some of the items."""
-        ridge = self.ridge
-        if ridge is not None and self.operand.batch:
-            ridge = self.operand.xp.take(ridge, items, axis=0)
-        return replace(self, operand=self.operand.take(items), ridge=ridge)
+
+        def taken(values: Array, own_axes: int = 0) -> Array:
+            shared = values is None or values.ndim == own_axes
+            return values if shared else self.operand.xp.take(values, items, axis=0)
+
+        ridge, strength = taken(self.ridge), taken(self.strength)
+        bases = [taken(basis, 2) for basis in self.bases]
+        return Problem(
+            self.operand.take(items), self.free, self.nonnegative, ridge, strength, bases
+        )

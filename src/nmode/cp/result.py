@@ -7,6 +7,7 @@ import numpy as np
 
 from nmode.algebra.arrays import real_dot
 from nmode.cp.fit import Fit, Runs
+from nmode.driver import read
 from nmode.models.cp import CPTensor, normal_form
 from nmode.models.info import FitInfo
 from nmode.operands.intake import Intake
@@ -32,30 +33,55 @@ def current_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
     return CPTensor._deferred(info, build)
 
 
+def best_items(runs: Runs, tensors: int) -> np.ndarray:
+    """Which item is best for each tensor."""
+    starts = runs.objectives.reshape(-1, tensors).argmin(axis=0)
+    return np.asarray(starts * tensors + np.arange(tensors))
+
+
 def _best(intake: Intake, fit: Fit, runs: Runs) -> tuple[np.ndarray, FitInfo]:
     """Which item is best for each tensor, and the report on those."""
     operand, batch_shape, constraints = intake.operand, intake.batch_shape, fit.plan.constraints
     tensors = math.prod(batch_shape)
     objectives = runs.objectives.reshape(-1, tensors)
-    items = objectives.argmin(axis=0) * tensors + np.arange(tensors)
+    items = best_items(runs, tensors)
     reached = objectives <= objectives.min(axis=0) * (1 + _SAME_ERROR) + 1000 * operand.eps
-    at_best = reached.sum(axis=0).reshape(batch_shape)
+    count, at_best = len(objectives), reached.sum(axis=0)
+    if (race := fit.initialization.outcome) and fit.plan.starts == 1:
+        count, at_best = race.starts, race.agreed
+    at_best = at_best.reshape(batch_shape)
+    if constraints.ridge is None:
+        ridges = _in_users_units(fit, runs.ridges.sum(axis=0)[items], runs.errors[items])
+        constraints = constraints._replace(
+            ridge=ridges.reshape(batch_shape) if batch_shape else float(ridges[0])
+        )
     info = runs.record.info(
         runs.errors,
         items.reshape(batch_shape),
         rounding=100 * operand.eps,
         missing=operand.missing,
-        starts=len(objectives),
+        starts=count,
         starts_at_best=at_best if batch_shape else int(at_best),
         **constraints._asdict(),
     )
     return items, info
 
 
+def _in_users_units(fit: Fit, ridges: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """The ridges that a fit chose. That of an exact fit is only rounding."""
+    ridges = np.where(errors > fit.operand.eps**0.72, ridges, 0.0)
+    if not ridges.any():
+        return ridges
+    whole, of_free = read([fit.operand.scale, fit.scale])
+    with np.errstate(over="ignore"):
+        ridges = (np.sqrt(ridges) * whole / of_free ** (1 / len(fit.problem.free))) ** 2
+    return np.asarray(np.minimum(ridges, np.finfo(np.float64).max))
+
+
 def _model(intake: Intake, fit: Fit, runs: Runs, items: np.ndarray, info: FitInfo) -> CPTensor:
     operand, batch_shape, xp = intake.operand, intake.batch_shape, fit.xp
     factors, init = runs.factors, fit.plan.init
-    if info.starts > 1:
+    if len(runs.errors) > len(items):
         chosen = operand.backend.from_numpy(items, operand.device)
         factors = [xp.take(factor, chosen, axis=0) for factor in factors]
         factors = factors if operand.batch else [factor[0, ...] for factor in factors]

@@ -1,7 +1,10 @@
-"""The stages of a CP fit: a small core, the data, and double precision where single stalls."""
+"""The stages of a CP fit: a small core, the data, double precision, and a stronger ridge."""
+
+from dataclasses import replace
 
 import numpy as np
 
+from nmode.cp import overfactoring, ridge, starts
 from nmode.cp.als import ALS, Start
 from nmode.cp.core import Core, double_core
 from nmode.cp.problem import Problem
@@ -12,6 +15,8 @@ from nmode_backends import Array
 _CORE_TOL = 1e-4
 # Fits that take more sweeps than this, or end with an error below this, may have met a swamp.
 _SLOW, _CLOSE = 20, 0.01
+# A fit whose last sweep gained more than this has not shown that its optimum is finite.
+_FINITE = 1e-7
 
 
 class Stages:
@@ -24,14 +29,16 @@ class Stages:
         stopping: Stopping,
         record: Record,
         observers: Observers,
+        bounded: bool = False,
     ) -> None:
         self.algorithm, self.problem, self.stopping = algorithm, problem, stopping
         self.record, self.observers, self.data = record, observers, problem.operand
+        self.ceiling = ridge.DIVERGED if bounded else np.inf
 
-    def on_core(self, core: Core, factors: list[Array]) -> list[Array]:
+    def on_core(self, core: Core, factors: list[Array], start: Start) -> list[Array]:
         """Roughly fit factors of a core, and return them as factors of the data."""
         tol, floor = max(_CORE_TOL, self.stopping.tol), 10 * core.operand.eps**0.5
-        return self._run(core, factors, Start.RAW, Stopping(tol, self.stopping.max_iter, floor))
+        return self._run(core, factors, start, Stopping(tol, self.stopping.max_iter, floor))
 
     def on_data(
         self, factors: list[Array], start: Start, chosen: np.ndarray | bool = True
@@ -56,6 +63,41 @@ class Stages:
         factors = self._run(core, core.entered(factors), Start.WARM, stopping.in_double(), chosen)
         return factors if core.is_whole else self.on_data(factors, Start.WARM, chosen)
 
+    def bounded(self, factors: list[Array]) -> tuple[list[Array], np.ndarray]:
+        """Raise the ridge of the items that run away, until they no longer do.
+
+        Also returns which of them diverged.
+        """
+        record, data, count = self.record, self.data, len(self.record.sweeps)
+        shares, fixed = np.resize(self.problem.observed_shares, count), np.zeros(count)
+        inflated = data.missing > 0 and ridge.is_inflated(self.problem, factors, shares)
+        diverged, released = np.zeros((2, count), dtype=bool)
+        while not record.interrupted:
+            weights = ridge.largest_weights(self.problem, factors) * np.sqrt(shares)
+            is_open = record.converged & (record.sweeps < self.stopping.max_iter)
+            arrived = ~record.slow & (weights < ridge.DIVERGED / 2) & (self.stopping.tol <= _FINITE)
+            arrived &= record.errors < _CLOSE  # else the noise hides what such weights stand for
+            is_open &= record.errors > data.eps**0.8  # an exact fit has reached its minimum
+            heavy = is_open & (weights > ridge.LARGEST_WEIGHT) & (diverged | ~arrived)
+            heavy &= record.sweeps + _SLOW <= self.stopping.max_iter  # a fit cut short is worse
+            # A ridge can also lead out of a swamp, to an optimum that needs none.
+            freed = is_open & diverged & ~released & (weights < ridge.UNCANCELLED)
+            raised = heavy | (is_open & inflated)
+            if not (raised | freed).any():
+                break
+            now = ridge.parts(self.problem, record.errors).sum(axis=0)
+            fixed = np.where(raised, ridge.raised(now, record.errors), fixed * ~freed)
+            values = ridge.beside(data, fixed.reshape(factors[0].shape[:-2]))
+            self.problem = replace(self.problem, ridge=values)
+            self.ceiling = 2 * ridge.LARGEST_WEIGHT  # past it, this ridge has proved too weak
+            if (far := heavy & (weights > 3 * ridge.LARGEST_WEIGHT)).any():
+                # The way back is a narrow valley, which a penalty on the weights cuts across.
+                lighter = overfactoring.damped(self.problem, factors, self.observers.progress)
+                factors = starts.either(data, far, lighter, factors)
+            factors = self.on_data(factors, Start.WARM, raised | freed)
+            diverged, released, inflated = (diverged | heavy) & ~freed, released | freed, False
+        return factors, diverged
+
     def _run(
         self,
         core: Core,
@@ -64,8 +106,7 @@ class Stages:
         stopping: Stopping,
         chosen: np.ndarray | bool = True,
     ) -> list[Array]:
-        progress, callback = self.observers
-        observers = Observers(progress, callback and (lambda state: callback(core.left(state))))
+        observers = self.observers._replace(view=core.left)
         tol = stopping.tol if core.is_whole else None
-        solver = self.algorithm(self.problem.on(core.operand), factors, tol, start)
-        return core.left(iterate(solver, stopping, self.record, observers, chosen))
+        solver = self.algorithm(self.problem.on(core.operand), factors, tol, start, self.ceiling)
+        return iterate(solver, stopping, self.record, observers, chosen)

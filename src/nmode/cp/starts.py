@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, is_complex, nonzero_or_one, real_dot
+from nmode.algebra.tree_plan import temporary_budget
 from nmode.cp.problem import Problem
 from nmode.cp.updates import Updates
 from nmode.operands.base import Operand
@@ -19,16 +20,34 @@ def unit_rows(operand: Operand, rows: Array) -> Array:
     return rows / xp.sqrt(nonzero_or_one(xp, real_dot(xp, rows, rows)))[..., None]
 
 
-def random_factors(operand: Operand, rank: int, rng: np.random.Generator) -> list[Array]:
-    """Gaussian directions. All tensors of a batch get the ones that each would get alone."""
-    xp, factors = operand.xp, []
-    for size in operand.shape:
-        draw = rng.standard_normal((rank, size))
+def at_once(operand: Operand, rank: int) -> int:
+    """How many starts have room to run side by side. Each needs its own copy of a batch."""
+    columns, cost = rank * (rank if operand.missing else 1), operand.pass_cost
+    entries = columns * max(cost // max(operand.shape), sum(operand.shape))
+    if operand.batch:
+        entries = operand.batch[0] * (entries + cost) * 8
+    return max(1, temporary_budget(cost) // entries)
+
+
+def random_factors(
+    operand: Operand,
+    rank: int,
+    rng: np.random.Generator,
+    count: int | None = None,
+    shape: Sequence[int] = (),
+) -> list[Array]:
+    """Gaussian directions for one start, or for `count` along a first axis.
+
+    All tensors of a batch get the ones that each would get alone.
+    """
+    xp, factors, lead = operand.xp, [], () if count is None else (count,)
+    for size in shape or operand.shape:
+        draw = rng.standard_normal((*lead, *[1] * len(operand.batch), rank, size))
         if is_complex(xp, operand.dtype):
-            draw = draw + 1j * rng.standard_normal((rank, size))
+            draw = draw + 1j * rng.standard_normal(draw.shape)
         draw /= np.linalg.norm(draw, axis=-1, keepdims=True)
         rows = operand.backend.from_numpy(draw, operand.device, operand.dtype)
-        factors.append(xp.broadcast_to(rows, (*operand.batch, rank, size)))
+        factors.append(xp.broadcast_to(rows, (*lead, *operand.batch, rank, size)))
     return factors
 
 
@@ -61,9 +80,19 @@ def separated_factors(operand: Operand, factors: list[Array], sweeps: int) -> li
     return factors
 
 
-def perturbed(factors: list[Array], random: list[Array], noise: float) -> list[Array]:
+def perturbed(factors: list[Array], random: list[Array], noise: float | Array) -> list[Array]:
     """Factors moved off the saddle points that a symmetric tensor has."""
     return [rows + noise * draw for rows, draw in zip(factors, random, strict=True)]
+
+
+def either(
+    operand: Operand, takes_first: np.ndarray, first: list[Array], second: list[Array]
+) -> list[Array]:
+    """For each tensor, one of two sets of factors."""
+    if takes_first.all():
+        return first
+    chosen = operand.backend.from_numpy(takes_first[:, None, None], operand.device)
+    return [operand.xp.where(chosen, *pair) for pair in zip(first, second, strict=True)]
 
 
 def feasible(
@@ -96,6 +125,8 @@ def turned_to_data(problem: Problem, factors: list[Array]) -> list[Array]:
 
 def with_best_signs(problem: Problem, factors: list[Array]) -> list[Array]:
     """Fit a factor of free sign first, or non-negative ones would find nothing to explain."""
+    if not problem.nonnegative:
+        return factors
     signed, factors = [n for n in problem.free if n not in problem.nonnegative][:1], list(factors)
     for n, equations in zip(signed, problem.equations(factors, signed), strict=True):
         factors[n] = unit_rows(

@@ -15,6 +15,7 @@ class Updates:
         self.problem, self.backend, self.xp = problem, operand.backend, operand.xp
         self.eye = self.xp.eye(rank, dtype=operand.dtype, device=operand.device)
         self.hold_back(0.0)
+        self.solves_rows = False  # whether non-negative rows with holes get more than HALS
         self.zero = self.eye[0, 0] * 0
         self._floor = self.eye * operand.eps**3
 
@@ -26,12 +27,18 @@ class Updates:
         least = 4 * max(self.eye.shape[0], 4) * self.problem.operand.eps
         self._held_back, self._boost = share > 0, 1 + self.eye * max(share, least)
 
+    def invertible(self, gram: Array) -> Array:
+        """The matrix with the share that is held back on its diagonal."""
+        return gram * self._boost + self._floor
+
     def __call__(self, mode: int, equations: Equations, factor: Array, raw: bool = False) -> Array:
         """The new factor of `mode`, in place of one that may be a `raw` start."""
         equations = self.penalized(equations)
         if mode not in self.problem.nonnegative:
             # A raw start is so far off that correcting it loses digits; once more wins them back.
             return self.least_squares(equations, factor, 1 + (raw and mode == self.problem.free[0]))
+        if equations.by_row and self.solves_rows:
+            return self._solved_on_support(equations, self.hals(equations, factor))
         # Passes over the components are worth repeating if the data costs far more than they do.
         rank, size = factor.shape[-2:]
         passes = min(1 + self.problem.operand.pass_cost // (4 * rank * size + 10**5), 4)
@@ -51,7 +58,7 @@ class Updates:
         So the regularization leaves no bias at the solution, and where the equations are
         singular the factor stays as it is. That needs no pseudo-inverse, check or sync.
         """
-        gram = equations.gram * self._boost + self._floor
+        gram = self.invertible(equations.gram)
         inverse = None if equations.by_row else self.backend.inverse(gram)
         if equations.is_long and not self._held_back and self._is_well_posed(gram, inverse):
             return equations.product(self.backend.inverse(equations.gram), equations.mttkrp)
@@ -89,6 +96,27 @@ class Updates:
                 wanted = wanted - coupling * changes[r]
             factor = factor + xp.concat(changes, axis=-2)
         return factor
+
+    def on_support(self, equations: Equations, factor: Array) -> Equations:
+        """Equations for each row, in which the entries that are zero in `factor` stay zero."""
+        support = self.xp.astype(factor > 0, factor.dtype)
+        gram = equations.gram if equations.by_row else equations.gram[..., None, :, :]
+        pairs = support.mT[..., :, None] * support.mT[..., None, :]
+        return Equations(gram * pairs, equations.mttkrp * support)
+
+    def _solved_on_support(self, equations: Equations, factor: Array) -> Array:
+        """Solve each row for its positive entries, and keep that where it is better once clipped.
+
+        HALS alone creeps where components overlap, as spectra do.
+        """
+        xp = self.xp
+        solved = xp.maximum(
+            self.least_squares(self.on_support(equations, factor), factor), self.zero
+        )
+        slopes = equations.residual(factor) + equations.residual(solved)
+        return xp.where(
+            xp.sum((solved - factor) * slopes, axis=-2, keepdims=True) > 0, solved, factor
+        )
 
     def balanced(self, factors: Sequence[Array]) -> list[Array]:
         """The same model with the least penalty: each weight spread evenly over the free modes."""

@@ -18,7 +18,8 @@ class FitInfo:
         starts: The number of starts that were run.
         starts_at_best: How many of them reached the error of this model; an array for batches.
         nonnegative: The modes whose factors were kept non-negative.
-        ridge: The weight of the penalty on the factors' squared norms.
+        ridge: The weight of the penalty on the factors' squared norms, as given or as the fit
+            chose it; a chosen one is an array for batches.
         fixed_modes: The modes whose factors were not fitted.
     """
 
@@ -30,5 +31,5 @@ class FitInfo:
     starts: int = 1
     starts_at_best: Any = 1
     nonnegative: tuple[int, ...] = field(default=(), repr=False)
-    ridge: float = field(default=0.0, repr=False)
+    ridge: Any = field(default=0.0, repr=False)
     fixed_modes: tuple[int, ...] = field(default=(), repr=False)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from nmode import checks
-from nmode.driver import Stopping, warn_if_unfinished
+from nmode.driver import Stopping, keeping_progress, warn_if_unfinished
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
@@ -134,7 +134,11 @@ def hooi(
     checks.callback(callback)
     shrinkage = float(max_error is None) if shrinkage is None else shrinkage
     shrinkage = checks.non_negative(shrinkage, "shrinkage")
-    with Progress("hooi", max_iter, progress) as bar:
+    run: Run | None = None
+    with (
+        Progress("hooi", max_iter, progress) as bar,
+        keeping_progress(lambda: run and run.model_so_far()),
+    ):
         intake = take_in(x, bar, mask, batch_dims)
         operand = intake.operand
         target = checked_target(max_error, operand)

@@ -26,7 +26,7 @@ from nmode.tucker.fit import (
     slice_energies,
     user_model,
 )
-from nmode.tucker.holes import pruned, start_with_holes, with_zero_rows
+from nmode.tucker.holes import pared, start_with_holes, with_zero_rows
 from nmode.tucker.imputation import ImputingSweeps
 from nmode.tucker.plan import ACCURACY, Route, routes
 from nmode.tucker.ranks import Ranks
@@ -110,7 +110,7 @@ class Run:
             return self._canonical(fit), errors
 
         found = searched(operand, bounds, target, fit_at, rank=1, growth=1.3)
-        return pruned(operand, starts.trimmed(operand, *found, target), target)
+        return pared(operand, starts.trimmed(operand, *found, target), target)
 
     def model_from(self, start: Start, callback: Callback | None) -> TuckerTensor:
         """Sweep from `start` until the fit stops."""
@@ -121,6 +121,12 @@ class Run:
             return callback and callback(self._model(fit, self.record.errors))
 
         return self._model(*self._fit_from(start, callback and report))
+
+    def model_so_far(self) -> TuckerTensor | None:
+        """The model of the last whole sweep of a fit that was cut short."""
+        operand, record = self.operand, self.record
+        with operand.backend.fitting(operand.device):
+            return record.latest and self._model(_as_fit(operand, record.latest()), record.errors)
 
     def _fit_from(self, start: Start, report: Callable[[State], Any] | None = None) -> Measured:
         operand, stopping, observers = self.operand, self.stopping, Observers(self.progress, report)

@@ -1,0 +1,109 @@
+"""Chooses the starts of a CP fit, and whether they begin on a core of the data."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nmode.cp import overfactoring, starts
+from nmode.cp.als import Start
+from nmode.cp.core import leading_core
+from nmode.cp.given import is_warm
+from nmode.cp.plan import Plan
+from nmode.cp.problem import Problem
+from nmode.cp.race import Outcome, Race
+from nmode.progress import Progress
+from nmode_backends import Array
+
+
+class Initialization:
+    """The starts of one fit. They are factors of `core`, if there is one.
+
+    Args:
+        given: The user's start, if any.
+        unobserved: The slices of each mode that have no observed entry.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        plan: Plan,
+        given: list[Array] | None,
+        unobserved: Sequence[np.ndarray],
+        progress: Progress,
+    ) -> None:
+        data, order = problem.operand, len(problem.operand.shape)
+        self.problem, self.plan, self.unobserved, self.progress = (
+            problem,
+            plan,
+            unobserved,
+            progress,
+        )
+        self.warm = plan.accelerate and is_warm(problem, given)
+        constrained = problem.nonnegative or len(problem.free) < order
+        plain = problem.is_dense and not (data.missing or constrained)
+        cold = plan.accelerate and plan.stopping.max_iter > 0 and not self.warm
+        self.core = leading_core(data, plan.rank) if plain and cold else None
+        self.operand = self.core.operand if self.core else data
+        self.given = self.core.entered(given) if self.core and given else given
+        self.races = plan.race and not (plain and order == 2)  # a matrix has no local minima
+        self.outcome: Outcome | None = None
+        # Singular vectors nearly solve these problems, and no two components can merge or cancel.
+        simple = plain and plan.rank <= (min(data.shape) if order == 2 else 1)
+        singular = plan.init == "auto" and not (self.races or data.streamed)
+        self.is_near = simple and singular and problem.ridge is None
+
+    def groups(self) -> Iterator[tuple[list[Array], Start]]:
+        """The starts, stacked in groups that have room to run side by side."""
+        problem, operand, plan = self.problem, self.operand, self.plan
+        if self.races:
+            race = Race(problem, plan.rank, plan.stopping.max_iter, plan.rng, self.progress)
+            with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
+                self.outcome = race.run(self.core)
+            winner = self.outcome.factors
+            yield self.core.entered(winner) if self.core else winner, Start.RAW
+        size = 1 if operand.batch else starts.at_once(operand, plan.rank)
+        start = Start.WARM if self.warm else Start.NEAR if self.is_near else Start.RAW
+        for first in range(self.races, plan.starts, size):
+            group = [self._start(index) for index in range(first, min(first + size, plan.starts))]
+            by_mode = zip(*group, strict=True)
+            factors = [operand.xp.stack(parts) for parts in by_mode] if group[1:] else group[0]
+            if problem.strength is not None and not self.given and plan.stopping.max_iter:
+                # A ridge would remove the components that have not yet found their part.
+                factors = overfactoring.damped(problem, factors, self.progress)
+            yield factors, start
+
+    def _start(self, index: int) -> list[Array]:
+        """The first start is the one asked for, and the others are random in the free modes."""
+        init, problem, operand, given = self.plan.init, self.problem, self.operand, self.given
+        if given and index == 0:
+            return starts.feasible(problem, given, self.unobserved)
+        factors = starts.random_factors(operand, self.plan.rank, self.plan.rng)
+        if given:
+            factors = [new if n in problem.free else given[n] for n, new in enumerate(factors)]
+        elif index == 0 and init == "svd":
+            factors = starts.singular_factors(operand, factors)
+        elif index == 0 and init == "auto":
+            factors = self._automatic(factors)
+        if problem.ridge is not None:
+            factors = starts.turned_to_data(problem.on(operand), factors)
+        return starts.with_best_signs(problem, starts.feasible(problem, factors, self.unobserved))
+
+    def _automatic(self, random: list[Array]) -> list[Array]:
+        """The best start that can be had without a race."""
+        problem, operand, completed = self.problem, self.operand, []
+        scarce = problem.observed_shares < overfactoring.SCARCE
+        if scarce.any():
+            wide = overfactoring.first_factors(problem, self.plan.rank, self.plan.rng, 1)
+            wide = [rows[0, ...] for rows in wide]
+            completed = overfactoring.fitted_and_pruned(problem, wide, self.progress)
+        if scarce.all():
+            return completed
+        dense = problem.is_dense  # else singular vectors cost more than the fit
+        factors = starts.singular_factors(operand, random, exact=False) if dense else random
+        if self.is_near and len(factors) == 2:
+            return factors
+        sweeps = 0 if self.is_near else 3 if dense and not operand.streamed else 1
+        factors = starts.separated_factors(operand, factors, sweeps)
+        # More noise would drown weak components, and less would not show above `tol`.
+        factors = starts.perturbed(factors, random, operand.eps**0.2 if dense else 0.1)
+        return starts.either(operand, scarce, completed, factors) if completed else factors

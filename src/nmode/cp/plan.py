@@ -1,0 +1,52 @@
+"""The options of a CP fit, and what their defaults come to."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from nmode.cp.problem import Constraints
+from nmode.driver import Stopping
+from nmode.models.cp import CPTensor
+from nmode.operands.base import Operand
+
+# A slow default fit ends when ten sweeps move its error by less than this share. With holes, the
+# ridge makes the error follow every move of the factors, and not only its square.
+_SETTLED, _SETTLED_WITH_HOLES = 5e-5, 2e-4
+
+
+def default_tol(operand: Operand) -> float:
+    """The relative improvement at which a CP fit in this precision stops."""
+    return 1e-8 if operand.is_double else 1e-5
+
+
+def default_stopping(operand: Operand, tol: Any, max_iter: int, settles: bool) -> Stopping:
+    """The rule for a user's `tol`. A fit that `settles` waits only for one below the default."""
+    stopping = Stopping.checked(tol, max_iter, default_tol(operand), operand.eps)
+    share = _SETTLED_WITH_HOLES if operand.missing else _SETTLED
+    return (
+        replace(stopping, settled=share)
+        if settles and stopping.tol >= default_tol(operand)
+        else stopping
+    )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The checked options of a fit.
+
+    Attributes:
+        init: A method's name, or a start beside the data.
+        starts: How many starts are fitted to the end.
+        race: Whether the first of them is the winner of a race.
+    """
+
+    rank: int
+    stopping: Stopping
+    rng: np.random.Generator
+    init: str | CPTensor = "auto"
+    starts: int = 1
+    accelerate: bool = True
+    constraints: Constraints = field(default_factory=Constraints)
+    finish_in_double: bool = False
+    race: bool = False

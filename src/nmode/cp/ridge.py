@@ -1,0 +1,90 @@
+"""The ridge that a default fit chooses: one that follows the noise, and one that ends a runaway.
+
+All ridges here are in the operand's units, in which the observed entries have norm 1.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nmode.algebra.arrays import conj, real, real_dot
+from nmode.cp.problem import Problem, times
+from nmode.driver import read
+from nmode.operands.base import Operand
+from nmode_backends import Array
+
+# Real data is predicted best at up to twice this. Spectra that overlap come apart best at it.
+_STRENGTH = 0.55
+# If no slice has this share of holes, the ridge fades to that of complete data, which is none.
+FEW_HOLES = 0.04
+# Weights are brought below this many times the norm of the whole tensor.
+LARGEST_WEIGHT = 9.0
+# A fit is not waited for past this norm of its weights. Until then it may reach a finite optimum.
+DIVERGED = 100.0
+# Components this light hardly cancel each other.
+UNCANCELLED = 1.5
+# The first ridge against divergence, over the squared error. It costs under 0.1% of the error.
+_LEAST = 1.5e-5
+# A model is inflated if its mean square in the holes is this many times that on observed entries.
+_INFLATED = 1.3
+
+
+def noise_strength(problem: Problem, rank: int) -> np.ndarray:
+    """For each tensor, the ridge over the squared error. It depends on the shape and the holes.
+
+    White noise of norm e holds rank-one terms of weight up to about e Σ√I_n / √cells, over the
+    share. A ridge removes the components whose weight, to the power 2 − 2/N, is below about the
+    ridge over the share. So this one removes what noise can explain, and little more.
+    """
+    shape, shares = problem.operand.shape, problem.observed_shares
+    chance = sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape))
+    power = 2 - 2 / max(len(problem.free), 2)
+    strength: np.ndarray = _STRENGTH * shares * (min(chance, 0.4) / shares) ** power
+    # The error understates the noise by the share of the entries that the parameters can absorb.
+    parameters = rank * (sum(shape[n] - 1 for n in problem.free) + 1)
+    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.25)
+    slices = problem.slice_shares(problem.free)
+    holes = 1 - np.min(slices, axis=-1, initial=1, where=slices > 0)  # an empty slice is not fitted
+    return np.asarray(strength / unabsorbed * holes**2 / (holes**2 + FEW_HOLES**2))
+
+
+def beside(operand: Operand, values: np.ndarray) -> Array:
+    """Host numbers as real ones of the operand's precision."""
+    real_type = operand.xp.float64 if operand.is_double else operand.xp.float32
+    return operand.backend.from_numpy(np.asarray(values), operand.device, real_type)
+
+
+def parts(problem: Problem, errors: np.ndarray) -> np.ndarray:
+    """For each item with these errors, the fixed part of its ridge and that which follows them."""
+    fixed, strength = (
+        np.zeros(len(errors)) if part is None else np.resize(read([part]), len(errors))
+        for part in (problem.ridge, problem.strength)
+    )
+    return np.stack([fixed, strength * errors**2])
+
+
+def largest_weights(problem: Problem, factors: Sequence[Array]) -> np.ndarray:
+    """For each item, the norm of its heaviest component."""
+    xp = problem.operand.xp
+    squares = math.prod(real_dot(xp, rows, rows) for rows in factors)
+    weights: np.ndarray = np.sqrt(read([xp.max(squares, axis=-1)])[0])
+    return weights
+
+
+def is_inflated(problem: Problem, factors: list[Array], shares: np.ndarray) -> np.ndarray:
+    """For each item, whether its values in the holes are much larger than those it was fit to."""
+    operand, xp = problem.operand, problem.operand.xp
+    (gram,) = operand.normal_matrices(factors, [0])
+    grams = math.prod(conj(xp, rows) @ rows.mT for rows in factors)
+    seen = real_dot(xp, factors[0], times(gram, factors[0]), axes=2)
+    seen, whole = read([seen, xp.sum(real(xp, grams), axis=(-2, -1))])
+    inflated = (whole - seen) * shares > _INFLATED * seen * (1 - shares)
+    return np.asarray(inflated & (shares < 1 - FEW_HOLES))
+
+
+def raised(ridges: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """A stronger ridge. It is a power of two, so that a small change of the data leaves it."""
+    wanted = np.maximum(3 * ridges, _LEAST * errors**2)
+    powers: np.ndarray = np.ldexp(1.0, np.frexp(wanted)[1])
+    return powers
