@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from nmode.nn import CPConv, LowRankLinear, TuckerConv, compress, load_compressed
+from nmode.nn import CPConv, LowRankLinear, TuckerConv, compress, load_compressed, to_plain
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def low_rank_linear(features=24):
 
 
 @settings(max_examples=8)
-@given(st.floats(0, 0.9))
+@given(st.floats(0.4, 0.9))
 def test_max_error_holds_in_every_layer_and_the_report_is_true(on_torch, max_error):
     network = convnet().to(on_torch.device)
     small, report = compress(network, max_error=max_error)
@@ -59,7 +59,7 @@ def test_max_error_holds_in_every_layer_and_the_report_is_true(on_torch, max_err
 
 
 @settings(max_examples=8)
-@given(st.floats(1, 6))
+@given(st.floats(1.001, 6))
 def test_ratio_is_met_with_little_to_spare(on_torch, ratio):
     network = convnet().to(on_torch.device)
     assert ratio <= size(network) / size(compress(network, ratio=ratio)[0]) < 1.15 * ratio
@@ -165,8 +165,8 @@ def test_layers_with_behaviour_of_their_own_are_left_alone(change):
 
 
 def test_skip_takes_names_parents_and_patterns():
-    _, report = compress(convnet(), max_error=0.9, skip=["2", "[05]"])
-    assert [row.name for row in report if row.note == "skipped"] == ["0", "2.1", "2.2", "5"]
+    _, report = compress(convnet(), max_error=0.9, skip=["2", "[03]"])
+    assert [row.name for row in report if row.note == "skipped"] == ["0", "2.1", "2.2", "3"]
 
 
 def test_a_checkpoint_loads_in_a_new_process(tmp_path):
@@ -199,6 +199,9 @@ def test_a_checkpoint_of_another_network_is_refused():
         ({"ratio": 0.5}, "at least 1"),
         ({"ratio": 1000}, "ratio=1000 is out of reach"),
         ({"max_error": -1}, "max_error"),
+        ({"max_error": 0}, r"compress nothing .* would not shrink \(5 of 5 layers\)"),
+        ({"ratio": 1}, "compress nothing .* not needed for the ratio"),
+        ({"ratio": 2, "skip": "*"}, "compress nothing .* skipped"),
         ({"ranks": {"1": 2}}, "ranks names"),
         ({"ratio": 2, "skip": "head"}, "skip names 'head'"),
     ],
@@ -252,3 +255,76 @@ def test_a_max_error_in_percent_is_refused():
         compress(convnet(), max_error=5)
     with pytest.raises(ValueError, match="below 1, got 5"):
         LowRankLinear.from_module(nn.Linear(4, 4), max_error=5)
+
+
+def test_a_network_without_known_layers_is_refused():
+    with pytest.raises(ValueError, match=r"compress nothing .* parameters are in .*LSTM"):
+        compress(nn.LSTM(8, 8), ratio=2)
+
+
+def test_the_report_names_what_was_left_and_what_was_not_checked():
+    network = nn.ModuleDict({"rnn": nn.GRU(8, 8), "out": nn.Linear(30, 30), "in": nn.Linear(9, 9)})
+    _, report = compress(network, ranks={"out": 2})
+    assert list(report.untouched) == ["rnn.weight_ih_l0", "rnn.weight_hh_l0", "in.weight"]
+    assert "rnn.weight_hh_l0: the parameters of GRU are not factorized" in str(report)
+    assert (report.output_error, report.multiply_adds) == (None, None)
+    assert "outputs: not checked" in str(report)
+    assert report.bytes_before - report.bytes == 4 * (30 * 30 - 2 * 60)
+
+
+def test_max_error_spares_a_small_layer_unless_it_loses_nothing():
+    network = nn.Sequential(nn.Linear(24, 24), low_rank_linear(), nn.Linear(200, 200))
+    _, report = compress(network, max_error=0.6)
+    assert [row.ranks is None for row in report] == [True, False, False]
+    assert report[2].error > 0.55
+
+
+class Conv1D(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.weight, self.gain = nn.Parameter(torch.randn(20, 1) @ torch.randn(1, 30)), gain
+
+    def forward(self, x):
+        return self.gain * x @ self.weight
+
+
+def test_a_class_named_conv1d_must_also_act_as_one():
+    network, x = nn.ModuleList([Conv1D(1), Conv1D(2)]), torch.randn(5, 20)
+    small, report = compress(network, max_error=0.01)
+    assert [row.ranks for row in report] == [(1, None), None]
+    torch.testing.assert_close(small[0](x), network[0](x))
+
+
+def test_a_checkpoint_loads_into_a_network_on_the_meta_device():
+    small, x = compress(convnet().eval(), ratio=2)[0], torch.randn(2, 3, 8, 8)
+    with torch.device("meta"):
+        skeleton = convnet().eval()
+    assert torch.equal(load_compressed(skeleton, small.state_dict())(x), small(x))
+    skeleton[1].register_buffer("table", torch.ones(3, device="meta"), persistent=False)
+    with pytest.raises(ValueError, match="buffer 'table' of '1' is on the meta device"):
+        load_compressed(skeleton, small.state_dict())
+    with pytest.raises(TypeError, match="state_dict must map"):
+        load_compressed(skeleton, "small.pt")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_plain_network_is_scripted_and_keeps_its_size_and_state():
+    network, x = convnet().eval(), torch.randn(2, 3, 8, 8)
+    network[5].requires_grad_(False)
+    small, report = compress(network, ratio=4)
+    with torch.no_grad():
+        plain = to_plain(small)
+    torch.testing.assert_close(torch.jit.script(plain)(x), small(x))
+    assert size(plain) == report.parameters
+    assert all(p.requires_grad != name.startswith("5.") for name, p in plain.named_parameters())
+    assert not any(module.training for module in plain.modules())
+    assert not {p.data_ptr() for p in plain.parameters()} & {
+        p.data_ptr() for p in small.parameters()
+    }
+
+
+def test_a_layer_whose_weight_is_read_becomes_one_plain_layer():
+    network, x = nn.TransformerEncoderLayer(24, 2, 48, batch_first=True), torch.randn(2, 5, 24)
+    small, _ = compress(network.eval(), ratio=2)
+    with torch.no_grad():
+        torch.testing.assert_close(to_plain(small)(x), small(x))

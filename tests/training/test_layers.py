@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from nmode.nn import CPConv, LowRankLinear, TuckerConv
+from nmode.nn import CPConv, LowRankEmbedding, LowRankLinear, TuckerConv, to_plain
 from tests.reference import low_rank
 
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -67,6 +67,7 @@ def test_convolutions_equal_the_dense_one_with_their_weight(on_torch, geometry, 
     dense.weight.data, dense.bias = layer.weight.detach(), layer.bias
     x = torch.randn(*[2] * batched, 6, *(7, 6, 5)[: len(kernel)], **placement)
     torch.testing.assert_close(layer(x), dense(x))
+    torch.testing.assert_close(to_plain(layer)(x), dense(x))
 
 
 @pytest.mark.parametrize("groups", [1, 2])
@@ -237,3 +238,68 @@ def test_a_layer_made_from_zeros_can_still_learn(on_torch, kind, groups):
     layer.weight.backward(torch.randn_like(conv.weight))
     torch.optim.SGD(layer.parameters(), 0.1).step()
     assert layer.weight[: 6 // groups].any()
+
+
+@each_kind
+def test_the_shape_and_type_of_a_weight_cost_nothing(kind):
+    layer = FRESH[kind](dtype=torch.float64)
+    with FlopCounterMode(display=False) as counter:
+        weight = layer.weight
+        facts = weight.shape, weight.size(0), weight.dtype, weight.device.type, weight.requires_grad
+    assert counter.get_total_flops() == 0
+    assert facts == (weight.detach().shape, 48, torch.float64, "cpu", True)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "layer.weight = nn.Parameter(values)",
+        "layer.weight.data = values",
+        "layer.weight.data.copy_(values)",
+        "layer.weight.data[0] *= 2",
+        "layer.weight[0] = 0",
+        "layer.weight.T[0].zero_()",
+        "layer.weight -= values",
+        "layer.weight.requires_grad = False",
+        "nn.init.normal_(layer.weight)",
+        "nn.init.xavier_uniform_(layer.weight)",
+        "nn.init.zeros_(layer.weight)",
+        "torch.mul(values, 2, out=layer.weight)",
+    ],
+)
+def test_writing_to_a_weight_is_an_error(write):
+    names = {"layer": FRESH["linear"](), "values": torch.ones(48, 64), "nn": nn, "torch": torch}
+    with torch.no_grad(), pytest.raises((AttributeError, RuntimeError), match="cannot be changed"):
+        exec(write, names)
+
+
+def test_a_weight_can_be_read_in_any_way():
+    layer, other = FRESH["linear"](), torch.zeros(48, 64)
+    product = (layer.out_factor @ layer.core).detach()
+    assert torch.equal(other.copy_(layer.weight.data), product)
+    assert torch.equal(torch.cat([layer.weight, layer.weight])[48:], product)
+    assert torch.equal(layer.weight.clone().mul_(2), 2 * product)
+    assert np.array_equal(layer.weight.data.numpy(), product)
+    assert torch.equal(pickle.loads(pickle.dumps(layer.weight)), product)
+    assert torch.equal(copy.deepcopy(layer.weight), product)
+    layer.weight.T.sum().backward()
+    torch.testing.assert_close(layer.core.grad, layer.out_factor.sum(0)[:, None].expand(8, 64))
+
+
+def test_a_low_rank_embedding_is_the_truncated_svd_and_keeps_its_padding(on_torch):
+    dense = nn.Embedding(30, 12, padding_idx=-1, device=on_torch.device, dtype=torch.float64)
+    u, s, vh = torch.linalg.svd(dense.weight.detach(), full_matrices=False)
+    layer = LowRankEmbedding.from_module(dense, 3)
+    rows = torch.tensor([[4, 29], [0, 4]], device=on_torch.device)
+    for module in (layer, to_plain(layer)):
+        torch.testing.assert_close(module(rows), (u[:, :3] * s[:3] @ vh[:3])[rows])
+    layer(rows).sum().backward()
+    assert layer.out_factor.grad.any(1).nonzero().flatten().tolist() == [0, 4]
+    with pytest.raises(TypeError, match="max_norm"):
+        LowRankEmbedding.from_module(nn.Embedding(30, 12, max_norm=1), 3)
+
+
+def test_a_fresh_embedding_has_the_scale_of_a_dense_one():
+    weight = LowRankEmbedding(500, 200, 16, padding_idx=2).weight.detach()
+    assert float(weight.var()) == pytest.approx(1, rel=0.1)
+    assert not weight[2].any()

@@ -1,19 +1,24 @@
 """Factorized PyTorch layers, and the compression of networks into them."""
 
 from nmode.io.checkpoints import allow_in_checkpoints
-from nmode.nn.compression import compress, load_compressed
+from nmode.nn.checkpoints import load_compressed
+from nmode.nn.compression import compress
 from nmode.nn.conv import CPConv, TuckerConv
+from nmode.nn.embedding import LowRankEmbedding
 from nmode.nn.linear import LowRankLinear
+from nmode.nn.plain import to_plain
 from nmode.nn.report import CompressionReport, LayerReport
 
 __all__ = [
     "CPConv",
     "CompressionReport",
     "LayerReport",
+    "LowRankEmbedding",
     "LowRankLinear",
     "TuckerConv",
     "compress",
     "load_compressed",
+    "to_plain",
 ]
 
 allow_in_checkpoints()

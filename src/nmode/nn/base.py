@@ -1,6 +1,5 @@
 """What the factorized layers share: parameters, their start, and taking over a dense layer's."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,8 +7,10 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized
 
+from nmode.nn.budget import Ranks
+from nmode.nn.dense import grouped_weight
+from nmode.nn.weight import READ_ONLY, LazyWeight
 from nmode_backends import Device, DType
 
 # The factors by name, each shaped as the weight of the step that applies it, or None if absent.
@@ -17,12 +18,14 @@ Shapes = Mapping[str, Sequence[int] | None]
 
 
 class FactorizedLayer(nn.Module, ABC):
-    """A linear layer or a convolution whose weight is held as factors."""
+    """A linear layer, a convolution or an embedding whose weight is held as factors."""
 
     # The dense layers that a class stands in for.
     replaces: ClassVar[tuple[type[nn.Module], ...]]
+    _conditions: ClassVar[str] = ""  # what else `stands_for` asks of them
     bias: nn.Parameter | None
-    _fan_in: int  # how many inputs each output depends on
+    out_factor: nn.Parameter | None
+    ranks: Ranks  # of the output and the input channels
 
     def _create(self, shapes: Shapes, biases: int | None, device: Device, dtype: DType) -> None:
         self._factor_names = tuple(name for name, shape in shapes.items() if shape)
@@ -32,13 +35,43 @@ class FactorizedLayer(nn.Module, ABC):
         self.reset_parameters()
 
     @property
-    @abstractmethod
     def weight(self) -> torch.Tensor:
-        """The dense weight, built anew for modules that read it. Writing to it has no effect."""
+        """The dense weight, which is read-only, and is built whenever its values are used.
+
+        Its `shape`, `dtype` and `device` cost nothing. `weight.detach()` is an ordinary tensor.
+        """
+        factors = [getattr(self, name) for name in self._factor_names]
+        traced = torch.compiler.is_compiling() or torch._C._get_tracing_state()
+        if traced or any(type(factor) is not nn.Parameter for factor in factors):
+            return self._product()  # compilers and torch.func follow plain tensors only
+        learns = any(factor.requires_grad for factor in factors)
+        weight: torch.Tensor = LazyWeight(self._product, self._weight_shape, factors[0], learns)
+        return weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise AttributeError(READ_ONLY)
+        super().__setattr__(name, value)
+
+    @property
+    @abstractmethod
+    def _weight_shape(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def _product(self) -> torch.Tensor:
+        """The dense weight."""
+
+    @abstractmethod
+    def _steps(self) -> list[nn.Module]:
+        """Layers of torch.nn that compute `forward` one after the other."""
+
+    @abstractmethod
+    def _dense(self, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
+        """The layer of torch.nn that has this layer's settings, and holds these values."""
 
     @classmethod
     @abstractmethod
-    def _build(cls, dense: Any, ranks: Any) -> Self:
+    def _build(cls, dense: Any, ranks: Any, bias: bool) -> Self:
         """A layer with the settings of `dense`, on the meta device so that nothing is drawn."""
 
     def reset_parameters(self) -> None:
@@ -49,7 +82,8 @@ class FactorizedLayer(nn.Module, ABC):
             bound = math.sqrt(3 * gain / math.prod(factor.shape[1:]))
             nn.init.uniform_(factor, -bound, bound)
         if self.bias is not None:
-            nn.init.uniform_(self.bias, -(self._fan_in**-0.5), self._fan_in**-0.5)
+            bound = math.prod(self._weight_shape[1:]) ** -0.5
+            nn.init.uniform_(self.bias, -bound, bound)
 
     @classmethod
     def stands_for(cls, module: object) -> bool:
@@ -68,36 +102,36 @@ class FactorizedLayer(nn.Module, ABC):
         if not cls.stands_for(dense):
             kinds = " or ".join(f"torch.nn.{kind.__name__}" for kind in cls.replaces)
             raise TypeError(
-                f"{name} must be a {kinds} with its usual forward, got a {type(dense).__name__}"
+                f"{name} must be a {kinds} with its usual forward{cls._conditions}, "
+                f"got a {type(dense).__name__}"
             )
         return grouped_weight(dense, name)
 
     @classmethod
-    def blank(cls, dense: Any, ranks: Any) -> Self:
+    def blank(cls, dense: Any, ranks: Any, bias: bool) -> Self:
         """A layer with no values yet, which is set up, placed and frozen as `dense` is."""
         stored = next(p for name, p in dense.named_parameters() if "weight" in name)
-        layer = cls._build(dense, ranks)
+        layer = cls._build(dense, ranks, bias)
         for name, parameter in list(layer.named_parameters()):
-            like = dense.bias if name == "bias" else stored
+            like = dense.bias if name == "bias" and dense.bias is not None else stored
             setattr(layer, name, nn.Parameter(like.new_empty(parameter.shape), like.requires_grad))
         return layer.train(dense.training)
 
     @classmethod
     def holding(cls, dense: Any, ranks: Any, factors: Mapping[str, torch.Tensor]) -> Self:
-        """The layer that replaces `dense`, with these factors and a copy of its bias."""
-        layer, values = cls.blank(dense, ranks), {**factors, "bias": dense.bias}
+        """The layer that replaces `dense`, with these factors. They may include a new bias."""
+        values: dict[str, Any] = {"bias": getattr(dense, "bias", None), **factors}
+        layer = cls.blank(dense, ranks, values["bias"] is not None)
         with torch.no_grad():
             for name, parameter in layer.named_parameters():
                 parameter.copy_(values[name].reshape(parameter.shape))
         return layer
 
 
-def grouped_weight(dense: Any, name: str) -> torch.Tensor:
-    """The weight of a layer as (groups, outputs, inputs, *kernel), counted within a group."""
-    # Reading a parametrized weight can change the layer: spectral_norm takes a step.
-    weight: torch.Tensor = (copy.deepcopy(dense) if is_parametrized(dense) else dense).weight
-    if nn.parameter.is_lazy(weight) or weight.is_meta or not weight.numel():
-        raise ValueError(f"{name} has no weight values yet; run or load it first")
-    if not torch.isfinite(weight).all():
-        raise ValueError(f"{name} has NaN or infinite weights; repair or skip it")
-    return torch.unflatten(weight.detach(), 0, (getattr(dense, "groups", 1), -1))
+def filled(layer: nn.Module, weight: torch.Tensor, bias: torch.Tensor | None = None) -> nn.Module:
+    """A layer of torch.nn from the meta device, with copies of these values, frozen as they are."""
+    for name, values in {"weight": weight, "bias": bias}.items():
+        if values is not None:
+            copied = values.detach().clone(memory_format=torch.contiguous_format)
+            setattr(layer, name, nn.Parameter(copied, values.requires_grad))
+    return layer

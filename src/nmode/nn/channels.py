@@ -13,7 +13,8 @@ import torch
 from nmode import checks
 from nmode.algebra.products import multiply_modes
 from nmode.models.tucker import TuckerTensor
-from nmode.nn.rank_table import Ranks, RankTable, inputs_last
+from nmode.nn.budget import Ranks
+from nmode.nn.rank_table import RankTable, inputs_last
 from nmode.tucker import hooi, hosvd
 from nmode.tucker.ranks import lowered
 from nmode_backends import backend_of
@@ -44,7 +45,7 @@ def checked_ranks(ranks: Any, shape: tuple[int, ...]) -> Ranks:
 def checked_error(max_error: Any) -> float:
     """A user's `max_error`. Unlike that of `hosvd` it may be 0, which leaves a weight whole."""
     if (target := checks.non_negative(max_error, "max_error")) >= 1:
-        raise ValueError(f"max_error is a share of the weight's norm, so below 1, got {max_error}")
+        raise ValueError(f"max_error is a share of a norm, so below 1, got {max_error}")
     return target
 
 

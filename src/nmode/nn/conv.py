@@ -15,13 +15,13 @@ from nmode import checks
 from nmode.algebra.products import row_khatri_rao
 from nmode.cp import cp_als
 from nmode.models.tucker import TuckerTensor
-from nmode.nn.base import FactorizedLayer, Shapes
+from nmode.nn.base import FactorizedLayer, Shapes, filled
 from nmode.nn.channels import checked_ranks, requested_fit
+from nmode.nn.dense import CONVOLUTIONS
 from nmode_backends import Device, DType
 
 Sizes = int | Sequence[int]
 
-_DENSE = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONVOLVE = (functional.conv1d, functional.conv2d, functional.conv3d)
 _OPTIONS = ("stride", "padding", "dilation", "groups", "padding_mode")
 # Up to this width, setting up a pointwise convolution takes longer than a matmul does in all.
@@ -34,7 +34,7 @@ class _FactorizedConv(FactorizedLayer):
     Padding commutes with the first step, so only the few channels are padded.
     """
 
-    replaces = _DENSE
+    replaces = CONVOLUTIONS
     in_channels: int
     out_channels: int
     kernel_size: tuple[int, ...]
@@ -65,7 +65,7 @@ class _FactorizedConv(FactorizedLayer):
         if not 1 <= len(sizes) <= 3:
             raise ValueError(f"kernel_size must be an int or 1 to 3 sizes, got {kernel_size}")
         # The dense layer checks the settings and spells them out. It holds no memory.
-        kind: Any = _DENSE[len(sizes) - 1]
+        kind: Any = CONVOLUTIONS[len(sizes) - 1]
         dense = kind(
             checks.integer(in_channels, "in_channels", 1),
             checks.integer(out_channels, "out_channels", 1),
@@ -75,7 +75,6 @@ class _FactorizedConv(FactorizedLayer):
         )
         for name in ("in_channels", "out_channels", "kernel_size", *_OPTIONS):
             setattr(self, name, getattr(dense, name))
-        self._fan_in = math.prod(dense.weight.shape[1:])
         self._create(self._shapes(ranks), out_channels if bias else None, device, dtype)
 
     @abstractmethod
@@ -83,10 +82,25 @@ class _FactorizedConv(FactorizedLayer):
         """Check and record the ranks, and return the shapes of the factors."""
 
     @classmethod
-    def _build(cls, dense: Any, ranks: Any) -> Self:
+    def _build(cls, dense: Any, ranks: Any, bias: bool) -> Self:
         options = {name: getattr(dense, name) for name in _OPTIONS}
-        options.update(bias=dense.bias is not None, device="meta")
+        options.update(bias=bias, device="meta")
         return cls(dense.in_channels, dense.out_channels, dense.kernel_size, ranks, **options)
+
+    @property
+    def _weight_shape(self) -> tuple[int, ...]:
+        return self.out_channels, self.in_channels // self.groups, *self.kernel_size
+
+    def _dense(self, weight: torch.Tensor, bias: torch.Tensor | None, **changes: Any) -> nn.Module:
+        options = {name: getattr(self, name) for name in _OPTIONS} | changes
+        outputs, inputs, *kernel = weight.shape
+        kind: Any = CONVOLUTIONS[len(kernel) - 1]
+        options.update(bias=bias is not None, device="meta")
+        return filled(kind(inputs * options["groups"], outputs, kernel, **options), weight, bias)
+
+    def _dense_pointwise(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> nn.Module:
+        kernel = matrix.view(matrix.shape + (1,) * len(self.kernel_size))
+        return self._dense(kernel, bias, stride=1, padding=0, dilation=1, padding_mode="zeros")
 
     def _pointwise(self, x: torch.Tensor, matrix: torch.Tensor, bias: Any = None) -> torch.Tensor:
         order = len(self.kernel_size)
@@ -179,8 +193,14 @@ class TuckerConv(_FactorizedConv):
         weight = cls._checked_weight(conv, "conv")
         return cls.holding(conv, *requested_fit(weight, ranks, max_error))
 
-    @property
-    def weight(self) -> torch.Tensor:
+    def _steps(self) -> list[nn.Module]:
+        steps = [] if self.in_factor is None else [self._dense_pointwise(self.in_factor)]
+        if self.out_factor is None:
+            return [*steps, self._dense(self.core, self.bias)]
+        last = self._dense_pointwise(self.out_factor, self.bias)
+        return [*steps, self._dense(self.core, None), last]
+
+    def _product(self) -> torch.Tensor:
         core, *matrices = (
             None if part is None else part.unflatten(0, (self.groups, -1))
             for part in (self.core, self.out_factor, self.in_factor)
@@ -253,7 +273,8 @@ class CPConv(_FactorizedConv):
             True
         """
         weight = cls._checked_weight(conv, "conv")
-        model = cp_als(weight.squeeze(0), rank, tol=tol, batch_dims=int(len(weight) > 1), **options)
+        options = {"starts": 1, "tol": tol, **options}
+        model = cp_als(weight.squeeze(0), rank, batch_dims=int(len(weight) > 1), **options)
         share = model.weights[..., None, :] ** (1 / len(model.factors))
         out_factor, *others = (factor * share for factor in model.factors)
         in_factor, *filters = (torch.where(share > 0, part, _seeds(part)) for part in others)
@@ -270,8 +291,14 @@ class CPConv(_FactorizedConv):
         kernels: torch.Tensor = reduce(mul, filters)
         return kernels
 
-    @property
-    def weight(self) -> torch.Tensor:
+    def _steps(self) -> list[nn.Module]:
+        return [
+            self._dense_pointwise(self.in_factor),
+            self._dense(self._filters(), None, groups=self.groups * self.rank),
+            self._dense_pointwise(self.out_factor, self.bias),
+        ]
+
+    def _product(self) -> torch.Tensor:
         rows = row_khatri_rao(torch, [self.in_factor, self._filters().flatten(1)])
         left, right = (part.unflatten(0, (self.groups, -1)) for part in (self.out_factor, rows))
         product: torch.Tensor = left @ right

@@ -12,20 +12,29 @@ from torch import nn
 Network = TypeVar("Network", bound=nn.Module)
 
 
-def shared_parameters(network: nn.Module) -> dict[int, nn.Parameter]:
-    """By id, the parameters of several modules, and those tied as by `a.data = b.data.T`."""
+def shared_parameters(network: nn.Module) -> dict[int, int]:
+    """By id, how many modules share a parameter, or its memory as by `a.data = b.data.T`."""
     owned = [p for module in network.modules() for p in module.parameters(recurse=False)]
     plain = [type(p) is nn.Parameter and p.layout is torch.strided for p in owned]
     places = [(known and p.data_ptr()) or id(p) for p, known in zip(owned, plain, strict=True)]
     owners = Counter(places)
-    return {id(p): p for p, place in zip(owned, places, strict=True) if owners[place] > 1}
+    return {id(p): owners[at] for p, at in zip(owned, places, strict=True) if owners[at] > 1}
 
 
-def copy_with(network: Network, replacements: Mapping[int, nn.Module]) -> Network:
-    """A deep copy in which every reference to some modules, given by id, is to another one."""
+def copy_with(
+    network: Network, replacements: Mapping[int, nn.Module], *, borrow: bool = False
+) -> Network:
+    """A deep copy in which every reference to some modules, given by id, is to another one.
+
+    With `borrow`, the other parameters are frozen, and use the memory of the original's.
+    """
     copies: dict[int, Any] = dict(replacements)
-    for key, p in shared_parameters(network).items():
-        if type(p) is nn.Parameter:  # copied as plain tensors, they still share their memory
+    shared = shared_parameters(network)
+    kept = (module for module in network.modules() if id(module) not in replacements)
+    for key, p in {id(p): p for module in kept for p in module.parameters(recurse=False)}.items():
+        if type(p) is nn.Parameter and borrow:
+            copies[key] = nn.Parameter(p.data, requires_grad=False)
+        elif type(p) is nn.Parameter and key in shared:  # as plain tensors, they still share memory
             copies[key] = nn.Parameter(copy.deepcopy(p.data, copies), p.requires_grad)
     for module in network.modules():
         for value in vars(module).values():
@@ -37,7 +46,27 @@ def copy_with(network: Network, replacements: Mapping[int, nn.Module]) -> Networ
         for name, value in vars(module).items():
             if isinstance(value, FunctionType) and value.__closure__:
                 vars(module)[name] = _rebound(value, copies)
+        _declare_ties(module, set(replacements.values()))
     return new
+
+
+def _declare_ties(module: nn.Module, new: set[nn.Module]) -> None:
+    """Rename the tied weights that a Hugging Face model lists, as it will not save other ties."""
+    for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
+        if not isinstance(declared := getattr(module, attribute, None), dict | list):
+            continue
+        inside = tuple(f"{name}." for name, m in module.named_modules() if m in new)
+        stale = [key for key in declared if key.startswith(inside)]
+        if not stale:
+            continue
+        targets = tuple(prefix for prefix in inside if any(k.startswith(prefix) for k in stale))
+        named = list(module.named_parameters(remove_duplicate=False))
+        sources = {id(p): name for name, p in reversed(named) if not name.startswith(targets)}
+        ties = {n: sources[id(p)] for n, p in named if n.startswith(targets) and id(p) in sources}
+        if isinstance(declared, dict):
+            setattr(module, attribute, {k: declared[k] for k in declared if k not in stale} | ties)
+        else:
+            setattr(module, attribute, [key for key in declared if key not in stale] + list(ties))
 
 
 def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:

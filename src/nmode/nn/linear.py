@@ -7,8 +7,9 @@ from torch import nn
 from torch.nn import functional
 
 from nmode import checks
-from nmode.nn.base import FactorizedLayer
+from nmode.nn.base import FactorizedLayer, filled
 from nmode.nn.channels import requested_fit
+from nmode.nn.dense import is_transposed_linear
 from nmode_backends import Device, DType
 
 
@@ -41,19 +42,21 @@ class LowRankLinear(FactorizedLayer):
         dtype: DType = None,
     ) -> None:
         super().__init__()
-        self.in_features = self._fan_in = checks.integer(in_features, "in_features", 1)
+        self.in_features = checks.integer(in_features, "in_features", 1)
         self.out_features = checks.integer(out_features, "out_features", 1)
         self.rank = min(checks.integer(rank, "rank", 1), self.in_features, self.out_features)
+        self.ranks = self.rank, None
         shapes = {"core": (self.rank, in_features), "out_factor": (out_features, self.rank)}
         self._create(shapes, out_features if bias else None, device, dtype)
 
     @classmethod
     def from_module(
-        cls, linear: nn.Linear, rank: int | None = None, *, max_error: float | None = None
+        cls, linear: nn.Module, rank: int | None = None, *, max_error: float | None = None
     ) -> Self:
         """Approximate a trained layer by the truncated singular value decomposition.
 
         Args:
+            linear: A `torch.nn.Linear`, or the `Conv1D` of Hugging Face's GPT models.
             rank: The rank; with `max_error`, an upper bound on it.
             max_error: The largest relative error of the weight. The lowest such rank is taken.
 
@@ -69,13 +72,36 @@ class LowRankLinear(FactorizedLayer):
         return cls.holding(linear, *requested_fit(weight, rank, max_error))
 
     @classmethod
-    def _build(cls, dense: Any, ranks: Any) -> Self:
-        bias = dense.bias is not None
-        return cls(dense.in_features, dense.out_features, ranks[0], bias, device="meta")
+    def stands_for(cls, module: Any) -> bool:
+        if not is_transposed_linear(module):
+            return super().stands_for(module)
+        # The class is known only by its name, so its forward is tried on one input.
+        weight, bias = module.weight.detach(), getattr(module, "bias", None)
+        x = torch.arange(len(weight), device=weight.device).cos().to(weight.dtype)[None]
+        with torch.no_grad():
+            y, expected = module.forward(x), functional.linear(x, weight.mT, bias)
+        return weight.is_meta or not (y - expected).norm() > 0.02 * expected.norm()
+
+    @classmethod
+    def _build(cls, dense: Any, ranks: Any, bias: bool) -> Self:
+        if is_transposed_linear(dense):
+            inputs, outputs = dense.weight.shape
+        else:
+            inputs, outputs = dense.in_features, dense.out_features
+        return cls(inputs, outputs, ranks[0], bias, device="meta")
 
     @property
-    def weight(self) -> torch.Tensor:
+    def _weight_shape(self) -> tuple[int, ...]:
+        return self.out_features, self.in_features
+
+    def _product(self) -> torch.Tensor:
         return self.out_factor @ self.core
+
+    def _steps(self) -> list[nn.Module]:
+        return [plain_linear(self.core, None), plain_linear(self.out_factor, self.bias)]
+
+    def _dense(self, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
+        return plain_linear(weight, bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return functional.linear(functional.linear(input, self.core), self.out_factor, self.bias)
@@ -85,3 +111,9 @@ class LowRankLinear(FactorizedLayer):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"rank={self.rank}, bias={self.bias is not None}"
         )
+
+
+def plain_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
+    """A `torch.nn.Linear` with copies of these values."""
+    outputs, inputs = weight.shape
+    return filled(nn.Linear(inputs, outputs, bias is not None, device="meta"), weight, bias)

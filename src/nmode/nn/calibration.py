@@ -1,0 +1,211 @@
+"""Runs a network on the user's batches: what it computes, what that costs, and how it changed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from nmode.progress import Progress
+
+# One batch in so many is kept from the fit, to measure the result on.
+_HOLD_OUT = 8
+# What a Hugging Face model returns beside its logits, and is not judged by.
+_BY_PRODUCTS = ("loss", "hidden_state", "hidden_states", "attentions", "past_key_values")
+# torch counts the work of fused attention on a GPU only.
+_ATTENTION = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
+        lambda query, key, value, *_, **__: (
+            2 * math.prod(query[:-1]) * key[-2] * (key[-1] + value[-1])
+        )
+    )
+}
+
+
+class Output(NamedTuple):
+    """One tensor that a network returns, and whether a softmax of its last axis is what counts."""
+
+    values: torch.Tensor
+    is_logits: bool
+
+
+class Change(NamedTuple):
+    """The relative error of the outputs, and the mean Kullback-Leibler divergence of any logits."""
+
+    error: float
+    divergence: float | None
+
+
+class Survey(NamedTuple):
+    """What a network does on all batches.
+
+    Attributes:
+        multiply_adds: Those of matrix products and convolutions.
+        positions: For each layer that ran, how many vectors of channels it gave and took.
+        borrowed: The layers whose weight was computed with outside their `forward`.
+    """
+
+    multiply_adds: int
+    positions: dict[str, list[int]]
+    borrowed: set[str]
+
+
+class Batches:
+    """Calibration data, split into the batches to fit and those held out."""
+
+    def __init__(self, calibration: Any) -> None:
+        single = isinstance(calibration, torch.Tensor | Mapping | str)
+        if single or not isinstance(calibration, Iterable):
+            raise TypeError(
+                f"calibration must be a list of batches, got a {type(calibration).__name__}; "
+                "write [batch] for one batch, or x.split(8) to cut a tensor into several"
+            )
+        self.all = list(calibration)
+        if not self.all:
+            raise ValueError("calibration holds no batches")
+        for batch in self.all:
+            if not isinstance(batch, torch.Tensor | tuple | list | Mapping):
+                raise TypeError(
+                    "each batch of calibration must be a tensor, a tuple of arguments or a dict "
+                    f"of keywords, got a {type(batch).__name__}"
+                )
+        held = range(len(self.all) - 1, 0, -_HOLD_OUT)
+        self.held_out = [self.all[i] for i in held]
+        self.fitted = [batch for i, batch in enumerate(self.all) if i not in held]
+
+
+class _Unfused(TorchFunctionMode):
+    """Shows each call to `watch`. Under any mode, torch's transformers call their own layers."""
+
+    def __init__(self, watch: Callable[[Any], None] | None) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if (
+            self.watch
+            and isinstance(result, torch.Tensor | tuple)
+            and type(result) is not torch.Size
+        ):
+            self.watch((args, kwargs))
+        return result
+
+
+def run(network: nn.Module, batch: Any, watch: Callable[[Any], None] | None = None) -> list[Output]:
+    """The floating-point outputs for a batch."""
+    args, kwargs = ((), batch) if isinstance(batch, Mapping) else (batch, {})
+    args = [args] if isinstance(args, torch.Tensor) else args
+    try:
+        with _Unfused(watch):  # on copies, since a network may start with an operation in place
+            result = network(*map(_copied, args), **{k: _copied(v) for k, v in kwargs.items()})
+    except Exception as error:
+        error.add_note(
+            "compress ran the network on a batch of calibration: a tensor is its one argument, "
+            "a tuple or list holds its arguments, without labels, and a dict its keywords"
+        )
+        raise
+    logits = result.get("logits") if isinstance(result, Mapping) else None
+    if logits is not None:
+        result = [value for key, value in result.items() if not str(key).endswith(_BY_PRODUCTS)]
+    outputs = [
+        Output(x, x.ndim > 0 and x.shape[-1] > 1 and x is logits)
+        for x in tree_leaves(list(result.values()) if isinstance(result, Mapping) else result)
+        if isinstance(x, torch.Tensor) and x.is_floating_point()
+    ]
+    if not outputs:
+        raise TypeError(
+            "with calibration, the network must return floating-point tensors, alone or in "
+            f"tuples, lists or dicts, got a {type(result).__name__} without any"
+        )
+    return outputs
+
+
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+@contextmanager
+def hooked(
+    layers: Mapping[str, nn.Module], before: Callable[..., Any], after: Callable[..., Any]
+) -> Iterator[None]:
+    """Pass the input of each layer through `before(name, x)`, and its output through `after`."""
+
+    def enter(name: str, args: Any, kwargs: Any) -> Any:
+        return (before(name, *args, *kwargs.values()),), {}
+
+    with ExitStack() as stack:
+        for name, layer in layers.items():
+            stack.enter_context(
+                layer.register_forward_pre_hook(
+                    lambda _, args, kwargs, name=name: enter(name, args, kwargs), with_kwargs=True
+                )
+            )
+            stack.enter_context(layer.register_forward_hook(lambda _, x, y, n=name: after(n, y)))
+        yield
+
+
+def channel_axis(layer: nn.Module) -> int:
+    """Where a layer's inputs and outputs have their channels."""
+    return -1 - len(getattr(layer, "kernel_size", ()))
+
+
+@torch.no_grad()
+def survey(network: nn.Module, names: Iterable[str], batches: Batches, bar: Progress) -> Survey:
+    """Run all batches, and watch the layers with these names."""
+    layers = {name: network.get_submodule(name) for name in names}
+    owners = {id(layer.weight): name for name, layer in reversed(layers.items())}
+    positions: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    borrowed: set[str] = set()
+    running: list[str] = []
+
+    def count(name: str, side: int, x: torch.Tensor) -> torch.Tensor:
+        if x.is_floating_point():
+            positions[name][side] += x.numel() // x.shape[channel_axis(layers[name])]
+        return x
+
+    def before(name: str, x: torch.Tensor) -> torch.Tensor:
+        running.append(name)
+        return count(name, 1, x)
+
+    def watch(arguments: Any) -> None:
+        if not running:
+            borrowed.update(owners[id(x)] for x in tree_leaves(arguments) if id(x) in owners)
+
+    total = 0
+    with hooked(layers, before, lambda _, y: count(running.pop(), 0, y)):
+        for number, batch in enumerate(batches.all):
+            with FlopCounterMode(display=False, custom_mapping=_ATTENTION) as counter:
+                outputs = run(network, batch, watch)
+            total += counter.get_total_flops() // 2
+            if not all(math.isfinite(x.sum(dtype=torch.float32)) for x, _ in outputs):
+                raise ValueError(f"batch {number} of calibration gives NaN or infinite outputs")
+            bar.update(1, "surveying")
+    return Survey(total, dict(positions), borrowed)
+
+
+@torch.no_grad()
+def change(original: nn.Module, new: nn.Module, batches: Iterable[Any]) -> Change:
+    """How far the outputs of `new` are from those of `original`, over all these batches."""
+    lost = total = divergence = predictions = 0.0
+    for batch in batches:
+        for (y, is_logits), (z, _) in zip(run(original, batch), run(new, batch), strict=True):
+            y, z = widened(y), widened(z)
+            lost, total = lost + float((y - z).square().sum()), total + float(y.square().sum())
+            if is_logits:
+                y, z = y.log_softmax(-1), z.log_softmax(-1)
+                divergence += float((y.exp() * (y - z)).sum())
+                predictions += math.prod(y.shape[:-1])
+    error = math.sqrt(lost / total) if total else math.inf if lost else 0.0
+    return Change(error, divergence / predictions if predictions else None)
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """The same values in at least float32, outside any graph."""
+    return x.detach().to(torch.promote_types(x.dtype, torch.float32))

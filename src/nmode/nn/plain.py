@@ -1,0 +1,58 @@
+"""Turns factorized layers into layers of torch.nn."""
+
+import dis
+import inspect
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from nmode.nn.base import FactorizedLayer
+from nmode.nn.copying import Network, copy_with
+from nmode.nn.selection import checked_network
+
+
+def to_plain(network: Network) -> Network:
+    """Return a copy of `network` that computes the same from torch.nn's own layers.
+
+    Each factorized layer becomes a `Sequential` of its steps, which PEFT, quantization, batch-norm
+    fusion and TorchScript know. A `Sequential` has no `weight`, so a layer becomes one dense layer
+    if its parent's `forward` reads that, as with `MultiheadAttention.out_proj`.
+
+    Example:
+        >>> import nmode.nn
+        >>> nmode.nn.to_plain(nmode.nn.LowRankLinear(64, 32, rank=4))
+        Sequential(
+          (0): Linear(in_features=64, out_features=4, bias=False)
+          (1): Linear(in_features=4, out_features=32, bias=True)
+        )
+    """
+    modules = list(checked_network(network).modules())
+    read = {child for parent in modules for child in _weights_read_by(parent)}
+    layers = [module for module in modules if isinstance(module, FactorizedLayer)]
+    # Tied layers stay tied, so one that must be dense takes the others with it.
+    dense = {id(layer.out_factor) for layer in layers if layer in read} - {id(None)}
+    new: dict[int, nn.Module] = {}
+    tied: dict[int, Any] = {}
+    for layer in layers:
+        with torch.inference_mode(False), torch.enable_grad():  # so that frozen means frozen
+            if layer in read or id(layer.out_factor) in dense:
+                plain = holder = layer._dense(layer._product(), layer.bias)
+            else:
+                plain = nn.Sequential(*layer._steps())
+                holder = plain[0 if isinstance(plain[0], nn.Embedding) else -1]
+        if layer.out_factor is not None:
+            holder.weight = tied.setdefault(id(layer.out_factor), holder.weight)
+        new[id(layer)] = plain.train(layer.training)
+    return copy_with(network, new)
+
+
+def _weights_read_by(parent: nn.Module) -> list[nn.Module]:
+    """The children for which the code of `parent.forward` says `child.weight`."""
+    code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
+    if code is None or not parent._modules or "weight" not in code.co_names:
+        return []
+    words = [step.argval for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    names = [name for name, following in pairwise(words) if following == "weight"]
+    return [child for name, child in parent.named_children() if name in names]
