@@ -101,6 +101,13 @@ def shape(values: Any, name: str = "shape") -> tuple[int, ...]:
     return sizes
 
 
+def sizes(values: Any, name: str = "shape") -> tuple[int, ...]:
+    """Return the `shape` of a tensor that has modes and entries."""
+    if not (checked := shape(values, name)) or 0 in checked:
+        raise ValueError(f"{name} must have one or more sizes of at least 1, got {values}")
+    return checked
+
+
 def is_sequence(values: Any) -> bool:
     """Whether this is a list, a tuple or the like, such as a `ParameterList`, and no array."""
     if isinstance(values, (list, tuple)):

@@ -302,7 +302,8 @@ class Model(Measurable):
         """The entries at checked (ndim, n) positions, with temporaries of a bounded size."""
         backend, count = self.backend, coords.shape[1]
         xp, step = backend.xp, max(1, block_entries(backend, coords) // max(1, self._entry_cost))
-        if count <= step:
+        # A graph would keep the temporaries anyway, and give each block a gradient of every table.
+        if count <= step or any(map(backend.tracks_gradient, self._each_array())):
             return self._entries(xp.unstack(coords))
         model, cuts = self._map(backend.contiguous), blocks((count,), step)
         return xp.concat([model._entries(xp.unstack(coords[:, cut])) for (cut,) in cuts])

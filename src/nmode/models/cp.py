@@ -75,6 +75,25 @@ class CPTensor(MultilinearModel):
             )
         self._hold(shape, weights, factors, (info, mode_names, mode_labels))
 
+    @classmethod
+    def random(
+        cls, shape: Sequence[int], rank: int, *, std: float = 1.0, seed: checks.Seed = 0
+    ) -> Self:
+        """Draw a NumPy model whose entries have the mean 0 and the standard deviation `std`.
+
+        The weights are 1, and all N factors are normal with the variance (std² / rank)^(1/N),
+        a balance that suits gradient descent.
+
+        Example:
+            >>> import nmode
+            >>> round(float(nmode.CPTensor.random((90, 80, 70), 50, std=0.2).to_dense().std()), 1)
+            0.2
+        """
+        shape, rank = checks.sizes(shape), checks.integer(rank, "rank", 1)
+        spread = (checks.non_negative(std, "std") / math.sqrt(rank)) ** (1 / len(shape))
+        rng = checks.generator(seed)
+        return cls(None, [rng.normal(0, spread, (size, rank)) for size in shape])
+
     @staticmethod
     def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
         return [*coefficients.shape][:-1] + [factor.shape[-2] for factor in factors]

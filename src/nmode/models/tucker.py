@@ -58,6 +58,36 @@ class TuckerTensor(MultilinearModel):
         factors, shape = _as_matrices(core, _placed(given, factors))
         self._hold(shape, core, factors, (info, mode_names, mode_labels))
 
+    @classmethod
+    def random(
+        cls,
+        shape: Sequence[int],
+        ranks: int | Sequence[int | None],
+        *,
+        std: float = 1.0,
+        seed: checks.Seed = 0,
+    ) -> Self:
+        """Draw a NumPy model whose entries have the mean 0 and the standard deviation `std`.
+
+        The core is normal with that deviation, and factor n with the variance 1 / ranks[n].
+
+        Args:
+            ranks: One rank for all modes, or one for each, where None leaves a mode whole.
+
+        Example:
+            >>> import nmode
+            >>> nmode.TuckerTensor.random((9, 8, 7), (3, 2, None)).ranks
+            (3, 2, 7)
+        """
+        shape, rng = checks.sizes(shape), checks.generator(seed)
+        given = checks.one_or_more(ranks) * (1 if np.iterable(ranks) else len(shape))
+        if len(given) != len(shape):
+            raise ValueError(f"ranks must be one int, or one for each of {shape}, got {ranks}")
+        given = [None if rank is None else checks.integer(rank, "ranks", 1) for rank in given]
+        pairs = list(zip(shape, given, strict=True))
+        core = rng.normal(0, checks.non_negative(std, "std"), [r or size for size, r in pairs])
+        return cls(core, [r and rng.normal(0, r**-0.5, (size, r)) for size, r in pairs])
+
     @staticmethod
     def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
         shape = [*coefficients.shape]

@@ -7,7 +7,9 @@ from nmode.nn.conv import CPConv, TuckerConv
 from nmode.nn.embedding import LowRankEmbedding
 from nmode.nn.linear import LowRankLinear
 from nmode.nn.plain import to_plain
+from nmode.nn.regression import TensorRegression
 from nmode.nn.report import CompressionReport, LayerReport
+from nmode.nn.trainable import Trainable
 
 __all__ = [
     "CPConv",
@@ -15,6 +17,8 @@ __all__ = [
     "LayerReport",
     "LowRankEmbedding",
     "LowRankLinear",
+    "TensorRegression",
+    "Trainable",
     "TuckerConv",
     "compress",
     "load_compressed",

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
-from nmode.nn.budget import Ranks
 from nmode.nn.dense import grouped_weight
 from nmode.nn.weight import READ_ONLY, LazyWeight
 from nmode_backends import Device, DType
@@ -25,7 +24,7 @@ class FactorizedLayer(nn.Module, ABC):
     _conditions: ClassVar[str] = ""  # what else `stands_for` asks of them
     bias: nn.Parameter | None
     out_factor: nn.Parameter | None
-    ranks: Ranks  # of the output and the input channels
+    ranks: tuple[int | None, ...]
 
     def _create(self, shapes: Shapes, biases: int | None, device: Device, dtype: DType) -> None:
         self._factor_names = tuple(name for name, shape in shapes.items() if shape)

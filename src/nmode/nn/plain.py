@@ -18,7 +18,8 @@ def to_plain(network: Network) -> Network:
 
     Each factorized layer becomes a `Sequential` of its steps, which PEFT, quantization, batch-norm
     fusion and TorchScript know. A `Sequential` has no `weight`, so a layer becomes one dense layer
-    if its parent's `forward` reads that, as with `MultiheadAttention.out_proj`.
+    if its parent's `forward` reads that, as with `MultiheadAttention.out_proj`. A
+    `TensorRegression` becomes dense too, since torch.nn has no product along a mode.
 
     Example:
         >>> import nmode.nn

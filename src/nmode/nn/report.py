@@ -24,7 +24,7 @@ class LayerReport:
     """
 
     name: str
-    ranks: tuple[int | None, int | None] | None
+    ranks: tuple[int | None, ...] | None
     parameters_before: int
     parameters: int
     error: float = 0.0
