@@ -28,8 +28,6 @@ _DRIFT = 1e-8
 _TOL_IN_DOUBLE = 1e-7
 # Far below `_DRIFT`, since a late stage has had few sweeps over which to watch the error.
 _DRIFT_IN_DOUBLE = 1e-11
-# The sweeps over which `Stopping.settled` is judged. Fits that converge fast are done by then.
-_WINDOW = 10
 
 
 class Solver(Protocol):
@@ -62,7 +60,8 @@ class Stopping:
         floor: An error that rounding keeps a fit from improving on.
         drift: How much the squared error may have moved during the last third of the sweeps.
         grace: A fit that converges within this many sweeps is not held to `drift`.
-        settled: A slow fit also ends once its last sweeps moved the error by less than this share.
+        settled: A slow fit also ends once its sweeps move the error by less than this share each.
+        window: The sweeps over which that is judged, an even number.
     """
 
     tol: float
@@ -71,6 +70,7 @@ class Stopping:
     drift: float = np.inf
     grace: int = 0
     settled: float = 0.0
+    window: int = 10
 
     @classmethod
     def checked(cls, tol: Any, max_iter: Any, default_tol: float, eps: float) -> "Stopping":
@@ -144,13 +144,12 @@ class Record:
         now, then = self._errors[last, items], self._errors[last - (sweeps + 1) // 3, items]
         return np.where(sweeps > 1, np.abs(then**2 - now**2), np.inf)
 
-    def has_settled(self, items: np.ndarray, share: float) -> np.ndarray:
+    def has_settled(self, items: np.ndarray, share: float, window: int) -> np.ndarray:
         """Whether the errors have hardly moved of late. On leaving a saddle they move ever more."""
-        rows = self.sweeps[items] - 1 - np.arange(_WINDOW + 1)[:, None]
+        rows = self.sweeps[items] - 1 - np.arange(window + 1)[:, None]
         moves = np.abs(np.diff(self._errors[rows, items], axis=0))
-        late, early = moves.reshape(2, _WINDOW // 2, -1).sum(axis=1)
-        settled: np.ndarray = (late + early <= share * self.errors[items]) & (late <= early)
-        return settled
+        late, early = moves.reshape(2, window // 2, -1).sum(axis=1)
+        return np.asarray((late + early <= window * share * self.errors[items]) & (late <= early))
 
     def info(
         self, errors: np.ndarray, items: np.ndarray, rounding: float = 0.0, **fields: Any
@@ -209,8 +208,9 @@ def iterate(
         record.latest = partial(_viewed, observers.view, merged)
         converged = stopping.is_met(errors[-1], gains)[running]
         done = record.sweeps[items] - first[items]
-        if stopping.settled and done.min() > _WINDOW:
-            record.slow[items] = ~converged & record.has_settled(items, stopping.settled)
+        if stopping.settled and done.min() > stopping.window:
+            settled = record.has_settled(items, stopping.settled, stopping.window)
+            record.slow[items] = settled & ~converged
             converged |= record.slow[items]
         if stopping.drift < np.inf:
             converged &= (done <= stopping.grace) | (record.drift(items, done) <= stopping.drift)

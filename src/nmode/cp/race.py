@@ -137,17 +137,22 @@ class Race:
 
     def _heat(self, problem: Problem, arrays: list[Array]) -> list[Array]:
         *factors, used, powers = arrays
+        enough = _Entrants.interval * self.rank  # few components sort themselves out soon
+        sweeps = min(enough - _Entrants.interval, _SPARE_SWEEPS) or _MENDING_SWEEPS
         factors, plain = [rows * used[..., None] for rows in factors], problem.unpenalized()
         if problem.nonnegative:
             factors = starts.with_best_signs(plain, starts.feasible(plain, factors, []))
-            factors = self._swept(plain, factors, _SPARE_SWEEPS, Start.RAW)
+            factors = self._swept(plain, factors, sweeps, Start.RAW)
         else:
-            factors = self._whitened_fit(plain, factors, powers)
+            factors = self._whitened_fit(plain, factors, powers, sweeps)
         for _ in range(SPARE - 1):
             factors = self._swept(plain, without_least_missed(plain, factors), _MENDING_SWEEPS)
-        return self._scored(_HEAT_SWEEPS, False, problem, without_least_missed(problem, factors))
+        factors = without_least_missed(problem, factors)
+        return self._scored(min(enough, _HEAT_SWEEPS), False, problem, factors)
 
-    def _whitened_fit(self, problem: Problem, factors: list[Array], powers: Array) -> list[Array]:
+    def _whitened_fit(
+        self, problem: Problem, factors: list[Array], powers: Array, sweeps: int
+    ) -> list[Array]:
         """Fit the core with its singular values raised to each start's power, and undo that.
 
         A change of basis keeps a CP structure. This one brings out weak components, and pulls
@@ -162,7 +167,7 @@ class Race:
             back.append((vectors / gains) @ adjoint(xp, vectors))
         copies = xp.broadcast_to(core.project([None] * len(forth)), (powers.shape[0], *core.shape))
         white = in_memory_operand(core.backend, multiply_modes(core.backend, copies, forth), (), 1)
-        factors = self._swept(problem.on(white), factors, _SPARE_SWEEPS, Start.RAW)
+        factors = self._swept(problem.on(white), factors, sweeps, Start.RAW)
         factors[0] = factors[0] * xp.astype(white.scale, core.dtype)[:, None, None]
         return [rows @ matrix.mT for rows, matrix in zip(factors, back, strict=True)]
 

@@ -109,12 +109,8 @@ def normalized(fit: Fit, rows: Sequence[Array]) -> tuple[Array, list[Array]]:
     weights = xp.ones_like(factors[0][..., 0, :])
     if len(factors) == 2 and not (nonnegative or fixed_modes):
         factors = _orthogonal(backend, *factors)
-    # The first mode that is fitted takes the signs, so it must be one that may.
-    order = sorted(range(len(factors)), key=lambda n: (n in nonnegative, n))
-    fixed = [order.index(n) for n in fixed_modes]
-    weights, factors = normal_form(backend, weights, [factors[n] for n in order], fixed)
-    scale = xp.astype(fit.scale, weights.dtype)[..., None]
-    return weights * scale, [factors[order.index(n)] for n in range(len(order))]
+    weights, factors = normal_form(backend, weights, factors, fixed_modes, nonnegative)
+    return weights * xp.astype(fit.scale, weights.dtype)[..., None], factors
 
 
 def _orthogonal(backend: Backend, left: Array, right: Array) -> list[Array]:

@@ -13,6 +13,8 @@ from nmode_backends import Array
 
 # The core is left once a sweep on it gains less than this.
 _CORE_TOL = 1e-4
+# Once one stage has waited for swamps to end, this many sweeps show that a fit has settled.
+_SHORT_WINDOW = 4
 # Fits that take more sweeps than this, or end with an error below this, may have met a swamp.
 _SLOW, _CLOSE = 20, 0.01
 # A fit whose last sweep gained more than this has not shown that its optimum is finite.
@@ -36,9 +38,16 @@ class Stages:
         self.ceiling = ridge.DIVERGED if bounded else np.inf
 
     def on_core(self, core: Core, factors: list[Array], start: Start) -> list[Array]:
-        """Roughly fit factors of a core, and return them as factors of the data."""
-        tol, floor = max(_CORE_TOL, self.stopping.tol), 10 * core.operand.eps**0.5
-        return self._run(core, factors, start, Stopping(tol, self.stopping.max_iter, floor))
+        """Fit factors of a core, and return them as factors of the data.
+
+        A fit that may settle crosses its swamps here, where sweeps are cheap. Others stay rough.
+        """
+        stopping, floor = self.stopping, 10 * core.operand.eps**0.5
+        tol = max(stopping.settled / 10 or _CORE_TOL, stopping.tol)
+        self.stopping = replace(stopping, window=_SHORT_WINDOW)
+        return self._run(
+            core, factors, start, replace(stopping, tol=tol, floor=floor, drift=np.inf)
+        )
 
     def on_data(
         self, factors: list[Array], start: Start, chosen: np.ndarray | bool = True
@@ -89,6 +98,7 @@ class Stages:
             fixed = np.where(raised, ridge.raised(now, record.errors), fixed * ~freed)
             values = ridge.beside(data, fixed.reshape(factors[0].shape[:-2]))
             self.problem = replace(self.problem, ridge=values)
+            self.stopping = replace(self.stopping, window=_SHORT_WINDOW)
             self.ceiling = 2 * ridge.LARGEST_WEIGHT  # past it, this ridge has proved too weak
             if (far := heavy & (weights > 3 * ridge.LARGEST_WEIGHT)).any():
                 # The way back is a narrow valley, which a penalty on the weights cuts across.
