@@ -105,6 +105,15 @@ def test_a_large_mean_hides_no_component(rng, dtype):
     assert np.std(model.to_dense() - x) < 0.02
 
 
+@pytest.mark.parametrize(("seed", "share"), [(1, 0.5), (3, 0.8)])
+def test_a_large_mean_grows_no_spike_in_the_holes(seed, share):
+    rng = np.random.default_rng(seed)
+    signal = cp_dense([rng.standard_normal((size, 2)) for size in (30, 25, 20)])
+    x, observed = signal / signal.std() + 1e4, rng.random(signal.shape) >= share
+    model = nmode.cp_als(x + 0.01 * rng.standard_normal(x.shape), 3, mask=observed)
+    assert np.std(model.to_dense() - x) < 0.01
+
+
 @pytest.mark.parametrize("share", [0, 0.3])
 @pytest.mark.parametrize("weights", [(1, 1, 1e-5), (1, 1e-3, 1e-6)])
 def test_very_weak_components_are_found(rng, weights, share):
@@ -232,3 +241,65 @@ def test_options_take_the_names_of_modes(rng):
     assert model.info.nonnegative == (0, 2)
     assert nmode.cp_als(x, 1, init=model, fixed_modes="band").info.fixed_modes == (1,)
     assert nmode.select_rank(x, [1], nonnegative="band").model.info.nonnegative == (1,)
+
+
+@pytest.mark.parametrize("lengths", [(1, 1, 0.01), (1000, 1, 1)])
+@pytest.mark.parametrize("fixed_modes", [[1], [1, 2]])
+def test_the_lengths_of_fixed_columns_do_not_matter(rng, lengths, fixed_modes):
+    a, b, c = (rng.random((size, 3)) for size in (10, 40, 20))
+    x, start = cp_dense([a, b, c]), (None, [np.ones_like(a), b * lengths, c])
+    options = {"init": start, "fixed_modes": fixed_modes, "mask": rng.random(x.shape) > 0.1}
+    assert true_error(x, nmode.cp_als(x, 3, **options)) < 1e-10
+
+
+@pytest.mark.parametrize("kind", ["cold", "several", "with a zero weight"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_ridge_takes_no_component_from_a_given_start(kind, seed):
+    rng, weights = np.random.default_rng(seed), np.array([1, 0.5, 0.2])
+    factors = [rng.standard_normal((20, 3)) for _ in range(3)]
+    x, start = cp_dense(factors, weights), (None, list(rng.random((3, 20, 3))))
+    start = (weights * [1, 1, 0], factors) if kind == "with a zero weight" else start
+    options = {"starts": 3 if kind == "several" else 1, "mask": rng.random(x.shape) > 0.5}
+    assert true_error(x, nmode.cp_als(x, 3, init=start, **options)) < 1e-10
+
+
+@pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
+def test_a_hole_in_one_tensor_leaves_the_others_of_its_batch_alone(rng):
+    x = rng.random((4, 10, 9, 8))
+    x[0, 0, 0, 0] = np.nan
+    alone = [nmode.cp_als(tensor, 3).info.error for tensor in x]
+    np.testing.assert_allclose(nmode.cp_als(x, 3, batch_dims=1).info.error, alone, rtol=3e-4)
+
+
+@pytest.mark.filterwarnings("ignore:nothing is observed")
+def test_three_entries_a_row_predict_better_than_their_mean(rng):
+    truth = measurements.positive_model((1500, 60, 20), 3, rng)
+    seen, hidden = np.stack([rng.integers(size, size=(2, 4500)) for size in truth.shape], axis=1)
+    x = nmode.SparseTensor(
+        seen, truth.entries(seen), truth.shape, fill_value=np.nan, repeated="mean"
+    )
+    expected = truth.entries(hidden)
+    assert np.std(nmode.cp_als(x, 2).entries(hidden) - expected) < np.std(expected)
+
+
+def test_a_model_that_the_ridge_has_emptied_is_no_surprise(rng):
+    x = np.where(rng.random((12, 12, 12)) < 0.5, rng.choice([-1.0, 1.0], (12, 12, 12)), np.nan)
+    with pytest.warns(UserWarning, match="ridge=0"):
+        assert not nmode.cp_als(x, 1).weights.any()
+
+
+def test_ctrl_c_in_a_race_on_the_data_keeps_a_start(on, rng, monkeypatch):
+    x, observed, notes = low_rank(rng, (8, 7, 6), 2), rng.random((8, 7, 6)) > 0.2, []
+
+    def interrupt(bar, steps=0, note=""):
+        notes.append(note)
+        if notes.count("finding a start") == 8:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("nmode.progress.Progress.update", interrupt)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        nmode.cp_als(on(x), 2, mask=observed)
+    model = caught.value.model
+    assert (model.rank, model.info.converged) == (2, False)
+    assert model.info.error == pytest.approx(true_error(x, model, observed))
+    assert model.info.error < 0.9

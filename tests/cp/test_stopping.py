@@ -26,7 +26,7 @@ def test_tol_zero_runs_every_sweep(on, rng, accelerate):
 
 
 def test_a_callback_stops_the_fit(on, x):
-    model = nmode.cp_als(on(x), 3, init="random", callback=lambda model: model.info.iterations == 3)
+    model = nmode.cp_als(on(x), 3, callback=lambda model: model.info.iterations == 3)
     assert (model.info.converged, model.info.iterations) == (False, 3)
 
 

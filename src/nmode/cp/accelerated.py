@@ -85,6 +85,8 @@ class AcceleratedALS(ALS):
         """
         timid = self.damping >= 1 if newton else self.streak == 0
         held = (gain >= objective * -(self.tol or 0)) | (timid & (gain <= 0))
+        if self.start is Start.RAW and self.sweeps <= _PLAIN_SWEEPS:
+            held = held & False  # nor is a sweep that was held back
         earlier, self.fall = self.fall, self._where(held, gain, math.inf)
         # Gauss-Newton steps that are nearly done this soon have met no swamp.
         return self.fall + (earlier / 100 if newton and self.sweeps <= _QUICK else earlier)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 from nmode import checks
-from nmode.cp.degeneracy import warn_if_degenerate
+from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
 from nmode.cp.fit import Fit
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
@@ -127,6 +127,8 @@ def cp_als(
             model, items = best_model(intake, fit, runs), best_items(runs, math.prod(operand.batch))
             warn_of_unobserved(fit.unobserved, fit.problem.free)
             warn_if_unfinished("cp_als", cast(FitInfo, model.info), stopping, runs.record)
+            if ridge is None and operand.missing:
+                warn_if_emptied(cast(FitInfo, model.info))
             if not constraints.ridge:
                 warn_if_degenerate(model, runs.stopped[items])
     if intake.tracked is None:

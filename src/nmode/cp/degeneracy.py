@@ -1,4 +1,4 @@
-"""Detects components that diverge and cancel each other."""
+"""Detects components that diverge and cancel each other, or that a ridge has all removed."""
 
 import math
 from typing import cast
@@ -53,3 +53,12 @@ def warn_if_degenerate(model: CPTensor, stopped: np.ndarray | bool = False) -> N
         f"{model.rank} may not exist; try a lower rank, or nonnegative=True if the data allows it",
         DegeneracyWarning,
     )
+
+
+def warn_if_emptied(info: FitInfo) -> None:
+    """Warn if the ridge that a fit chose has left nothing of the model."""
+    if info.iterations and np.any((np.abs(info.error - 1) < 1e-6) & info.converged):
+        warn(
+            "no component explains more of the observed entries than noise would, so the model is "
+            "zero; observe more entries, or pass ridge=0 to fit them all the same"
+        )

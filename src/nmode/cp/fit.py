@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nmode.algebra.arrays import real_dot
 from nmode.cp import ridge, starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import ALS, Start
@@ -67,13 +68,16 @@ class Fit:
             real_type = xp.float64 if operand.is_double else xp.float32
             penalty = xp.astype(xp.clip(root, max=1e3) ** 2, real_type)
         self.problem = Problem(operand, free, nonnegative, penalty)
-        if given_ridge is None and operand.missing:
-            strength = ridge.beside(operand, ridge.noise_strength(self.problem, plan.rank))
-            self.problem = replace(self.problem, strength=strength)
         given = None
         if isinstance(plan.init, CPTensor):
             random = starts.random_factors(operand, plan.rank, plan.rng)
             given = unweighted(self.problem, plan.init, self.gains, random)
+        if given_ridge is None and operand.missing:
+            strength = ridge.beside(operand, ridge.noise_strength(self.problem, plan.rank))
+            if given and fixed_modes:  # a short fixed column needs a long free one: spare that
+                squares = math.prod(real_dot(xp, given[n], given[n]) for n in fixed_modes)
+                strength = strength * xp.min(squares, axis=-1) ** (1 / len(free))
+            self.problem = replace(self.problem, strength=strength)
         self.initialization = Initialization(self.problem, plan, given, self.unobserved, progress)
         self.used_double = False
         self._finished: list[Runs] = []
@@ -92,6 +96,12 @@ class Fit:
         groups, stages = list(self._finished), self._running
         if stages and stages.record.latest:
             groups.append(self._current(stages, stages.record.latest()))
+        if not groups and (factors := self.initialization.racing()):
+            errors = np.sqrt(read([self.problem.squared_residual(factors)])[0])
+            record = Record(len(errors))
+            return Runs(
+                factors, errors, errors, ridge.parts(self.problem, errors), record.slow, record
+            )
         return self._joined(groups) if groups else None
 
     def _joined(self, groups: list[Runs]) -> Runs:
@@ -116,14 +126,16 @@ class Fit:
         self, factors: list[Array], start: Start, callback: Callable[[Runs], Any] | None
     ) -> Runs:
         plan, record = self.plan, Record(math.prod(factors[0].shape[:-2]))
-        core, chooses_ridge = self.initialization.core, plan.constraints.ridge is None
+        core = self.initialization.core
+        # One ridge cannot suit components whose fixed columns may have any lengths.
+        bounded = plan.constraints.ridge is None and not plan.constraints.fixed_modes
 
         def report(state: State) -> Any:
             return callback and callback(self._current(stages, state))
 
         observers = Observers(self.progress, report if callback else None)
         algorithm = AcceleratedALS if plan.accelerate else ALS
-        stages = Stages(algorithm, self.problem, plan.stopping, record, observers, chooses_ridge)
+        stages = Stages(algorithm, self.problem, plan.stopping, record, observers, bounded)
         self._running, diverged = stages, np.zeros_like(record.slow)
         with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
             if core:
@@ -131,7 +143,7 @@ class Fit:
             factors = stages.on_data(factors, start)
             if plan.finish_in_double and (finer := stages.in_double(core, factors)):
                 factors, self.used_double = finer, True
-            if chooses_ridge and record.converged.any():
+            if bounded and record.converged.any():
                 factors, diverged = stages.bounded(factors)
         errors = objectives = self._true_errors(factors, record)
         if self.problem.ridge is not None or self.problem.strength is not None:

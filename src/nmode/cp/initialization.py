@@ -11,8 +11,12 @@ from nmode.cp.given import is_warm
 from nmode.cp.plan import Plan
 from nmode.cp.problem import Problem
 from nmode.cp.race import Outcome, Race
+from nmode.cp.ridge import component_weights
 from nmode.progress import Progress
 from nmode_backends import Array
+
+# A given start that is not warm skips this many of the most heavily damped sweeps.
+_GIVEN_IS_WORTH = 5
 
 
 class Initialization:
@@ -47,6 +51,7 @@ class Initialization:
         self.given = self.core.entered(given) if self.core and given else given
         self.races = plan.race and not (plain and order == 2)  # a matrix has no local minima
         self.outcome: Outcome | None = None
+        self._latest: list[Array] | None = None
         # Singular vectors nearly solve these problems, and no two components can merge or cancel.
         simple = plain and plan.rank <= (min(data.shape) if order == 2 else 1)
         singular = plan.init == "auto" and not (self.races or data.streamed)
@@ -56,7 +61,9 @@ class Initialization:
         """The starts, stacked in groups that have room to run side by side."""
         problem, operand, plan = self.problem, self.operand, self.plan
         if self.races:
-            race = Race(problem, plan.rank, plan.stopping.max_iter, plan.rng, self.progress)
+            race = Race(
+                problem, plan.rank, plan.stopping.max_iter, plan.rng, self.progress, self._watch
+            )
             with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
                 self.outcome = race.run(self.core)
             winner = self.outcome.factors
@@ -67,10 +74,33 @@ class Initialization:
             group = [self._start(index) for index in range(first, min(first + size, plan.starts))]
             by_mode = zip(*group, strict=True)
             factors = [operand.xp.stack(parts) for parts in by_mode] if group[1:] else group[0]
-            if problem.strength is not None and not self.given and plan.stopping.max_iter:
+            if problem.strength is not None and (len(group) + first > 1 or not self._is_placed()):
                 # A ridge would remove the components that have not yet found their part.
-                factors = overfactoring.damped(problem, factors, self.progress)
+                sweeps = range(overfactoring.SWEEPS)[_GIVEN_IS_WORTH if self.given else 0 :]
+                sweeps = sweeps[: plan.stopping.max_iter]
+                factors = overfactoring.damped(problem, factors, sweeps, self._watch)
             yield factors, start
+
+    def _is_placed(self) -> bool:
+        """Whether the start is warm, and has no component of weight zero."""
+        if not (self.warm and self.given):
+            return False
+        return bool(component_weights(self.problem, self.given).min() > 0)
+
+    def _watch(self, factors: list[Array]) -> None:
+        self._latest = factors
+        self.progress.update(0, "finding a start")
+
+    def racing(self) -> list[Array] | None:
+        """One of the starts that were last swept on the data, for a fit that was cut short."""
+        factors, batch = self._latest, self.operand.batch
+        if factors is None:
+            return None
+        if factors[0].ndim > 2:
+            factors = [rows[: batch[0], ...] if batch else rows[0, ...] for rows in factors]
+        while factors[0].shape[-2] > self.plan.rank:
+            factors = overfactoring.without_least_missed(self.problem, factors)
+        return factors
 
     def _start(self, index: int) -> list[Array]:
         """The first start is the one asked for, and the others are random in the free modes."""
@@ -95,7 +125,9 @@ class Initialization:
         if scarce.any():
             wide = overfactoring.first_factors(problem, self.plan.rank, self.plan.rng, 1)
             wide = [rows[0, ...] for rows in wide]
-            completed = overfactoring.fitted_and_pruned(problem, wide, self.progress)
+            completed = overfactoring.fitted_and_pruned(
+                problem, wide, overfactoring.SWEEPS, self._watch
+            )
         if scarce.all():
             return completed
         dense = problem.is_dense  # else singular vectors cost more than the fit

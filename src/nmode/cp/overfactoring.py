@@ -5,7 +5,7 @@ from a raw start also puts weight on entries that nobody observed, and never rec
 that is as strong as the model is wrong prevents that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import mul
 
@@ -15,11 +15,13 @@ from nmode.algebra.arrays import nonzero_or_one, real, real_dot
 from nmode.cp import starts
 from nmode.cp.problem import Equations, Problem, times
 from nmode.cp.updates import Updates
-from nmode.progress import Progress
 from nmode_backends import Array
 
+# Gets the factors after each sweep.
+Watch = Callable[[list[Array]], None]
+
 SPARE = 3
-_SWEEPS = 11
+SWEEPS = 11
 # Below this observed share singular vectors are mostly noise, and twice as many sweeps are needed.
 SCARCE = 0.25
 # Damping falls by no more than this factor a sweep. If it falls at once, parts of the data that
@@ -40,23 +42,23 @@ def first_factors(problem: Problem, rank: int, rng: np.random.Generator, count: 
     return starts.feasible(problem, factors, operand.unobserved_slices())
 
 
-def fitted_and_pruned(problem: Problem, factors: list[Array], progress: Progress) -> list[Array]:
+def fitted_and_pruned(
+    problem: Problem, factors: list[Array], max_iter: int, watch: Watch
+) -> list[Array]:
     """Fit all components, then drop a spare one before each further sweep."""
-    factors = damped(problem, starts.with_best_signs(problem, factors), progress)
+    first, second = range(SWEEPS)[:max_iter], range(SWEEPS, 2 * SWEEPS)[:max_iter]
+    factors = damped(problem, starts.with_best_signs(problem, factors), first, watch)
     scarce = problem.observed_shares < SCARCE
     if scarce.any():
-        longer = damped(problem, factors, progress, range(_SWEEPS, 2 * _SWEEPS))
+        longer = damped(problem, factors, second, watch)
         factors = starts.either(problem.operand, scarce, longer, factors)
-    for sweep in range(_SWEEPS, _SWEEPS + SPARE):
-        factors = damped(problem, without_least_missed(problem, factors), progress, [sweep])
+    for sweep in range(SWEEPS, SWEEPS + SPARE):
+        factors = damped(problem, without_least_missed(problem, factors), [sweep], watch)
     return factors
 
 
 def damped(
-    problem: Problem,
-    factors: list[Array],
-    progress: Progress,
-    sweeps: Iterable[int] = range(_SWEEPS),
+    problem: Problem, factors: list[Array], sweeps: Iterable[int], watch: Watch
 ) -> list[Array]:
     """Sweeps with a penalty on the squared weights, which unlike a ridge removes no component.
 
@@ -76,7 +78,7 @@ def damped(
             ridge = reduce(mul, squares, strength)[..., None, :] * update.eye
             gram = equations.gram + (ridge[..., None, :, :] if equations.by_row else ridge)
             factors[mode] = update(mode, Equations(gram, equations.mttkrp), factors[mode])
-        progress.update(0, "racing starts")
+        watch(list(factors))
     return factors
 
 

@@ -10,8 +10,8 @@ from nmode.driver import Stopping
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
 
-# A slow default fit ends when its sweeps move the error by less than this share each. With holes, the
-# ridge makes the error follow every move of the factors, and not only its square.
+# A slow default fit ends when its sweeps move the error by less than this share each. With holes,
+# the ridge makes the error follow every move of the factors, and not only its square.
 _SETTLED, _SETTLED_WITH_HOLES = 7e-6, 2e-5
 
 

@@ -7,6 +7,7 @@ no core, and at a high order the core is larger than the data. Then fewer starts
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from nmode.cp.als import Start
 from nmode.cp.core import Core, core_shape, leading_core, tucker_core
 from nmode.cp.overfactoring import SPARE, without_least_missed
 from nmode.cp.problem import Problem
+from nmode.cp.ridge import component_weights
 from nmode.driver import Observers, Record, Stopping, iterate, read
 from nmode.operands.base import Operand
 from nmode.operands.in_memory import in_memory_operand
@@ -34,7 +36,7 @@ _FOR_EACH_COMPONENT = 4  # more components have more local minima
 _ROW_COST = 100  # of a row's own solve, in entries of the data
 # The most sweeps with spare components, after dropping each, in the heat and in the final.
 _SPARE_SWEEPS, _MENDING_SWEEPS, _HEAT_SWEEPS, _FINAL_SWEEPS, _SWEEPS_ON_DATA = 15, 2, 25, 15, 5
-_TOL, _PLAIN_SWEEPS = 3e-5, 3
+_TOL, _PLAIN_SWEEPS, _POWER_SWEEPS = 3e-5, 3, 6
 # Beside components of about the data's norm, a heat may overlook those lighter than this.
 _UNNOTICED = 3e-3
 # With under this share of holes a core is tried, and kept if each component gains that many shares.
@@ -76,25 +78,28 @@ class Race:
     max_iter: int
     rng: np.random.Generator
     progress: Progress
+    watch: overfactoring.Watch
 
     def run(self, core: Core | None) -> Outcome:
         """Run the race. `core` is the data's, if the fit has one anyway."""
         problem, data = self.problem, self.problem.operand
-        holes = 1 - problem.observed_share
-        if 0 < holes < _STRAY and not data.batch and (core := leading_core(data, self.rank)):
-            outcome = replace(self, problem=replace(problem, strength=None))._on_core(core)
-            if self._is_above_holes(outcome.factors, holes):
-                return outcome
-        if data.missing or math.prod(core_shape(data.shape, self.rank)) > max(
-            data.pass_cost, 2**16
-        ):
+        if math.prod(core_shape(data.shape, self.rank)) > max(data.pass_cost, 2**16):
             return self._on_data()
-        return self._on_core(core or tucker_core(data, self.rank))
-
-    def _is_above_holes(self, factors: list[Array], holes: float) -> bool:
-        """Whether zeros in the holes, which take their share of the energy, made no component."""
-        losses = overfactoring.losses(self.problem, factors)
-        return bool(read([losses]).min() > _MARGIN * holes)
+        if not data.missing:
+            return self._on_core(core or tucker_core(data, self.rank))
+        zero_filled = replace(self, problem=replace(problem, strength=None), rng=deepcopy(self.rng))
+        holes = 1 - problem.observed_shares
+        if (complete := holes == 0).any():  # these get the race that they would get alone
+            theirs, others = zero_filled._on_core(tucker_core(data, self.rank)), self._on_data()
+            factors = starts.either(data, complete, theirs.factors, others.factors)
+            agreed = np.where(complete, theirs.agreed, others.agreed)
+            return Outcome(factors, max(theirs.starts, others.starts), agreed)
+        if not data.batch and holes < _STRAY and (core := leading_core(data, self.rank)):
+            outcome = zero_filled._on_core(core)
+            # The zeros take their share of the energy, so they cannot have made heavier components.
+            if read([overfactoring.losses(problem, outcome.factors)]).min() > _MARGIN * holes:
+                return outcome
+        return self._on_data()
 
     def _on_data(self) -> Outcome:
         problem, data, wide = self.problem, self.problem.operand, self.rank + SPARE
@@ -103,7 +108,7 @@ class Race:
         count = min(max(_WORK // work, _FEWEST), _MOST_ON_DATA)
 
         def heat(part: Problem, factors: list[Array]) -> list[Array]:
-            factors = overfactoring.fitted_and_pruned(part, factors, self.progress)
+            factors = overfactoring.fitted_and_pruned(part, factors, self.max_iter, self.watch)
             return self._scored(_SWEEPS_ON_DATA, True, part, factors)
 
         entrants = overfactoring.first_factors(problem, self.rank, self.rng, count)
@@ -127,9 +132,11 @@ class Race:
         powers = _for_each_tensor(small, powers, small.energy.dtype)
         standing = _side_by_side(self._heat, problem, [*entrants, used, powers])
         agreed = standing.at_best.sum(axis=0)
-        if np.any(agreed < min(count, _FINALISTS)):
-            final = partial(self._scored, _FINAL_SWEEPS, True)
-            standing = _side_by_side(final, problem, self._leaders(standing, _FINALISTS))
+        if (disputed := agreed < min(count, _FINALISTS)).any():
+            leaders = self._leaders(standing, _FINALISTS)
+            final = _side_by_side(partial(self._scored, _FINAL_SWEEPS, True), problem, leaders)
+            errors = np.where(disputed, final.errors, np.sort(standing.errors, 0)[:_FINALISTS])
+            standing = Standing(starts.either(small, disputed, final.factors, leaders), errors)
             agreed = np.maximum(standing.at_best.sum(axis=0), agreed * standing.at_best[0])
         winner = self._winner(problem, standing)
         winner = [xp.astype(rows, core.dtype) for rows in winner] if bases else core.left(winner)
@@ -180,7 +187,7 @@ class Race:
         newton: bool = False,
         precise: bool = False,
     ) -> list[Array]:
-        self.progress.update(0, "racing starts")
+        self.progress.update(0, "finding a start")
         eps, precise = problem.operand.eps, precise and problem.operand is self.problem.operand
         solver = _Entrants(problem, factors, _TOL if precise else None, start, newton=newton)
         stopping = Stopping(_TOL, min(sweeps, self.max_iter), 4 * eps if precise else 10 * eps**0.5)
@@ -208,9 +215,15 @@ class Race:
         return [xp.reshape(f, (len(order), *data.batch, *f.shape[-2:])) for f in flat]
 
     def _winner(self, problem: Problem, standing: Standing) -> list[Array]:
-        """The best start, unless its small error is a component too weak for a heat to notice."""
+        """The best start, unless it has missed a component.
+
+        Its small error may be one too weak for a heat to notice, or the ridge may have taken one.
+        """
         best = [rows[0, ...] for rows in self._leaders(standing, 1)]
         suspect = standing.errors.min(axis=0) < _UNNOTICED
+        if problem.strength is not None:
+            weights = component_weights(problem, best)
+            suspect |= weights.min(axis=1) < _UNNOTICED * standing.errors.min(axis=0)
         if not suspect.any() or self.rank == 1:
             return best
         grown = self._grown(problem)
@@ -227,15 +240,14 @@ class Race:
 
     def _grown(self, problem: Problem) -> list[Array]:
         """Add one component at a time, once the stronger ones are fitted to their last digits."""
-        operand, xp = problem.operand, problem.operand.xp
+        operand = problem.operand
         shape = self.problem.operand.shape if problem.bases else operand.shape
         random = starts.random_factors(operand, self.rank, self.rng, shape=shape)
         random = starts.feasible(problem, random, operand.unobserved_slices())
-        random[problem.free[0]] = random[problem.free[0]] * 0
         factors = [rows[..., :0, :] for rows in random]
         for r in range(self.rank):
-            pairs = zip(factors, random, strict=True)
-            factors = [xp.concat([rows, new[..., r : r + 1, :]], axis=-2) for rows, new in pairs]
+            new = [rows[..., r : r + 1, :] for rows in random]
+            factors = starts.with_one_more(problem, factors, new, _POWER_SWEEPS)
             factors = self._swept(problem.unpenalized(), factors, _PLAIN_SWEEPS)
             factors = self._swept(problem, factors, _FINAL_SWEEPS, newton=True, precise=True)
         return factors

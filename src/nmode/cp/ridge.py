@@ -16,6 +16,8 @@ from nmode_backends import Array
 
 # Real data is predicted best at up to twice this. Spectra that overlap come apart best at it.
 _STRENGTH = 0.55
+# On scarcely observed data, a stronger one would remove even a component that explains most of it.
+_STRONGEST = 0.45
 # If no slice has this share of holes, the ridge fades to that of complete data, which is none.
 FEW_HOLES = 0.04
 # Weights are brought below this many times the norm of the whole tensor.
@@ -33,20 +35,21 @@ _INFLATED = 1.3
 def noise_strength(problem: Problem, rank: int) -> np.ndarray:
     """For each tensor, the ridge over the squared error. It depends on the shape and the holes.
 
-    White noise of norm e holds rank-one terms of weight up to about e Σ√I_n / √cells, over the
-    share. A ridge removes the components whose weight, to the power 2 − 2/N, is below about the
-    ridge over the share. So this one removes what noise can explain, and little more.
+    White noise of norm e on n entries holds rank-one terms of norm up to about e Σ√I_n / √n. A
+    ridge removes the components whose norm, to the power 2 − 2/N, is below about the ridge. So
+    this one shrinks what noise can explain, and little more.
     """
     shape, shares = problem.operand.shape, problem.observed_shares
     chance = sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape))
     power = 2 - 2 / max(len(problem.free), 2)
-    strength: np.ndarray = _STRENGTH * shares * (min(chance, 0.4) / shares) ** power
+    strength = _STRENGTH * (chance / np.sqrt(shares)) ** power
     # The error understates the noise by the share of the entries that the parameters can absorb.
     parameters = rank * (sum(shape[n] - 1 for n in problem.free) + 1)
     unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.25)
+    strength = np.minimum(strength / unabsorbed, _STRONGEST) * shares ** (1 - power / 2)
     slices = problem.slice_shares(problem.free)
     holes = 1 - np.min(slices, axis=-1, initial=1, where=slices > 0)  # an empty slice is not fitted
-    return np.asarray(strength / unabsorbed * holes**2 / (holes**2 + FEW_HOLES**2))
+    return np.asarray(strength * holes**2 / (holes**2 + FEW_HOLES**2))
 
 
 def beside(operand: Operand, values: np.ndarray) -> Array:
@@ -64,12 +67,11 @@ def parts(problem: Problem, errors: np.ndarray) -> np.ndarray:
     return np.stack([fixed, strength * errors**2])
 
 
-def largest_weights(problem: Problem, factors: Sequence[Array]) -> np.ndarray:
-    """For each item, the norm of its heaviest component."""
+def component_weights(problem: Problem, factors: Sequence[Array]) -> np.ndarray:
+    """The norms of the components on the host, as (items, R)."""
     xp = problem.operand.xp
     squares = math.prod(real_dot(xp, rows, rows) for rows in factors)
-    weights: np.ndarray = np.sqrt(read([xp.max(squares, axis=-1)])[0])
-    return weights
+    return np.asarray(np.sqrt(read([squares]))).reshape(-1, factors[0].shape[-2])
 
 
 def is_inflated(problem: Problem, factors: list[Array], shares: np.ndarray) -> np.ndarray:

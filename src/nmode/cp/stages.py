@@ -82,7 +82,7 @@ class Stages:
         inflated = data.missing > 0 and ridge.is_inflated(self.problem, factors, shares)
         diverged, released = np.zeros((2, count), dtype=bool)
         while not record.interrupted:
-            weights = ridge.largest_weights(self.problem, factors) * np.sqrt(shares)
+            weights = ridge.component_weights(self.problem, factors).max(axis=1) * np.sqrt(shares)
             is_open = record.converged & (record.sweeps < self.stopping.max_iter)
             arrived = ~record.slow & (weights < ridge.DIVERGED / 2) & (self.stopping.tol <= _FINITE)
             arrived &= record.errors < _CLOSE  # else the noise hides what such weights stand for
@@ -102,7 +102,10 @@ class Stages:
             self.ceiling = 2 * ridge.LARGEST_WEIGHT  # past it, this ridge has proved too weak
             if (far := heavy & (weights > 3 * ridge.LARGEST_WEIGHT)).any():
                 # The way back is a narrow valley, which a penalty on the weights cuts across.
-                lighter = overfactoring.damped(self.problem, factors, self.observers.progress)
+                sweeps = range(overfactoring.SWEEPS)
+                lighter = overfactoring.damped(
+                    self.problem, factors, sweeps, lambda _: self.observers.progress.update()
+                )
                 factors = starts.either(data, far, lighter, factors)
             factors = self.on_data(factors, Start.WARM, raised | freed)
             diverged, released, inflated = (diverged | heavy) & ~freed, released | freed, False

@@ -80,6 +80,28 @@ def separated_factors(operand: Operand, factors: list[Array], sweeps: int) -> li
     return factors
 
 
+def with_one_more(
+    problem: Problem, factors: list[Array], random: list[Array], sweeps: int
+) -> list[Array]:
+    """Add a component of weight zero, turned by power iterations towards what is not explained.
+
+    Least squares from a random one may instead grow a spike that lies mostly in the holes.
+    """
+    operand, xp, new = problem.operand, problem.operand.xp, list(random)
+
+    def joined(zero: int) -> list[Array]:
+        pairs = enumerate(zip(factors, new, strict=True))
+        return [xp.concat([rows, row * float(n != zero)], axis=-2) for n, (rows, row) in pairs]
+
+    for mode in list(problem.free) * sweeps:
+        whole = joined(mode)
+        (equations,) = problem.equations(whole, [mode])
+        row = equations.residual(whole[mode])[..., -1:, :]
+        row = unit_rows(operand, xp.clip(row, min=0) if mode in problem.nonnegative else row)
+        new[mode] = row + random[mode] / 100  # for where nothing is left
+    return joined(problem.free[0])
+
+
 def perturbed(factors: list[Array], random: list[Array], noise: float | Array) -> list[Array]:
     """Factors moved off the saddle points that a symmetric tensor has."""
     return [rows + noise * draw for rows, draw in zip(factors, random, strict=True)]
