@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import array_api_compat
 import numpy as np
 
-from nmode_backends.sparse import SparseKernels
+from nmode_backends.kernels.sparse import SparseKernels
 
 Array: TypeAlias = Any
 DType: TypeAlias = Any

@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 from nmode_backends.base import Array, Backend, Device, DType, with_functions
-from nmode_backends.cupy_sparse import CupySparseKernels
+from nmode_backends.kernels.cupy_sparse import CupySparseKernels
 
 # The portable forms are batched matmuls of a conjugated copy, which is as large as the input.
 _DOT = cupy.ReductionKernel("T x, T y", "T z", "x * y", "a + b", "z = a", "0", "nmode_dot")

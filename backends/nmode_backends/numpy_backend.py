@@ -8,7 +8,7 @@ import array_api_compat.numpy
 import numpy as np
 
 from nmode_backends.base import Array, Backend, Device, DType, with_functions
-from nmode_backends.numpy_sparse import NumpySparseKernels
+from nmode_backends.kernels.numpy_sparse import NumpySparseKernels
 
 
 def _matmul(a: Array, b: Array) -> Array:

@@ -9,10 +9,10 @@ import torch
 from torch.compiler import is_compiling
 
 from nmode_backends.base import Array, Backend, Device, DType, Pullback
+from nmode_backends.kernels.torch_sparse import TorchSparseKernels
 from nmode_backends.torch_autograd import attach_gradient, eagerly
 from nmode_backends.torch_namespace import XP
 from nmode_backends.torch_precision import full_precision
-from nmode_backends.torch_sparse import TorchSparseKernels
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DENSE = torch.strided

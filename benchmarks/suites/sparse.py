@@ -12,7 +12,7 @@ import numpy as np
 import nmode
 from benchmarks.genten import time_genten
 from benchmarks.harness import Row, Timing
-from nmode_backends import numpy_sparse
+from nmode_backends.kernels import numpy_sparse
 
 BACKENDS = ("numpy", "torch")
 RANK, SWEEPS = 16, 20

@@ -56,9 +56,9 @@ from nmode.io import factor_table, from_table, load, read_tensor, save, write_te
 from nmode.measures import inner, mttkrp, norm
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
-from nmode.models.sparse import SparseTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.notices import ConvergenceWarning, DegeneracyWarning
+from nmode.operands.coo.tensor import SparseTensor
 from nmode.tucker import hooi, hosvd
 from nmode_backends import Backend, asarray, available_backends, register_backend
 

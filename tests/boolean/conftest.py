@@ -1,7 +1,8 @@
 import pytest
 
 from nmode.boolean import intake
-from nmode_backends import bits, get_backend
+from nmode_backends import get_backend
+from nmode_backends.kernels import bits
 
 
 @pytest.fixture(params=["bytes", "bits", "coordinates"])

@@ -8,7 +8,7 @@ import pytest
 import nmode
 from nmode.boolean import dense, sparse
 from nmode.boolean.intake import take_in
-from nmode_backends import bits
+from nmode_backends.kernels import bits
 from tests.boolean.definitions import best_row_fit, checked, cost, planted
 
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmode_backends import get_backend, numpy_sparse
+from nmode_backends import get_backend
+from nmode_backends.kernels import numpy_sparse
 from tests.reference import normal
 
 DTYPES = [np.float64, np.float32, np.complex128]
@@ -72,7 +73,7 @@ def test_sort_is_stable(on, rng, bound):
 
 def test_threads_and_prefetching_change_no_bit(rng, monkeypatch):
     pytest.importorskip("numba")
-    from nmode_backends import numba_sparse
+    from nmode_backends.kernels import numba_sparse
 
     (index, columns, values, matrices), _ = skewed_problem(rng, 20_000, (50, 7), 16, float, 500)
     matrix = get_backend("numpy").sparse.by_row(index, columns, values, 500)
@@ -107,7 +108,7 @@ assert nmode.saboteur(np.ones((128, 128, 128), bool), 1).info.mismatches == 0
 @pytest.mark.parametrize("dtype", [*DTYPES, np.int64])
 @pytest.mark.parametrize("sizes", [(4,), (4, 3, 5)])
 def test_the_accelerator_form_of_torch(on_torch, rng, monkeypatch, sizes, dtype):
-    from nmode_backends import torch_sparse
+    from nmode_backends.kernels import torch_sparse
 
     monkeypatch.setattr(torch_sparse.TorchSparseKernels, "_views", lambda *_: None)
     monkeypatch.setattr(torch_sparse, "_BLOCK", 400)

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 import nmode
 from nmode import SparseTensor
 from nmode.models.indexing import select
-from nmode.models.sparse import as_sparse
+from nmode.operands.coo.tensor import as_sparse
 from tests.reference import cp_dense, normal
 
 HUGE = (2**62, 3, 2**62, 2**40)

@@ -16,16 +16,16 @@ from nmode.algebra.arrays import (
     permute_modes,
     real,
 )
+from nmode.algebra.cells import cell_keys, rows_of
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.structure import symmetrize
 from nmode.analysis.arguments import loaded
-from nmode.models.coordinates import cell_keys, rows_of
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels
-from nmode.models.sparse import SparseTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
+from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.data import read_data
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import take_in

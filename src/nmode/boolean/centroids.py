@@ -17,7 +17,7 @@ from nmode.boolean.slices import Slices, gain
 from nmode.boolean.tables import memberships
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
-from nmode_backends.bits import counting_type, ones_in_rows
+from nmode_backends.kernels.bits import counting_type, ones_in_rows
 
 # The memory of the fits that are kept for a search to choose from, where a gain counts as 16 bytes.
 _POOL_BYTES = 2**27

@@ -6,7 +6,7 @@ from functools import cache
 
 from nmode.boolean.centroids import Centroids
 from nmode.boolean.intake import Intake
-from nmode_backends.bits import ones_in_rows
+from nmode_backends.kernels.bits import ones_in_rows
 
 
 def subset_bits(size: int, chosen: int) -> float:

@@ -9,16 +9,17 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import inverse_order
+from nmode.algebra.cells import numbered, rows_of
 from nmode.boolean.centroids import Objective
 from nmode.boolean.dense import DenseSlices
 from nmode.boolean.slices import Slices
 from nmode.boolean.sparse import SparseSlices, densified
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo, as_boolean
-from nmode.models.coordinates import numbered, rows_of, spread_rows
 from nmode.models.labels import Labels
-from nmode.models.sparse import SparseTensor
 from nmode.operands.chunked import is_chunked
+from nmode.operands.coo.coordinates import spread_rows
+from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.data import read_data
 from nmode_backends import Array, Backend, backend_of, common_backend
 

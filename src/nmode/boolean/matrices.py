@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.algebra.cells import rows_of
 from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
 from nmode.boolean.clustering import as_model, cluster, drawn
 from nmode.boolean.intake import checked_data, take_in
 from nmode.boolean.refinement import alternated
 from nmode.models.boolean import BooleanClustering
-from nmode.models.coordinates import rows_of
 from nmode.models.labels import Labels
-from nmode.models.sparse import SparseTensor
+from nmode.operands.coo.tensor import SparseTensor
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
 

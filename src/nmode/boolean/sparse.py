@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import block_entries
+from nmode.algebra.cells import cell_keys, group_numbers, numbered
 from nmode.boolean.slices import Slices, first_best_rows, gain, least_overlap
-from nmode.models.coordinates import cell_keys, group_numbers, numbered
 from nmode_backends import Array, Backend
-from nmode_backends.bits import counting_type
-from nmode_backends.sparse import SparseRows
+from nmode_backends.kernels.bits import counting_type
+from nmode_backends.kernels.sparse import SparseRows
 
 # A gathered multiplication takes about as long as this many within a dense matrix product.
 _GATHER_COST = 64

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.lib.format as npy
 
 from nmode.io.atomic import PathLike, checked_path, replacing
-from nmode.io.encoding import decode, encode
+from nmode.io.serialization import decode, encode
 from nmode.models.base import Model
 from nmode.models.foreign import own_model
 from nmode_backends import Device, backend_of

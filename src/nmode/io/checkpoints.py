@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.io.encoding import RECORDS, decode, encode
+from nmode.io.serialization import RECORDS, decode, encode
 from nmode.models.base import Model
 
 

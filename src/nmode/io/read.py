@@ -14,7 +14,7 @@ from nmode.io.headings import OTHER_TABLES, skip_headings
 from nmode.io.parsers import parse
 from nmode.io.text import Text
 from nmode.models.cp import CPTensor
-from nmode.models.sparse import SparseTensor
+from nmode.operands.coo.tensor import SparseTensor
 
 STATED_BASE = "indices-start-at-one"
 _KINDS = ("tensor", "sptensor", "ktensor", "matrix", "facmatrix")

@@ -8,7 +8,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.models.labels import label_array, label_positions
-from nmode.models.sparse import SparseTensor
+from nmode.operands.coo.tensor import SparseTensor
 
 # From this many rows on, a frame's own hash table finds numbers sooner than a binary search.
 _HASHED_FROM = 10**4

@@ -12,8 +12,8 @@ from nmode.io.read import STATED_BASE
 from nmode.io.text import is_gzipped
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
-from nmode.models.sparse import SparseTensor
 from nmode.notices import warn
+from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.data import in_memory, read_data
 from nmode_backends import asarray
 

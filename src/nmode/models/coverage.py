@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode.algebra.arrays import block_entries, blocks
-from nmode.models.coordinates import cell_keys, group_numbers
+from nmode.algebra.cells import cell_keys, group_numbers
 from nmode_backends import Array, Backend
 
 # Counting a union of blocks is hard in general. This many pairs take minutes.

@@ -8,6 +8,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import moved_to
+from nmode.algebra.cells import flat_positions
 from nmode_backends import Array, Backend, Device, adopt, asarray, backend_of, common_backend
 
 # The indices that are selected on one axis. An array of them is on the host.
@@ -194,14 +195,6 @@ def _has_negatives(backend: Backend, coords: Array, shape: Sequence[int], unsign
         checks.index(lows[axis], size, axis, "coords")
         checks.index(highs[axis], size, axis, "coords")
     return bool(min(lows) < 0)
-
-
-def flat_positions(coords: Sequence[Array], shape: Sequence[int]) -> Array:
-    """The positions of `coords` in a flattened C-ordered array of `shape`."""
-    positions = coords[0]
-    for row, size in zip(coords[1:], shape[1:], strict=True):
-        positions = positions * size + row
-    return positions
 
 
 def take_rows(xp: Any, x: Array, coords: Sequence[Array]) -> Array:

@@ -8,7 +8,7 @@ from array_api_compat import is_dask_array
 
 from nmode.models.base import Model
 from nmode.models.labels import Labels, label_positions, labels_of, same_labels
-from nmode.models.sparse import SparseTensor
+from nmode.operands.coo.tensor import SparseTensor
 from nmode_backends import backend_of
 
 

@@ -11,9 +11,9 @@ from array_api_compat import is_dask_array
 from nmode.models.base import Model
 from nmode.models.foreign import own_model
 from nmode.models.labels import Labels, labels_of
-from nmode.models.sparse import as_sparse
 from nmode.operands.alignment import aligned, rearranged, rearranged_labels, rearrangement
 from nmode.operands.chunked import storage
+from nmode.operands.coo.tensor import as_sparse
 from nmode.operands.frames import frame_values, is_frame, with_all_names
 from nmode_backends import adopt, backend_of, common_backend, find_backend, ready_backend
 

@@ -14,9 +14,9 @@ import numpy as np
 from nmode.algebra.arrays import adjoint, block_entries, blocks, conj, inverse_order, real_dot
 from nmode.algebra.norms import squared_norm, wide_dtype
 from nmode.algebra.products import multiply_modes
-from nmode.models.sparse_products import Pattern, SparseProducts
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Residual
+from nmode.operands.coo.products import Pattern, SparseProducts
 from nmode.operands.dense import DenseOperand
 from nmode.operands.masked import MaskedOperand
 from nmode.operands.pairs import ComponentPairs

@@ -5,10 +5,10 @@ from itertools import pairwise
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, conj, real
-from nmode.models.coordinates import group_numbers
-from nmode.models.sparse_products import Pattern, column_blocks
+from nmode.algebra.cells import group_numbers
+from nmode.operands.coo.products import Pattern, column_blocks
 from nmode_backends import Array
-from nmode_backends.sparse import SparseRows
+from nmode_backends.kernels.sparse import SparseRows
 
 # The most entries of a temporary with one row for each fiber.
 _BUDGET = 2**22

@@ -9,12 +9,12 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import is_complex
 from nmode.models.base import Model
-from nmode.models.coordinates import spread_rows
 from nmode.models.labels import Labels
-from nmode.models.sparse import SparseTensor
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode.operands.chunked import chunked_operand, is_chunked
+from nmode.operands.coo.coordinates import spread_rows
+from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.data import read_data
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.sparse import SparseOperand, sparse_operand

@@ -10,13 +10,13 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import adjoint, conj, real, working_dtype
+from nmode.algebra.cells import numbered, rows_of
 from nmode.algebra.norms import dot, squared_norm, wide_dtype
-from nmode.models.coordinates import numbered, rows_of
 from nmode.models.cp import CPTensor
-from nmode.models.sparse import SparseTensor, as_sparse
-from nmode.models.sparse_products import Pattern, SparseProducts
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
+from nmode.operands.coo.products import Pattern, SparseProducts
+from nmode.operands.coo.tensor import SparseTensor, as_sparse
 from nmode.operands.fibers import Fibers
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.pairs import ComponentPairs

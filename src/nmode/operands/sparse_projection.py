@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from nmode.algebra.arrays import adjoint, conj
 from nmode.algebra.bases import only
-from nmode.models.sparse_products import SparseProducts
 from nmode.operands.base import Operand
+from nmode.operands.coo.products import SparseProducts
 from nmode.operands.dense import DenseOperand
 from nmode_backends import Array
 

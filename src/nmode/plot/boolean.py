@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 
 from nmode.models.boolean import BooleanClustering, BooleanCP, as_boolean
 from nmode.models.labels import axis_labels
-from nmode.models.sparse import SparseTensor
+from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.data import in_memory, read_data
 from nmode.plot import canvas
 from nmode_backends import asarray, get_backend

@@ -7,10 +7,7 @@ nothing is scattered and every sum is taken in the same order on every call.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
-
-if TYPE_CHECKING:
-    from nmode_backends.base import Backend
+from typing import Any, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any
 Arrays: TypeAlias = Sequence[Array]
@@ -60,7 +57,7 @@ class SparseKernels:
     Indices are within range and int64, though the columns of a matrix may all be int32.
     """
 
-    def __init__(self, backend: "Backend") -> None:
+    def __init__(self, backend: Any) -> None:
         self.backend = backend
 
     def cheaply(self, function: Callable[..., Any], *arrays: Array, **options: Any) -> Any:

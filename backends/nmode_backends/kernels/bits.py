@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from nmode_backends.base import Array, Backend, Device, DType
-from nmode_backends.jit import has_numba
+from nmode_backends.kernels.jit import has_numba
 
 # float32 holds every integer up to this, so products of zeros and ones count exactly in it.
 _EXACT_IN_FLOAT32 = 2**24
@@ -32,7 +32,7 @@ def ones_in_rows(backend: Backend, x: Array) -> Array:
 def matrix_type(backend: Backend, x: Array) -> type["BinaryMatrix"]:
     """Bits where a compiled loop can count the cells of `x`, and else the portable form."""
     if backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM and has_numba():
-        from nmode_backends.numba_bits import PackedMatrix
+        from nmode_backends.kernels.numba_bits import PackedMatrix
 
         return PackedMatrix
     return BinaryMatrix

@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from nmode_backends.sparse import Array, Arrays, WritableSparseKernels
+from nmode_backends.kernels.sparse import Array, Arrays, WritableSparseKernels
 
 
 @cache

@@ -11,8 +11,8 @@ import numpy as np
 from numba.extending import intrinsic
 
 from nmode_backends.base import Array
-from nmode_backends.bits import BinaryMatrix, counting_type
-from nmode_backends.jit import compiled
+from nmode_backends.kernels.bits import BinaryMatrix, counting_type
+from nmode_backends.kernels.jit import compiled
 from nmode_backends.numpy_backend import BACKEND as NUMPY
 
 # The rows whose sums stay in the fastest cache.

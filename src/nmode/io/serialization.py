@@ -22,8 +22,8 @@ from nmode.models.base import Model
 from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
-from nmode.models.sparse import SparseTensor
 from nmode.models.tucker import TuckerTensor
+from nmode.operands.coo.tensor import SparseTensor
 from nmode_backends import Array, find_backend
 
 _LABELS = ("mode_names", "mode_labels")

@@ -8,10 +8,10 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import inverse_order, permute_modes
+from nmode.algebra.cells import cell_keys, rows_of
 from nmode.algebra.products import multiply_modes
-from nmode.models.coordinates import cell_keys, rows_of
 from nmode_backends import Array, Backend
-from nmode_backends.sparse import SparseRows
+from nmode_backends.kernels.sparse import SparseRows
 
 
 def column_blocks(backend: Backend, like: Array, width: int, rows: int) -> list[slice]:

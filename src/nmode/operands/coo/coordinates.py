@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import and_
 
-from nmode.models.indexing import flat_positions
+from nmode.algebra.cells import MAX_INDEX, cell_keys, flat_positions, group_numbers, rows_of
 from nmode_backends import Array, Backend
 
-MAX_INDEX = 2**63 - 1
 # Distinct coordinates (ndim, nnz) in C order, their values, and their `cell_keys`.
 Entries = tuple[Array, Array, Array]
 
@@ -35,43 +34,6 @@ def checked_entries(
                     f"for size {shape[mode]}; indices count from 0"
                 )
     return canonical(backend, coords, xp.astype(values, values.dtype, copy=True), shape, skip_nan)
-
-
-def cell_keys(backend: Backend, coords: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, int]:
-    """One integer for each entry, which orders entries as C order does, and a bound on them.
-
-    It is the position in the flattened tensor if that fits int64. If not, indices give way to
-    their ranks among those that occur, so keys from separate calls cannot be compared.
-    """
-    keys, bound = coords[0], sizes[0]
-    for index, size in zip(coords[1:], sizes[1:], strict=True):
-        if bound * size > MAX_INDEX:
-            keys, bound = numbered(backend, keys, bound)[0], keys.shape[0]
-        if bound * size > MAX_INDEX:
-            index, size = numbered(backend, index, size)[0], index.shape[0]
-        keys, bound = keys * size + index, bound * size
-    return keys, bound
-
-
-def numbered(backend: Backend, keys: Array, bound: int) -> tuple[Array, Array]:
-    """The rank of each key among the distinct ones, and those in ascending order."""
-    ordered, order = backend.sparse.sort(keys, bound)
-    ranks, firsts = group_numbers(backend, ordered)
-    return backend.sparse.scattered(order, ranks, ranks.shape), backend.xp.take(ordered, firsts)
-
-
-def rows_of(coords: Array) -> list[Array]:
-    """The index vector of each mode."""
-    return [coords[mode, :] for mode in range(coords.shape[0])]
-
-
-def group_numbers(backend: Backend, keys: Array) -> tuple[Array, Array]:
-    """For ascending keys, the number of each one's group of equals, and each group's start."""
-    xp = backend.xp
-    if not keys.shape[0]:
-        return keys, keys
-    is_first = xp.concat([keys[:1] == keys[:1], keys[1:] != keys[:-1]])
-    return xp.cumulative_sum(xp.astype(is_first, xp.int64)) - 1, xp.nonzero(is_first)[0]
 
 
 def canonical(

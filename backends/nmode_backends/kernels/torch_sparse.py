@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from nmode_backends.kernels.sparse import Array, Arrays, WritableSparseKernels
 from nmode_backends.numpy_backend import BACKEND as NUMPY
-from nmode_backends.sparse import Array, Arrays, WritableSparseKernels
 
 # The most gathered numbers that are held at once.
 _BLOCK = 2**27

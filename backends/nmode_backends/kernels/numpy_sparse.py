@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from nmode_backends.jit import has_numba
-from nmode_backends.sparse import Array, Arrays, WritableSparseKernels
+from nmode_backends.kernels.jit import has_numba
+from nmode_backends.kernels.sparse import Array, Arrays, WritableSparseKernels
 
 # With fewer gathered numbers than this, a whole fit takes less time than importing Numba.
 _COMPILED_FROM = 2**14
@@ -59,7 +59,7 @@ class NumpySparseKernels(WritableSparseKernels):
         width, dtype = matrices[0].shape[1], matrices[0].dtype
         large = offsets[-1] * width * len(matrices) >= _COMPILED_FROM
         if large and dtype in (np.float32, np.float64) and has_numba():
-            from nmode_backends.numba_sparse import sum_runs
+            from nmode_backends.kernels.numba_sparse import sum_runs
 
             return sum_runs(offsets, values, columns, matrices)
 

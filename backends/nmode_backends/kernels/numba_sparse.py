@@ -12,8 +12,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from nmode_backends.jit import compiled
-from nmode_backends.numba_lanes import LANES, load, plus, prefetch, spread, store, times
+from nmode_backends.kernels.jit import compiled
+from nmode_backends.kernels.numba_lanes import LANES, load, plus, prefetch, spread, store, times
 
 # Rows of matrices with more bytes than this are asked for some entries before they are needed.
 _CACHED, _AHEAD = 2**23, np.uint64(32)

@@ -18,19 +18,12 @@ from nmode.algebra.arrays import (
     permute_modes,
     working_dtype,
 )
+from nmode.algebra.cells import MAX_INDEX, cell_keys, flat_positions, rows_of
 from nmode.models.base import Model
-from nmode.models.coordinates import (
-    MAX_INDEX,
-    Entries,
-    cell_keys,
-    checked_entries,
-    places_in,
-    rows_of,
-    within_ranges,
-)
 from nmode.models.cp import CPTensor
-from nmode.models.indexing import Selection, flat_positions, integer_coords
-from nmode.models.sparse_products import Pattern
+from nmode.models.indexing import Selection, integer_coords
+from nmode.operands.coo.coordinates import Entries, checked_entries, places_in, within_ranges
+from nmode.operands.coo.products import Pattern
 from nmode_backends import Array, Backend, DType, adopt, asarray, backend_of, common_backend
 
 

@@ -1,0 +1,1 @@
+"""Sparse tensors in coordinate form: their storage, and their products with matrices."""
