@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode.analysis.matching import factor_match
-from nmode.analysis.observations import Observations, operand_of
+from nmode.analysis.observations import operand_of
 from nmode.cp.fit import Fit
 from nmode.cp.plan import Plan
 from nmode.cp.result import normalized
 from nmode.driver import read
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
+from nmode.operands.intake import Intake
 from nmode.progress import Progress
 from nmode_backends import Array
 
@@ -60,12 +61,12 @@ class Trial(NamedTuple):
 class Folds:
     """Disjoint random sets of held-out entries, which all ranks share."""
 
-    def __init__(self, data: Observations, count: int | None, rng: np.random.Generator) -> None:
-        size = min(-(-data.count // MAX_FOLDS), _MOST_HELD_OUT)
-        count = min(count or -(-_ENOUGH_HELD_OUT // size), MAX_FOLDS, data.count // size)
-        numbers = rng.choice(data.count, (count, size), replace=False)
-        rests, self.coords, self.values = zip(*map(data.split, numbers), strict=True)
-        self.xp, self.scale = data.xp, float(data.operand.scale)
+    def __init__(self, data: Intake, count: int | None, rng: np.random.Generator) -> None:
+        size = min(-(-data.operand.count // MAX_FOLDS), _MOST_HELD_OUT)
+        count = min(count or -(-_ENOUGH_HELD_OUT // size), MAX_FOLDS, data.operand.count // size)
+        numbers = rng.choice(data.operand.count, (count, size), replace=False)
+        rests, self.coords, self.values = zip(*map(data.operand.split, numbers), strict=True)
+        self.xp, self.scale = data.operand.xp, float(data.operand.scale)
         self.batched = 1 < count <= _BATCH_ENTRIES // math.prod(data.operand.shape)
         self.operands = self._operands(rests)
         self.fillable = () if data.operand.missing else rests

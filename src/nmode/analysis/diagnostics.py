@@ -11,16 +11,18 @@ from nmode import checks
 from nmode.algebra.arrays import is_double, nonzero_or_one, real_dot
 from nmode.algebra.norms import in_range, squared_norm
 from nmode.analysis.arguments import cp_model, refuse_batch
-from nmode.analysis.observations import Observations, observe, unchecked
+from nmode.analysis.observations import observe, unchecked
 from nmode.models.cp import CPTensor
 from nmode.models.foreign import own_model
+from nmode.models.multilinear import MultilinearModel
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.data import read_data
+from nmode.operands.intake import Intake
 from nmode_backends import Array, ready_backend
 
 
-def _views(x: Any, mask: Any, model: Any) -> Iterator[Observations]:
+def _views(x: Any, mask: Any, model: Any) -> Iterator[Intake]:
     """The data unchecked, if it is a plain array, and then with its holes and its scale found.
 
     The second is needed only if a result from the first is NaN or out of range.
@@ -54,9 +56,9 @@ def core_consistency(x: Any, model: Any, *, mask: Any = None) -> float:
         87.5
     """
     model = cp_model(model)
-    for data in _views(x, mask, model):
-        with data.backend.fitting(data.operand.device), np.errstate(all="ignore"):
-            if math.isfinite(percent := consistency(data.operand, data.scaled(model))):
+    for operand, *_ in _views(x, mask, model):
+        with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
+            if math.isfinite(percent := consistency(operand, operand.scaled(model))):
                 break
     return percent
 
@@ -139,13 +141,14 @@ def slice_diagnostics(
     model = model if isinstance(model, TuckerTensor) else cp_model(model)
     refuse_batch(model, "model")
     for data in _views(x, mask, model):
-        operand, xp, names = data.operand, data.xp, model.mode_names or data.labels.mode_names
-        with data.backend.fitting(operand.device), np.errstate(all="ignore"):
-            scaled, index = data.scaled(model), checks.mode(mode, model.ndim, names=names)
-            squares, observed = data.slice_squares(scaled, index)
+        operand, xp = data.operand, data.operand.xp
+        names = model.mode_names or data.labels.mode_names
+        with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
+            scaled, index = operand.scaled(model), checks.mode(mode, model.ndim, names=names)
+            squares, observed = operand.slice_squares(scaled, index)
             leverage = _leverage(xp, scaled, index)
             residual = xp.sqrt(squares / xp.astype(observed, squares.dtype)) * operand.scale
-        if in_range(data.backend, xp.sum(squares), is_double(xp, operand.dtype)):
+        if in_range(operand.backend, xp.sum(squares), is_double(xp, operand.dtype)):
             break
     residual = xp.astype(residual, leverage.dtype)
     labels = model.mode_labels or data.labels.mode_labels
@@ -153,7 +156,7 @@ def slice_diagnostics(
     return SliceDiagnostics(index, residual, leverage, observed, name, slice_labels)
 
 
-def _leverage(xp: Any, model: CPTensor | TuckerTensor, mode: int) -> Array:
+def _leverage(xp: Any, model: MultilinearModel, mode: int) -> Array:
     factor = model.factors[mode]
     if factor is None:
         return xp.abs(xp.ones(model.shape[mode], dtype=model.dtype, device=model.device))

@@ -12,7 +12,7 @@ from nmode import checks
 from nmode.algebra.arrays import real_dot
 from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency
-from nmode.analysis.observations import MAX_DENSE_CELLS, Observations, SparseObservations, observe
+from nmode.analysis.observations import MAX_DENSE_CELLS, observe
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.fit import Fit
 from nmode.cp.plan import Plan, default_tol
@@ -22,6 +22,7 @@ from nmode.cp.starts import random_factors, singular_factors, unit_rows
 from nmode.driver import Stopping
 from nmode.models.cp import CPTensor
 from nmode.operands.intake import Intake, warn_of_unobserved
+from nmode.operands.sparse import SparseOperand
 from nmode.progress import Progress
 
 _MAX_RANKS = 1000
@@ -166,14 +167,14 @@ def _checked_ranks(ranks: Any) -> list[int]:
     return sorted(set(given))
 
 
-def _checked_data(x: Any, mask: Any) -> Observations:
+def _checked_data(x: Any, mask: Any) -> Intake:
     data = observe(x, mask, study=True)
-    if isinstance(data, SparseObservations) and not data.operand.missing:
+    if isinstance(data.operand, SparseOperand) and not data.operand.missing:
         raise ValueError(
             f"x has shape {data.operand.shape}, above the limit of {MAX_DENSE_CELLS:.0e} cells "
             "for sparse data whose zeros count; pass a part, or fill_value=nan if they do not"
         )
-    if data.count < 2:
+    if data.operand.count < 2:
         raise ValueError("x must have at least 2 observed entries, to hold one out")
     return data
 
@@ -208,12 +209,10 @@ def _cross_validate(
     return trials, best
 
 
-def _refit(
-    data: Observations, plan: Plan, start: CPTensor, tol: float, progress: Progress
-) -> CPTensor:
+def _refit(data: Intake, plan: Plan, start: CPTensor, tol: float, progress: Progress) -> CPTensor:
     plan = replace(plan, init=start, starts=1, stopping=replace(plan.stopping, tol=tol))
     fit = Fit(data.operand, plan, progress)
-    return best_model(Intake(data.operand, (), data.labels), fit, fit.run())
+    return best_model(data, fit, fit.run())
 
 
 def _standard_error(values: np.ndarray) -> float:
@@ -248,26 +247,26 @@ def _last_major(trials: Sequence[Trial]) -> int:
     )
 
 
-def _leaves_structure(data: Observations, model: CPTensor, rng: np.random.Generator) -> bool:
+def _leaves_structure(data: Intake, model: CPTensor, rng: np.random.Generator) -> bool:
     """Whether the power method finds a component of the residual that noise would not have.
 
     Of unit Gaussian noise, a rank-one tensor explains at most about (Σ √I_n)² in squares.
     """
     residual, modes = (
-        data.operand.residual(data.scaled(model)),
+        data.operand.residual(data.operand.scaled(model)),
         [*range(model.ndim)] * _POWER_SWEEPS,
     )
     vectors = singular_factors(residual, random_factors(residual, _POWER_STARTS, rng), exact=False)
     for mode, rows in zip(modes, residual.mttkrps(vectors, modes), strict=True):
         vectors[mode] = unit_rows(residual, rows)
     of_noise = sum(map(math.sqrt, residual.shape)) ** 2 / math.prod(residual.shape)
-    explained = data.xp.max(real_dot(data.xp, rows, rows))
+    explained = data.operand.xp.max(real_dot(data.operand.xp, rows, rows))
     return float(explained) > _ABOVE_NOISE * of_noise * float(residual.energy)
 
 
-def _row(data: Observations, trial: Trial, model: CPTensor) -> RankRow:
+def _row(data: Intake, trial: Trial, model: CPTensor) -> RankRow:
     error = math.sqrt(trial.squares.mean())
     spread = _standard_error(trial.squares) / (2 * error) if error else 0.0
-    core = consistency(data.operand, data.scaled(model))
+    core = consistency(data.operand, data.operand.scaled(model))
     assert model.info is not None
     return RankRow(model.rank, model.info.error, error, spread, core, trial.agreement, model)

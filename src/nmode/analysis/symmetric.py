@@ -8,6 +8,8 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import is_complex
+from nmode.algebra.cells import cell_keys, rows_of
+from nmode.algebra.norms import squared_norm
 from nmode.analysis.exact_fits import gaussian
 from nmode.analysis.observations import observe
 from nmode.analysis.symmetric_steps import Point, SymmetricSteps
@@ -121,7 +123,7 @@ def _check_symmetric(x: Any, mask: Any, operand: Operand, rng: np.random.Generat
     if len(set(operand.shape)) > 1:
         raise ValueError(f"x must have one size in every mode, got shape {operand.shape}")
     if operand.missing:
-        symmetric = float(observe(x, mask).asymmetry()) <= operand.eps
+        symmetric = _asymmetry(observe(x, mask).operand) <= operand.eps
         mean = "nmode.symmetrize(where(observed, x, 0)) / nmode.symmetrize(observed)"
     else:
         symmetric, mean = _ignores_order(operand, rng), "nmode.symmetrize(x)"
@@ -130,6 +132,15 @@ def _check_symmetric(x: Any, mask: Any, operand: Operand, rng: np.random.Generat
             f"x must be symmetric, but permuting its modes changes it; pass the mean over the "
             f"permutations, {mean}, or use cp_als"
         )
+
+
+def _asymmetry(operand: Operand) -> float:
+    """How far observed entries whose indices are permutations of each other differ, squared."""
+    backend, xp, (coords, values) = operand.backend, operand.xp, operand.entries()
+    ascending = rows_of(xp.sort(coords, axis=0))
+    keys, order = backend.sparse.sort(*cell_keys(backend, ascending, operand.shape))
+    steps = xp.diff(xp.take(values, order))
+    return float(squared_norm(backend, xp.where(xp.diff(keys) == 0, steps, 0)))
 
 
 def _ignores_order(operand: Operand, rng: np.random.Generator) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import block_entries, blocks, is_complex
+from nmode.algebra.arrays import block_entries, blocks, inverse_order, is_complex, permute_modes
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, norm
 from nmode.models.destination import destination, type_name
@@ -145,6 +145,11 @@ class Model(Measurable):
         kept = (*self._settings, "info", "mode_names", "mode_labels")
         arrays = {name: mapped(getattr(self, name)) for name in self._arrays}
         return type(self)(**arrays, **{name: getattr(self, name) for name in kept})
+
+    def _divided(self, number: Array) -> Self:
+        """The model of the tensor over `number`, for a model that is linear in its first array."""
+        divisors = [number]
+        return self._map(lambda array: array / divisors.pop() if divisors else array)
 
     @abstractmethod
     def section(self, ranges: Sequence[Pick]) -> "Model":
@@ -308,7 +313,20 @@ class Model(Measurable):
         model, cuts = self._map(backend.contiguous), blocks((count,), step)
         return xp.concat([model._entries(xp.unstack(coords[:, cut])) for (cut,) in cuts])
 
+    def _part(self, block: Sequence[slice]) -> "Model":
+        """The model of one block of the modes, for every item of the batch."""
+        items = map(range, self.shape[: self.batch_dims])
+        return self.section([*items, *[range(cut.start, cut.stop) for cut in block]])
+
     # Any model can be measured a block at a time. Most know a shorter way.
+
+    def _builder(self, order: Sequence[int], budget: int = 0) -> Callable[..., Array]:
+        """A function that builds a block of the tensor with its modes in `order`.
+
+        It may hold an array of `budget` entries that all blocks share.
+        """
+        xp, axes = self.backend.xp, inverse_order(order)
+        return lambda block: permute_modes(xp, self._part([block[n] for n in axes])._dense(), order)
 
     def _blocks(self) -> Iterator[tuple[tuple[slice, ...], Array]]:
         checks.dense_size(self.shape, f"the entries of this {type(self).__name__}")

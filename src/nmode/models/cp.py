@@ -192,6 +192,10 @@ class CPTensor(MultilinearModel):
         sums = dense_mttkrp(backend, other, factors, 0)
         return dot(backend, self._weighted(self.factors[0]), sums)
 
+    def _contracted(self, grams: Sequence[Array | None], mode: int) -> Array:
+        pairs = conj(self.backend.xp, self.weights)[:, None] * self.weights
+        return reduce(mul, [gram for gram in grams if gram is not None], pairs)
+
     def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
         xp, terms = self.backend.xp, self.weights[:, None]
         for n, ours in enumerate(self.factors):

@@ -11,7 +11,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import is_double, real
+from nmode.algebra.arrays import adjoint, is_double, real
 from nmode.algebra.norms import in_range, safe_root, wide_dtype
 from nmode.models.base import Model, fit_rows
 from nmode.models.info import FitInfo
@@ -49,6 +49,10 @@ class MultilinearModel(Model):
     @abstractmethod
     def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
         """`_mttkrp` of one tensor, given the same working type."""
+
+    @abstractmethod
+    def _contracted(self, grams: Sequence[Array | None], mode: int) -> Array:
+        """The inner products of what multiplies each column of one factor, from the others'."""
 
     def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
         """Set the fields from coefficients and factors that fit together, and `_notes`."""
@@ -94,8 +98,9 @@ class MultilinearModel(Model):
             return fields[name]
 
     def _map(self, function: Callable[[Array], Array]) -> Self:
+        first = function(self._first_array)
         factors = [None if factor is None else function(factor) for factor in self.factors]
-        return self._of(function(self._first_array), factors, *self._notes)
+        return self._of(first, factors, *self._notes)
 
     def transpose(self, order: Sequence[int | str]) -> Self:
         """Return the model with its modes, given by number or by name, in another order.
@@ -132,6 +137,18 @@ class MultilinearModel(Model):
             mask: True where `x_new` is observed. It broadcasts against `x_new`.
         """
         return fit_rows(self, x_new, mode_index(self, mode), mask)
+
+    def _builder(self, order: Sequence[int], budget: int = 0) -> Callable[..., Array]:
+        model = self._of(self._permuted(order), [self.factors[n] for n in order])
+        return lambda block: model._part(block)._dense()
+
+    def _slice_energies(self, mode: int) -> Array:
+        """The squared norm of each slice along a mode, from the Gram matrices of the factors."""
+        xp, rows = self.backend.xp, self.factors[mode]
+        grams = [u if u is None else adjoint(xp, u) @ u for u in self.factors]
+        middle = self._contracted([*grams[:mode], None, *grams[mode + 1 :]], mode)
+        squares = xp.linalg.diagonal(middle) if rows is None else xp.vecdot(rows, rows @ middle.mT)
+        return real(xp, squares)
 
     @cached_property
     def _is_moderate(self) -> bool:

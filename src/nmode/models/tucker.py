@@ -1,14 +1,14 @@
 """The Tucker model: a core multiplied by a matrix in each mode."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from nmode import checks
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import adjoint, moved_to, permute_modes
+from nmode.algebra.arrays import adjoint, conj, moved_to, permute_modes
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak
 from nmode.algebra.products import multiply_modes, row_khatri_rao
@@ -220,6 +220,21 @@ class TuckerTensor(MultilinearModel):
             factors = [_product(xp, a, f) for a, f in zip(adjoints, other.factors, strict=True)]
             return dot(backend, self.core, other._of(other._first_array, factors)._dense())
         return dot(backend, self.core, multiply_modes(backend, other, adjoints))
+
+    def _contracted(self, grams: Sequence[Array | None], mode: int) -> Array:
+        xp, others = self.backend.xp, [n for n in range(self.ndim) if n != mode]
+        weighted = multiply_modes(self.backend, self.core, grams)
+        return xp.tensordot(conj(xp, self.core), weighted, axes=(others, others))
+
+    def _builder(self, order: Sequence[int], budget: int = 0) -> Callable[..., Array]:
+        """Within the budget all factors but one are applied at once, so a block is one product."""
+        *others, last = factors = [self.factors[n] for n in order]
+        core, cells = self._permuted(order), math.prod(self.shape[self.batch_dims :])
+        if last is not None and cells // last.shape[-2] * last.shape[-1] <= budget:
+            core = self.backend.contiguous(multiply_modes(self.backend, core, [*others, None]))
+            factors = [*[None] * len(others), last]
+        model = self._of(core, factors)
+        return lambda block: model._part(block)._dense()
 
     def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
         xp = self.backend.xp

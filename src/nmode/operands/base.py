@@ -1,18 +1,21 @@
 """What an algorithm may ask of its data."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
 from operator import mul
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, is_double
+from nmode.algebra.arrays import conj, is_complex, is_double, moved_to
 from nmode.algebra.gram import Unfolding
-from nmode.models.cp import CPTensor
+from nmode.models.base import Model
 from nmode.models.tucker import TuckerTensor
 from nmode_backends import Array, Backend, Device, DType
+
+ModelT = TypeVar("ModelT", bound=Model)
 
 
 class Residual(Protocol):
@@ -68,6 +71,24 @@ class Operand(ABC):
     def is_double(self) -> bool:
         """Whether the working type has double precision."""
         return is_double(self.xp, self.dtype)
+
+    @property
+    def count(self) -> int:
+        """The number of observed entries."""
+        return math.prod(self.batch + self.shape) - self.missing
+
+    def scaled(self, model: ModelT) -> ModelT:
+        """A user's model of one tensor as that of `x / scale`, beside the data and in its type."""
+        backend, xp = self.backend, self.xp
+        if model.shape != self.shape:
+            raise ValueError(f"model must have the shape of x, {self.shape}, got {model.shape}")
+        if is_complex(model.backend.xp, model.dtype) and not is_complex(xp, self.dtype):
+            raise TypeError("model is complex and x is real; pass x as a complex array")
+        model = model._map(lambda a: backend.detach(moved_to(a, backend, self.device)))
+        model = model._cast(self.dtype)
+        if not bool(xp.all(xp.isfinite(xp.concat(list(model._each_array()), axis=None)))):
+            raise ValueError("model must hold finite numbers, got NaN or inf")
+        return model._divided(xp.astype(self.scale, self.dtype))
 
     def stacked(self, array: Array, batch_dims: int) -> Array:
         """A user's array in the working type, with its batch axes as one."""
@@ -163,7 +184,7 @@ class Operand(ABC):
         return None
 
     @abstractmethod
-    def residual(self, model: CPTensor | TuckerTensor) -> "Operand":
+    def residual(self, model: Model) -> "Operand":
         """The tensor minus `model`, with zeros in its holes.
 
         It is not divided by its own norm: its `energy` is its squared norm.
@@ -174,12 +195,31 @@ class Operand(ABC):
         return self.residual(model)
 
     @abstractmethod
-    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+    def squared_residual(self, model: Model) -> Array:
         """The squared distance to `model` on observed entries, right even when it is tiny.
 
         The model may have a leading axis, as the factors of `mttkrps` may. The result has one
         value for each item, in the widest float.
         """
+
+    def entries(self, numbers: np.ndarray | None = None) -> tuple[Array, Array]:
+        """The coordinates (ndim, n) and the values of one tensor's observed entries, in C order.
+
+        Of a sparse tensor, those are the stored ones. `numbers` picks some, by their place.
+        """
+        raise NotImplementedError("only data in memory lists its entries")
+
+    def split(self, numbers: np.ndarray) -> tuple[Any, Array, Array]:
+        """Hold out the `entries` with these numbers.
+
+        Returns the tensor with holes in their place, their coordinates and their values, all in
+        the units of `x`.
+        """
+        raise NotImplementedError("only data in memory lists its entries")
+
+    def slice_squares(self, model: Model, mode: int) -> tuple[Array, Array]:
+        """For each slice of a mode, its squared residual and its number of observed entries."""
+        raise NotImplementedError("only data in memory lists its entries")
 
     def unobserved_slices(self) -> Sequence[np.ndarray]:
         """For each mode, where a slice has no observed entry, as host arrays (*batch, I_n).

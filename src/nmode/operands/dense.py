@@ -1,8 +1,12 @@
 """A tensor in memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from nmode.algebra.arrays import (
     block_entries,
@@ -11,12 +15,11 @@ from nmode.algebra.arrays import (
     memory_order,
     permute_modes,
 )
+from nmode.algebra.cells import flat_positions, rows_of
 from nmode.algebra.gram import Unfolding
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import squared_norm
-from nmode.algebra.products import multiply_modes
-from nmode.models.cp import CPTensor
-from nmode.models.tucker import TuckerTensor
+from nmode.models.base import Model
 from nmode.operands.base import Operand
 from nmode.operands.projector import Projector
 from nmode_backends import Array, Backend
@@ -92,40 +95,71 @@ class DenseOperand(Operand):
     def _gained(self, values: Array) -> Array:
         return values if self.gain is None else values * self.gain[(..., *[None] * len(self.shape))]
 
-    def residual(self, model: CPTensor | TuckerTensor) -> "DenseOperand":
-        everything = (slice(None),) * len(self.shape)
-        data = self._residual(everything, model.transpose(self.order).to_dense())
+    def residual(self, model: Model) -> "DenseOperand":
+        everything = tuple([slice(0, self.shape[n]) for n in self.order])
+        data = self._residual(everything, model._builder(self.order)(everything))
         data = self.backend.contiguous(data)
         energy = squared_norm(self.backend, data, len(self.batch))
         return DenseOperand(self.backend, data, self.order, None, self.scale, energy)
 
-    def residual_blocks(
-        self, model: CPTensor | TuckerTensor
-    ) -> Iterator[tuple[tuple[slice, ...], Array]]:
+    def residual_blocks(self, model: Model) -> Iterator[tuple[tuple[slice, ...], Array]]:
         """Yield blocks of `data`, in its own order of axes, each with the residual there."""
-        model = model.transpose(self.order)
-        if isinstance(model, TuckerTensor):
-            model = self._nearly_built(model)
-        lead = model.shape[: model.batch_dims]
-        entries = block_entries(self.backend, self.data) // math.prod(lead)
-        for block in blocks(model.shape[len(lead) :], max(entries, 2**12)):
-            yield block, self._residual(block, model[(..., *block)])
-
-    def _nearly_built(self, model: TuckerTensor) -> TuckerTensor:
-        """If there is room, the model with one factor left, so that a block is one product."""
-        *others, last = model.factors
-        if last is None or self.pass_cost // last.shape[-2] * last.shape[-1] > self.memory_budget:
-            return model
         self.forget()
-        core = multiply_modes(self.backend, model.core, [*others, None])
-        return TuckerTensor._of(self.backend.contiguous(core), [*[None] * len(others), last])
+        build, items = (
+            model._builder(self.order, self.memory_budget),
+            model.shape[: model.batch_dims],
+        )
+        entries = block_entries(self.backend, self.data) // math.prod(items)
+        for block in blocks(self.data.shape[len(self.batch) :], max(entries, 2**12)):
+            yield block, self._residual(block, build(block))
 
-    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+    def squared_residual(self, model: Model) -> Array:
         parts = self.residual_blocks(model)
         return sum(squared_norm(self.backend, part, model.batch_dims) for _, part in parts)
 
     def _residual(self, block: tuple[slice, ...], fitted: Array) -> Array:
         return self._gained(self.data[(..., *block)]) - fitted
+
+    def seen(self) -> Array:
+        """Where the tensor is observed, as Booleans with its modes in their own order."""
+        return self.xp.ones(self.batch + self.shape, dtype=self.xp.bool, device=self.device)
+
+    def entries(self, numbers: np.ndarray | None = None) -> tuple[Array, Array]:
+        backend, xp = self.backend, self.xp
+        cells: Any = numbers
+        if self.missing or numbers is None:
+            cells = np.flatnonzero(backend.to_numpy(self.seen()))
+            cells = cells if numbers is None else cells[numbers]
+        coords = backend.from_numpy(np.stack(np.unravel_index(cells, self.shape)), self.device)
+        stored = flat_positions([coords[n, :] for n in self.order], self.data.shape)
+        values = xp.take(xp.reshape(self.data, (-1,)), stored)
+        return coords, values if self.gain is None else values * self.gain
+
+    def split(self, numbers: np.ndarray) -> tuple[Array, Array, Array]:
+        xp, (coords, values) = self.xp, self.entries(numbers)
+        scale, cells = (
+            xp.astype(self.scale, self.dtype),
+            flat_positions(rows_of(coords), self.shape),
+        )
+        held = self.backend.sparse.scattered(cells, cells >= 0, self.shape)
+        rest = xp.where(
+            self.seen() & ~held, self.project([None] * len(self.shape)) * scale, math.nan
+        )
+        return rest, coords, values * scale
+
+    def slice_squares(self, model: Model, mode: int) -> tuple[Array, Array]:
+        xp, axis, spans = self.xp, self.order.index(mode), defaultdict[int, Array](float)
+        for block, residual in self.residual_blocks(model):
+            shape = residual.shape
+            runs = xp.reshape(residual, (math.prod(shape[:axis]), shape[axis], -1))
+            is_last = runs.shape[2] == 1  # then sums of one term each would be slow
+            sums = xp.abs(runs[..., 0]) ** 2 if is_last else squared_norm(self.backend, runs, 2)
+            spans[block[axis].start] += xp.sum(sums, axis=0, dtype=self.scale.dtype)
+        squares = xp.concat(list(spans.values()))
+        if not self.missing:
+            return squares, xp.full_like(squares, self.count // self.shape[mode], dtype=xp.int64)
+        others = tuple(n for n in range(len(self.shape)) if n != mode)
+        return squares, xp.astype(xp.count_nonzero(self.seen(), axis=others), xp.int64)
 
     def take(self, items: Array) -> "DenseOperand":
         if not self.batch:

@@ -92,7 +92,7 @@ class FewHolesOperand(MaskedOperand):
         """A block is one run of the flattened data."""
         residual = DenseOperand._residual(self, block, fitted)
         shape = tuple(residual.shape[-len(block) :])
-        first = np.ravel_multi_index([cut.start or 0 for cut in block], tuple(self.data.shape))
+        first = np.ravel_multi_index([cut.start for cut in block], tuple(self.data.shape))
         low, high = np.searchsorted(self.cells, [first, first + math.prod(shape)])
         if high > low:
             residual *= self._mask(self.cells[low:high] - first, shape)

@@ -1,10 +1,11 @@
 """A tensor in memory, of which some entries were not observed."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nmode.algebra.arrays import inverse_order
+from nmode.algebra.arrays import permute_modes
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.operands.dense import DenseOperand
 from nmode.operands.pairs import ComponentPairs
@@ -36,17 +37,17 @@ class MaskedOperand(DenseOperand):
     def _residual(self, block: tuple[slice, ...], fitted: Array) -> Array:
         return super()._residual(block, fitted) * self.observed[(..., *block)]
 
+    def seen(self) -> Array:
+        return permute_modes(self.xp, self.observed != 0, self._axes)
+
     def unobserved_slices(self) -> Sequence[np.ndarray]:
-        seen = self.observed != 0
-        axes = range(len(self.batch), seen.ndim)
-        others = [tuple(n for n in axes if n != axes[axis]) for axis in inverse_order(self.order)]
+        seen, axes = self.seen(), range(-len(self.shape), 0)
+        others = [tuple(n for n in axes if n != axis) for axis in axes]
         return [~self.backend.to_numpy(self.xp.any(seen, axis=axis)) for axis in others]
 
     def take(self, items: Array) -> "MaskedOperand":
         if not self.batch:
             return self
         observed = self.xp.take(self.observed, items, axis=0)
-        missing = -(
-            -self.missing * items.shape[0] // self.batch[0]
-        )  # near enough, and needs no read
+        missing = math.ceil(self.missing * items.shape[0] / self.batch[0])  # which needs no read
         return MaskedOperand(super().take(items), observed, missing)

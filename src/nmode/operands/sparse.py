@@ -12,18 +12,17 @@ from nmode import checks
 from nmode.algebra.arrays import adjoint, conj, real, working_dtype
 from nmode.algebra.cells import numbered, rows_of
 from nmode.algebra.norms import dot, squared_norm, wide_dtype
+from nmode.models.base import Model
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.coo.products import Pattern, SparseProducts
-from nmode.operands.coo.tensor import SparseTensor, as_sparse
+from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.fibers import Fibers
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.pairs import ComponentPairs
 from nmode.operands.sparse_projection import SparseProjection
 from nmode_backends import Array
-
-__all__ = ["SparseOperand", "as_sparse", "sparse_operand"]
 
 # A factor with more rows would take hundreds of gigabytes.
 MAX_MODE_SIZE = 2**31 - 1
@@ -34,7 +33,7 @@ _MARGIN = 5e3
 # The residual of a tensor with at most this many cells may be formed.
 _SMALL = 2**22
 # The random vectors that measure a residual which is lost in that noise.
-_PROBES = 128
+_SAMPLES = 128
 
 
 class SparseOperand(Operand):
@@ -106,14 +105,47 @@ class SparseOperand(Operand):
     def gram_product(self, mode: int, vectors: Array) -> Array:
         return self._fibers_of(mode).gram_product(vectors)
 
-    def _stored_residual(self, model: CPTensor | TuckerTensor) -> Array:
+    def entries(self, numbers: np.ndarray | None = None) -> tuple[Array, Array]:
+        if numbers is None:
+            return self.pattern.coords, self.values
+        chosen = self.backend.from_numpy(numbers, self.device)
+        return self.xp.take(self.pattern.coords, chosen, axis=1), self.xp.take(self.values, chosen)
+
+    def split(self, numbers: np.ndarray) -> tuple[SparseTensor, Array, Array]:
+        scale, others = self.xp.astype(self.scale, self.dtype), np.arange(self.values.shape[0])
+        (coords, values), (at, rest) = (
+            self.entries(numbers),
+            self.entries(np.delete(others, numbers)),
+        )
+        return (
+            SparseTensor(at, rest * scale, self.shape, fill_value=math.nan),
+            coords,
+            values * scale,
+        )
+
+    def slice_squares(self, model: Any, mode: int) -> tuple[Array, Array]:
+        xp, (coords, values), size = self.xp, self.entries(), self.shape[mode]
+        model = model.to(dtype=xp.result_type(model.dtype, self.scale.dtype))
+        index, fitted, by_slice = (
+            coords[mode, :],
+            model.entries(coords),
+            self.backend.sparse.segment_sum,
+        )
+        squares = by_slice(index, xp.abs(values - fitted) ** 2, size)
+        if self.missing:
+            return squares, by_slice(index, xp.ones_like(index), size)
+        at_zeros = model._slice_energies(mode) - by_slice(index, xp.abs(fitted) ** 2, size)
+        counts = xp.full_like(squares, float(self.count // size))  # int64 may be too short
+        return squares + xp.clip(at_zeros, 0.0), counts
+
+    def _stored_residual(self, model: Model) -> Array:
         return self.values - model._entries_in_blocks(self.pattern.coords)
 
-    def residual(self, model: CPTensor | TuckerTensor) -> "SparseOperand":
+    def residual(self, model: Model) -> "SparseOperand":
         values = self._stored_residual(model)
         return SparseOperand(self.pattern, values, self.scale, squared_norm(self.backend, values))
 
-    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+    def squared_residual(self, model: Model) -> Array:
         if not model.batch_dims:
             return self._squared_distance(model)
         starts = [model._map(itemgetter((n, ...))) for n in range(model.shape[0])]
@@ -126,15 +158,17 @@ class SparseOperand(Operand):
             return self._products
         return SparseProducts(self.pattern, self.xp.astype(self.values, dtype))
 
-    def _squared_distance(self, model: CPTensor | TuckerTensor) -> Array:
+    def _squared_distance(self, model: Model) -> Array:
         """From norms and an inner product, unless they cancel to the last digits."""
         backend, xp, data = self.backend, self.xp, self._wide
         model = model._cast(data.values.dtype)
         if isinstance(model, CPTensor):
             sums = data.mttkrp([conj(xp, factor).mT for factor in model.factors], 0)
             inner = dot(backend, model.factors[0] * model.weights, sums.mT)
-        else:
+        elif isinstance(model, TuckerTensor):
             inner = dot(backend, model.core, data.multiply_modes(_adjoints(xp, model.factors)))
+        else:
+            inner = dot(backend, model._entries_in_blocks(self.pattern.coords), data.values)
         squares = squared_norm(backend, data.values) - 2 * real(xp, inner) + model._norm() ** 2
         if data is not self._products:  # double precision has digits to spare for single
             return xp.abs(squares)
@@ -142,26 +176,26 @@ class SparseOperand(Operand):
         if margin < 1e4 * _MARGIN and math.prod(self.shape) <= _SMALL:
             residual = data.multiply_modes([None] * len(self.shape)) - model.to_dense()
             return squared_norm(backend, residual)
-        return squares if margin > _MARGIN else self._probed_distance(model)
+        return squares if margin > _MARGIN else self._estimated_distance(model)
 
-    def _probed_distance(self, model: CPTensor | TuckerTensor) -> Array:
+    def _estimated_distance(self, model: Model) -> Array:
         """An unbiased estimate, in which entries are subtracted before anything is squared.
 
         Contracted with vectors of random signs, the residual keeps its expected squared norm.
         """
         backend, data, rng = self.backend, self._wide, np.random.default_rng(0)
         mode, total = self.shape.index(max(self.shape)), 0
-        for _ in range(_PROBES // 16):
+        for _ in range(_SAMPLES // 16):
             signs = [
                 None if n == mode else rng.choice([-1.0, 1.0], (size, 16))
                 for n, size in enumerate(self.shape)
             ]
-            probes = [
+            vectors = [
                 s if s is None else backend.from_numpy(s, self.device, model.dtype) for s in signs
             ]
-            sums = data.mttkrp([p if p is None else p.mT for p in probes], mode).mT
-            total = total + squared_norm(backend, sums - model._mttkrp(probes, mode))
-        return total / _PROBES
+            sums = data.mttkrp([p if p is None else p.mT for p in vectors], mode).mT
+            total = total + squared_norm(backend, sums - model._mttkrp(vectors, mode))
+        return total / _SAMPLES
 
 
 class ObservedOperand(SparseOperand):
@@ -176,7 +210,7 @@ class ObservedOperand(SparseOperand):
         for mode in modes:
             yield self._pairs.matrices(self._ones.mttkrp(self._pairs.products(factors, mode), mode))
 
-    def _squared_distance(self, model: CPTensor | TuckerTensor) -> Array:
+    def _squared_distance(self, model: Model) -> Array:
         return squared_norm(self.backend, self._stored_residual(model))
 
     def unobserved_slices(self) -> Sequence[np.ndarray]:

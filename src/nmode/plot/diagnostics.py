@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from nmode.analysis import RankSelection, slice_diagnostics
 from nmode.models.cp import CPTensor
 from nmode.models.labels import axis_labels, mode_index
+from nmode.models.multilinear import MultilinearModel
 from nmode.models.tucker import TuckerTensor
 from nmode.plot import canvas
 from nmode_backends import asarray
@@ -15,7 +16,7 @@ from nmode_backends import asarray
 _NAMED_SLICES = 3
 
 
-def convergence(model: CPTensor | TuckerTensor, *, ax: Axes | None = None) -> Axes:
+def convergence(model: MultilinearModel, *, ax: Axes | None = None) -> Axes:
     """Draw the relative error after each sweep of a fit, with a line for each tensor of a batch.
 
     Example:
@@ -81,7 +82,7 @@ def rank_choice(selection: RankSelection, *, axes: Any = None) -> np.ndarray:
 
 def residuals(
     x: Any,
-    model: CPTensor | TuckerTensor,
+    model: MultilinearModel,
     mode: int | str = 0,
     *,
     mask: Any = None,

@@ -13,11 +13,10 @@ from nmode import checks
 from nmode.algebra.arrays import adjoint, blocks, conj
 from nmode.algebra.bases import only
 from nmode.algebra.products import multiply_modes
-from nmode.models.cp import CPTensor
-from nmode.models.tucker import TuckerTensor
+from nmode.models.base import Model
 from nmode.operands.base import Operand
 from nmode.operands.chunked import storage
-from nmode.operands.chunked.blocks import Job, Layout, Region, assembled, cutter, ranges
+from nmode.operands.chunked.blocks import Job, Layout, Region, assembled, cutter
 from nmode.operands.chunked.contractions import Contractions, Kept, Matrices
 from nmode.operands.chunked.passes import Passes
 from nmode.operands.dense import DenseOperand
@@ -146,13 +145,13 @@ class ChunkedOperand(Operand):
         """basis^H @ X_(mode), as a tensor."""
         return self._projection(only(basis, mode, len(self.shape)))
 
-    def squared_residual(self, model: CPTensor | TuckerTensor) -> Array:
+    def squared_residual(self, model: Model) -> Array:
         def job(region: Region) -> Any:
-            return partial(_listed, methodcaller("squared_residual", _part(model, region)))
+            return partial(_listed, methodcaller("squared_residual", model._part(region)))
 
         return self._passes.add_up(job, [()])[0]
 
-    def residual(self, model: CPTensor | TuckerTensor) -> Operand:
+    def residual(self, model: Model) -> Operand:
         return _Residual(self, model)
 
 
@@ -161,8 +160,8 @@ class _Residual(ChunkedOperand):
 
     missing = 0  # its holes hold zeros
 
-    def __init__(self, data: ChunkedOperand, model: CPTensor | TuckerTensor) -> None:
-        passes = data._passes.through(lambda region: methodcaller("residual", _part(model, region)))
+    def __init__(self, data: ChunkedOperand, model: Model) -> None:
+        passes = data._passes.through(lambda region: methodcaller("residual", model._part(region)))
         super().__init__(passes, data.shape)
         self._data, self._model = data, model
 
@@ -184,11 +183,6 @@ def _projected(bases: Matrices, kept: list[Array]) -> list[Array]:
     backend = backend_of(kept[0])
     adjoints = [None if basis is None else adjoint(backend.xp, basis) for basis in bases]
     return [multiply_modes(backend, kept[0], adjoints)]
-
-
-def _part(model: Any, region: Region) -> Any:
-    items = [range(size) for size in model.shape[: model.batch_dims]]
-    return model.section([*items, *ranges(region)])
 
 
 def _listed(function: Callable[[DenseOperand], Array], block: DenseOperand) -> list[Array]:
