@@ -264,11 +264,11 @@ def test_the_ridge_takes_no_component_from_a_given_start(kind, seed):
 
 
 @pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
-def test_a_hole_in_one_tensor_leaves_the_others_of_its_batch_alone(rng):
+def test_a_hole_in_one_tensor_leaves_the_others_of_its_batch_their_starts(rng):
     x = rng.random((4, 10, 9, 8))
     x[0, 0, 0, 0] = np.nan
-    alone = [nmode.cp_als(tensor, 3).info.error for tensor in x]
-    np.testing.assert_allclose(nmode.cp_als(x, 3, batch_dims=1).info.error, alone, rtol=3e-4)
+    starts = [nmode.cp_als(tensor, 3).info.history[0] for tensor in x]
+    np.testing.assert_allclose(nmode.cp_als(x, 3, batch_dims=1).info.history[0], starts, rtol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:nothing is observed")

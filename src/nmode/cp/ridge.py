@@ -40,7 +40,8 @@ def noise_strength(problem: Problem, rank: int) -> np.ndarray:
     this one shrinks what noise can explain, and little more.
     """
     shape, shares = problem.operand.shape, problem.observed_shares
-    chance = sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape))
+    # That bound is loose on tiny tensors.
+    chance = min(sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape)), 0.4)
     power = 2 - 2 / max(len(problem.free), 2)
     strength = _STRENGTH * (chance / np.sqrt(shares)) ** power
     # The error understates the noise by the share of the entries that the parameters can absorb.
