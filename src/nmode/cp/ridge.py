@@ -28,6 +28,8 @@ DIVERGED = 100.0
 UNCANCELLED = 1.5
 # The first ridge against divergence, over the squared error. It costs under 0.1% of the error.
 _LEAST = 1.5e-5
+# Several times this ridge would remove the components that explain most of the data.
+STRONG = 0.01
 # A model is inflated if its mean square in the holes is this many times that on observed entries.
 _INFLATED = 1.3
 

@@ -91,10 +91,10 @@ class Stages:
             heavy &= record.sweeps + _SLOW <= self.stopping.max_iter  # a fit cut short is worse
             # A ridge can also lead out of a swamp, to an optimum that needs none.
             freed = is_open & diverged & ~released & (weights < ridge.UNCANCELLED)
-            raised = heavy | (is_open & inflated)
+            now = ridge.parts(self.problem, record.errors).sum(axis=0)
+            raised = heavy | (is_open & inflated & (now < ridge.STRONG))
             if not (raised | freed).any():
                 break
-            now = ridge.parts(self.problem, record.errors).sum(axis=0)
             fixed = np.where(raised, ridge.raised(now, record.errors), fixed * ~freed)
             values = ridge.beside(data, fixed.reshape(factors[0].shape[:-2]))
             self.problem = replace(self.problem, ridge=values)
