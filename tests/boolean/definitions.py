@@ -64,13 +64,14 @@ def best_segmentation_similarity(rows, k):
     return table[choices].max(axis=1).sum(axis=1).max()
 
 
-def checked(on, model, x):
-    """The model as a NumPy tensor, after comparing its info with a recount."""
+def checked(on, model, x, mask=True):
+    """The model as a NumPy tensor, after comparing its info with a recount of observed cells."""
     fitted = dense([on.numpy(factor) for factor in model.factors])
     assert model.dtype == on.xp.bool
     assert fitted.shape == x.shape
-    assert model.info.ones == x.sum()
-    assert model.info.mismatches == (fitted != x).sum()
-    assert model.info.missed == (x & ~fitted).sum()
-    np.testing.assert_allclose(model.info.similarity, (fitted == x).mean())
+    mask = np.broadcast_to(mask, x.shape)
+    assert (model.info.ones, model.info.missing) == (x[mask].sum(), (~mask).sum())
+    assert model.info.mismatches == (fitted != x)[mask].sum()
+    assert model.info.missed == (x & ~fitted)[mask].sum()
+    np.testing.assert_allclose(model.info.similarity, (fitted == x)[mask].mean())
     return fitted

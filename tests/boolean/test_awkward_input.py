@@ -78,7 +78,7 @@ def test_input_is_unchanged_and_nothing_is_printed(fit, storage, capsys):
 
 
 @FITS
-@pytest.mark.parametrize("value", [2.0, -1.0, 0.5, np.nan, np.inf])
+@pytest.mark.parametrize("value", [2.0, -1.0, 0.5, np.inf])
 def test_other_values_are_an_error_that_says_how_to_threshold(on, fit, value):
     x = X.astype(float)
     x[1, 2, 3] = value
@@ -130,9 +130,8 @@ def test_more_clusters_than_slices(on):
         (np.zeros((2, 0, 3)), "size 0"),
         (np.zeros(3), "at least 2 modes"),
         (np.full((2, 2), "1"), "Booleans or numbers"),
-        (np.ma.masked_equal(X, False), "masked"),
+        (np.full((2, 2), np.nan), "no observed entry"),
         (nmode.BooleanCP([[1], [1]]), "to_dense"),
-        (nmode.SparseTensor([[0], [0]], [1.0], (2, 2), fill_value=np.nan), "fill_value=0"),
         (nmode.SparseTensor([[0], [0]], [True], (10**13, 2)), "limit"),
         (nmode.SparseTensor([[0], [0]], [True], (2, 10**13)), "limit"),
     ],

@@ -7,13 +7,14 @@ import pytest
 
 import nmode
 from nmode.boolean import dense, sparse
+from nmode.boolean.data import checked_data
 from nmode.boolean.intake import take_in
 from nmode_backends.kernels import bits
 from tests.boolean.definitions import best_row_fit, checked, cost, planted
 
 
 def held(on, x):
-    return take_in(on(x), "x", 0, drop_indices=False, merge_slices=False)
+    return take_in(checked_data(on(x), "x")[0], 0, drop_indices=False, merge_slices=False)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,20 @@
 """Rank-one centroids, and what each saves on each slice.
 
 A missed one costs `weight` and a false one costs 1. Against leaving a slice X empty, the centroid
-a o b then gains (1 + weight) a^T X b - |a| |b|, so no centroid is ever built.
+a o b then gains (1 + weight) a^T X b - |a| |b|, so no centroid is ever built. With holes, only the
+block's observed cells count in place of |a| |b|.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 
 from nmode.algebra.arrays import blocks
+from nmode.boolean.holes import Holes
 from nmode.boolean.slices import Slices, gain
 from nmode.boolean.tables import memberships
 from nmode.progress import Progress
@@ -23,6 +25,8 @@ from nmode_backends.kernels.bits import counting_type, ones_in_rows
 _POOL_BYTES = 2**27
 # The most numbers in the factors of the centroids that are fitted at once.
 _BATCH_ENTRIES = 2**24
+# At this weight a row already joins any block with which it shares a one.
+_MAX_THINNED_WEIGHT = 1e6
 
 
 class Centroids(NamedTuple):
@@ -82,8 +86,14 @@ class Objective:
     One empty slice may stand for all: `repeats` then tells how often each slice counts.
     """
 
-    def __init__(self, slices: Slices, weight: float, repeats: np.ndarray | None = None) -> None:
-        self.slices, self.weight, self._repeats = slices, weight, repeats
+    def __init__(
+        self,
+        slices: Slices,
+        weight: float,
+        repeats: np.ndarray | None = None,
+        holes: Holes | None = None,
+    ) -> None:
+        self.slices, self.weight, self._repeats, self.holes = slices, weight, repeats, holes
         self._beside = None if repeats is None else slices.beside(repeats[:, None], slices.wide)
         whole = weight % 1 == 0 and repeats is None  # all sums of gains are then integers
         most = (1 + int(weight)) * math.prod(slices.shape) if whole else math.inf
@@ -91,9 +101,18 @@ class Objective:
         # As an array it widens the counts, and a GPU does not multiply by its reciprocal instead.
         self._weight = slices.xp.full((1, 1), weight, dtype=self._type, device=slices.device)
 
+    @cached_property
+    def points(self) -> tuple[list[Array], int]:
+        """The coordinates of the ones and then of what `holes` lists, and the number of ones."""
+        ones = self.slices.coordinates()
+        if self.holes is None:
+            return ones, int(ones[0].shape[0])
+        pairs = zip(ones, self.holes.listed.coordinates(), strict=True)
+        return [self.slices.xp.concat(pair) for pair in pairs], int(ones[0].shape[0])
+
     def scored(self, factors: Sequence[Array]) -> Centroids:
         """The centroids with these factors."""
-        gains = gain(self.slices.counts(factors, 0), self._cells(factors), self._weight)
+        gains = gain(self.slices.counts(factors, 0), self._observed(factors, 0), self._weight)
         gains = np.ascontiguousarray(self.slices.backend.to_numpy(gains))
         return Centroids(factors, gains if self._repeats is None else gains * self._repeats)
 
@@ -106,12 +125,7 @@ class Objective:
     def best_response(self, others: Sequence[Array], mode: int) -> Array:
         """The best factor of `mode` given all others: True for each index that gains from it."""
         slices, xp = self.slices, self.slices.xp
-        if mode and self._repeats is not None:
-            members = xp.astype(others[0], slices.wide) @ self._beside
-            cells = members * self._cells(others[1:]) if len(others) > 1 else members
-        else:
-            cells = self._cells(others)
-        hits = slices.counts(others, mode)
+        hits, cells = slices.counts(others, mode), self._observed(others, mode)
         return hits > xp.astype(xp.floor(cells / (1 + self._weight)), hits.dtype)
 
     def swept(self, factors: Sequence[Array], modes: Iterable[int]) -> list[Array]:
@@ -128,6 +142,8 @@ class Objective:
         of higher order the best row is itself a tensor, and b is its rank-one fit.
         """
         slices, each = self.slices, np.arange(len(chosen))
+        if self.holes is not None:
+            return self._rank_one_fits_with_holes(chosen, self.holes)
         if len(slices.shape) == 2:
             return [slices.vectors(chosen)]
         if 2 * len(chosen) < slices.shape[0]:
@@ -136,16 +152,42 @@ class Objective:
         own = slices.beside(chosen[:, None] == np.arange(slices.shape[0]))
         return [self.best_response([own, *b], 1), *b]
 
+    def _rank_one_fits_with_holes(self, chosen: np.ndarray, holes: Holes) -> list[Array]:
+        """Holes thin out the best row, so a and b are then refitted to the observed cells."""
+        slices, each = self.slices, np.arange(len(chosen))
+        if 2 * len(chosen) < slices.shape[0]:
+            few = holes._replace(listed=holes.listed.take(chosen))
+            return Objective(slices.take(chosen), self.weight, None, few).rank_one_fits(each)
+        # Counting holes as zeros shrinks the expected hits by the observed share.
+        weight = min((1 + self.weight) / holes.share - 1, _MAX_THINNED_WEIGHT)
+        start = Objective(slices, max(weight, self.weight)).rank_one_fits(chosen)
+        own = slices.beside(chosen[:, None] == np.arange(slices.shape[0]))
+        return self.swept([own, *start], range(len(start), 0, -1))[1:]
+
     def hits_and_cells(self, clustering: Centroids) -> tuple[int, int]:
-        """The ones that a clustering covers, and all cells that it covers."""
-        sizes = self.slices.backend.to_numpy(self._cells(clustering.factors))[:, 0]
-        repeats = 1 if self._repeats is None else self._repeats
-        cells = sizes[clustering.gains.argmax(axis=0)] * repeats
+        """The ones that a clustering covers, and all observed cells that it covers."""
+        sizes = self.slices.backend.to_numpy(self._observed(clustering.factors, 0))
+        nearest = clustering.gains.argmax(axis=0, keepdims=True)
+        cells = np.take_along_axis(np.broadcast_to(sizes, clustering.gains.shape), nearest, 0)[0]
+        cells = cells if self._repeats is None else cells * self._repeats
         hits = np.rint((clustering.gains.max(axis=0) + cells) / (1 + self.weight))
         return int(hits.sum()), int(cells.sum())
 
-    def _cells(self, factors: Sequence[Array]) -> Array:
-        """The size of each block, as a column."""
+    def _observed(self, others: Sequence[Array], mode: int) -> Array:
+        """For each block and index of `mode`, the observed cells within the other factors."""
+        if self.holes is None:
+            return self._cells(others, mode)
+        listed = self.slices.xp.astype(self.holes.listed.counts(others, mode), self._type)
+        return self.holes.observed(listed, lambda: self._cells(others, mode))
+
+    def _cells(self, others: Sequence[Array], mode: int) -> Array:
+        """The same for all cells, of which each index has as many: a column."""
+        if not mode or self._repeats is None:
+            return self._sizes(others)
+        members = self.slices.xp.astype(others[0], self.slices.wide) @ self._beside
+        return members * self._sizes(others[1:]) if len(others) > 1 else members
+
+    def _sizes(self, factors: Sequence[Array]) -> Array:
         sizes = (ones_in_rows(self.slices.backend, factor) for factor in factors)
         return reduce(mul, (self.slices.xp.astype(size, self._type) for size in sizes))[:, None]
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import moved_to
+from nmode.boolean.data import checked_data
 from nmode.boolean.centroids import Centroids, SliceFits
-from nmode.boolean.description_length import description_length, shortest
-from nmode.boolean.intake import Intake, checked_data, take_in
+from nmode.boolean.description_length import clustering_bits, shortest
+from nmode.boolean.intake import Intake, take_in
 from nmode.boolean.refinement import first_pool, refined
 from nmode.boolean.tables import in_cache, totals
 from nmode.models.boolean import BooleanClustering, nearest_clusters
@@ -25,6 +26,7 @@ def saboteur(
     x: Any,
     k: int | Literal["mdl"],
     *,
+    mask: Any = None,
     mode: int | str = -1,
     samples: int = 20,
     refine: bool = True,
@@ -39,8 +41,9 @@ def saboteur(
     A[i, c(l)] AND B[j, c(l)]. The result is the same on every backend, dense or sparse.
 
     Args:
-        x: Booleans, or zeros and ones, with two or more modes; dense or sparse.
+        x: Booleans, or zeros and ones, with two or more modes; dense or sparse. NaN is a hole.
         k: The number of clusters, or "mdl" for the one with the shortest description of x.
+        mask: True where x is observed. Holes cost nothing, whatever the model puts there.
         mode: The mode whose slices are clustered, by number or by name.
         samples: How often k slices are drawn, to take their rank-one fits as the centroids.
         refine: Whether to improve on the best sample by local search. False gives the algorithm
@@ -58,18 +61,18 @@ def saboteur(
         >>> model.labels, model.info.mismatches
         (array([0, 1, 0]), 0)
     """
-    x, labels = checked_data(x, "x")
+    x, labels = checked_data(x, "x", mask)
     mode = checks.mode(mode, x.ndim, names=labels.mode_names)
     if isinstance(k, str) and k != "mdl":
         raise ValueError(f"k must be an integer or 'mdl', got {k!r}")
     if not isinstance(refine, bool | np.bool):
         raise TypeError(f"refine must be True or False, got {refine!r}")
-    with Progress("saboteur", None, progress) as bar, take_in(x, "x", mode, weight) as data:
+    with Progress("saboteur", None, progress) as bar, take_in(x, mode, weight) as data:
         fits, rng = SliceFits(data.objective, bar), checks.generator(seed)
 
         def bits(k: int) -> float:
             draws = drawn(data, k, samples, copy.deepcopy(rng))
-            return description_length(data, cluster(fits, draws, refine))
+            return clustering_bits(data, cluster(fits, draws, refine))
 
         if isinstance(k, str):
             k = shortest(bits, x.shape[mode])
@@ -111,17 +114,17 @@ def as_model(data: Intake, labels: Labels, centroids: Centroids) -> BooleanClust
 
 
 @nearest_clusters.register
-def _predict(model: BooleanClustering, x_new: Any) -> Array:
-    x_new = read_data(x_new, "x_new", like=model, free_axis=model.mode).values
-    if isinstance(x_new, list | tuple):
-        x_new = moved_to(x_new, model.backend, model.device)
-    x, _ = checked_data(x_new, "x_new")
+def _predict(model: BooleanClustering, x_new: Any, mask: Any) -> Array:
+    new = read_data(x_new, "x_new", mask, like=model, free_axis=model.mode)
+    if isinstance(new.values, list | tuple):
+        new = new._replace(values=moved_to(new.values, model.backend, model.device))
+    x, _ = checked_data(new, "x_new")
     wanted = ["any" if mode == model.mode else size for mode, size in enumerate(model.shape)]
     if ["any" if mode == model.mode else size for mode, size in enumerate(x.shape)] != wanted:
         shape = ", ".join(map(str, wanted))
         raise ValueError(f"x_new must have shape ({shape}), got {tuple(x.shape)}")
     weight = model.info.weight if model.info else 1.0
-    with take_in(x, "x_new", model.mode, weight, drop_indices=False, merge_slices=False) as data:
+    with take_in(x, model.mode, weight, drop_indices=False, merge_slices=False) as data:
         slices = data.objective.slices
         factors = [moved_to(model.factors[n], slices.backend, x.device).mT for n in data.order[1:]]
         return slices.beside(data.objective.scored(factors).gains.argmax(axis=0))

@@ -1,11 +1,12 @@
-"""Chooses the number of clusters that describes the data in the fewest bits."""
+"""Chooses the rank that describes the data in the fewest bits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from nmode.boolean.centroids import Centroids
 from nmode.boolean.intake import Intake
+from nmode_backends import Array, backend_of
 from nmode_backends.kernels.bits import ones_in_rows
 
 
@@ -19,18 +20,25 @@ def subset_bits(size: int, chosen: int) -> float:
     return math.log2(size + 1) + (ordered - math.lgamma(chosen + 1)) / math.log(2)
 
 
-def description_length(data: Intake, clustering: Centroids) -> float:
+def factor_bits(data: Intake, factors: Sequence[Array]) -> float:
+    """The bits of rank-first factors of the last modes, in which each component is a subset."""
+    sizes = [data.shape[mode] for mode in data.order[-len(factors) :]]
+    backend = backend_of(factors[0])
+    counts = (backend.to_numpy(ones_in_rows(backend, factor)).tolist() for factor in factors)
+    return sum(subset_bits(n, m) for n, row in zip(sizes, counts, strict=True) for m in row)
+
+
+def error_bits(data: Intake, hits: int, covered: int) -> float:
+    """The bits of the false ones among the covered cells, and of the missed ones among the rest."""
+    missed = int(data.objective.slices.ones.sum()) - hits
+    return subset_bits(covered, covered - hits) + subset_bits(data.observed - covered, missed)
+
+
+def clustering_bits(data: Intake, clustering: Centroids) -> float:
     """The bits of the labels, the centroids, the false ones and the missed ones."""
-    slices, shape = data.objective.slices, [data.shape[mode] for mode in data.order]
-    hits, covered = data.objective.hits_and_cells(clustering)
-    counts = slices.xp.stack([ones_in_rows(slices.backend, f) for f in clustering.factors])
-    members = slices.backend.to_numpy(counts).tolist()
-    return (
-        shape[0] * math.log2(len(clustering.gains))
-        + sum(subset_bits(n, m) for n, row in zip(shape[1:], members, strict=True) for m in row)
-        + subset_bits(covered, covered - hits)
-        + subset_bits(math.prod(shape) - covered, int(slices.ones.sum()) - hits)
-    )
+    labels = data.shape[data.order[0]] * math.log2(len(clustering.gains))
+    errors = error_bits(data, *data.objective.hits_and_cells(clustering))
+    return labels + factor_bits(data, clustering.factors) + errors
 
 
 def shortest(bits: Callable[[int], float], most: int) -> int:

@@ -13,16 +13,15 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.cells import rows_of
+from nmode.boolean.data import Cells, checked_data
 from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
 from nmode.boolean.clustering import as_model, cluster, drawn
-from nmode.boolean.intake import checked_data, take_in
+from nmode.boolean.intake import take_in
 from nmode.boolean.refinement import alternated
 from nmode.models.boolean import BooleanClustering
 from nmode.models.labels import Labels
-from nmode.operands.coo.tensor import SparseTensor
 from nmode.progress import Progress
-from nmode_backends import Array, backend_of
+from nmode_backends import Array
 
 # A step takes about a nanosecond.
 MAX_STEPS = 10**11
@@ -54,12 +53,12 @@ def boolean_rank_one(
         (array([ True,  True, False]), array([ True,  True, False]))
     """
     x, _, eps, rng = _checked(matrix, "matrix", eps, seed)
-    with take_in(_as_one_slice(x), "matrix", 0) as data:
+    with take_in(_as_one_slice(x), 0) as data:
         fit = data.objective.scored(data.objective.rank_one_fits(np.array([0])))
         _, a, b = data.model_factors(fit.members, fit.factors)
     if eps is not None and voters(eps) > 1:
         shorter = int(x.shape[1] < x.shape[0])  # the guarantee holds for the transpose too
-        with take_in(x, "matrix", shorter, merge_slices=False) as data:
+        with take_in(x, shorter, merge_slices=False) as data:
             candidates = map(Centroids.best_block, _majorities(data.objective, 1, eps, rng))
             best = max(candidates, key=lambda block: block.gains.clip(min=0).sum())
             if best.gains.clip(min=0).sum() > fit.total:
@@ -67,11 +66,9 @@ def boolean_rank_one(
     return a[:, 0], b[:, 0]
 
 
-def _as_one_slice(x: Any) -> Any:
-    if not isinstance(x, SparseTensor):
-        return backend_of(x).xp.expand_dims(x, axis=0)
-    rows, columns = rows_of(x.coords)
-    return SparseTensor([0 * rows, rows, columns], x.values, (1, *x.shape))
+def _as_one_slice(x: Cells) -> Cells:
+    ones = [0 * x.ones[0], *x.ones] if isinstance(x.ones, list) else x.ones[None, ...]
+    return x._replace(shape=(1, *x.shape), ones=ones)
 
 
 def hypercube_segmentation(
@@ -106,7 +103,7 @@ def hypercube_segmentation(
     """
     x, labels, eps, rng = _checked(rows, "rows", eps, seed)
     k = checks.integer(k, "k", 1)
-    intake = take_in(x, "rows", 0, merge_slices=eps is None)  # in the scheme, empty rows vote too
+    intake = take_in(x, 0, merge_slices=eps is None)  # in the scheme, empty rows vote too
     with Progress("hypercube", None, progress) as bar, intake as data:
         draws = drawn(data, k, 20, rng or checks.generator(0))
         best = cluster(SliceFits(data.objective, bar), draws, refine=True)
@@ -175,10 +172,15 @@ def sample_size(eps: float, k: int) -> int:
 
 def _checked(
     x: Any, name: str, eps: Any, seed: checks.Seed | None
-) -> tuple[Any, Labels, float | None, np.random.Generator | None]:
+) -> tuple[Cells, Labels, float | None, np.random.Generator | None]:
     x, labels = checked_data(x, name)
     if x.ndim != 2:
         raise ValueError(f"{name} must have 2 modes, got shape {tuple(x.shape)}; see saboteur")
+    if x.missing:
+        raise ValueError(
+            f"{name} has {x.missing} missing (NaN) entries, with which no ratio holds; "
+            "saboteur and boolean_cp take matrices with holes"
+        )
     if eps is not None and not 0 < checks.non_negative(eps, "eps") < 1:
         raise ValueError(f"eps must be between 0 and 1, got {eps}")
     eps = None if eps is None else max(float(eps), 1e-100)  # whose square is still a float

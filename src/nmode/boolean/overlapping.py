@@ -1,17 +1,20 @@
 """Boolean CP: components that may overlap, found by local search from a clustering."""
 
-from collections.abc import Sequence
-from functools import reduce
+import copy
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
 from operator import add, and_, is_, or_
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from nmode import checks
-from nmode.boolean.centroids import Objective, SliceFits
+from nmode.boolean.data import checked_data
+from nmode.boolean.centroids import Centroids, Objective, SliceFits
 from nmode.boolean.clustering import cluster, drawn
-from nmode.boolean.intake import LEAST_WEIGHT, checked_data, from_coordinates, take_in
-from nmode.boolean.slices import Slices, gain
+from nmode.boolean.description_length import error_bits, factor_bits, shortest
+from nmode.boolean.intake import LEAST_WEIGHT, Intake, from_coordinates, take_in
+from nmode.boolean.slices import gain
 from nmode.models.boolean import BooleanCP
 from nmode.models.coverage import Regions, covered_weights, regions
 from nmode.progress import Progress
@@ -27,8 +30,9 @@ MAX_RANK = 10**4
 
 def boolean_cp(
     x: Any,
-    rank: int,
+    rank: int | Literal["mdl"],
     *,
+    mask: Any = None,
     mode: int | str = -1,
     samples: int = 20,
     weight: float = 1.0,
@@ -42,8 +46,10 @@ def boolean_cp(
     useful component is exchanged for a new one, until neither helps.
 
     Args:
-        x: Booleans, or zeros and ones, with two or more modes; dense or sparse.
-        rank: The number of components. Any that the data does not need are empty.
+        x: Booleans, or zeros and ones, with two or more modes; dense or sparse. NaN is a hole.
+        rank: The number of components. Any that the data does not need are empty. "mdl"
+            chooses the number with the shortest description of x.
+        mask: True where x is observed. Holes cost nothing, whatever the model puts there.
         mode: The mode that the start clusters.
         samples: The samples of the start.
         weight: What a missed one costs, where a false one costs 1.
@@ -57,42 +63,85 @@ def boolean_cp(
         >>> nmode.saboteur(x, 2).info.mismatches, nmode.boolean_cp(x, 2).info.mismatches
         (8, 0)
     """
-    x, labels = checked_data(x, "x")
-    if (rank := checks.integer(rank, "rank", 1)) > MAX_RANK:
+    x, labels = checked_data(x, "x", mask)
+    if isinstance(rank, str):
+        if rank != "mdl":
+            raise ValueError(f"rank must be an integer or 'mdl', got {rank!r}")
+    elif (rank := checks.integer(rank, "rank", 1)) > MAX_RANK:
         raise ValueError(f"rank must be at most the limit of {MAX_RANK}, got {rank}")
     mode = checks.mode(mode, x.ndim, names=labels.mode_names)
-    with Progress("boolean_cp", None, progress) as bar, take_in(x, "x", mode, weight) as data:
-        slices, weight, rng = data.objective.slices, data.objective.weight, checks.generator(seed)
-        draws = drawn(data, min(rank, x.shape[mode]), samples, rng)
-        start = cluster(SliceFits(data.objective, bar), draws, refine=True)
-        search = _Search(slices, weight, rng, bar)
-        best = search.run(search.components([slices.beside(start.members), *start.factors]), rank)
-        if len(best.components) < rank and best.cells > best.hits:
-            # No one is missed, so the spare components can only help by replacing false ones.
-            strict = _Search(slices, LEAST_WEIGHT, rng, bar).run(best.components, rank)
-            best = strict if strict.beats(best, weight) else best
-        factors = [search.factor(best.components, n) for n in range(x.ndim)]
-        xp, spare = slices.xp, rank - len(best.components)
-        first, *others = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in factors]
-        info = data.info(best.hits, best.cells)
-        return BooleanCP(data.model_factors(first, others), info=info, **labels._asdict())
+    with Progress("boolean_cp", None, progress) as bar, take_in(x, mode, weight) as data:
+        fits, rng = SliceFits(data.objective, bar), checks.generator(seed)
+
+        @cache
+        def tried(rank: int) -> Blocks:
+            return fit_blocks(data, fits, rank, samples, copy.deepcopy(rng))
+
+        def bits(rank: int) -> float:
+            factors, hits, cells = tried(rank)
+            return factor_bits(data, factors) + error_bits(data, hits, cells)
+
+        if isinstance(rank, str):
+            best = tried(shortest(bits, min(int(data.objective.slices.ones.sum()), MAX_RANK)))
+        else:
+            best = fit_blocks(data, fits, rank, samples, rng)
+        factors = data.model_factors(best.factors[0], best.factors[1:])
+        return BooleanCP(factors, info=data.info(best.hits, best.cells), **labels._asdict())
+
+
+class Blocks(NamedTuple):
+    """Rank-first factors, with the ones and the observed cells that their blocks cover."""
+
+    factors: list[Array]
+    hits: int
+    cells: int
+
+
+def fit_blocks(
+    data: Intake, fits: SliceFits, rank: int, samples: Any, rng: np.random.Generator
+) -> Blocks:
+    """The Boolean CP of one rank."""
+    objective, slices, xp = data.objective, data.objective.slices, data.objective.slices.xp
+    draws = drawn(data, min(rank, data.shape[data.order[0]]), samples, rng)
+    start = cluster(fits, draws, refine=True)
+    search = _Search(objective, objective.weight, rng, fits.progress)
+    best = search.run(search.components([slices.beside(start.members), *start.factors]), rank)
+    if len(best.components) < rank and best.cells > best.hits:
+        # No one is missed, so the spare components can only help by replacing false ones.
+        strict = _Search(objective, LEAST_WEIGHT, rng, fits.progress).run(best.components, rank)
+        best = strict if strict.beats(best, objective.weight) else best
+    factors = [search.factor(best.components, n) for n in range(len(slices.shape))]
+    spare = rank - len(best.components)
+    factors = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in factors]
+    return Blocks(factors, best.hits, best.cells)
+
+
+def grown_blocks(rest: Objective, coords: Sequence[Array], rng: np.random.Generator) -> Centroids:
+    """Blocks that grow from some of the ones of `rest`, which lie at `coords`."""
+    slices, xp = rest.slices, rest.slices.xp
+    seeds = slices.beside(rng.integers(coords[0].shape[0], size=_SEEDS))
+    cells = [
+        xp.take(index, seeds)[:, None] == xp.arange(size, device=slices.device)
+        for index, size in zip(coords, slices.shape, strict=True)
+    ]
+    return rest.scored(rest.swept(cells, 2 * rng.permutation(len(cells)).tolist())[1:])
 
 
 class _Side(NamedTuple):
-    """A component's indices in one mode, and whether each one of the data has one of them."""
+    """A component's indices in one mode, and whether each point has one of them."""
 
     indices: Array
-    ones: Array
+    points: Array
 
 
 class _Component(NamedTuple):
-    """A side for each mode and, once asked for, the ones that lie within all sides but that one."""
+    """A side for each mode and, once asked for, the points within all sides but that one."""
 
     sides: tuple[_Side, ...]
     reach: dict[int, Array]
 
-    def ones(self, without: int | None = None) -> Array:
-        return reduce(and_, (side.ones for n, side in enumerate(self.sides) if n != without))
+    def points(self, without: int | None = None) -> Array:
+        return reduce(and_, (side.points for n, side in enumerate(self.sides) if n != without))
 
 
 class _Fit(NamedTuple):
@@ -108,13 +157,15 @@ class _Fit(NamedTuple):
 
 
 class _Search:
-    """Local search over the coordinates of the ones."""
+    """Local search over points: the ones of the data and, after them, what its `Holes` list."""
 
     def __init__(
-        self, slices: Slices, weight: float, rng: np.random.Generator, progress: Progress
+        self, objective: Objective, weight: float, rng: np.random.Generator, progress: Progress
     ) -> None:
-        self._slices, self._weight, self._rng, self._progress = slices, weight, rng, progress
-        self._xp, self._backend, self._coords = slices.xp, slices.backend, slices.coordinates()
+        self._slices, self._holes, self._weight = objective.slices, objective.holes, weight
+        self._xp, self._backend = self._slices.xp, self._slices.backend
+        self._coords, self._ones = objective.points
+        self._rng, self._progress = rng, progress
 
     def components(self, factors: Sequence[Array]) -> list[_Component]:
         """The components of rank-first factors."""
@@ -145,65 +196,76 @@ class _Search:
     def _new(self, components: Sequence[_Component]) -> list[_Component]:
         """A further component for ones that these miss, if there are any."""
         xp, slices = self._xp, self._slices
-        (missed,) = xp.nonzero(~reduce(or_, map(_Component.ones, components)))
+        (missed,) = xp.nonzero(~reduce(or_, map(_Component.points, components))[: self._ones])
         if not missed.shape[0]:
             return []
         coords = [xp.take(index, missed) for index in self._coords]
-        rest = Objective(from_coordinates(self._backend, coords, slices.shape), self._weight)
-        seeds = slices.beside(self._rng.integers(missed.shape[0], size=_SEEDS))
-        cells = [
-            xp.take(index, seeds)[:, None] == xp.arange(size, device=slices.device)
-            for index, size in zip(coords, slices.shape, strict=True)
-        ]
-        modes = self._rng.permutation(len(cells)).tolist()
-        best = rest.scored(rest.swept(cells, 2 * modes)[1:]).best_block()
+        ones = from_coordinates(self._backend, coords, slices.shape)
+        rest = Objective(ones, self._weight, holes=self._holes)
+        best = grown_blocks(rest, coords, self._rng).best_block()
         return self.components([slices.beside(best.gains > 0), *best.factors])
 
     def _descended(self, components: Sequence[_Component]) -> _Fit:
         """Refit one mode after another, until each is the best for all the others."""
         xp, order, settled, components = self._xp, len(self._coords), 0, list(components)
-        depth = reduce(add, (xp.astype(each.ones(), xp.int16) for each in components))
+        depth = reduce(add, (xp.astype(each.points(), xp.int16) for each in components))
         for step in range(_MAX_SWEEPS * order):
             mode, uses, settled = step % order, [], settled + 1
             others = [self.factor(components, n).mT for n in range(order) if n != mode]
-            zones, factor = regions(self._backend, others), self.factor(components, mode)
+            zones, factor = (
+                cache(partial(regions, self._backend, others)),
+                self.factor(components, mode),
+            )
             for r, old in enumerate(components):
-                hits = self._free_ones(old, mode, depth)
-                cells = self._free_cells(factor, zones, r, hits > 0)
+                hits, listed = self._free_points(old, mode, depth)
+                cells = self._observed(listed, partial(self._free_cells, factor, zones, r, hits))
                 indices = gain(hits, cells, self._weight) > 0
                 uses.append(xp.stack([hits, cells]) @ xp.astype(indices, hits.dtype))
                 if xp.any(indices != old.sides[mode].indices):
                     sides = (*old.sides[:mode], self._side(indices, mode), *old.sides[mode + 1 :])
                     components[r] = new = _Component(sides, {mode: old.reach[mode]})
-                    depth += xp.astype(new.ones(), xp.int16) - xp.astype(old.ones(), xp.int16)
+                    depth += xp.astype(new.points(), xp.int16) - xp.astype(old.points(), xp.int16)
                     factor, settled = self.factor(components, mode), 0
             self._progress.update(1)
             if settled == order:
                 break
-        cells = xp.sum(covered_weights(self._backend, factor.mT, zones))
+        hits = int(xp.count_nonzero(depth[: self._ones]))
+        cells = self._observed(
+            int(xp.count_nonzero(depth)) - hits,
+            lambda: int(xp.sum(covered_weights(self._backend, factor.mT, zones()))),
+        )
         own_hits, own_cells = self._backend.to_numpy(xp.stack(uses, axis=1))
         weakest = gain(own_hits, own_cells, self._weight).argmin()
-        return _Fit(components, int(xp.count_nonzero(depth)), int(cells), int(weakest))
+        return _Fit(components, hits, cells, int(weakest))
 
-    def _free_ones(self, component: _Component, mode: int, depth: Array) -> Array:
-        """For each index of `mode`, the ones within the other sides that no other component covers.
+    def _observed(self, listed: Any, cells: Callable[[], Any]) -> Any:
+        return cells() if self._holes is None else self._holes.observed(listed, cells)
 
-        `depth` tells how many components cover each one.
+    def _free_points(self, component: _Component, mode: int, depth: Array) -> tuple[Array, Array]:
+        """For each index of `mode`, the ones and the listed cells that only `component` can cover.
+
+        `depth` tells how many components cover each point.
         """
         xp, own = self._xp, component.sides[mode]
         if mode not in component.reach:
-            (component.reach[mode],) = xp.nonzero(component.ones(without=mode))
+            (component.reach[mode],) = xp.nonzero(component.points(without=mode))
         inside = component.reach[mode]
-        alone = xp.take(depth, inside) == xp.astype(xp.take(own.ones, inside), xp.int16)
+        alone = xp.take(depth, inside) == xp.astype(xp.take(own.points, inside), xp.int16)
         index, terms = xp.take(self._coords[mode], inside), xp.astype(alone, self._slices.wide)
-        return self._backend.sparse.segment_sum(index, terms, own.indices.shape[0])
+        size = own.indices.shape[0]
+        if self._holes is not None:
+            index = index + size * xp.astype(inside >= self._ones, index.dtype)
+        sums = self._backend.sparse.segment_sum(index, terms, 2 * size)
+        return sums[:size], sums[size:]
 
-    def _free_cells(self, factor: Array, zones: Regions, component: int, wanted: Array) -> Array:
-        """For each `wanted` index, the cells of `component` that no other of `factor` covers."""
-        xp = self._xp
-        (rows,), (own,) = xp.nonzero(wanted), xp.nonzero(zones.patterns[:, component])
+    def _free_cells(
+        self, factor: Array, zones_of: Callable[[], Regions], component: int, hits: Array
+    ) -> Array:
+        """For each index with `hits`, the cells of `component` that no other of `factor` covers."""
+        xp, zones = self._xp, zones_of()
+        (rows,), (own,) = xp.nonzero(hits), xp.nonzero(zones.patterns[:, component])
         patterns, weights = zones.taken(xp, own)
         others = patterns & (xp.arange(factor.shape[0], device=factor.device) != component)
         chosen = xp.take(factor, rows, axis=1).mT
         taken = covered_weights(self._backend, chosen, Regions(others, weights))
-        return xp.sum(weights) - self._backend.sparse.scattered(rows, taken, wanted.shape)
+        return xp.sum(weights) - self._backend.sparse.scattered(rows, taken, hits.shape)

@@ -24,7 +24,7 @@ _BITS = 2 ** np.arange(8, dtype=np.float32)
 
 @dataclass(frozen=True)
 class BooleanInfo:
-    """How well a Boolean model fits.
+    """How well a Boolean model fits the observed cells.
 
     Attributes:
         mismatches: The cells in which model and data differ. The empty model has `ones` of them.
@@ -32,6 +32,7 @@ class BooleanInfo:
         similarity: The share of cells that agree. On sparse data it is near 1 for any model.
         missed: The ones that the model lacks. The other mismatches are its false ones.
         weight: What a missed one cost in the fit, where a false one cost 1.
+        missing: The number of cells that were not observed.
     """
 
     mismatches: int
@@ -39,6 +40,7 @@ class BooleanInfo:
     similarity: float
     missed: int
     weight: float
+    missing: int = 0
 
 
 class BooleanCP(Model):
@@ -224,17 +226,17 @@ class BooleanClustering(BooleanCP):
         xp = self.backend.xp
         return xp.argmax(xp.astype(self.factors[self.mode], xp.int8), axis=1)
 
-    def predict(self, x_new: Any) -> Array:
+    def predict(self, x_new: Any, *, mask: Any = None) -> Array:
         """Return the nearest cluster, the first among equals, of each slice of `x_new`.
 
         `x_new` is dense or sparse, and has the model's shape in all modes but the clustered one.
-        On the training data the result is `labels`.
+        It may have holes, as in a fit. On the training data the result is `labels`.
         """
-        return nearest_clusters(self, x_new)
+        return nearest_clusters(self, x_new, mask)
 
 
 @singledispatch
-def nearest_clusters(model: Model, x_new: Any) -> Array:
+def nearest_clusters(model: Model, x_new: Any, mask: Any) -> Array:
     """The work of `predict`. It is a step of the fit, so the algorithm registers it."""
     raise TypeError(f"a {type(model).__name__} has no clusters")
 
@@ -252,6 +254,5 @@ def as_boolean(backend: Backend, x: Array, name: str) -> Array:
         value = backend.to_numpy(x[~valid][:1])[0]
         raise ValueError(
             f"{name} must hold only 0 and 1, got {value}; threshold it first, as in {name} > 0"
-            + ("; a Boolean fit cannot leave out missing (NaN) entries" if value != value else "")
         )
     return ones

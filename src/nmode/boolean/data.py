@@ -1,0 +1,150 @@
+"""Reads what a user hands over as two sets of cells: the ones, and what is not known."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nmode import checks
+from nmode.algebra.arrays import moved_to
+from nmode.boolean.sparse import densified
+from nmode.models.base import Model
+from nmode.models.boolean import as_boolean
+from nmode.algebra.cells import rows_of
+from nmode.models.labels import Labels
+from nmode.operands.coo.tensor import SparseTensor, as_sparse
+from nmode.operands.chunked import is_chunked
+from nmode.operands.data import in_memory, read_data
+from nmode_backends import Array, Backend, Device, backend_of, common_backend
+
+MAX_MODE_SIZE = 10**9
+
+# A Boolean array, or for each mode the indices of its True cells.
+CellSet = Array | list[Array]
+
+
+class Cells(NamedTuple):
+    """A binary tensor with holes.
+
+    Attributes:
+        ones: The ones that are observed.
+        missing: The number of holes.
+        listed: The holes or the observed cells, whichever are fewer; None without holes.
+    """
+
+    backend: Backend
+    device: Device
+    shape: tuple[int, ...]
+    ones: CellSet
+    missing: int = 0
+    listed: CellSet | None = None
+
+    @property
+    def ndim(self) -> int:
+        """The number of modes."""
+        return len(self.shape)
+
+    @property
+    def lists_observed(self) -> bool:
+        """Whether `listed` holds the observed cells."""
+        return 2 * self.missing > math.prod(self.shape)
+
+
+def checked_data(x: Any, name: str, mask: Any = None) -> tuple[Cells, Labels]:
+    """The cells of any input, and its labels. NaN and what a mask hides are holes."""
+    data = read_data(x, name)
+    x, mask = data.values, data.mask if mask is None else mask
+    if isinstance(x, SparseTensor):
+        if mask is not None and (as_sparse(mask) is not None or np.shape(mask) != x.shape):
+            raise ValueError(
+                f"the mask of a sparse {name} must be a dense array of its shape; or store NaN in "
+                "the holes, or store only the observed entries, with fill_value=nan"
+            )
+    elif isinstance(x, Model):
+        raise TypeError(f"{name} must be an array, got a {type(x).__name__}; pass its to_dense()")
+    elif is_chunked(x) and not isinstance(x, np.ndarray):
+        raise TypeError(
+            f"{name} must be in memory for a Boolean fit, got a chunked {type(x).__name__}; "
+            f"pass numpy.asarray({name}) or a SparseTensor"
+        )
+    x, labels, mask = read_data(data, name, mask) if data.mask is None else data
+    masks = [] if mask is None else [in_memory(mask)]
+    if isinstance(x, np.ma.MaskedArray):
+        x, masks = x.data, [*masks, ~np.ma.getmaskarray(x)]
+    x = x if isinstance(x, SparseTensor) else common_backend([x])[1][0]
+    checks.tensor_shape(x.shape, name=name)
+    if max(x.shape) > MAX_MODE_SIZE:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, but factors are dense, so the limit for a mode is "
+            f"{MAX_MODE_SIZE:.0e}; number the indices that occur from 0"
+        )
+    backend = x.backend if isinstance(x, SparseTensor) else backend_of(x)
+    with backend.fitting(x.device):
+        observed = None
+        for each in masks:
+            each = _checked_mask(backend, moved_to(each, backend, x.device))
+            observed = each if observed is None else observed & each
+        read = _sparse_cells if isinstance(x, SparseTensor) else _dense_cells
+        cells = read(backend, x, observed, name)
+    if cells.missing == math.prod(x.shape):
+        raise ValueError(
+            f"{name} has no observed entry: all are NaN or masked (True marks observed)"
+        )
+    return cells, labels
+
+
+def _checked_mask(backend: Backend, mask: Array) -> Array:
+    xp = backend.xp
+    if mask.dtype != xp.bool and not bool(xp.all((mask == 0) | (mask == 1))):
+        raise ValueError("mask must hold only True or 1 (observed) and False or 0, not weights")
+    return xp.astype(mask, xp.bool, copy=False)
+
+
+def _ones_and_observed(
+    backend: Backend, values: Array, observed: Array | None, name: str
+) -> tuple[Array, Array | None]:
+    """Where `values` are observed ones, and where they are observed; None stands for everywhere."""
+    xp = backend.xp
+    if not xp.isdtype(values.dtype, "numeric"):
+        ones = as_boolean(backend, values, name)
+    elif bool(xp.all(valid := (ones := values == 1) | (values == 0))):
+        pass
+    else:  # a hole may hold anything
+        observed = values == values if observed is None else observed & (values == values)
+        if bool(xp.any(wrong := observed & ~valid)):
+            as_boolean(backend, values[wrong], name)
+    return ones if observed is None else ones & observed, observed
+
+
+def _dense_cells(backend: Backend, x: Array, observed: Array | None, name: str) -> Cells:
+    ones, observed = _ones_and_observed(backend, x, observed, name)
+    cells = Cells(backend, x.device, tuple(x.shape), ones)
+    if observed is None:
+        return cells
+    cells = cells._replace(missing=math.prod(x.shape) - int(backend.xp.count_nonzero(observed)))
+    if not cells.missing:
+        return cells
+    return cells._replace(listed=observed if cells.lists_observed else ~observed)
+
+
+def _sparse_cells(backend: Backend, x: SparseTensor, observed: Array | None, name: str) -> Cells:
+    xp, size, coords = backend.xp, math.prod(x.shape), rows_of(x._coords)
+
+    def where(chosen: Array) -> list[Array]:
+        return rows_of(xp.take(x._coords, xp.nonzero(chosen)[0], axis=1))
+
+    inside = None if observed is None else observed[tuple(coords)]
+    ones, known = _ones_and_observed(backend, x.values, inside, name)
+    cells = Cells(backend, x.device, x.shape, where(ones))
+    if known is None and not x.fill_value:
+        return cells
+    known = xp.ones_like(ones) if known is None else known
+    listed = where(known if x.fill_value else ~known)
+    if observed is None and 2 * (count := int(listed[0].shape[0])) < size:
+        missing = size - count if x.fill_value else count
+        return cells._replace(missing=missing, listed=listed if missing else None)
+    # The mask, or what is stored, is as large as the tensor.
+    marked = densified(backend, listed, x.shape)
+    marked = marked if x.fill_value else ~marked
+    observed = marked if observed is None else observed & marked
+    return _dense_cells(backend, densified(backend, cells.ones, x.shape), observed, name)
