@@ -63,7 +63,9 @@ def test_recovers_a_clustering_of_which_most_is_hidden(storage, rng, fit, shape)
 @HIDDEN
 def test_one_block_is_the_best_of_all_in_tiny_tensors(rng, fit, hidden):
     vectors = [itertools.product([False, True], repeat=n) for n in (3, 3, 1)]
-    blocks = np.array([dense([np.array(v)[:, None] for v in f]) for f in itertools.product(*vectors)])
+    blocks = np.array(
+        [dense([np.array(v)[:, None] for v in f]) for f in itertools.product(*vectors)]
+    )
     for _ in range(10):
         x, mask = rng.random((2, 3, 3, 1)) < np.reshape([0.5, 1 - hidden], (2, 1, 1, 1))
         x = blocks[rng.integers(len(blocks))] | (x & ~mask)

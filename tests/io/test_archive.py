@@ -42,7 +42,7 @@ def test_numpy_opens_the_file_without_pickle(path):
     nmode.save(path, model)
     with np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)
-    assert json.loads(arrays["nmode"].item())["format"] == 1
+    assert json.loads(arrays["nmode"].item())["format"] == 2
     np.testing.assert_array_equal(arrays["model.factors.1"], model.factors[1])
 
 
@@ -168,8 +168,8 @@ def test_a_foreign_file(path, write):
 
 
 def test_a_newer_file(tmp_path):
-    np.savez(tmp_path / "x.npz", nmode=b'{"format": 2, "model": {"tensor_train": {}}}')
-    with pytest.raises(ValueError, match=r"format 2.*upgrade nmode"):
+    np.savez(tmp_path / "x.npz", nmode=b'{"format": 99, "model": {"tensor_train": {}}}')
+    with pytest.raises(ValueError, match=r"format 99.*upgrade nmode"):
         nmode.load(tmp_path / "x.npz")
 
 

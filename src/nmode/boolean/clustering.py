@@ -7,8 +7,8 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import moved_to
-from nmode.boolean.data import checked_data
 from nmode.boolean.centroids import Centroids, SliceFits
+from nmode.boolean.data import checked_data
 from nmode.boolean.description_length import clustering_bits, shortest
 from nmode.boolean.intake import Intake, take_in
 from nmode.boolean.refinement import first_pool, refined

@@ -7,13 +7,13 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import moved_to
+from nmode.algebra.cells import rows_of
 from nmode.boolean.sparse import densified
 from nmode.models.base import Model
 from nmode.models.boolean import as_boolean
-from nmode.algebra.cells import rows_of
 from nmode.models.labels import Labels
-from nmode.operands.coo.tensor import SparseTensor, as_sparse
 from nmode.operands.chunked import is_chunked
+from nmode.operands.coo.tensor import SparseTensor, as_sparse
 from nmode.operands.data import in_memory, read_data
 from nmode_backends import Array, Backend, Device, backend_of, common_backend
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import inverse_order
-from nmode.boolean.data import Cells, CellSet
+from nmode.algebra.cells import numbered
 from nmode.boolean.centroids import Objective
+from nmode.boolean.data import Cells, CellSet
 from nmode.boolean.dense import DenseSlices
 from nmode.boolean.holes import Holes
 from nmode.boolean.slices import Slices
 from nmode.boolean.sparse import SparseSlices, densified
 from nmode.models.boolean import BooleanInfo
-from nmode.algebra.cells import numbered
 from nmode.operands.coo.coordinates import spread_rows
 from nmode_backends import Array, Backend
 
@@ -115,7 +115,9 @@ def _in_order(xp: Any, cells: CellSet, order: Sequence[int], stays_dense: bool =
     """The set with its modes in `order`, and as coordinates unless it is an array of many."""
     if not isinstance(cells, list):
         parts = (cells[: cells.shape[0] // 8, ...], cells)  # the first often holds enough
-        if stays_dense or any(_is_dense(cells.shape, int(xp.count_nonzero(part))) for part in parts):
+        if stays_dense or any(
+            _is_dense(cells.shape, int(xp.count_nonzero(part))) for part in parts
+        ):
             return xp.permute_dims(cells, order)
         cells = list(xp.nonzero(cells))
     return [cells[n] for n in order]

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.boolean.data import Cells, checked_data
 from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
 from nmode.boolean.clustering import as_model, cluster, drawn
+from nmode.boolean.data import Cells, checked_data
 from nmode.boolean.intake import take_in
 from nmode.boolean.refinement import alternated
 from nmode.models.boolean import BooleanClustering

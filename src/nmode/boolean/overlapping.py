@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nmode import checks
-from nmode.boolean.data import checked_data
 from nmode.boolean.centroids import Centroids, Objective, SliceFits
 from nmode.boolean.clustering import cluster, drawn
+from nmode.boolean.data import checked_data
 from nmode.boolean.description_length import error_bits, factor_bits, shortest
 from nmode.boolean.intake import LEAST_WEIGHT, Intake, from_coordinates, take_in
 from nmode.boolean.slices import gain

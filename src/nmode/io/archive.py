@@ -17,7 +17,7 @@ from nmode.models.foreign import own_model
 from nmode_backends import Device, backend_of
 
 # Files of every earlier format must go on loading: tests/io/format1 holds some.
-FORMAT = 1
+FORMAT = 2
 _HEADER = "nmode"
 
 
