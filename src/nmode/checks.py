@@ -127,12 +127,6 @@ def sequence(values: Any, name: str) -> list[Any]:
     return list(values)
 
 
-def callback(value: Any) -> None:
-    """Check that a fit's callback is a function or None."""
-    if not (value is None or callable(value)):
-        raise TypeError(f"callback must be a function of the model, got {value!r}")
-
-
 def generator(seed: Any) -> np.random.Generator:
     """Return the host generator of a seed, so that draws are the same on every backend."""
     if isinstance(seed, np.random.Generator):

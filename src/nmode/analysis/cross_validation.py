@@ -9,10 +9,10 @@ import numpy as np
 
 from nmode.analysis.matching import factor_match
 from nmode.analysis.observations import operand_of
-from nmode.cp.fit import Fit
+from nmode.cp.multistart import Multistart
 from nmode.cp.plan import Plan
 from nmode.cp.result import normalized
-from nmode.driver import read
+from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
@@ -83,7 +83,7 @@ class Folds:
 
     def trial(self, plan: Plan, progress: Progress) -> Trial:
         """Fit every fold from every start, and predict with the start that fitted it best."""
-        return self._scored([Fit(operand, plan, progress) for operand in self.operands])
+        return self._scored([Multistart(operand, plan, progress) for operand in self.operands])
 
     def race(self, below: Trial, plan: Plan, progress: Progress) -> Trial:
         """A trial in which only the start that leads after a few sweeps goes on.
@@ -95,7 +95,7 @@ class Folds:
         filled = [self.xp.where(self.xp.isnan(x), model.to_dense(), x) for x, model in pairs]
         operands = self._operands(filled) if filled else self.operands
         brief = replace(plan, stopping=replace(plan.stopping, max_iter=_RACE_SWEEPS))
-        heat = self._scored([Fit(operand, brief, progress) for operand in operands])
+        heat = self._scored([Multistart(operand, brief, progress) for operand in operands])
         return self.resumed(heat, plan, progress)._replace(agreement=heat.agreement)
 
     def resumed(self, earlier: Trial, plan: Plan, progress: Progress) -> Trial:
@@ -105,9 +105,9 @@ class Folds:
             starts = [[self.xp.stack(parts) for parts in zip(*starts, strict=True)]]
         plans = [replace(plan, init=CPTensor(first, rest), starts=1) for first, *rest in starts]
         pairs = zip(self.operands, plans, strict=True)
-        return self._scored([Fit(*pair, progress) for pair in pairs])
+        return self._scored([Multistart(*pair, progress) for pair in pairs])
 
-    def _scored(self, fits: list[Fit]) -> Trial:
+    def _scored(self, fits: list[Multistart]) -> Trial:
         objectives, folds = zip(*(fold for fit in fits for fold in _outcomes(fit)), strict=True)
         models = [starts[0] for starts in folds]
         held_out = zip(models, self.coords, self.values, strict=True)
@@ -119,7 +119,7 @@ class Folds:
         return Trial(squares, np.array(objectives), models, best, agreement)
 
 
-def _outcomes(fit: Fit) -> Iterator[tuple[float, list[CPTensor]]]:
+def _outcomes(fit: Multistart) -> Iterator[tuple[float, list[CPTensor]]]:
     """For each tensor of a fit the least objective, and the model of each start, the best first."""
     runs, layout = fit.run(), (fit.plan.starts, math.prod(fit.operand.batch))
     rows = [fit.xp.reshape(part, (*layout, *part.shape[-2:])) for part in runs.factors]

@@ -8,10 +8,10 @@ import numpy as np
 from nmode.algebra.arrays import adjoint, is_complex, real_dot
 from nmode.algebra.products import multiply_mode
 from nmode.analysis.observations import operand_of
-from nmode.cp.fit import Fit
+from nmode.cp.multistart import Multistart
 from nmode.cp.plan import Plan
 from nmode.cp.problem import Constraints
-from nmode.driver import Stopping, read
+from nmode.fitting.driver import Stopping, read
 from nmode.models.cp import CPTensor
 from nmode.progress import Progress
 from nmode_backends import Array, Backend
@@ -104,7 +104,7 @@ class ExactFits:
             stopping, start = Stopping(_TOL, sweeps, self.eps**0.7), [part.mT for part in rows]
             constraints = Constraints.checked(operand, False, ridge, ())
             plan = Plan(rank, stopping, self.rng, CPTensor(None, start), constraints=constraints)
-            runs = Fit(operand, plan, bar).run()
+            runs = Multistart(operand, plan, bar).run()
             rows = runs.factors
         squares = math.prod(real_dot(xp, part, part) for part in rows)
         return runs.errors, np.sqrt(read([xp.max(squares, axis=-1)])[0])

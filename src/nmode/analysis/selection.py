@@ -14,12 +14,12 @@ from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
 from nmode.analysis.diagnostics import consistency
 from nmode.analysis.observations import MAX_DENSE_CELLS, observe
 from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.fit import Fit
+from nmode.cp.multistart import Multistart
 from nmode.cp.plan import Plan, default_tol
 from nmode.cp.problem import Constraints
 from nmode.cp.result import best_model
 from nmode.cp.starts import random_factors, singular_factors, unit_rows
-from nmode.driver import Stopping
+from nmode.fitting.driver import Stopping
 from nmode.models.cp import CPTensor
 from nmode.operands.intake import Intake, warn_of_unobserved
 from nmode.operands.sparse import SparseOperand
@@ -211,7 +211,7 @@ def _cross_validate(
 
 def _refit(data: Intake, plan: Plan, start: CPTensor, tol: float, progress: Progress) -> CPTensor:
     plan = replace(plan, init=start, starts=1, stopping=replace(plan.stopping, tol=tol))
-    fit = Fit(data.operand, plan, progress)
+    fit = Multistart(data.operand, plan, progress)
     return best_model(data, fit, fit.run())
 
 

@@ -1,7 +1,7 @@
 """`symmetric_cp`: a CP model with the same factor in every mode."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from nmode.analysis.exact_fits import gaussian
 from nmode.analysis.observations import observe
 from nmode.analysis.symmetric_steps import Point, SymmetricSteps
 from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.fit import Fit
 from nmode.cp.given import given_start
+from nmode.cp.multistart import Multistart
 from nmode.cp.plan import Plan, default_tol
 from nmode.cp.result import normalized
 from nmode.cp.starts import random_factors
-from nmode.driver import Observers, Record, Stopping, iterate, read, warn_if_unfinished
+from nmode.fitting.driver import Observers, Record, Stopping, iterate, read
+from nmode.fitting.life_cycle import Fit, Options, fitted
 from nmode.models.cp import CPTensor, normal_form
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake, take_in
@@ -74,41 +75,52 @@ def symmetric_cp(
         >>> model.weights.round(6), model.factors[0][:, 0].round(6)
         (array([ 3., -1.]), array([0.6, 0.8]))
     """
-    rank, starts = checks.integer(rank, "rank", 1), checks.integer(starts, "starts", 1)
-    rng = checks.generator(seed)
-    with Progress("symmetric_cp", None, progress) as bar:
-        intake = take_in(x, bar, mask)
-        operand = intake.operand
+    options = Options.checked("symmetric_cp", init, starts, seed, tol, max_iter, None, progress)
+    plan = partial(_SymmetricFit, rank=checks.integer(rank, "rank", 1), x=x, mask=mask)
+    return fitted(options, partial(take_in, x, mask=mask), plan)
+
+
+class _SymmetricFit(Fit[CPTensor]):
+    """Fits without the constraint, then with it. Each stage ends once any start is exact."""
+
+    def __init__(
+        self, intake: Intake, options: Options, progress: Progress, rank: int, x: Any, mask: Any
+    ) -> None:
+        super().__init__(intake, options, progress)
+        operand, starts = intake.operand, checks.integer(options.starts, "starts")
         checks.dense_size((starts, max(*operand.shape, rank), rank), "the factors")
-        init = given_start(init, intake, rank, ()) or init
-        stopping = Stopping.checked(tol, max_iter, default_tol(operand), operand.eps)
-        with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
-            _check_symmetric(x, mask, operand, rng)
-            plan = Plan(rank, stopping, rng, init, starts)
-            point, record = _run_starts(operand, plan, bar)
-            model = _best_model(intake, point, record)
-            assert model.info is not None
-            warn_if_unfinished("symmetric_cp", model.info, stopping, record)
-            warn_if_degenerate(model)
-    return model
+        init = given_start(options.init, intake, rank, ()) or options.init
+        self.stopping = self.stopping_rule(default_tol(operand), 4 * operand.eps)
+        rough = Stopping(_START_TOL, _START_SWEEPS, self.stopping.floor)
+        self.plan, self.record = Plan(rank, rough, options.rng, init, starts), Record(starts)
+        with np.errstate(all="ignore"):
+            _check_symmetric(x, mask, operand, options.rng)
 
+    @np.errstate(all="ignore")
+    def run(self) -> CPTensor:
+        operand, plan = self.intake.operand, self.plan
 
-def _run_starts(operand: Operand, plan: Plan, progress: Progress) -> tuple[Point, Record]:
-    """Fit without the constraint, then with it. Each stage ends once any start is exact."""
+        def has_exact(record: Record) -> bool:
+            return bool(np.any(record.converged & (record.errors < 100 * operand.eps)))
 
-    def has_exact(record: Record) -> bool:
-        return bool(np.any(record.converged & (record.errors < 100 * operand.eps)))
+        starts = Multistart(operand, plan, self.progress)
+        free = starts.run(lambda runs: has_exact(runs.record))
+        rows = _shared_rows(operand, normalized(starts, free.factors)[1], plan.rng)
+        if isinstance(plan.init, CPTensor):
+            given = plan.init.normalize().factors[0].mT
+            rows = operand.xp.concat([given[None, ...], rows[1:, ...]])
+        record = self.record = Record(rows.shape[0])
+        observers = Observers(self.progress, lambda _: has_exact(record))
+        state = iterate(SymmetricSteps(starts.problem, rows), self.stopping, record, observers)
+        self.interrupted = record.interrupted
+        return _best_model(self.intake, Point(*state), record)
 
-    rough = Stopping(_START_TOL, _START_SWEEPS, plan.stopping.floor)
-    fit = Fit(operand, replace(plan, stopping=rough), progress)
-    free = fit.run(lambda runs: has_exact(runs.record))
-    rows = _shared_rows(operand, normalized(fit, free.factors)[1], plan.rng)
-    if isinstance(plan.init, CPTensor):
-        given = plan.init.normalize().factors[0].mT
-        rows = operand.xp.concat([given[None, ...], rows[1:, ...]])
-    record, solver = Record(rows.shape[0]), SymmetricSteps(fit.problem, rows)
-    state = iterate(solver, plan.stopping, record, Observers(progress, lambda _: has_exact(record)))
-    return Point(*state), record
+    def so_far(self) -> CPTensor | None:
+        latest = self.record.latest
+        return latest and _best_model(self.intake, Point(*latest()), self.record)
+
+    def review(self, model: CPTensor) -> None:
+        warn_if_degenerate(model)
 
 
 def _best_model(intake: Intake, point: Point, record: Record) -> CPTensor:

@@ -18,7 +18,7 @@ from nmode.algebra.implicit import solve_hessian
 from nmode.cp.problem import Equations, Problem
 from nmode.cp.starts import unit_rows
 from nmode.cp.updates import Updates
-from nmode.driver import State, read
+from nmode.fitting.driver import State, read
 from nmode_backends import Array
 
 _FIRST_DAMPING, _MOST_DAMPING = 1e-3, 1e4

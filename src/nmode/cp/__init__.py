@@ -1,6 +1,7 @@
 """The CP decomposition, by alternating least squares. Start with `als`, which has the algorithm.
 
-api, plan, fit, result      the public function, its options, its runs, and the model of the best
+api, fit, plan              the public function, one call of it, and its checked options
+multistart, result          the runs from every start, and the model of the best
 als, updates, problem       a sweep, the update of one factor, and its normal equations
 accelerated, gauss_newton   a better guess before each sweep
 stages, core                sweeps on a small core first, and in double precision last

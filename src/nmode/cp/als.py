@@ -7,7 +7,7 @@ import numpy as np
 
 from nmode.cp.problem import Problem
 from nmode.cp.updates import Updates
-from nmode.driver import State, read
+from nmode.fitting.driver import State, read
 from nmode_backends import Array
 
 # On an accelerator, reading the errors drains its queue, so it is done once in this many sweeps.

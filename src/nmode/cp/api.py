@@ -1,23 +1,14 @@
-"""`cp_als`: checks its arguments, runs the fit and reports on it."""
+"""`cp_als`, the public function."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from nmode import checks
-from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
-from nmode.cp.fit import Fit
-from nmode.cp.given import given_start
-from nmode.cp.gradient import with_gradient
-from nmode.cp.plan import Plan, default_stopping, default_tol
-from nmode.cp.problem import Constraints
-from nmode.cp.result import best_items, best_model, current_model
-from nmode.driver import keeping_progress, warn_if_unfinished
+from nmode.cp.fit import CPFit
+from nmode.fitting.life_cycle import Options, fitted
 from nmode.models.cp import CPTensor
-from nmode.models.info import FitInfo
-from nmode.operands.intake import take_in, untraced, warn_of_unobserved
-from nmode.progress import Progress
+from nmode.operands.intake import take_in, untraced
 
 
 @untraced
@@ -89,49 +80,13 @@ def cp_als(
         >>> model.info.error < 1e-12, model.factors[0].shape
         (True, (6, 2))
     """
-    rank, rng = checks.integer(rank, "rank", 1), checks.generator(seed)
-    max_iter, accelerate = checks.integer(max_iter, "max_iter", 0), bool(accelerate)
-    starts = None if starts is None else checks.integer(starts, "starts", 1)
-    chooses_start = accelerate and isinstance(init, str) and init == "auto"
-    race = chooses_start and starts != 1 and max_iter > 0 and tol != 0
-    ridge = 0.0 if ridge is None and not accelerate else ridge
-    settles = ridge is None or (race and starts is None)
-    starts = starts if starts and max_iter else 1
-    checks.callback(callback)
-
-    def model_so_far() -> CPTensor | None:
-        runs = fit and fit.so_far()
-        return current_model(intake, fit, runs) if fit and runs else None
-
-    fit: Fit | None = None
-    bar = Progress("cp_als", max_iter if starts == 1 else None, progress)
-    with bar, keeping_progress(model_so_far):
-        intake = take_in(x, bar, mask, batch_dims)
-        operand, names = intake.operand, intake.labels.mode_names
-        checks.dense_size((*operand.batch, starts, max(*operand.shape, rank), rank), "the factors")
-        if isinstance(init, str) and init != "random":  # that one is drawn as for dense data
-            intake = intake.compacted([rank] * len(operand.shape))
-            operand = intake.operand
-        constraints = Constraints.checked(operand, nonnegative, ridge, fixed_modes, names)
-        init = given_start(init, intake, rank, constraints.fixed_modes) or init
-        stopping = default_stopping(operand, tol, max_iter, settles)
-        tol = None if tol == default_tol(operand) else tol
-        if intake.tracked is not None:
-            stopping = stopping.for_gradient(tol, init)
-        refine = tol is None and max_iter > 0 and not operand.is_double
-        plan = Plan(rank, stopping, rng, init, starts, accelerate, constraints, refine, race)
-        with operand.backend.fitting(operand.device):
-            fit = Fit(operand, plan, bar)
-            current = partial(current_model, intake, fit)
-            runs = fit.run(None if callback is None else lambda now: callback(current(now)))
-            model, items = best_model(intake, fit, runs), best_items(runs, math.prod(operand.batch))
-            warn_of_unobserved(fit.unobserved, fit.problem.free)
-            warn_if_unfinished("cp_als", cast(FitInfo, model.info), stopping, runs.record)
-            if ridge is None and operand.missing:
-                warn_if_emptied(cast(FitInfo, model.info))
-            if not constraints.ridge:
-                warn_if_degenerate(model, runs.stopped[items])
-    if intake.tracked is None:
-        return model
-    chosen = None if ridge is not None else runs.ridges[:, items].reshape(2, *intake.batch_shape)
-    return with_gradient(intake, model, fit.used_double, chosen)
+    options = Options.checked("cp_als", init, starts, seed, tol, max_iter, callback, progress)
+    plan = partial(
+        CPFit,
+        rank=checks.integer(rank, "rank", 1),
+        accelerate=bool(accelerate),
+        nonnegative=nonnegative,
+        ridge=ridge,
+        fixed=fixed_modes,
+    )
+    return fitted(options, partial(take_in, x, mask=mask, batch_dims=batch_dims), plan)

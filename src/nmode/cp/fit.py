@@ -1,168 +1,89 @@
-"""Runs the starts of a CP fit, in the operand's units."""
+"""One call of `cp_als`: the plan that its options come to, and the model that it returns."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import real_dot
-from nmode.cp import ridge, starts
-from nmode.cp.accelerated import AcceleratedALS
-from nmode.cp.als import ALS, Start
-from nmode.cp.given import largest_norm, unweighted
-from nmode.cp.initialization import Initialization
-from nmode.cp.plan import Plan
-from nmode.cp.problem import Problem
-from nmode.cp.stages import Stages
-from nmode.driver import Observers, Record, State, read
+from nmode import checks
+from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
+from nmode.cp.given import given_start
+from nmode.cp.gradient import with_gradient
+from nmode.cp.multistart import Multistart, Runs
+from nmode.cp.plan import Plan, default_tol, settled_share
+from nmode.cp.problem import Constraints
+from nmode.cp.result import best_items, best_model, current_model
+from nmode.fitting.life_cycle import Fit, Options
 from nmode.models.cp import CPTensor
-from nmode.operands.base import Operand
+from nmode.operands.intake import Intake
 from nmode.progress import Progress
-from nmode_backends import Array
 
 
-class Runs(NamedTuple):
-    """The results of some starts.
+class CPFit(Fit[CPTensor]):
+    """A CP fit by least squares. `restrictions` are the arguments of `Constraints.checked`."""
 
-    Attributes:
-        factors: Rank-first, in the units of `scale`. Unless there is only one item, their leading
-            axis counts the starts and, within each, the tensors of a batch.
-        errors: The relative error of each item.
-        objectives: The root of what each item minimized.
-        ridges: For each item, the fixed part of its ridge and that which follows the error.
-        stopped: Which items a ridge or slow progress ended before they had converged to `tol`.
-    """
+    def __init__(
+        self,
+        intake: Intake,
+        options: Options,
+        progress: Progress,
+        rank: int,
+        accelerate: bool,
+        **restrictions: Any,
+    ) -> None:
+        init, sweeps, shape = options.init, options.max_iter, intake.operand.shape
+        starts = options.starts if options.starts and sweeps else 1
+        checks.dense_size((*intake.operand.batch, starts, max(*shape, rank), rank), "the factors")
+        if isinstance(init, str) and init != "random":  # that one is drawn as for dense data
+            intake = intake.compacted([rank] * len(shape))
+        super().__init__(intake, options, progress)
 
-    factors: list[Array]
-    errors: np.ndarray
-    objectives: np.ndarray
-    ridges: np.ndarray
-    stopped: np.ndarray
-    record: Record
-
-
-class Fit:
-    """A CP fit of one operand, which gives no warning and returns every start."""
-
-    def __init__(self, operand: Operand, plan: Plan, progress: Progress) -> None:
-        self.operand, self.plan, self.progress, self.xp = operand, plan, progress, operand.xp
-        self.unobserved = operand.unobserved_slices()
-        xp, (nonnegative, given_ridge, fixed_modes) = self.xp, plan.constraints
-        free = plan.constraints.free_modes(len(operand.shape))
-        if plan.accelerate and plan.init == "auto" and operand.pass_cost < math.prod(operand.shape):
-            # On sparse data the factors cost most, and the first one needs no guess.
-            free.sort(key=lambda n: -operand.shape[n])
-
-        self.gains = xp.ones_like(operand.scale)
-        if isinstance(plan.init, CPTensor):
-            for n in fixed_modes:
-                self.gains = self.gains * largest_norm(operand, plan.init.factors[n].mT)
-        # What the free factors' product is multiplied by, to be in the user's units.
-        self.scale = operand.scale / self.gains
-        penalty = None
-        if given_ridge:
-            root = math.sqrt(given_ridge) * self.scale ** (1 / len(free)) / operand.scale
-            # Any ridge above 1 in these units makes zero the best model.
-            real_type = xp.float64 if operand.is_double else xp.float32
-            penalty = xp.astype(xp.clip(root, max=1e3) ** 2, real_type)
-        self.problem = Problem(operand, free, nonnegative, penalty)
-        given = None
-        if isinstance(plan.init, CPTensor):
-            random = starts.random_factors(operand, plan.rank, plan.rng)
-            given = unweighted(self.problem, plan.init, self.gains, random)
-        if given_ridge is None and operand.missing:
-            strength = ridge.beside(operand, ridge.noise_strength(self.problem, plan.rank))
-            if given and fixed_modes:  # a short fixed column needs a long free one: spare that
-                squares = math.prod(real_dot(xp, given[n], given[n]) for n in fixed_modes)
-                strength = strength * xp.min(squares, axis=-1) ** (1 / len(free))
-            self.problem = replace(self.problem, strength=strength)
-        self.initialization = Initialization(self.problem, plan, given, self.unobserved, progress)
-        self.used_double = False
-        self._finished: list[Runs] = []
-        self._running: Stages | None = None
-
-    def run(self, callback: Callable[[Runs], Any] | None = None) -> Runs:
-        """Fit from every start. `callback` sees those that are running."""
-        for factors, start in self.initialization.groups():
-            self._finished.append(self._run_group(factors, start, callback))
-            if self._finished[-1].record.interrupted:
-                break
-        return self._joined(self._finished)
-
-    def so_far(self) -> Runs | None:
-        """The starts of a fit that was cut short, as their last whole sweep left them."""
-        groups, stages = list(self._finished), self._running
-        if stages and stages.record.latest:
-            groups.append(self._current(stages, stages.record.latest()))
-        if not groups and (factors := self.initialization.racing()):
-            errors = np.sqrt(read([self.problem.squared_residual(factors)])[0])
-            record = Record(len(errors))
-            return Runs(
-                factors, errors, errors, ridge.parts(self.problem, errors), record.slow, record
-            )
-        return self._joined(groups) if groups else None
-
-    def _joined(self, groups: list[Runs]) -> Runs:
-        if len(groups) == 1:
-            return groups[0]
-        factors, *numbers, records = zip(*groups, strict=True)
-        stacks = [
-            self.xp.concat([self.xp.reshape(part, (-1, *part.shape[-2:])) for part in parts])
-            for parts in zip(*factors, strict=True)
+        operand = intake.operand
+        constraints = Constraints.checked(operand, names=intake.labels.mode_names, **restrictions)
+        if constraints.ridge is None and not accelerate:
+            constraints = constraints._replace(ridge=0.0)
+        init = given_start(init, intake, rank, constraints.fixed_modes) or init
+        race = accelerate and init == "auto" and options.starts != 1 and options.tol != 0
+        race = race and sweeps > 0
+        settles = constraints.ridge is None or (race and options.starts is None)
+        tol = default_tol(operand)
+        self.stopping = self.stopping_rule(tol, 4 * operand.eps, settles * settled_share(operand))
+        refine = self.stopping.tol == tol and sweeps > 0 and not operand.is_double
+        self.plan = Plan(rank, self.stopping, options.rng, init, starts, accelerate, constraints)
+        self.plan = replace(self.plan, finish_in_double=refine, race=race)
+        self.starts = Multistart(operand, self.plan, progress)
+        self.unobserved = [
+            slices & (mode not in constraints.fixed_modes)
+            for mode, slices in enumerate(self.starts.unobserved)
         ]
-        errors, objectives, ridges, stopped = (np.concatenate(parts, -1) for parts in numbers)
-        return Runs(stacks, errors, objectives, ridges, stopped, Record.joined(records))
 
-    @staticmethod
-    def _current(stages: Stages, factors: State) -> Runs:
-        record, errors = stages.record, stages.record.errors
-        return Runs(
-            factors, errors, errors, ridge.parts(stages.problem, errors), record.slow, record
-        )
+    def run(self) -> CPTensor:
+        callback = self.options.callback
 
-    def _run_group(
-        self, factors: list[Array], start: Start, callback: Callable[[Runs], Any] | None
-    ) -> Runs:
-        plan, record = self.plan, Record(math.prod(factors[0].shape[:-2]))
-        core = self.initialization.core
-        # One ridge cannot suit components whose fixed columns may have any lengths.
-        bounded = plan.constraints.ridge is None and not plan.constraints.fixed_modes
+        def report(runs: Runs) -> Any:
+            return callback and callback(current_model(self.intake, self.starts, runs))
 
-        def report(state: State) -> Any:
-            return callback and callback(self._current(stages, state))
+        self.runs = self.starts.run(report if callback else None)
+        self.interrupted = self.runs.record.interrupted
+        self.best = best_items(self.runs, math.prod(self.intake.batch_shape))
+        return best_model(self.intake, self.starts, self.runs)
 
-        observers = Observers(self.progress, report if callback else None)
-        algorithm = AcceleratedALS if plan.accelerate else ALS
-        stages = Stages(algorithm, self.problem, plan.stopping, record, observers, bounded)
-        self._running, diverged = stages, np.zeros_like(record.slow)
-        with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
-            if core:
-                factors, start = stages.on_core(core, factors, start), Start.NEAR
-            factors = stages.on_data(factors, start)
-            if plan.finish_in_double and (finer := stages.in_double(core, factors)):
-                factors, self.used_double = finer, True
-            if bounded and record.converged.any():
-                factors, diverged = stages.bounded(factors)
-        errors = objectives = self._true_errors(factors, record)
-        if self.problem.ridge is not None or self.problem.strength is not None:
-            squares = ridge.beside(self.operand, errors.reshape(factors[0].shape[:-2]) ** 2)
-            objectives = np.sqrt(read([self.problem.objective(squares, factors)])[0])
-        self._running, ridges = None, ridge.parts(stages.problem, errors)
-        return Runs(factors, errors, objectives, ridges, diverged | record.slow, record)
+    def so_far(self) -> CPTensor | None:
+        runs = self.starts.so_far()
+        return runs and best_model(self.intake, self.starts, runs)
 
-    def _true_errors(self, factors: list[Array], record: Record) -> np.ndarray:
-        """The last errors, taken from the residual if norms cannot give them four digits."""
-        operand, init = self.operand, self.plan.init
-        if record.sweeps.all():
-            cancelled = read([self.problem.squared_weights(factors)])[0]
-            if np.all(record.errors**2 > operand.eps**0.4 * (1 + cancelled)):
-                return record.errors
-        if isinstance(init, CPTensor) and self.plan.stopping.max_iter == 0:
-            scale = self.xp.astype(operand.scale, operand.dtype)[..., None]
-            squares = operand.squared_residual(CPTensor(init.weights / scale, init.factors))
-        else:
-            squares = self.problem.squared_residual(factors)
-        errors: np.ndarray = np.sqrt(read([squares])[0])
-        return errors
+    def review(self, model: CPTensor) -> None:
+        if self.plan.constraints.ridge is None and self.intake.operand.missing:
+            warn_if_emptied(self.info(model))
+        if not self.plan.constraints.ridge:
+            warn_if_degenerate(model, self.runs.stopped[self.best])
+
+    def gradient_obstacle(self) -> str | None:
+        return None
+
+    def with_gradient(self, model: CPTensor) -> CPTensor:
+        chosen: np.ndarray | None = None
+        if self.plan.constraints.ridge is None:
+            chosen = self.runs.ridges[:, self.best].reshape(2, *self.intake.batch_shape)
+        return with_gradient(self.intake, model, self.starts.used_double, chosen)

@@ -10,7 +10,7 @@ from nmode.algebra.norms import safe_norm
 from nmode.checks import is_sequence
 from nmode.cp.problem import Problem, times
 from nmode.cp.updates import Updates
-from nmode.driver import read
+from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels
 from nmode.operands.alignment import check_same_order

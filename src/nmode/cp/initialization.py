@@ -57,6 +57,13 @@ class Initialization:
         singular = plan.init == "auto" and not (self.races or data.streamed)
         self.is_near = simple and singular and problem.ridge is None
 
+    @property
+    def route(self) -> str:
+        """Where the first start comes from, and whether it is swept on a core first."""
+        init = self.plan.init
+        start = "race" if self.races else init if isinstance(init, str) else "model"
+        return start + ", core" * bool(self.core)
+
     def groups(self) -> Iterator[tuple[list[Array], Start]]:
         """The starts, stacked in groups that have room to run side by side."""
         problem, operand, plan = self.problem, self.operand, self.plan

@@ -1,12 +1,11 @@
 """The options of a CP fit, and what their defaults come to."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from nmode.cp.problem import Constraints
-from nmode.driver import Stopping
+from nmode.fitting.driver import Stopping
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
 
@@ -20,15 +19,9 @@ def default_tol(operand: Operand) -> float:
     return 1e-8 if operand.is_double else 1e-5
 
 
-def default_stopping(operand: Operand, tol: Any, max_iter: int, settles: bool) -> Stopping:
-    """The rule for a user's `tol`. A fit that `settles` waits only for one below the default."""
-    stopping = Stopping.checked(tol, max_iter, default_tol(operand), operand.eps)
-    share = _SETTLED_WITH_HOLES if operand.missing else _SETTLED
-    return (
-        replace(stopping, settled=share)
-        if settles and stopping.tol >= default_tol(operand)
-        else stopping
-    )
+def settled_share(operand: Operand) -> float:
+    """The `Stopping.settled` of a default CP fit."""
+    return _SETTLED_WITH_HOLES if operand.missing else _SETTLED
 
 
 @dataclass(frozen=True)

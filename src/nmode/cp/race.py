@@ -23,7 +23,7 @@ from nmode.cp.core import Core, core_shape, leading_core, tucker_core
 from nmode.cp.overfactoring import SPARE, without_least_missed
 from nmode.cp.problem import Problem
 from nmode.cp.ridge import component_weights
-from nmode.driver import Observers, Record, Stopping, iterate, read
+from nmode.fitting.driver import Observers, Record, Stopping, iterate, read
 from nmode.operands.base import Operand
 from nmode.operands.in_memory import in_memory_operand
 from nmode.progress import Progress

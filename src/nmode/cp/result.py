@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nmode.algebra.arrays import real_dot
-from nmode.cp.fit import Fit, Runs
-from nmode.driver import read
+from nmode.cp.multistart import Multistart, Runs
+from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor, normal_form
 from nmode.models.info import FitInfo
 from nmode.operands.intake import Intake
@@ -17,12 +17,12 @@ from nmode_backends import Array, Backend
 _SAME_ERROR = 1e-4
 
 
-def best_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
+def best_model(intake: Intake, fit: Multistart, runs: Runs) -> CPTensor:
     """For each tensor its best start, in normal form and in the user's units and batch shape."""
     return _model(intake, fit, runs, *_best(intake, fit, runs))
 
 
-def current_model(intake: Intake, fit: Fit, runs: Runs) -> CPTensor:
+def current_model(intake: Intake, fit: Multistart, runs: Runs) -> CPTensor:
     """The same for a callback, which often reads only `info`: the rest is built on demand."""
     items, info = _best(intake, fit, runs)
 
@@ -39,7 +39,7 @@ def best_items(runs: Runs, tensors: int) -> np.ndarray:
     return np.asarray(starts * tensors + np.arange(tensors))
 
 
-def _best(intake: Intake, fit: Fit, runs: Runs) -> tuple[np.ndarray, FitInfo]:
+def _best(intake: Intake, fit: Multistart, runs: Runs) -> tuple[np.ndarray, FitInfo]:
     """Which item is best for each tensor, and the report on those."""
     operand, batch_shape, constraints = intake.operand, intake.batch_shape, fit.plan.constraints
     tensors = math.prod(batch_shape)
@@ -60,6 +60,7 @@ def _best(intake: Intake, fit: Fit, runs: Runs) -> tuple[np.ndarray, FitInfo]:
         items.reshape(batch_shape),
         rounding=100 * operand.eps,
         missing=operand.missing,
+        route=fit.initialization.route,
         starts=count,
         starts_at_best=at_best if batch_shape else int(at_best),
         **constraints._asdict(),
@@ -67,7 +68,7 @@ def _best(intake: Intake, fit: Fit, runs: Runs) -> tuple[np.ndarray, FitInfo]:
     return items, info
 
 
-def _in_users_units(fit: Fit, ridges: np.ndarray, errors: np.ndarray) -> np.ndarray:
+def _in_users_units(fit: Multistart, ridges: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """The ridges that a fit chose. That of an exact fit is only rounding."""
     ridges = np.where(errors > fit.operand.eps**0.72, ridges, 0.0)
     if not ridges.any():
@@ -78,7 +79,9 @@ def _in_users_units(fit: Fit, ridges: np.ndarray, errors: np.ndarray) -> np.ndar
     return np.asarray(np.minimum(ridges, np.finfo(np.float64).max))
 
 
-def _model(intake: Intake, fit: Fit, runs: Runs, items: np.ndarray, info: FitInfo) -> CPTensor:
+def _model(
+    intake: Intake, fit: Multistart, runs: Runs, items: np.ndarray, info: FitInfo
+) -> CPTensor:
     operand, batch_shape, xp = intake.operand, intake.batch_shape, fit.xp
     factors, init = runs.factors, fit.plan.init
     if len(runs.errors) > len(items):
@@ -96,7 +99,7 @@ def _model(intake: Intake, fit: Fit, runs: Runs, items: np.ndarray, info: FitInf
     return CPTensor(weights, intake.with_all_rows(factors), info=info, **intake.labels._asdict())
 
 
-def normalized(fit: Fit, rows: Sequence[Array]) -> tuple[Array, list[Array]]:
+def normalized(fit: Multistart, rows: Sequence[Array]) -> tuple[Array, list[Array]]:
     """The weights and factors, in normal form, that rank-first factors of a fit stand for."""
     backend, xp, init = fit.operand.backend, fit.xp, fit.plan.init
     nonnegative, _, fixed_modes = fit.plan.constraints

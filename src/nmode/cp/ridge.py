@@ -10,7 +10,7 @@ import numpy as np
 
 from nmode.algebra.arrays import conj, real, real_dot
 from nmode.cp.problem import Problem, times
-from nmode.driver import read
+from nmode.fitting.driver import read
 from nmode.operands.base import Operand
 from nmode_backends import Array
 

@@ -8,7 +8,7 @@ from nmode.cp import overfactoring, ridge, starts
 from nmode.cp.als import ALS, Start
 from nmode.cp.core import Core, double_core
 from nmode.cp.problem import Problem
-from nmode.driver import Observers, Record, Stopping, iterate
+from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode_backends import Array
 
 # The core is left once a sweep on it gains less than this.

@@ -21,6 +21,7 @@ class FitInfo:
         ridge: The weight of the penalty on the factors' squared norms, as given or as the fit
             chose it; a chosen one is an array for batches.
         fixed_modes: The modes whose factors were not fitted.
+        route: How the fit found its start, in the words of docs/architecture.md.
     """
 
     error: Any
@@ -33,3 +34,4 @@ class FitInfo:
     nonnegative: tuple[int, ...] = field(default=(), repr=False)
     ridge: Any = field(default=0.0, repr=False)
     fixed_modes: tuple[int, ...] = field(default=(), repr=False)
+    route: str = field(default="", repr=False)

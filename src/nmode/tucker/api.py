@@ -1,16 +1,17 @@
 """`hosvd` and `hooi`: their arguments, and the model that comes back."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from nmode import checks
-from nmode.driver import Stopping, keeping_progress, warn_if_unfinished
+from nmode.fitting.life_cycle import Fit, Options, fitted
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode.operands.intake import Intake, take_in, untraced, warn_of_unobserved
+from nmode.operands.intake import Intake, take_in, untraced
 from nmode.progress import Progress
 from nmode.tucker import starts
 from nmode.tucker.fit import arrays_of, labelled, unit_fit, user_model
@@ -69,7 +70,9 @@ def hosvd(
                 fit, errors = method.at(bounds)
             else:
                 fit, kept, errors = method.smallest(target, _optional(intake, ranks))
-            model = user_model(intake, fit, _direct_info(errors.reshape(intake.batch_shape)))
+            model = user_model(
+                intake, fit, _direct_info(errors.reshape(intake.batch_shape), method.route)
+            )
     if intake.tracked is not None:
         order = [mode for mode in method.order if mode in fit.modes]
         model = with_hosvd_gradient(intake, model, order if sequential else None)
@@ -130,44 +133,63 @@ def hooi(
         >>> round(float(nmode.hooi(x, 2)[1, 2, 3]), 6)
         6.0
     """
-    max_iter, rng = checks.integer(max_iter, "max_iter", 0), checks.generator(seed)
-    checks.callback(callback)
+    options = Options.checked("hooi", init, 1, seed, tol, max_iter, callback, progress)
     shrinkage = float(max_error is None) if shrinkage is None else shrinkage
     shrinkage = checks.non_negative(shrinkage, "shrinkage")
-    run: Run | None = None
-    with (
-        Progress("hooi", max_iter, progress) as bar,
-        keeping_progress(lambda: run and run.model_so_far()),
-    ):
-        intake = take_in(x, bar, mask, batch_dims)
+    plan = partial(_HooiFit, ranks=ranks, max_error=max_error, shrinkage=shrinkage)
+    return fitted(options, partial(take_in, x, mask=mask, batch_dims=batch_dims), plan)
+
+
+class _HooiFit(Fit[TuckerTensor]):
+    """One call of `hooi`, which tries each route of its plan until one reaches `max_error`."""
+
+    def __init__(
+        self,
+        intake: Intake,
+        options: Options,
+        progress: Progress,
+        ranks: Any,
+        max_error: Any,
+        shrinkage: float,
+    ) -> None:
+        super().__init__(intake, options, progress)
         operand = intake.operand
-        target = checked_target(max_error, operand)
-        stopping = Stopping.checked(tol, max_iter, _default_tol(operand), 4 * operand.eps)
-        if intake.tracked is not None:
-            stopping = stopping.for_gradient(None if tol == _default_tol(operand) else tol, init)
-        with operand.backend.fitting(operand.device):
-            warm = starts.checked_model(init, intake)
-            unit = None if warm is None else unit_fit(operand, warm)
-            bounds = starts.checked_bounds(ranks, unit, operand.shape, target)
-            random = rng if warm is None and init == "random" else None
-            if warm is None and random is None:
-                intake, bounds = _compacted(intake, bounds, target)
-            run = Run(intake, stopping, bar, shrinkage)
-            if warm and unit and max_iter == 0 and target is None:
-                return run.unchanged(warm, unit)
-            optional = [] if warm else _optional(intake, ranks)
-            for start in run.starts(bounds, target, unit or random, optional):
-                model = run.model_from(start, callback)
-                info = cast(FitInfo, model.info)
-                if run.record.interrupted or target is None or np.max(info.error) <= target:
-                    break
-    warn_of_unobserved(run.unobserved)
-    warn_if_unfinished("hooi", info, stopping, run.record)
-    if not run.record.interrupted:
-        check_reached(info.error, target, model.ranks, operand.eps)
-    if intake.tracked is None:
+        self.target = checked_target(max_error, operand)
+        self.stopping = self.stopping_rule(_default_tol(operand), 16 * operand.eps)
+        self.warm = starts.checked_model(options.init, intake)
+        self.unit = None if self.warm is None else unit_fit(operand, self.warm)
+        self.bounds = starts.checked_bounds(ranks, self.unit, operand.shape, self.target)
+        self.random = options.rng if self.warm is None and options.init == "random" else None
+        if self.warm is None and self.random is None:
+            self.intake, self.bounds = _compacted(intake, self.bounds, self.target)
+        self.optional = [] if self.warm else _optional(self.intake, ranks)
+        self.sweeps = Run(self.intake, self.stopping, progress, shrinkage)
+
+    def run(self) -> TuckerTensor:
+        sweeps, target = self.sweeps, self.target
+        if self.warm and self.unit and self.stopping.max_iter == 0 and target is None:
+            return sweeps.unchanged(self.warm, self.unit)
+        for start in sweeps.starts(self.bounds, target, self.unit or self.random, self.optional):
+            model = sweeps.model_from(start, self.options.callback)
+            self.interrupted = sweeps.record.interrupted
+            if self.interrupted or target is None or np.max(self.info(model).error) <= target:
+                break
+        self.unobserved = sweeps.unobserved
         return model
-    return with_hooi_gradient(intake, model, run.used_double, shrinkage)
+
+    def so_far(self) -> TuckerTensor | None:
+        return self.sweeps.model_so_far()
+
+    def review(self, model: TuckerTensor) -> None:
+        if not self.interrupted:
+            check_reached(self.info(model).error, self.target, model.ranks, self.intake.operand.eps)
+
+    def gradient_obstacle(self) -> None:
+        return None
+
+    def with_gradient(self, model: TuckerTensor) -> TuckerTensor:
+        sweeps = self.sweeps
+        return with_hooi_gradient(self.intake, model, sweeps.used_double, sweeps.shrinkage)
 
 
 def _default_tol(operand: Operand) -> float:
@@ -189,7 +211,7 @@ def _optional(intake: Intake, ranks: Any) -> list[int]:
     return [n for n in range(len(intake.operand.shape)) if ranks is None and n not in compacted]
 
 
-def _direct_info(errors: np.ndarray) -> FitInfo:
+def _direct_info(errors: np.ndarray, route: str) -> FitInfo:
     if errors.ndim:
-        return FitInfo(errors, np.ones(errors.shape, dtype=bool), 0)
-    return FitInfo(float(errors), True, 0)
+        return FitInfo(errors, np.ones(errors.shape, dtype=bool), 0, route=route)
+    return FitInfo(float(errors), True, 0, route=route)

@@ -6,7 +6,7 @@ import numpy as np
 
 from nmode.algebra.arrays import adjoint, real_dot
 from nmode.algebra.bases import Bases, eigenpairs, orthonormal, widened, without
-from nmode.driver import State
+from nmode.fitting.driver import State
 from nmode.operands.base import Operand
 from nmode.tucker.fit import Fit, noise_level
 from nmode.tucker.modes import Modes

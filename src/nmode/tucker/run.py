@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from nmode.driver import Observers, Record, State, Stopping, iterate
+from nmode.fitting.driver import Observers, Record, State, Stopping, iterate
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
@@ -125,8 +125,7 @@ class Run:
     def model_so_far(self) -> TuckerTensor | None:
         """The model of the last whole sweep of a fit that was cut short."""
         operand, record = self.operand, self.record
-        with operand.backend.fitting(operand.device):
-            return record.latest and self._model(_as_fit(operand, record.latest()), record.errors)
+        return record.latest and self._model(_as_fit(operand, record.latest()), record.errors)
 
     def _fit_from(self, start: Start, report: Callable[[State], Any] | None = None) -> Measured:
         operand, stopping, observers = self.operand, self.stopping, Observers(self.progress, report)
@@ -166,7 +165,8 @@ class Run:
         return Sweeps(operand, start, accuracy)
 
     def _info(self, errors: np.ndarray) -> FitInfo:
-        return self.record.info(np.reshape(errors, -1), self.items, missing=self.operand.missing)
+        errors, missing = np.reshape(errors, -1), self.operand.missing
+        return self.record.info(errors, self.items, missing=missing, route=self.route)
 
     def _canonical(self, fit: Fit) -> Fit:
         """The same model with an all-orthogonal core."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.driver import State
+from nmode.fitting.driver import State
 from nmode.operands.base import Operand
 from nmode.tucker.fit import Fit, lost_squares, noise_level, projected, relative_errors
 from nmode.tucker.plan import Route

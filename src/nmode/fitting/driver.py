@@ -1,20 +1,17 @@
-"""Runs an iterative fit: stopping, history, callbacks, progress and the convergence warning.
+"""Runs an iterative fit: stopping, history, callbacks and progress.
 
 A solver may hold several independent items, such as the tensors of a batch or the starts of one
 tensor, along one leading axis. Each stops on its own, as it would if it were fitted alone.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from nmode import checks
 from nmode.models.info import FitInfo
-from nmode.notices import ConvergenceWarning, warn
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
 
@@ -72,27 +69,17 @@ class Stopping:
     settled: float = 0.0
     window: int = 10
 
-    @classmethod
-    def checked(cls, tol: Any, max_iter: Any, default_tol: float, eps: float) -> "Stopping":
-        """The rule for a user's arguments."""
-        tol = default_tol if tol is None else checks.non_negative(tol, "tol")
-        return cls(tol, checks.integer(max_iter, "max_iter", 0), 4 * eps)
-
     def is_met(self, errors: np.ndarray, gains: np.ndarray) -> np.ndarray:
         """Which items have converged, but for their drift."""
         met: np.ndarray = ((gains <= self.tol) | (errors <= self.floor)) & (self.tol > 0)
         return met
 
-    def for_gradient(self, tol: Any, init: Any) -> "Stopping":
-        """The rule for a fit that carries a gradient, with the user's `tol` and `init`.
+    def for_gradient(self, init: Any) -> "Stopping":
+        """The rule for a fit from `init` that carries a gradient.
 
         A gradient needs the factors, which go on moving where the error improves slowly. The
         slower a fit is, the more sweeps it has had, and so the longer its error is watched.
         """
-        if self.max_iter == 0:
-            raise ValueError("a fit with max_iter=0 has no gradient; pass x.detach()")
-        if tol is not None:
-            return self
         grace = 0 if isinstance(init, str) else 2
         return replace(self, drift=max(self.floor, _DRIFT), grace=grace, settled=0.0)
 
@@ -233,21 +220,6 @@ def _viewed(view: Callable[[State], State], state: Callable[[], State]) -> State
     return view(state())
 
 
-@contextmanager
-def keeping_progress(model_so_far: Callable[[], Any]) -> Iterator[None]:
-    """Make a `KeyboardInterrupt` carry the model so far, or None, as its attribute `model`."""
-    try:
-        yield
-    except KeyboardInterrupt as interrupt:
-        model = vars(interrupt)["model"] = model_so_far()
-        if model is not None:
-            interrupt.add_note(
-                "The model so far is this exception's .model (sys.last_value.model at a prompt); "
-                "pass it as init to go on."
-            )
-        raise
-
-
 def _is_true(answer: Any) -> bool:
     # A callback such as `lambda model: file.write(...)` returns a value by accident.
     return (
@@ -272,25 +244,6 @@ def _merged(old: State, new: State, items: np.ndarray, rows: np.ndarray, count: 
         None if part is None else xp.take(xp.concat([kept, part]), indices, axis=0)
         for kept, part in zip(old, new, strict=True)
     ]
-
-
-def warn_if_unfinished(name: str, info: FitInfo, stopping: Stopping, record: Record) -> None:
-    """Warn if `max_iter` ended a fit that was asked to converge."""
-    unfinished = np.size(info.converged) - np.count_nonzero(info.converged)
-    if unfinished and stopping.tol > 0 and stopping.max_iter > 0 and not record.interrupted:
-        which = (
-            f" for {unfinished} of {np.size(info.converged)} tensors" if np.ndim(info.error) else ""
-        )
-        goal = (
-            "the factors settled, so its gradient may be inexact; raise max_iter"
-            if stopping.drift < np.inf
-            else f"the improvement fell to tol={stopping.tol:g}; raise max_iter or tol"
-        )
-        warn(
-            f"{name} reached max_iter={stopping.max_iter}{which} before {goal}, "
-            "or pass this model as init to go on",
-            ConvergenceWarning,
-        )
 
 
 def read(arrays: Sequence[Array]) -> np.ndarray:
