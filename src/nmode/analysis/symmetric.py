@@ -93,7 +93,7 @@ class _SymmetricFit(Fit[CPTensor]):
         self.stopping = self.stopping_rule(default_tol(operand), 4 * operand.eps)
         rough = Stopping(_START_TOL, _START_SWEEPS, self.stopping.floor)
         self.plan, self.record = Plan(rank, rough, options.rng, init, starts), Record(starts)
-        with np.errstate(all="ignore"):
+        with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
             _check_symmetric(x, mask, operand, options.rng)
 
     @np.errstate(all="ignore")

@@ -52,14 +52,11 @@ class CPFit(Fit[CPTensor]):
         refine = self.stopping.tol == tol and sweeps > 0 and not operand.is_double
         self.plan = Plan(rank, self.stopping, options.rng, init, starts, accelerate, constraints)
         self.plan = replace(self.plan, finish_in_double=refine, race=race)
-        self.starts = Multistart(operand, self.plan, progress)
-        self.unobserved = [
-            slices & (mode not in constraints.fixed_modes)
-            for mode, slices in enumerate(self.starts.unobserved)
-        ]
 
     def run(self) -> CPTensor:
-        callback = self.options.callback
+        callback, fixed_modes = self.options.callback, self.plan.constraints.fixed_modes
+        self.starts = Multistart(self.intake.operand, self.plan, self.progress)
+        self.unobserved = [s & (n not in fixed_modes) for n, s in enumerate(self.starts.unobserved)]
 
         def report(runs: Runs) -> Any:
             return callback and callback(current_model(self.intake, self.starts, runs))
@@ -70,7 +67,7 @@ class CPFit(Fit[CPTensor]):
         return best_model(self.intake, self.starts, self.runs)
 
     def so_far(self) -> CPTensor | None:
-        runs = self.starts.so_far()
+        runs = self.starts.so_far() if hasattr(self, "starts") else None
         return runs and best_model(self.intake, self.starts, runs)
 
     def review(self, model: CPTensor) -> None:

@@ -52,7 +52,7 @@ class Options:
 
 
 class Fit(ABC, Generic[Result]):
-    """One call of a decomposition. Its constructor checks the rest of the arguments, and plans.
+    """One call of a decomposition. Its constructor checks arguments and plans, and `run` computes.
 
     Attributes:
         stopping: When its sweeps end.
@@ -113,10 +113,12 @@ def fitted(
     with Progress(options.name, _most_sweeps(options), options.progress) as progress:
         try:
             intake = take_in(progress)
-            with intake.operand.backend.fitting(intake.operand.device):
+            backend, device = intake.operand.backend, intake.operand.device
+            with backend.computing(device):
                 fit = plan(intake, options, progress)
-                if intake.tracked is not None and (obstacle := fit.gradient_obstacle()):
-                    raise ValueError(f"{obstacle} has no gradient; pass x.detach()")
+            if intake.tracked is not None and (obstacle := fit.gradient_obstacle()):
+                raise ValueError(f"{obstacle} has no gradient; pass x.detach()")
+            with backend.fitting(device):
                 model = fit.run()
                 warn_of_unobserved(fit.unobserved)
                 _warn_if_unfinished(fit, fit.info(model))
