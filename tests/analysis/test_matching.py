@@ -75,3 +75,20 @@ def test_labels_in_another_order_are_refused():
     a, b = (nmode.CPTensor(None, [np.eye(2)] * 2, mode_names=list(names)) for names in ("ij", "ji"))
     with pytest.raises((TypeError, ValueError), match="order"):
         nmode.factor_match(a, b)
+
+
+def test_skipped_modes_may_differ_in_size_labels_and_scale(on, rng):
+    shared, names = [rng.random((size, 3)) for size in (6, 5)], ["sample", "band", "time"]
+    a, b = (
+        nmode.CPTensor(
+            None,
+            [on(f[:, order]) for f in (scale * rng.random((len(samples), 3)), *shared)],
+            mode_names=names,
+            mode_labels=[list(samples), None, None],
+        )
+        for samples, scale, order in [("abcd", 1, [0, 1, 2]), ("xyz", 9, [2, 0, 1])]
+    )
+    match = nmode.factor_match(a, b, skip="sample")
+    assert (match.score, match.permutation) == (pytest.approx(1), [1, 2, 0])
+    with pytest.raises(ValueError, match="leave a mode"):
+        nmode.factor_match(a, b, skip=[0, 1, 2])

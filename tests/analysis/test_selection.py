@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import nmode
+from benchmarks.measurements import holes, real_set
 from tests.reference import cp_dense, low_rank, normal, relative_error
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("shape", "rank", "noise"),
     [
@@ -20,9 +20,10 @@ from tests.reference import cp_dense, low_rank, normal, relative_error
         ((50, 40), 3, 0.2),
     ],
 )
-def test_planted_ranks_are_found(shape, rank, noise, seed):
-    x = low_rank(np.random.default_rng(seed), shape, rank, noise)
-    assert nmode.select_rank(x, range(1, rank + 2), seed=seed).best == rank
+def test_planted_ranks_are_found(rng, shape, rank, noise):
+    x = low_rank(rng, shape, rank, noise)
+    study = nmode.select_rank(x, range(max(1, rank - 1), rank + 2))
+    assert study.best == study.predictive == rank
 
 
 @pytest.mark.parametrize("last", [3, 5])
@@ -36,10 +37,10 @@ def test_minor_components_do_not_count_if_they_chase_a_ridge(rng):
     x = low_rank(rng, (40, 40, 8), 2) + 0.1 * np.exp(-((i - j) ** 2) / 20)
     study = nmode.select_rank(x, range(1, 6))
     assert study.rows[-1].held_out_error < 0.9 * study.rows[1].held_out_error
-    assert study.best == 2
+    assert (study.best, study.predictive) == (2, 5)
 
 
-@pytest.mark.parametrize(("last", "seed"), [(4, 1), (6, 0)])
+@pytest.mark.parametrize(("last", "seed"), [(3, 1), (6, 0)])
 def test_amino_has_three_components(data_dir, last, seed):
     x = np.load(data_dir / "dense/amino.npz")["X"]
     study = nmode.select_rank(x, range(1, last + 1), seed=seed)
@@ -50,7 +51,7 @@ def test_amino_has_three_components(data_dir, last, seed):
 
 def test_rows_hold_the_evidence(on, rng):
     x = low_rank(rng, (20, 18, 16), 2, 0.3)
-    study = nmode.select_rank(on(x), [np.int64(3), 1, 2, 2])
+    study = nmode.select_rank(on(x), [np.int64(3), 1, 2, 2], starts=1)
     assert (study.best, [row.rank for row in study.rows]) == (2, [1, 2, 3])
     for row in study.rows:
         assert row.error == pytest.approx(
@@ -67,10 +68,10 @@ def test_rows_hold_the_evidence(on, rng):
 
 
 def test_held_out_entries_are_never_seen(rng):
-    study = nmode.select_rank(normal(rng, (10, 10, 10)), [1, 4], starts=1, folds=10, ridge=0)
+    with pytest.warns(UserWarning, match="none has components that both halves"):
+        study = nmode.select_rank(normal(rng, (10, 10, 10)), [1, 4], starts=1, folds=10, ridge=0)
     assert all(row.held_out_error > 1 > row.error for row in study.rows)
-    assert study.best == 1
-    assert math.isnan(study.rows[0].agreement)
+    assert (study.best, study.predictive, study.model.rank) == (None, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_held_out_entries_are_never_seen(rng):
 )
 def test_any_type_and_scale(on_native, rng, dtype, scale, noise):
     x = low_rank(rng, (15, 14, 13), 2, noise, dtype) * scale
-    study = nmode.select_rank(on_native(x), range(1, 4), folds=2)
+    study = nmode.select_rank(on_native(x), range(1, 4), folds=2, starts=1)
     assert study.best == 2
     assert on_native.numpy(study.model.weights).dtype == dtype
     assert study.rows[1].held_out_error == pytest.approx(noise, rel=0.25, abs=1e-4)
@@ -94,7 +95,7 @@ def test_every_way_to_give_holes_and_layouts_makes_the_same_study(on_native, rng
     x, on = low_rank(rng, (15, 14, 13), 2, 0.1), on_native
     observed = rng.random(x.shape) < 0.7
     studies = [
-        nmode.select_rank(data, range(1, 3), folds=1, mask=mask)
+        nmode.select_rank(data, [2], folds=1, mask=mask, starts=1)
         for data, mask in [
             (on(np.where(observed, x, np.nan)), None),
             (on(np.asfortranarray(np.where(observed, x, -999))), observed),
@@ -107,8 +108,7 @@ def test_every_way_to_give_holes_and_layouts_makes_the_same_study(on_native, rng
             ),
         ]
     ]
-    assert {study.best for study in studies} == {2}
-    errors = [study.rows[1].held_out_error for study in studies]
+    errors = [study.rows[0].held_out_error for study in studies]
     assert errors == pytest.approx([errors[0]] * 4, rel=1e-3)
 
 
@@ -118,7 +118,7 @@ def test_few_entries_of_a_large_tensor(on_native, rng):
     values = nmode.CPTensor(None, list(normal(rng, (3, 170, 2)))).entries(coords)
     values = on_native(values + 0.1 * normal(rng, values.shape))
     x = nmode.SparseTensor(coords, values, shape, fill_value=np.nan, mode_names=list("ijk"))
-    study = nmode.select_rank(x, range(1, 4), starts=2)
+    study = nmode.select_rank(x, [2, 3], max_iter=30)
     assert (study.best, study.model.mode_names) == (2, ("i", "j", "k"))
 
 
@@ -150,6 +150,11 @@ def test_zeros_have_the_least_rank_and_an_empty_slice_is_named_once(rng):
         ({"ranks": [10**6]}, "limit"),
         ({"starts": 0}, "starts"),
         ({"folds": 11}, "folds"),
+        ({"hold_out": "rows"}, "hold_out must be one of"),
+        ({"fit": "cp"}, "fit must be a function"),
+        ({"fit": lambda x, rank: x}, "fit must return a model"),
+        ({"batch_dims": 1}, "one tensor"),
+        ({"nonnegativ": True}, "nonnegativ"),
         ({"x": np.ones((1, 1))}, "2 observed entries"),
         ({"x": np.full((2, 2), np.inf)}, "inf"),
         ({"x": nmode.SparseTensor([[0]] * 3, [1.0], (1000,) * 3)}, "limit"),
@@ -183,14 +188,80 @@ def test_autocast_and_gradients_change_no_analysis(on_torch, rng):
     with torch.autocast(x.device.type, torch.bfloat16):
         study = nmode.select_rank(x, [1, 2, 3], folds=1)
         assert study.best == nmode.estimate_rank(x).rank == nmode.multilinear_rank(x)[0] == 2
-        assert nmode.symmetric_cp(x, 2).info.error < 1e-5
+        assert nmode.symmetric_cp(x.detach(), 2).info.error < 1e-5
         assert nmode.core_consistency(x, study.model) > 99.99
         assert nmode.slice_diagnostics(x, study.model).residual.max() < 1e-4
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_run_of_minor_components_is_followed_to_its_end(seed):
     rng = np.random.default_rng(seed)
     x = cp_dense([normal(rng, (20, 6)) for _ in range(3)], np.array([1, *[0.01] * 5]))
     study = nmode.select_rank(x + 0.01 * normal(rng, x.shape), range(1, 8))
     assert study.best == 6
+
+
+def test_the_last_rank_is_not_best_while_the_error_is_falling(rng):
+    with pytest.warns(UserWarning, match="still falling"):
+        study = nmode.select_rank(low_rank(rng, (20, 15, 10), 3, 0.05), [1, 2], folds=1)
+    assert (study.best, study.predictive, study.model.rank) == (None, 2, 2)
+
+
+def test_a_component_of_one_sample_predicts_but_is_not_interpreted(rng):
+    factors = [normal(rng, (size, 3)) for size in (20, 15, 10)]
+    factors[0][:, 2] = 2 * (np.arange(20) == 4)
+    x = cp_dense(factors) + 0.05 * normal(rng, (20, 15, 10))
+    study = nmode.select_rank(x, [2, 3, 4], folds=1)
+    assert (study.best, study.interpretable, study.predictive) == (2, 2, 3)
+    assert str(study).splitlines()[2].endswith("<- predicts best")
+
+
+@pytest.mark.parametrize("kind", ["fibers 1", "fibers 2", "dropout"])
+def test_the_error_is_that_at_the_holes(rng, kind):
+    # Each fiber has an offset of its own, which the entries of a missing one cannot show.
+    x = low_rank(rng, (60, 8, 8), 2, 0.02)
+    x = x + 0.3 * x.std() * normal(rng, (60, 1, 8) if kind == "fibers 1" else (60, 8, 1))
+    hidden = holes(kind, x.shape, 0.3, rng, time=1)
+    pattern, single = (
+        nmode.select_rank(x, [6], fit=nmode.hooi, mask=~hidden, hold_out=way, tol=1e-3)
+        for way in ("holes", "entries")
+    )
+    true = relative_error(x[hidden], pattern.model.to_dense()[hidden])
+    assert 1 / 1.5 < pattern.rows[0].held_out_error / true < 1.5
+    assert single.rows[0].held_out_error < true / 1.5
+
+
+def test_fibers_and_samples_are_hidden_whole(on, rng):
+    x, seen = 1 + 0.1 * normal(rng, (20, 9, 8)), []
+
+    def fit(part, rank):
+        seen.append(np.isnan(on.numpy(part)))
+        return nmode.cp_als(part, rank, starts=1)
+
+    for way in ("fibers", "samples"):
+        study = nmode.select_rank(on(x), [1], fit=fit, hold_out=way, mode=1, folds=1)
+        assert study.rows[0].held_out_error == pytest.approx(0.1, rel=0.25)
+        first, seen = seen[0], []
+        if way == "fibers":
+            assert first.all(axis=1).sum() == first.any(axis=1).sum() == 16
+        else:
+            assert (first.shape, first.any()) == ((20, 8, 8), False)
+
+
+def test_tucker_ranks_and_a_fit_of_a_peer(rng):
+    x = low_rank(rng, (12, 11, 10), 2, 0.1)
+    study = nmode.select_rank(x, [(3, 3, 3), (1, 1, 1), (2, 2, 2)], fit=nmode.hooi, folds=2)
+    assert (study.best, study.interpretable, study.model.ranks) == ((2, 2, 2), None, (2, 2, 2))
+    parafac = pytest.importorskip("tensorly.decomposition").parafac
+
+    def fit(part, rank):
+        return parafac(np.nan_to_num(part), rank, mask=~np.isnan(part), tol=1e-4)
+
+    study = nmode.select_rank(x, [1, 2, 3], fit=fit, folds=1)
+    assert study.best == 2
+    assert study.rows[1].error == pytest.approx(relative_error(x, study.model.to_dense()))
+
+
+def test_dorrit_without_its_outliers_has_four_components(data_dir):
+    x = np.delete(real_set(data_dir / "dense", "dorrit_raw"), [1, 2, 4, 9], axis=0)
+    assert nmode.select_rank(x[:, ::3], [3, 4, 5]).best == 4

@@ -1,6 +1,7 @@
 """Ranks, uniqueness, and the diagnostics by which a model is chosen and trusted."""
 
 from nmode.analysis.diagnostics import SliceDiagnostics, core_consistency, slice_diagnostics
+from nmode.analysis.halves import SplitHalf, split_half
 from nmode.analysis.identifiability import Uniqueness, uniqueness
 from nmode.analysis.kruskal import k_rank
 from nmode.analysis.matching import FactorMatch, factor_match
@@ -15,6 +16,7 @@ __all__ = [
     "RankRow",
     "RankSelection",
     "SliceDiagnostics",
+    "SplitHalf",
     "Uniqueness",
     "core_consistency",
     "estimate_rank",
@@ -24,6 +26,7 @@ __all__ = [
     "multilinear_rank",
     "select_rank",
     "slice_diagnostics",
+    "split_half",
     "symmetric_cp",
     "typical_ranks",
     "uniqueness",

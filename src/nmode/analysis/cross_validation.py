@@ -1,130 +1,172 @@
 """Fits to a tensor with some entries held out, and their errors on those entries."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.analysis.matching import factor_match
-from nmode.analysis.observations import operand_of
-from nmode.cp.multistart import Multistart
-from nmode.cp.plan import Plan
-from nmode.cp.result import normalized
-from nmode.fitting.driver import read
-from nmode.models.cp import CPTensor
-from nmode.operands.base import Operand
-from nmode.operands.intake import Intake
-from nmode.progress import Progress
-from nmode_backends import Array
+from nmode.analysis import hiding
+from nmode.analysis.observations import SMALL_CELLS
+from nmode.analysis.refits import Fitter, with_rows
+from nmode.analysis.subsets import Dataset
+from nmode.models.multilinear import MultilinearModel
+from nmode_backends import Array, asarray
 
-# A fold holds out a tenth of the observed entries, but no more than are needed to measure an error.
-MAX_FOLDS = 10
-_MOST_HELD_OUT = 10**5
-# By default there are enough folds to hold out this many entries in all.
-_ENOUGH_HELD_OUT = 2000
-# Folds are fitted as one batch up to this many entries.
-_BATCH_ENTRIES = 2**20
-_RACE_SWEEPS = 10
+HOLD_OUTS = ("holes", "entries", "fibers", "samples")
+# By default there are enough folds to hold out this many entries.
+_ENOUGH_ENTRIES = 2000
+# Errors at patterns vary much more, and get this many folds, as long as those have so many cells.
+_PATTERN_FOLDS, _PATTERN_CELLS = 5, 2**21
+
+
+def relative_losses(model: Any, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """The loss of each held-out entry, over the mean loss of a model of zeros.
+
+    This alone says how a prediction is scored. The root of its mean is the held-out error.
+    """
+    unit = np.abs(values).max() or 1
+    losses = np.abs((values - predicted) / unit) ** 2
+    return np.asarray(losses / (np.mean(np.abs(values / unit) ** 2) or 1))
+
+
+class Fold(NamedTuple):
+    """One division of the data.
+
+    Attributes:
+        fitted: What the model is fitted to.
+        coords: Where it is tested.
+        values: The true entries there, on the host.
+        draws: For each of them, a number that it shares with those that were hidden with it.
+        new: If whole samples are held out, the half of their entries that gives their scores.
+    """
+
+    fitted: Dataset
+    coords: Array
+    values: np.ndarray
+    draws: np.ndarray
+    new: Dataset | None = None
 
 
 class Trial(NamedTuple):
-    """What cross-validation found at one rank.
+    """What cross-validation found at one rank: each entry's loss, and the first fold's model."""
 
-    Attributes:
-        squares: The squared error of each held-out entry, over their mean square.
-        objectives: For each fold, the least value of what its fits minimized.
-        models: The best start of each fold.
-        model: The one of them that predicted best.
-        agreement: The mean factor match with it of the other starts of its fold.
-    """
-
-    squares: np.ndarray
-    objectives: np.ndarray
-    models: list[CPTensor]
-    model: CPTensor
-    agreement: float
-
-    def merged(self, other: "Trial", folds: np.ndarray) -> "Trial":
-        """This trial with the chosen folds of another, whose models none of the starts found."""
-        own, others = (trial.squares.reshape(len(folds), -1) for trial in (self, other))
-        squares = np.where(folds[:, None], others, own)
-        models = [(other if chosen else self).models[n] for n, chosen in enumerate(folds)]
-        best = squares.sum(axis=1).argmin()
-        # The starts agree with the new best model only as far as the old one does.
-        agreement = self.agreement * factor_match(models[best], self.model).score
-        objectives = np.where(folds, other.objectives, self.objectives)
-        return Trial(squares.ravel(), objectives, models, models[best], agreement)
+    losses: np.ndarray
+    model: Any
 
 
 class Folds:
-    """Disjoint random sets of held-out entries, which all ranks share."""
+    """The sets of held-out entries, which all ranks share."""
 
-    def __init__(self, data: Intake, count: int | None, rng: np.random.Generator) -> None:
-        size = min(-(-data.operand.count // MAX_FOLDS), _MOST_HELD_OUT)
-        count = min(count or -(-_ENOUGH_HELD_OUT // size), MAX_FOLDS, data.operand.count // size)
-        numbers = rng.choice(data.operand.count, (count, size), replace=False)
-        rests, self.coords, self.values = zip(*map(data.operand.split, numbers), strict=True)
-        self.xp, self.scale = data.operand.xp, float(data.operand.scale)
-        self.batched = 1 < count <= _BATCH_ENTRIES // math.prod(data.operand.shape)
-        self.operands = self._operands(rests)
-        self.fillable = () if data.operand.missing else rests
-        self.mean_square = float(np.mean([self._squares(values) for values in self.values])) or 1.0
+    def __init__(
+        self, data: Dataset, hold_out: str, mode: int, count: int | None, rng: np.random.Generator
+    ) -> None:
+        self.mode, self.folds = mode, list[Fold]()
+        if not _stays_sparse(data, hold_out):
+            data = data.dense()
+            if (seen := np.count_nonzero(data.observed)) < 2:
+                raise ValueError(f"x must have at least 2 observed entries, got {seen}")
+            if hold_out == "holes" and not hiding.has_pattern(data.observed):
+                hold_out = "entries"
+        self.is_patterned = hold_out != "entries" and not data.is_sparse
+        fewest = min(_PATTERN_FOLDS, _PATTERN_CELLS // math.prod(data.shape)) * self.is_patterned
+        draws, entries, groups = list[np.ndarray](), 0, 0
+        for fold in islice(_folds(data, hold_out, mode, rng), count):
+            self.folds.append(fold)
+            draws.append(groups + np.unique(fold.draws, return_inverse=True)[1])
+            entries, groups = entries + len(fold.values), draws[-1].max() + 1
+            if count is None and entries >= _ENOUGH_ENTRIES and len(draws) >= fewest:
+                break
+        if not draws:
+            raise ValueError(f"holding out {hold_out} would leave slices of x empty")
+        self.draws = np.concatenate(draws)
+        self.values = np.concatenate([fold.values for fold in self.folds])
 
-    def _operands(self, tensors: Sequence[Any]) -> list[Operand]:
-        if self.batched:
-            return [operand_of(self.xp.stack(tensors), batch_dims=1)]
-        return [operand_of(tensor) for tensor in tensors]
+    def trial(self, fitter: Fitter, rank: Any, **wishes: Any) -> Trial:
+        """Fit every fold, and score its predictions."""
+        models = list(fitter.each((fold.fitted for fold in self.folds), rank, **wishes))
+        predicted = np.concatenate(list(map(self._predicted, models, self.folds)))
+        return Trial(relative_losses(models[0], self.values, predicted), models[0])
 
-    def _squares(self, values: Array) -> np.ndarray:
-        squares: np.ndarray = (read([self.xp.abs(values)])[0] / self.scale) ** 2
-        return squares
+    def _predicted(self, model: Any, fold: Fold) -> np.ndarray:
+        if not hasattr(model, "entries"):
+            raise TypeError(f"fit must return a model, got {type(model).__name__}")
+        if fold.new is not None:
+            if not isinstance(model, MultilinearModel):
+                raise TypeError(f"a {type(model).__name__} cannot score samples that are held out")
+            model = with_rows(model, model.transform(fold.new.argument, self.mode), self.mode)
+        return _on_host(model.entries(fold.coords))
 
-    def trial(self, plan: Plan, progress: Progress) -> Trial:
-        """Fit every fold from every start, and predict with the start that fitted it best."""
-        return self._scored([Multistart(operand, plan, progress) for operand in self.operands])
+    def standard_error(self, losses: np.ndarray) -> float:
+        """That of the mean loss on these samples. Entries hidden together count as one draw."""
+        return _standard_error(losses, self.draws)
 
-    def race(self, below: Trial, plan: Plan, progress: Progress) -> Trial:
-        """A trial in which only the start that leads after a few sweeps goes on.
-
-        Sweeps are cheaper without holes. So if the held-out entries are the only ones, the models
-        of the rank `below`, which have not seen them either, fill them in for that long.
-        """
-        pairs = zip(self.fillable, below.models, strict=False)
-        filled = [self.xp.where(self.xp.isnan(x), model.to_dense(), x) for x, model in pairs]
-        operands = self._operands(filled) if filled else self.operands
-        brief = replace(plan, stopping=replace(plan.stopping, max_iter=_RACE_SWEEPS))
-        heat = self._scored([Multistart(operand, brief, progress) for operand in operands])
-        return self.resumed(heat, plan, progress)._replace(agreement=heat.agreement)
-
-    def resumed(self, earlier: Trial, plan: Plan, progress: Progress) -> Trial:
-        """Fit every fold from the heaviest components of its model in an earlier trial."""
-        starts = [[a[..., : plan.rank] for a in (m.weights, *m.factors)] for m in earlier.models]
-        if self.batched:
-            starts = [[self.xp.stack(parts) for parts in zip(*starts, strict=True)]]
-        plans = [replace(plan, init=CPTensor(first, rest), starts=1) for first, *rest in starts]
-        pairs = zip(self.operands, plans, strict=True)
-        return self._scored([Multistart(*pair, progress) for pair in pairs])
-
-    def _scored(self, fits: list[Multistart]) -> Trial:
-        objectives, folds = zip(*(fold for fit in fits for fold in _outcomes(fit)), strict=True)
-        models = [starts[0] for starts in folds]
-        held_out = zip(models, self.coords, self.values, strict=True)
-        squares = np.stack([self._squares(x - model.entries(at)) for model, at, x in held_out])
-        best, *others = folds[squares.sum(axis=1).argmin()]
-        scores = [factor_match(best, other).score for other in others]
-        agreement = float(np.mean(scores)) if scores else math.nan
-        squares = squares.ravel() / self.mean_square
-        return Trial(squares, np.array(objectives), models, best, agreement)
+    def uncertainty(self, losses: np.ndarray) -> float:
+        """The same, allowing that a pattern may have hit other samples than the real holes."""
+        if not self.is_patterned or self.folds[0].new is not None:
+            return self.standard_error(losses)
+        samples = np.concatenate([asarray(f.coords[self.mode, :], "numpy") for f in self.folds])
+        by_sample = _standard_error(losses, np.unique(samples, return_inverse=True)[1])
+        return max(self.standard_error(losses), by_sample)
 
 
-def _outcomes(fit: Multistart) -> Iterator[tuple[float, list[CPTensor]]]:
-    """For each tensor of a fit the least objective, and the model of each start, the best first."""
-    runs, layout = fit.run(), (fit.plan.starts, math.prod(fit.operand.batch))
-    rows = [fit.xp.reshape(part, (*layout, *part.shape[-2:])) for part in runs.factors]
-    weights, factors = normalized(fit, rows)
-    for n, objectives in enumerate(runs.objectives.reshape(layout).T):
-        order = objectives.argsort().tolist()
-        models = [CPTensor._of(weights[s, n, ...], [f[s, n, ...] for f in factors]) for s in order]
-        yield objectives.min(), models
+def _standard_error(values: np.ndarray, groups: np.ndarray) -> float:
+    totals = np.bincount(groups, values - values.mean())
+    return math.sqrt(totals @ totals * len(totals) / max(len(totals) - 1, 1)) / len(values)
+
+
+def _on_host(values: Array) -> np.ndarray:
+    host: np.ndarray = asarray(values, "numpy")
+    return host.astype(np.result_type(host, np.float64))
+
+
+def _stays_sparse(data: Dataset, hold_out: str) -> bool:
+    if not (data.is_sparse and data.values.fill_value) or hold_out == "samples":
+        return False
+    return bool(math.prod(data.shape) > max(SMALL_CELLS, 4 * data.values.nnz))
+
+
+def _folds(data: Dataset, hold_out: str, mode: int, rng: np.random.Generator) -> Iterator[Fold]:
+    if data.is_sparse:
+        return _sparse_folds(data, mode if hold_out == "fibers" else None, rng)
+    if hold_out == "samples":
+        return _sample_folds(data, mode, rng)
+    if hold_out == "holes":
+        return _dense_folds(data, hiding.like_holes(data.observed, mode, rng))
+    cells: Any = data.observed.any(mode, keepdims=True) if hold_out == "fibers" else data.observed
+    return _dense_folds(data, hiding.random_cells(cells, rng))
+
+
+def _dense_folds(data: Dataset, masks: Iterator[np.ndarray]) -> Iterator[Fold]:
+    for mask in masks:
+        hidden = hiding.sparing_slices(mask & data.observed, data.observed)
+        if hidden.any():
+            rest, coords, values = data.hide(hidden)
+            draws = np.broadcast_to(np.arange(mask.size).reshape(mask.shape), data.shape)[hidden]
+            yield Fold(rest, coords, _on_host(values), draws)
+
+
+def _sparse_folds(data: Dataset, mode: int | None, rng: np.random.Generator) -> Iterator[Fold]:
+    """Hide stored entries: single ones, or those of whole fibers along `mode`."""
+    draws = np.arange(data.values.nnz)
+    if mode is not None:
+        others = np.delete(data.backend.to_numpy(data.values.coords), mode, axis=0)
+        draws = np.unique(others, axis=1, return_inverse=True)[1]
+    for mask in hiding.random_cells(np.ones(draws.max() + 1, bool), rng):
+        rest, coords, values = data.hide(mask[draws])
+        yield Fold(rest, coords, _on_host(values), draws[mask[draws]])
+
+
+def _sample_folds(data: Dataset, mode: int, rng: np.random.Generator) -> Iterator[Fold]:
+    """Leave samples out. Their scores come from half their entries, and predict the other half."""
+    others = tuple(n for n in range(len(data.shape)) if n != mode)
+    testable = data.observed.sum(others) > 1
+    for mask in hiding.random_cells(testable, rng) if testable.sum() > 1 else ():
+        samples = data.take(np.flatnonzero(mask), mode)
+        hidden = samples.observed & (rng.random(samples.shape) < 0.5)
+        hidden &= (samples.observed & ~hidden).any(others, keepdims=True)
+        if hidden.any():
+            new, coords, values = samples.hide(hidden)
+            rest = data.take(np.flatnonzero(~mask), mode)
+            yield Fold(rest, coords, _on_host(values), np.nonzero(hidden)[mode], new)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from nmode import checks
 from nmode.algebra.arrays import moved_to
 from nmode.analysis.arguments import cp_model
 from nmode.models.cp import CPTensor
-from nmode.models.labels import labels_of
+from nmode.models.labels import Labels
 from nmode.operands.alignment import check_same_order
 
 
@@ -30,7 +31,7 @@ class FactorMatch:
     scores: list[float]
 
 
-def factor_match(a: Any, b: Any, *, weights: bool = True) -> FactorMatch:
+def factor_match(a: Any, b: Any, *, skip: Any = (), weights: bool = True) -> FactorMatch:
     """Pair the components of two CP models so that they match best: the factor match score.
 
     A pair scores the product, over the modes, of the absolute cosines between its two columns,
@@ -39,6 +40,8 @@ def factor_match(a: Any, b: Any, *, weights: bool = True) -> FactorMatch:
     Args:
         a: A `CPTensor` or a `(weights, factors)` pair.
         b: Another, of the same shape and any rank.
+        skip: Modes to leave out, which may differ in size and labels: the samples, if the models
+            were fitted to different ones. The norms depend on those, so they are left out too.
         weights: False leaves the norms out, and compares directions alone.
 
     Example:
@@ -50,10 +53,17 @@ def factor_match(a: Any, b: Any, *, weights: bool = True) -> FactorMatch:
         (1.0, [1, 2, 0])
     """
     a, b = cp_model(a, "a"), cp_model(b, "b")
-    check_same_order(b, labels_of(a), "b")
-    if a.shape != b.shape:
-        raise ValueError(f"a and b must have one shape, got {a.shape} and {b.shape}")
-    scores = _pair_scores(a, b, weights)
+    skipped = checks.modes(skip, a.ndim, "skip", a.mode_names or b.mode_names)
+    kept = [n for n in range(a.ndim) if n not in skipped]
+    if not kept:
+        raise ValueError(f"skip must leave a mode to compare, got {skip!r}")
+    labels = a.mode_labels and tuple(a.mode_labels[n] if n in kept else None for n in range(a.ndim))
+    check_same_order(b, Labels(a.mode_names, labels), "b")
+    if a.ndim != b.ndim or any(a.shape[n] != b.shape[n] for n in kept):
+        raise ValueError(
+            f"a and b must have one shape, but for the modes in skip, got {a.shape} and {b.shape}"
+        )
+    scores = _pair_scores(a, b, kept, weights and not skipped)
     if a.rank <= b.rank:
         partners = dict(enumerate(best_assignment(scores)))
     else:
@@ -63,17 +73,18 @@ def factor_match(a: Any, b: Any, *, weights: bool = True) -> FactorMatch:
     return FactorMatch(sum(matched) / len(partners), permutation, matched)
 
 
-def _pair_scores(a: CPTensor, b: CPTensor, weights: bool) -> np.ndarray:
+def _pair_scores(a: CPTensor, b: CPTensor, modes: list[int], weights: bool) -> np.ndarray:
     """The score of every pair. Norms are compared as logarithms, which cannot overflow."""
     host, other = (b, a) if a.backend.name == "numpy" else (a, b)
     moved_to(other.weights, host.backend, host.device)  # two libraries or devices are an error
     with np.errstate(divide="ignore", invalid="ignore"):
         (left, left_norms), (right, right_norms) = _normalized(a, "a"), _normalized(b, "b")
         scores: np.ndarray = np.ones((a.rank, b.rank))
-        for u, v in zip(left, right, strict=True):
-            scores *= np.abs(u.conj() @ v.T)
+        for n in modes:
+            scores *= np.abs(left[n].conj() @ right[n].T)
         if weights:
             scores *= np.exp(-np.abs(left_norms[:, None] - right_norms))
+    scores[np.minimum.outer(left_norms, right_norms) == -np.inf] = 0  # zero has no direction
     scores[np.maximum.outer(left_norms, right_norms) == -np.inf] = 1  # both are zero
     return scores.clip(max=1)
 

@@ -17,8 +17,8 @@ from nmode.operands.intake import Intake, take_in
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
 
-# A sparse tensor is made dense up to so many cells: always, and to hold out its zeros.
-SMALL_CELLS, MAX_DENSE_CELLS = 2**22, 2 * 10**8
+# A sparse tensor is made dense up to so many cells.
+SMALL_CELLS = 2**22
 
 
 def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
@@ -26,13 +26,12 @@ def operand_of(x: Any, mask: Any = None, batch_dims: int = 0) -> Operand:
     return take_in(x, Progress("", None, False), mask, batch_dims).operand
 
 
-def observe(x: Any, mask: Any, study: bool = False) -> Intake:
-    """Check `x`, and find its observed entries. A `study` of ranks holds out zeros too."""
+def observe(x: Any, mask: Any) -> Intake:
+    """Check `x`, and find its observed entries."""
     x, labels, mask = read_data(x, "x", mask)
     x, mask = loaded(x, "x"), loaded(mask, "mask")
     if isinstance(x, SparseTensor):
-        limit = MAX_DENSE_CELLS if study and not x.fill_value else SMALL_CELLS
-        if math.prod(x.shape) > max(limit, 2 * x.nnz):
+        if math.prod(x.shape) > max(SMALL_CELLS, 2 * x.nnz):
             return Intake(operand_of(x, mask), (), labels)
         x = x.to_dense()
     return Intake(operand_of(x, mask), (), labels)

@@ -1,7 +1,7 @@
-"""`select_rank`: a study of several CP ranks, and the rule that chooses among them."""
+"""`select_rank`: a study of several ranks, and the rules that choose among them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -9,33 +9,31 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import real_dot
-from nmode.analysis.cross_validation import MAX_FOLDS, Folds, Trial
-from nmode.analysis.diagnostics import consistency
-from nmode.analysis.observations import MAX_DENSE_CELLS, observe
-from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.multistart import Multistart
-from nmode.cp.plan import Plan, default_tol
-from nmode.cp.problem import Constraints
-from nmode.cp.result import best_model
-from nmode.cp.starts import random_factors, singular_factors, unit_rows
-from nmode.fitting.driver import Stopping
+from nmode.analysis.cross_validation import HOLD_OUTS, Folds, Trial
+from nmode.analysis.diagnostics import core_consistency
+from nmode.analysis.halves import checked_splits, compare_halves
+from nmode.analysis.hiding import MAX_FOLDS
+from nmode.analysis.refits import Fitter
+from nmode.analysis.residuals import leaves_structure, relative_error
+from nmode.analysis.subsets import Dataset
+from nmode.cp import cp_als
 from nmode.models.cp import CPTensor
-from nmode.operands.intake import Intake, warn_of_unobserved
-from nmode.operands.sparse import SparseOperand
+from nmode.notices import warn
 from nmode.progress import Progress
 
 _MAX_RANKS = 1000
-# Fits that are only compared need the error less precisely than the held-out entries measure it.
-_STUDY_TOL, _STUDY_SWEEPS = 3e-3, 60
-# The models of the rows are fitted further, and the chosen one as far as `cp_als` would.
-_ROW_TOL, _FINAL_SWEEPS = 3e-4, 1000
-# A fit has found a better minimum, and not just converged further, below this share of the error.
-_BETTER_MINIMUM = 1 - _STUDY_TOL
+# Fits that decide are short, but must not stop on the plateau before a weak component appears.
+_SHORT: dict[str, Any] = {"tol": 1e-5, "max_iter": 60}
+# Those that go on from such a fit, or only fill the table, can be rough.
+_ROUGH: dict[str, Any] = {"tol": 1e-3, "max_iter": 30}
 # A minor component explains under this share of the data's squares, and of those left before it.
 _MINOR_OF_DATA, _MINOR_OF_REST = 1e-3, 0.5
-# A residual has structure if one more component explains this many times what it would of noise.
-_ABOVE_NOISE, _POWER_STARTS, _POWER_SWEEPS = 2.0, 5, 10
+# A component is reproducible if its columns in two halves have this cosine, in geometric mean.
+_REPRODUCIBLE = 0.9
+# Halves of fewer samples often lack a real component, so then the longest mode is split instead.
+_ENOUGH_SAMPLES, _SPLITS = 16, 3
+# Core consistency with holes solves for R^N numbers, which past this takes longer than the fits.
+_LARGEST_CORE = 1500
 
 
 @dataclass(frozen=True)
@@ -47,226 +45,260 @@ class RankRow:
         error: The relative error of `model`.
         held_out_error: The relative error in predicting entries that were hidden from the fit.
         standard_error: The uncertainty of `held_out_error`, from the choice of those entries.
-        core_consistency: That of `model`, in percent.
-        agreement: The mean factor match of the other starts with the best; NaN if there is one.
-        model: The best start, fitted again to all observed entries.
+        core_consistency: That of `model`, in percent; NaN unless it is a CP model.
+        agreement: The `split_half` score of the weakest component; NaN if the model has no
+            unique components.
+        model: The fit to all observed entries.
     """
 
-    rank: int
+    rank: Any
     error: float
     held_out_error: float
     standard_error: float
     core_consistency: float
     agreement: float
-    model: CPTensor = field(repr=False, compare=False)
+    model: Any = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, repr=False)
 class RankSelection:
-    """The chosen rank, `best`, and `rows` with the evidence on each rank. It prints as a table."""
+    """The ranks that `select_rank` chose, and its evidence. It prints as a table.
 
-    best: int
+    Attributes:
+        best: The rank to use: `interpretable`, if the model has components. None if there is no
+            such rank, or if it is the last one tried and the next would be better.
+        rows: The evidence on each rank.
+        predictive: The rank that predicts best: the smallest within a standard error of the least.
+        interpretable: The highest rank up to that one whose components are all reproducible and
+            not minor, or None.
+    """
+
+    best: Any
     rows: tuple[RankRow, ...]
+    predictive: Any = None
+    interpretable: Any = None
 
     @property
-    def model(self) -> CPTensor:
-        """The model of the chosen rank."""
-        return next(row.model for row in self.rows if row.rank == self.best)
+    def model(self) -> Any:
+        """The model of the best rank or, if there is none, of the one that predicts best."""
+        return next(row.model for row in self.rows if row.rank == (self.best or self.predictive))
 
     def __repr__(self) -> str:
-        lines = ["rank     error   held-out error (s.e.)  core consistency  agreement"]
+        width = max(4, *(len(str(row.rank)) for row in self.rows))
+        lines = [
+            f"{'rank':>{width}}     error   held-out error (s.e.)  core consistency  agreement"
+        ]
+        roles = {"best": self.best, "predicts best": self.predictive}
+        if self.best is None:
+            roles["highest interpretable"] = self.interpretable
         for row in self.rows:
-            core = f"{row.core_consistency:.1f}" if row.core_consistency >= 0 else "< 0"
+            core = "< 0" if row.core_consistency < 0 else f"{row.core_consistency:.1f}"
+            marks = [role for role, rank in roles.items() if rank == row.rank]
             lines.append(
-                f"{row.rank:4} {row.error:9.4g} {row.held_out_error:13.4g} "
+                f"{row.rank!s:>{width}} {row.error:9.4g} {row.held_out_error:13.4g} "
                 f"{f'({row.standard_error:.1g})':>9} {core:>17} {row.agreement:10.2f}"
-                + ("  <- best" if row.rank == self.best else "")
+                + (f"  <- {'best' if 'best' in marks else ', '.join(marks)}" if marks else "")
             )
-        return "\n".join(lines)
+        return "\n".join(lines).replace("nan", "  -")
 
 
 def select_rank(
     x: Any,
-    ranks: Iterable[int],
+    ranks: Iterable[Any],
     *,
-    starts: int = 5,
+    fit: Callable[..., Any] = cp_als,
+    hold_out: str = "holes",
+    mode: int | str = 0,
     folds: int | None = None,
     seed: checks.Seed = 0,
     mask: Any = None,
-    nonnegative: bool | Sequence[int | str] = False,
-    ridge: float | None = None,
     progress: bool | None = None,
+    **options: Any,
 ) -> RankSelection:
-    """Choose the rank of a CP model by how well it predicts entries that it has not seen.
+    """Find the rank that predicts hidden entries best, and the highest that can be interpreted.
 
-    The smallest rank whose held-out error is within a standard error of the least is chosen, if
-    what it leaves looks like noise. If not, the data has structure that no CP model captures, and
-    the error would creep down with every further component. Then the minor components are left
-    out: those that explain under 0.1% of the data's squares and under half of those left before.
+    The first is the smallest rank whose held-out error is within a standard error of the least.
+    The second is at most that. Its components appear in both halves of the samples, and none only
+    chases structure that the model cannot capture: such a minor component explains under 0.1% of
+    the data's squares and under half of those left before it, and the residual is still no noise.
 
     Args:
         x: A dense, sparse or labelled tensor that fits in memory. NaN marks a hole.
-        ranks: The ranks to compare, such as `range(1, 9)`.
-        starts: The starts of each fit.
-        folds: How many disjoint tenths of the entries are held out in turn, from 1 to 10. By
-            default as many as make 2,000 entries.
+        ranks: The ranks to compare, such as `range(1, 9)`, or tuples for `hooi`.
+        fit: Any function `fit(x, rank, **options)` that takes holes and returns a model.
+        hold_out: What to hide. "holes" copies the pattern of the real holes to observed entries,
+            and is "entries" if there are none. "fibers" hides whole fibers along `mode`, and
+            "samples" whole slices, each of which is then predicted from half of its entries.
+        mode: The mode of the samples, by number or by name.
+        folds: How often a tenth of the data is held out, from 1 to 10. By default as often as it
+            takes to test 2,000 entries, and five times for patterns unless `x` is large.
         seed: Fixes the held-out entries and the starts.
         mask: True where `x` is observed.
-        nonnegative: As in `cp_als`.
-        ridge: As in `cp_als`.
         progress: Show a bar; by default after two seconds, in a terminal or notebook.
+        **options: For `fit`, such as `nonnegative=True`.
 
     Warns:
-        DegeneracyWarning: If components of the chosen model diverge and cancel.
+        UserWarning: If no rank is best. The fit of the chosen model gives its own warnings.
 
     Example:
         >>> import numpy as np, nmode
         >>> rng = np.random.default_rng(0)
         >>> x = np.einsum("ir,jr,kr->ijk", *rng.standard_normal((3, 20, 3)))
         >>> study = nmode.select_rank(x + 0.3 * rng.standard_normal(x.shape), range(1, 6))
-        >>> study.best, study.model.rank, len(study.rows)
-        (3, 3, 5)
+        >>> study.best, study.predictive, study.model.rank, len(study.rows)
+        (3, 3, 3, 5)
     """
     ranks, rng = _checked_ranks(ranks), checks.generator(seed)
-    starts = checks.integer(starts, "starts", 1)
     if folds is not None and (folds := checks.integer(folds, "folds", 1)) > MAX_FOLDS:
         raise ValueError(f"folds must be at most {MAX_FOLDS}, since each is a tenth, got {folds}")
-    data = _checked_data(x, mask)
-    operand, constraints = (
-        data.operand,
-        Constraints.checked(data.operand, nonnegative, ridge, (), data.labels.mode_names),
-    )
-    checks.dense_size((starts, max(operand.shape), ranks[-1], ranks[-1]), "the normal matrices")
-    rough = Stopping(_STUDY_TOL, _STUDY_SWEEPS, _exact(operand.eps) / 10)
-    plans = [Plan(rank, rough, rng, starts=starts, constraints=constraints) for rank in ranks]
-    with Progress("select_rank", None, progress) as bar, operand.backend.fitting(operand.device):
-        trials, best = _cross_validate(Folds(data, folds, rng), plans, operand.eps, bar)
-        models = [
-            _refit(data, plan, t.model, _ROW_TOL, bar)
-            for plan, t in zip(plans, trials, strict=True)
-        ]
-        major = _last_major(trials[: best + 1])
-        if major < best and _leaves_structure(data, models[best], rng):
-            best = major
-        final = replace(plans[best], stopping=Stopping(0, _FINAL_SWEEPS, 4 * operand.eps))
-        models[best] = _refit(data, final, models[best], default_tol(operand), bar)
-        warn_of_unobserved(operand.unobserved_slices())
-        if not constraints.ridge:
-            warn_if_degenerate(models[best])
-        rows = tuple(_row(data, *pair) for pair in zip(trials, models, strict=True))
-    return RankSelection(ranks[best], rows)
+    if not (isinstance(hold_out, str) and hold_out in HOLD_OUTS):
+        raise ValueError(f"hold_out must be one of {HOLD_OUTS}, got {hold_out!r}")
+    data = Dataset.read(x, mask)
+    mode, largest = data.mode(mode), max(_sizes(ranks[-1]))
+    checks.dense_size((max(data.shape), largest, largest), "the normal matrices")
+    with Progress("select_rank", None, progress) as bar:
+        fitter = Fitter(fit, options, seed, bar)
+        study = _Study(data, fitter, Folds(data, hold_out, mode, folds, rng), rng)
+        for rank in ranks:
+            study.add(rank)
+        return study.conclusion()
 
 
-def _checked_ranks(ranks: Any) -> list[int]:
+def _checked_ranks(ranks: Any) -> list[Any]:
+    def checked(rank: Any) -> Any:
+        if checks.is_sequence(rank):
+            return tuple(size if size is None else checked(size) for size in rank)
+        return checks.integer(rank, "each of ranks", 1)
+
     if not isinstance(ranks, Iterable):
         raise TypeError(f"ranks must be several ranks, such as range(1, 9), got {ranks!r}")
-    given = [checks.integer(rank, "each of ranks", 1) for rank in islice(ranks, _MAX_RANKS + 1)]
+    given = [checked(rank) for rank in islice(ranks, _MAX_RANKS + 1)]
     if not 1 <= len(given) <= _MAX_RANKS:
         got = "more" if given else "none"
         raise ValueError(f"ranks must hold from 1 to the limit of {_MAX_RANKS} ranks, got {got}")
-    return sorted(set(given))
+    return sorted(dict.fromkeys(given), key=lambda rank: math.prod(_sizes(rank)))
 
 
-def _checked_data(x: Any, mask: Any) -> Intake:
-    data = observe(x, mask, study=True)
-    if isinstance(data.operand, SparseOperand) and not data.operand.missing:
-        raise ValueError(
-            f"x has shape {data.operand.shape}, above the limit of {MAX_DENSE_CELLS:.0e} cells "
-            "for sparse data whose zeros count; pass a part, or fill_value=nan if they do not"
-        )
-    if data.operand.count < 2:
-        raise ValueError("x must have at least 2 observed entries, to hold one out")
-    return data
+def _sizes(rank: Any) -> list[int]:
+    return [size or 1 for size in checks.one_or_more(rank)]
 
 
-def _exact(eps: float) -> float:
-    """The error below which a fit is exact for all that a comparison can tell."""
-    return float(eps**0.75)
+def _next_rank(rank: Any) -> Any:
+    return tuple(size and size + 1 for size in rank) if isinstance(rank, tuple) else rank + 1
 
 
-def _cross_validate(
-    folds: Folds, plans: Sequence[Plan], eps: float, progress: Progress
-) -> tuple[list[Trial], int]:
-    """The trial of each plan, and the index of the one that wins.
-
-    Once components turn minor, fits are slow and seldom win, so their starts only race.
-
-    Spare components help a fit out of local minima, so a rank may win only because all starts
-    failed at the one before. That one therefore gets a further start, from the winner.
-    """
-    trials: list[Trial] = []
-    for plan in plans:
-        spare = len(trials) > 1 and _adds_minor(*trials[-2:])
-        trials.append(
-            folds.race(trials[-1], plan, progress) if spare else folds.trial(plan, progress)
-        )
-    while best := _least_within_error(trials, eps):
-        pruned = folds.resumed(trials[best], plans[best - 1], progress)
-        better = pruned.objectives < _BETTER_MINIMUM * trials[best - 1].objectives
-        if not better.any():
-            break
-        trials[best - 1] = trials[best - 1].merged(pruned, better)
-    return trials, best
-
-
-def _refit(data: Intake, plan: Plan, start: CPTensor, tol: float, progress: Progress) -> CPTensor:
-    plan = replace(plan, init=start, starts=1, stopping=replace(plan.stopping, tol=tol))
-    fit = Multistart(data.operand, plan, progress)
-    return best_model(data, fit, fit.run())
-
-
-def _standard_error(values: np.ndarray) -> float:
-    return float(values.std() / math.sqrt(max(len(values) - 1, 1)))
-
-
-def _least_within_error(trials: Sequence[Trial], eps: float) -> int:
-    """The first trial that is within a standard error of the best.
-
-    That of the differences, entry by entry, is the sharper one, unless a few are wild.
-    """
-    least = min((trial.squares for trial in trials), key=np.mean)
-    return next(
-        index
-        for index, excess in enumerate(trial.squares - least for trial in trials)
-        if excess.mean() <= min(_standard_error(excess), _standard_error(least)) + _exact(eps) ** 2
-    )
-
-
-def _adds_minor(low: Trial, high: Trial) -> bool:
+def _adds_minor(low: RankRow, high: RankRow) -> bool:
     """Whether the components that `high` has beyond those of `low` are, on average, minor."""
-    added, before, after = high.model.rank - low.model.rank, low.squares.mean(), high.squares.mean()
-    return bool(before - after < _MINOR_OF_DATA * added and after > before * _MINOR_OF_REST**added)
+    added = max(max(_sizes(high.rank)) - max(_sizes(low.rank)), 1)
+    before, after = low.error**2, high.error**2
+    return before - after < _MINOR_OF_DATA * added and after > before * _MINOR_OF_REST**added
 
 
-def _last_major(trials: Sequence[Trial]) -> int:
-    """The first trial to which all later ones add only minor components."""
-    return next(
-        index
-        for index, low in enumerate(trials)
-        if all(_adds_minor(low, high) for high in trials[index + 1 :])
-    )
+def _has_components(model: Any) -> bool:
+    """Whether a model's components are unique, and so may mean something. A matrix's are not."""
+    return isinstance(model, CPTensor) and model.ndim > 2
 
 
-def _leaves_structure(data: Intake, model: CPTensor, rng: np.random.Generator) -> bool:
-    """Whether the power method finds a component of the residual that noise would not have.
+class _Study:
+    """The trials of ascending ranks, and what follows from them."""
 
-    Of unit Gaussian noise, a rank-one tensor explains at most about (Σ √I_n)² in squares.
-    """
-    residual, modes = (
-        data.operand.residual(data.operand.scaled(model)),
-        [*range(model.ndim)] * _POWER_SWEEPS,
-    )
-    vectors = singular_factors(residual, random_factors(residual, _POWER_STARTS, rng), exact=False)
-    for mode, rows in zip(modes, residual.mttkrps(vectors, modes), strict=True):
-        vectors[mode] = unit_rows(residual, rows)
-    of_noise = sum(map(math.sqrt, residual.shape)) ** 2 / math.prod(residual.shape)
-    explained = data.operand.xp.max(real_dot(data.operand.xp, rows, rows))
-    return float(explained) > _ABOVE_NOISE * of_noise * float(residual.energy)
+    def __init__(
+        self, data: Dataset, fitter: Fitter, folds: Folds, rng: np.random.Generator
+    ) -> None:
+        self.data, self.fitter, self.folds = data, fitter, folds
+        self.trials, self.rows = list[Trial](), list[RankRow]()
+        enough = data.shape[folds.mode] >= _ENOUGH_SAMPLES
+        self.split_mode = folds.mode if enough else int(np.argmax(data.shape))
+        self.splits = checked_splits(_SPLITS, data.shape[self.split_mode], rng)
 
+    def add(self, rank: Any, evidence: bool = True) -> None:
+        """Try a higher rank. Once components turn minor, it seldom wins, and gets one start."""
+        spare = len(self.rows) > 1 and _adds_minor(*self.rows[-2:])
+        wishes = _SHORT | ({"starts": 1} if spare or rank == 1 else {})
+        trial = self.folds.trial(self.fitter, rank, **wishes)
+        starts = [trial.model] if self._is_start(trial.model) else []
+        (model,) = self.fitter.each([self.data], rank, starts, **_ROUGH)
+        error = math.sqrt(trial.losses.mean())
+        spread = self.folds.uncertainty(trial.losses) / (2 * error) if error else 0.0
+        is_split = evidence and _has_components(model)
+        agreement = self._agreement(rank, 1, **_ROUGH, starts=1) if is_split else math.nan
+        fitted = relative_error(self.data, model)
+        self.trials.append(trial)
+        self.rows.append(RankRow(rank, fitted, error, spread, math.nan, agreement, model))
 
-def _row(data: Intake, trial: Trial, model: CPTensor) -> RankRow:
-    error = math.sqrt(trial.squares.mean())
-    spread = _standard_error(trial.squares) / (2 * error) if error else 0.0
-    core = consistency(data.operand, data.operand.scaled(model))
-    assert model.info is not None
-    return RankRow(model.rank, model.info.error, error, spread, core, trial.agreement, model)
+    def _is_start(self, model: Any) -> bool:
+        takes_start = "init" in self.fitter.open
+        return takes_start and isinstance(model, CPTensor) and model.shape == self.data.shape
+
+    def _agreement(self, rank: int, splits: int, whole: Any = None, **wishes: Any) -> float:
+        arguments = self.fitter, rank, self.split_mode, self.splits[:splits], whole
+        found = compare_halves(self.data, *arguments, **wishes)
+        return float(np.median(found.by_split.min(axis=1)))
+
+    def conclusion(self) -> RankSelection:
+        """Choose, and fit the chosen rank to the end."""
+        count, predictive = len(self.rows), self._predictive()
+        best: int | None = self._without_minor(predictive)
+        interpretable = None
+        if _has_components(self.rows[0].model):
+            best = interpretable = self._reproducible(best)
+            if best is None and count > 1:
+                warn("no rank is best: none has components that both halves of the data share")
+        if 0 < count - 1 == best:
+            self.add(_next_rank(self.rows[-1].rank), evidence=False)
+            if self._without_minor(self._predictive()) == count:
+                best = None
+                warn("no rank is best: the held-out error is still falling; try higher ranks")
+        self._finish(predictive if best is None else best)
+        rows = tuple(map(self._with_consistency, self.rows[:count]))
+        chosen = [None if n is None else rows[n].rank for n in (best, predictive, interpretable)]
+        return RankSelection(chosen[0], rows, *chosen[1:])
+
+    def _predictive(self) -> int:
+        """The first trial that is within a standard error of the best.
+
+        That of the differences, entry by entry, is the sharper one, unless a few are wild.
+        """
+        least, error = min((t.losses for t in self.trials), key=np.mean), self.folds.standard_error
+        rounding = self.data.eps**1.5
+        return next(
+            index
+            for index, excess in enumerate(trial.losses - least for trial in self.trials)
+            if excess.mean() <= min(error(excess), error(least)) + rounding
+        )
+
+    def _without_minor(self, last: int) -> int:
+        """The first row to which the others add only minor components, if those chase structure."""
+        rows = self.rows[: last + 1]
+        major = next(
+            n for n, low in enumerate(rows) if all(_adds_minor(low, high) for high in rows[n + 1 :])
+        )
+        return major if major < last and leaves_structure(self.data, rows[-1].model) else last
+
+    def _reproducible(self, last: Any) -> int | None:
+        """The last row up to that one whose halves agree, by more splits and starts than before."""
+        for n in range(last, -1, -1):
+            row = self.rows[n]
+            whole = row.model if self._is_start(row.model) and row.model.info else None
+            agreement = self._agreement(row.rank, _SPLITS, whole, **_SHORT)
+            self.rows[n] = replace(row, agreement=agreement)
+            if agreement >= _REPRODUCIBLE ** (len(self.data.shape) - 1):
+                return n
+        return None
+
+    def _finish(self, n: int) -> None:
+        row = self.rows[n]
+        start = {}
+        if self._is_start(row.model):  # a fold's model, so that all the data may know a better one
+            rivals = row.model, *self.fitter.each([self.data], row.rank, **_SHORT)
+            start["init"] = min(rivals, key=lambda model: relative_error(self.data, model))
+        model = self.fitter(self.data, row.rank, **start)
+        self.rows[n] = replace(row, model=model, error=relative_error(self.data, model))
+
+    def _with_consistency(self, row: RankRow) -> RankRow:
+        model = row.model
+        if not isinstance(model, CPTensor):
+            return row
+        if getattr(model.info, "missing", 0) and model.rank**model.ndim > _LARGEST_CORE:
+            return row
+        return replace(row, core_consistency=core_consistency(self.data.argument, model))

@@ -209,14 +209,6 @@ class Operand(ABC):
         """
         raise NotImplementedError("only data in memory lists its entries")
 
-    def split(self, numbers: np.ndarray) -> tuple[Any, Array, Array]:
-        """Hold out the `entries` with these numbers.
-
-        Returns the tensor with holes in their place, their coordinates and their values, all in
-        the units of `x`.
-        """
-        raise NotImplementedError("only data in memory lists its entries")
-
     def slice_squares(self, model: Model, mode: int) -> tuple[Array, Array]:
         """For each slice of a mode, its squared residual and its number of observed entries."""
         raise NotImplementedError("only data in memory lists its entries")

@@ -15,7 +15,7 @@ from nmode.algebra.arrays import (
     memory_order,
     permute_modes,
 )
-from nmode.algebra.cells import flat_positions, rows_of
+from nmode.algebra.cells import flat_positions
 from nmode.algebra.gram import Unfolding
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import squared_norm
@@ -134,18 +134,6 @@ class DenseOperand(Operand):
         stored = flat_positions([coords[n, :] for n in self.order], self.data.shape)
         values = xp.take(xp.reshape(self.data, (-1,)), stored)
         return coords, values if self.gain is None else values * self.gain
-
-    def split(self, numbers: np.ndarray) -> tuple[Array, Array, Array]:
-        xp, (coords, values) = self.xp, self.entries(numbers)
-        scale, cells = (
-            xp.astype(self.scale, self.dtype),
-            flat_positions(rows_of(coords), self.shape),
-        )
-        held = self.backend.sparse.scattered(cells, cells >= 0, self.shape)
-        rest = xp.where(
-            self.seen() & ~held, self.project([None] * len(self.shape)) * scale, math.nan
-        )
-        return rest, coords, values * scale
 
     def slice_squares(self, model: Model, mode: int) -> tuple[Array, Array]:
         xp, axis, spans = self.xp, self.order.index(mode), defaultdict[int, Array](float)

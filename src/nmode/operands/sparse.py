@@ -111,18 +111,6 @@ class SparseOperand(Operand):
         chosen = self.backend.from_numpy(numbers, self.device)
         return self.xp.take(self.pattern.coords, chosen, axis=1), self.xp.take(self.values, chosen)
 
-    def split(self, numbers: np.ndarray) -> tuple[SparseTensor, Array, Array]:
-        scale, others = self.xp.astype(self.scale, self.dtype), np.arange(self.values.shape[0])
-        (coords, values), (at, rest) = (
-            self.entries(numbers),
-            self.entries(np.delete(others, numbers)),
-        )
-        return (
-            SparseTensor(at, rest * scale, self.shape, fill_value=math.nan),
-            coords,
-            values * scale,
-        )
-
     def slice_squares(self, model: Any, mode: int) -> tuple[Array, Array]:
         xp, (coords, values), size = self.xp, self.entries(), self.shape[mode]
         model = model.to(dtype=xp.result_type(model.dtype, self.scale.dtype))
