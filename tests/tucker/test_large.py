@@ -203,3 +203,9 @@ def test_a_target_just_above_the_noise_does_not_store_the_noise(rng):
     x = tucker_tensor(rng, (200, 190, 180), (8, 8, 8), noise=0.05)
     assert nmode.hosvd(x, max_error=0.0505).ranks == (8, 8, 8)
     assert peak_bytes(lambda: nmode.hosvd(x, max_error=0.0505)) < 0.35 * x.nbytes
+
+
+def test_a_core_for_cp_is_cut_at_a_gap_although_entries_are_missing(rng):
+    x = tucker_tensor(rng, SHAPE, (3, 3, 3), noise=0.01)
+    x[rng.random(SHAPE) < 0.005] = np.nan
+    assert compress(in_memory_operand(backend_of(x), x), [8] * 3, enough=3)[0].shape == (3, 3, 3)

@@ -107,11 +107,16 @@ def test_storage_does_not_matter(paths, kind, shape, spectrum, rank, dtype, larg
 @pytest.mark.parametrize("fit", [nmode.hosvd, nmode.hooi])
 def test_weak_components_under_strong_noise_are_found_on_disk(rng, monkeypatch, fit):
     monkeypatch.setattr(storage, "BLOCK_ENTRIES", 2**20)
-    factors = [np.linalg.qr(normal(rng, (size, 6)))[0] for size in LARGE]
-    x = cp_dense([factors[0] * np.logspace(0, -0.8, 6), *factors[1:]])
-    x = x + 3 * normal(rng, LARGE) / x.size**0.5
-    for found, planted in zip(fit(Recorded(x, (70, 65, 60)), 6).factors, factors, strict=True):
-        assert np.linalg.svd(found.T @ planted, compute_uv=False).min() > 0.9
+    planted = [np.linalg.qr(normal(rng, (size, 10)))[0] for size in LARGE]
+    x = cp_dense([planted[0] * np.logspace(0, -1, 10), *planted[1:]])
+    x = x + 2.5 * normal(rng, LARGE) / x.size**0.5
+
+    def least_overlap(factors):
+        pairs = zip(factors, planted, strict=True)
+        return min(np.linalg.svd(u.T @ v, compute_uv=False).min() for u, v in pairs)
+
+    found = least_overlap(fit(Recorded(x, (70, 65, 60)), 10).factors)
+    assert found > least_overlap(textbook_sequential(x, [10] * 3)) - 0.01
 
 
 @pytest.mark.parametrize(("dtype", "mean"), [(np.float32, 1e4), (np.float64, 1e9)])

@@ -156,7 +156,7 @@ def _checked_from_above(
     return Fit(core, bases)
 
 
-def pared(operand: Operand, fit: Fit, target: float) -> Fit:
+def pruned(operand: Operand, fit: Fit, target: float) -> Fit:
     """The fit without the components that it can spare once the rest is fitted again.
 
     Their energy in the core does not tell which those are, since much of it may lie in the holes.

@@ -26,7 +26,7 @@ from nmode.tucker.fit import (
     slice_energies,
     user_model,
 )
-from nmode.tucker.holes import pared, start_with_holes, with_zero_rows
+from nmode.tucker.holes import pruned, start_with_holes, with_zero_rows
 from nmode.tucker.imputation import ImputingSweeps
 from nmode.tucker.plan import ACCURACY, Route, routes
 from nmode.tucker.ranks import Ranks
@@ -110,7 +110,7 @@ class Run:
             return self._canonical(fit), errors
 
         found = searched(operand, bounds, target, fit_at, rank=1, growth=1.3)
-        return pared(operand, starts.trimmed(operand, *found, target), target)
+        return pruned(operand, starts.trimmed(operand, *found, target), target)
 
     def model_from(self, start: Start, callback: Callback | None) -> TuckerTensor:
         """Sweep from `start` until the fit stops."""

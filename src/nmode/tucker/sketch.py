@@ -115,7 +115,7 @@ def _range(
                 used[n] = _embedding(x, rng, n, max(width, int(x.shape[n] / excess)))
         values = x.project(used)
         x.forget()
-        if operand.missing:
+        if exact and operand.missing:  # only a rough start may take the holes for zeros
             return None
         sketch = in_memory_operand(backend, values, (), len(operand.batch))
         if not (cut := _cut_at_gap(sketch, mode, ranks[mode] or 0, spare)):

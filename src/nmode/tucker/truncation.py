@@ -52,8 +52,10 @@ class Hosvd:
             return self._truncated_by(partial(_exact_leading, ranks), ranks)
         if not self.sequential:
             return self._truncated_by(to_ranks(ranks), ranks)
-        # Only at a gap does a swept sketch give the HOSVD's own model, and not just a good one.
-        start = _sketched_start(operand, ranks, ACCURACY, spare=False)
+        start = None
+        if next(plan.routes(operand, ranks)) == "sketch":
+            # Only at a gap does a swept sketch give the HOSVD's own model, and not just a good one.
+            start = _sketched_start(operand, ranks, ACCURACY, spare=False)
         _refuse_holes(operand)
         start = start or hosvd_start(operand, ranks, ACCURACY, self.progress)
         operand.forget()
@@ -130,8 +132,7 @@ def hosvd_start(
 
 
 def _sketched_start(operand: Operand, ranks: Ranks, accuracy: float, spare: bool) -> Start | None:
-    planned = next(plan.routes(operand, ranks)) == "sketch"
-    start = sketched(operand, ranks, accuracy, spare) if planned else None
+    start = sketched(operand, ranks, accuracy, spare)
     return start and finished(operand, start, accuracy)
 
 
