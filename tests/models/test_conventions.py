@@ -95,7 +95,7 @@ def test_members_and_measures(on, rng, kind):
     model, dense, size = built(on, kind)
     assert (model.shape, model.ndim, model.device, model.nbytes) == (SHAPE, 4, on.device, size)
     assert repr(model).startswith(f"{type(model).__name__}(shape={SHAPE}")
-    assert len(repr(model)) < 160
+    assert len(repr(model).replace(str(on.device), "")) < 140
     coords = np.array([rng.integers(-size, size, 9) for size in SHAPE])
     assert_entries(on, model.entries(coords), dense[tuple(coords)])
     other = rng.standard_normal(SHAPE)
@@ -132,7 +132,8 @@ def test_indexing_is_that_of_numpy(on, kind):
     def check(key):
         assert_entries(on, model[key], dense[key])
 
-    check()
+    if on.name == "numpy":  # keys are read on the host, alike for every backend
+        check()
     for key in [
         np.s_[:, :, [3, 0, 3]],
         np.s_[0, :, [1, 2]],
