@@ -190,7 +190,7 @@ def test_every_route_of_the_hosvd(store_as, rng, monkeypatch, shape, ranks, room
     assert model.info.error <= 1.01 * nmode.hosvd(x, ranks).info.error
 
 
-def test_a_slowly_falling_spectrum_gets_wider_sketches(store_as, rng):
+def test_a_slowly_falling_spectrum_keeps_the_error_in_memory(store_as, rng):
     left, right = (np.linalg.qr(normal(rng, (200, 200)))[0] for _ in range(2))
     scene = (left / np.arange(1, 201)) @ right
     x = scene[:, :, None] * np.ones(200) + 1e-5 * normal(rng, (200, 200, 200))
