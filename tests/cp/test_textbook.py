@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nmode
-from nmode.algebra import tree_plan
+from nmode.algebra import mttkrp
 from tests.cp.helpers import textbook_sweep
 from tests.reference import cp_dense, low_rank, normal, relative_error
 
@@ -50,7 +50,7 @@ def test_iterates_with_holes_are_row_wise_least_squares(on, rng, dtype):
 
 
 def test_blocks_give_the_same_iterates(on, rng, monkeypatch):
-    monkeypatch.setattr(tree_plan, "_SMALL", 1)
+    monkeypatch.setattr(mttkrp, "_LEAST_BUDGET", 1)
     x = rng.standard_normal((5, 41, 6))  # a shape of its own, since plans are cached
     factors = [rng.standard_normal((size, 4)) for size in x.shape]
     model = nmode.cp_als(on(x), 4, init=(None, factors), accelerate=False, tol=0, max_iter=1)

@@ -6,8 +6,8 @@ import pytest
 import nmode
 from benchmarks.harness import peak_bytes
 from nmode.operands.chunked import storage
+from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
-from nmode.operands.projector import Projector
 from nmode.tucker.sketch import sketched
 from nmode.tucker.truncation import compress, leading_vectors
 from nmode_backends import backend_of
@@ -122,11 +122,12 @@ def test_streamed_indian_pines_keeps_the_error_in_memory(data_dir, monkeypatch, 
 
 
 @pytest.mark.parametrize("skip", [0, 1, None])
-def test_projection_in_slabs(on, rng, skip):
+def test_projection_in_slabs(on, rng, monkeypatch, skip):
     x = normal(rng, (2, 7, 6, 5), np.complex128)
     bases = [normal(rng, (2, size, 3), np.complex128) for size in (7, 6, 5)]
     given = [None if mode == skip else on(basis) for mode, basis in enumerate(bases)]
-    product = Projector(on.backend, on(x), (0, 1, 2), on([1 + 0j, 2]), budget=60)(given)
+    monkeypatch.setattr(DenseOperand, "memory_budget", 60)
+    product = DenseOperand(on.backend, on(x), (0, 1, 2), on([1 + 0j, 2]), None, None).project(given)
     expected = [(1 + n) * core_of(x[n], [u[n] for u in bases], skip) for n in range(2)]
     on.assert_close(product, np.stack(expected))
 

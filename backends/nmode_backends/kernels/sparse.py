@@ -136,9 +136,9 @@ class SparseKernels:
         xp = self.backend.xp
         flat = xp.zeros(math.prod(shape), dtype=values.dtype, device=values.device)
         flat = xp.full_like(flat, fill) if fill else flat
-        return xp.reshape(self._assigned(flat, cells, values), tuple(shape))
+        return xp.reshape(self.assigned(flat, cells, values), tuple(shape))
 
-    def _assigned(self, flat: Array, cells: Array, values: Array) -> Array:
+    def assigned(self, flat: Array, cells: Array, values: Array) -> Array:
         """`flat`, which may be overwritten, with `values` at `cells`."""
         xp = self.backend.xp
         if not cells.shape[0]:
@@ -153,6 +153,6 @@ class SparseKernels:
 class WritableSparseKernels(SparseKernels):
     """The kernels of a library whose arrays can be assigned to through an index vector."""
 
-    def _assigned(self, flat: Array, cells: Array, values: Array) -> Array:
+    def assigned(self, flat: Array, cells: Array, values: Array) -> Array:
         flat[cells] = values
         return flat

@@ -6,6 +6,9 @@ from typing import Any
 
 from nmode_backends import Array, Backend, Device, DType, asarray, common_backend, find_backend
 
+# One basis (*batch, I_n, R_n) for each mode, or None for a mode that stays whole.
+Bases = list[Array | None]
+
 
 def is_complex(xp: Any, dtype: DType) -> bool:
     """Whether a working type is complex."""
@@ -113,3 +116,21 @@ def blocks(shape: Sequence[int], entries: int) -> list[tuple[slice, ...]]:
 def block_entries(backend: Backend, x: Array) -> int:
     """How large a temporary may be: one that stays in cache, or one that fills an accelerator."""
     return 2**18 if backend.on_host(x) else 2**26
+
+
+def without(bases: Sequence[Array | None], mode: int) -> Bases:
+    """`bases` with one mode left whole."""
+    return [None if n == mode else basis for n, basis in enumerate(bases)]
+
+
+def only(basis: Array | None, mode: int, ndim: int) -> Bases:
+    """Bases that leave all modes whole but one."""
+    return [basis if n == mode else None for n in range(ndim)]
+
+
+def overlaps(xp: Any, bases: Sequence[Array | None], factors: Sequence[Array | None]) -> Bases:
+    """The matrices that take a model's core to the model's projection on `bases`."""
+    return [
+        factor if basis is None else adjoint(xp, basis) @ factor
+        for basis, factor in zip(bases, factors, strict=True)
+    ]

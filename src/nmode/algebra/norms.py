@@ -32,6 +32,11 @@ def wide_dtype(backend: Backend, x: Array) -> DType:
     return wide
 
 
+def widened(backend: Backend, x: Array) -> Array:
+    """`x` in the widest real or complex type of its device."""
+    return x if is_double(backend.xp, x.dtype) else backend.xp.astype(x, wide_dtype(backend, x))
+
+
 def _sum_in_runs(backend: Backend, total: Callable[..., Array], *rows: Array) -> Array:
     """What `total` sums along the last axis of `rows`, in the widest type."""
     xp, (*batch, size) = backend.xp, rows[0].shape

@@ -10,15 +10,18 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from nmode.algebra.arrays import nonzero_or_one
-from nmode.algebra.bases import eigenpairs, orthonormal, random_columns
-from nmode.algebra.gram import Tensor
-from nmode.algebra.range_finder import find_range
-from nmode_backends import Array
+from nmode.algebra.arrays import (
+    adjoint,
+    nonzero_or_one,
+    real_dot,
+)
+from nmode.algebra.norms import widened
+from nmode.algebra.products import Unfolding
+from nmode_backends import Array, Backend, Device, DType
 
 # The range finder carries this many columns beyond the rank.
 _EXTRA_COLUMNS = 8
@@ -27,6 +30,34 @@ _MOST_STEPS = 300
 _SMALL = 96
 # Reading an entry from storage takes as long as this many multiplications.
 _READ_COST = 64
+# Vectors to ten digits. Residuals stall at rounding errors soon after.
+_FINEST = 1e-20
+# From this many operations on, Householder's QR takes several times as long as Cholesky's.
+_LARGE = 10**6
+
+
+class Tensor(Protocol):
+    """What `leading_subspace` needs of a tensor, however it is stored. Every operand is one.
+
+    It has a norm of 1, or is a projection of a tensor that has.
+    """
+
+    backend: Backend
+    shape: tuple[int, ...]
+    batch: tuple[int, ...]
+    dtype: DType
+    device: Device
+
+    @property
+    def eps(self) -> float: ...
+    @property
+    def pass_cost(self) -> int: ...
+    @property
+    def memory_budget(self) -> int: ...
+    def gram(self, mode: int, basis: Array | None = None) -> Array: ...
+    def gram_product(self, mode: int, vectors: Array) -> Array: ...
+    def gram_reads(self, mode: int) -> float: ...
+    def unfolding(self, mode: int) -> Unfolding | None: ...
 
 
 class Spectrum(NamedTuple):
@@ -83,7 +114,7 @@ def leading_subspace(
         vectors, converged = _iterated(side, rank, accuracy, guess, steps)
         if converged or steps == _MOST_STEPS:
             return vectors
-    return side.to_left(_factorized(side, partial(_needs_qr, rank, x.eps))[1], rank)
+    return side.to_left(_factorized(side, partial(needs_qr, rank, x.eps))[1], rank)
 
 
 def spectrum(x: Tensor, mode: int, needs_qr: Callable[[np.ndarray], bool]) -> Spectrum:
@@ -95,8 +126,7 @@ def spectrum(x: Tensor, mode: int, needs_qr: Callable[[np.ndarray], bool]) -> Sp
 
 def exact_spectrum(x: Tensor, mode: int, rank: int) -> Spectrum:
     """`spectrum` for a gradient, which needs even the vectors that matter little to the error."""
-    weak = x.eps**0.35
-    return spectrum(x, mode, lambda s: (s[..., :rank] < weak * s[..., :1]).any())
+    return spectrum(x, mode, lambda s: (s[..., :rank] < x.eps**0.35 * s[..., :1]).any())
 
 
 def has_spectrum(x: Tensor, mode: int) -> bool:
@@ -134,7 +164,7 @@ def _steps_per_spectrum(side: _ShortSide, width: int) -> float:
     return (direct + reads * read) / (step + min(2 * reads, 2) * read)
 
 
-def _needs_qr(rank: int, eps: float, squares: np.ndarray) -> bool:
+def needs_qr(rank: int, eps: float, squares: np.ndarray) -> bool:
     """Whether rounding in a Gram matrix could add noticeably to the error of `rank` vectors."""
     kept = squares[..., :rank]
     squared_error = np.maximum(1 - kept.sum(axis=-1), squares[..., rank:].sum(axis=-1)) - 16 * eps
@@ -172,8 +202,121 @@ def _iterated(
     start = random_columns(x, np.random.default_rng(side.mode), side.rows, count)
     if guess is not None:
         start = x.backend.xp.concat([side.from_left(guess), start], axis=-1)
-    squares, vectors, converged = find_range(backend, product, start, rank, accuracy, steps)
+    squares, vectors, converged = _lanczos(backend, product, start, rank, accuracy, steps)
     # Plain subspace iteration keeps each vector's digits, however weak it is.
-    for _ in range(3 if _needs_qr(rank, x.eps, squares) else 0):
+    for _ in range(3 if needs_qr(rank, x.eps, squares) else 0):
         vectors = _through_qr(side, orthonormal(backend, product(vectors)))[1]
     return side.to_left(vectors, rank), converged
+
+
+def _lanczos(
+    backend: Backend,
+    product: Callable[[Array], Array],
+    start: Array,
+    rank: int,
+    accuracy: float,
+    steps: int,
+) -> tuple[np.ndarray, Array, bool]:
+    """Block Lanczos with thick restarts, until the eigenvectors' residuals are small enough.
+
+    The matrix has a trace of at most about 1.
+
+    Args:
+        product: Multiplies the matrix by a block of vectors.
+        start: A first block, with a few more columns than `rank`.
+        accuracy: It stops when more steps would lower the squared error by less than this share.
+        steps: The most products after the first.
+
+    Returns:
+        Eigenvalues on the host and their vectors, as many as `start` has columns, and whether
+        they reached the accuracy.
+    """
+    xp, width, eps = backend.xp, start.shape[-1], float(backend.xp.finfo(start.dtype).eps)
+    basis = orthonormal(backend, start)
+    images = product(basis)
+    residuals = images - basis @ (adjoint(xp, basis) @ images)
+    done, vectors = np.zeros(start.shape[:-2], dtype=bool), basis
+    for _ in range(steps):
+        fresh = _new_directions(backend, basis, residuals)
+        basis = xp.concat([basis, fresh], axis=-1)
+        images = xp.concat([images, product(fresh)], axis=-1)
+        values, rotation = eigenpairs(backend, adjoint(xp, basis) @ images)
+        rotation = xp.astype(rotation[..., : 2 * width], start.dtype)
+        basis, images = basis @ rotation, images @ rotation
+        scaled = basis[..., :width] * xp.astype(values[..., None, :width], start.dtype)
+        residuals = images[..., :width] - scaled
+
+        # An item of a batch that is done keeps the vectors that it would get alone.
+        frozen = backend.from_numpy(done[..., None, None], start.device)
+        vectors = xp.where(frozen, vectors, basis[..., :width])
+        squares = backend.to_numpy(values[..., :width])
+        lengths = np.sqrt(backend.to_numpy(real_dot(xp, residuals.mT, residuals.mT)))
+        done = done | _is_accurate(squares, lengths - 8 * eps * squares[..., :1], rank, accuracy)
+        if done.all():
+            break
+    return squares, vectors, bool(done.all())
+
+
+def _new_directions(backend: Backend, basis: Array, residuals: Array) -> Array:
+    """Orthonormal columns that are orthogonal to `basis`, and with it span `residuals`."""
+    xp = backend.xp
+    fresh = orthonormal(backend, residuals - basis @ (adjoint(xp, basis) @ residuals))
+    if xp.max(xp.abs(adjoint(xp, basis) @ fresh)) < 16 * xp.finfo(basis.dtype).eps:
+        return fresh
+    # The residuals were dependent or nearly zero, so that QR made up directions of its own.
+    return orthonormal(backend, xp.concat([basis, fresh], axis=-1))[..., basis.shape[-1] :]
+
+
+def _is_accurate(
+    squares: np.ndarray, residuals: np.ndarray, rank: int, accuracy: float
+) -> np.ndarray:
+    """An eigenvalue is short by about its residual squared over its gap to those not held."""
+    residuals = np.maximum(residuals[..., :rank], 0)
+    gaps = np.maximum(squares[..., :rank] - squares[..., -1:], residuals)
+    shortfall = np.sum(residuals**2 / np.where(gaps > 0, gaps, 1), axis=-1)
+    captured = np.sum(squares[..., :rank], axis=-1)
+    # Where little can be captured, as in very sparse data, the error alone would accept anything.
+    squared_error = np.clip(1 - captured, 0, 30 * np.abs(captured))
+    accurate: np.ndarray = shortfall <= max(accuracy, _FINEST) * squared_error
+    return accurate
+
+
+def eigenpairs(backend: Backend, hermitian: Array) -> tuple[Array, Array]:
+    """Eigenvalues in descending order and their vectors, in the widest type."""
+    xp = backend.xp
+    values, vectors = xp.linalg.eigh(-widened(backend, hermitian))
+    return -values, vectors
+
+
+def orthonormal(backend: Backend, matrix: Array) -> Array:
+    """Q of a QR decomposition. It has as many columns as `matrix`, even if they are dependent."""
+    xp, q = backend.xp, widened(backend, matrix)
+    rows, columns = matrix.shape[-2:]
+    for _ in range(2 if rows * columns**2 >= _LARGE and rows >= 2 * columns else 0):
+        gram = adjoint(xp, q) @ q
+        lengths = nonzero_or_one(xp, xp.sqrt(xp.abs(xp.linalg.diagonal(gram))))[..., None, :]
+        gram = gram / (lengths * lengths.mT)
+        independence = float(xp.min(xp.linalg.eigvalsh(gram)))
+        if independence < 1e5 * float(xp.finfo(q.dtype).eps):
+            break
+        q = q @ (adjoint(xp, xp.linalg.inv(xp.linalg.cholesky(gram))) / lengths.mT)
+        if independence > 0.1:
+            return xp.astype(q, matrix.dtype, copy=False)
+    return xp.astype(xp.linalg.qr(q)[0], matrix.dtype, copy=False)
+
+
+def random_columns(x: Tensor, rng: np.random.Generator, rows: int, count: int) -> Array:
+    """Columns of about unit length, the same on every backend and for every item of a batch."""
+    draws = (rng.random((rows, count), dtype=np.float32) - 0.5) * (12 / rows) ** 0.5
+    columns = x.backend.xp.astype(x.backend.from_numpy(draws, x.device), x.dtype)
+    return x.backend.xp.broadcast_to(columns, (*x.batch, rows, count))
+
+
+def column_phases(xp: Any, basis: Array) -> Array:
+    """The sign or phase of the largest entry of each unit column. Near ties go to the first."""
+    sizes = xp.abs(basis)
+    near = xp.max(sizes, axis=-2, keepdims=True) * (1 - float(xp.finfo(basis.dtype).eps) ** 0.7)
+    ties = sizes >= near
+    first = ties & (xp.cumulative_sum(xp.astype(ties, sizes.dtype), axis=-2) == 1)
+    largest = xp.sum(xp.where(first, basis, 0), axis=-2, keepdims=True)
+    return largest / xp.abs(largest)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, is_complex, nonzero_or_one, real_dot
-from nmode.algebra.tree_plan import temporary_budget
+from nmode.algebra.mttkrp import temporary_budget
 from nmode.cp.problem import Problem
 from nmode.cp.updates import Updates
 from nmode.operands.base import Operand

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from nmode.algebra.arrays import conj, is_complex, is_double, moved_to
-from nmode.algebra.gram import Unfolding
+from nmode.algebra.products import Unfolding
 from nmode.models.base import Model
 from nmode.models.tucker import TuckerTensor
 from nmode_backends import Array, Backend, Device, DType

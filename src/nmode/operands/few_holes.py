@@ -11,13 +11,22 @@ from operator import mul
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, block_entries, blocks, conj, inverse_order, real_dot
+from nmode.algebra.arrays import (
+    adjoint,
+    block_entries,
+    blocks,
+    conj,
+    overlaps,
+    real_dot,
+    without,
+)
 from nmode.algebra.norms import squared_norm, wide_dtype
 from nmode.algebra.products import multiply_modes
+from nmode.models.indexing import take_rows
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Residual
 from nmode.operands.coo.products import Pattern, SparseProducts
-from nmode.operands.dense import DenseOperand
+from nmode.operands.dense import DenseOperand, stored
 from nmode.operands.masked import MaskedOperand
 from nmode.operands.pairs import ComponentPairs
 from nmode_backends import Array
@@ -45,12 +54,12 @@ class FewHolesOperand(MaskedOperand):
             self, backend, filled.data, order, filled.gain, filled.scale, filled.energy
         )
         self.cells, self.missing = cells, len(cells)
-        stored = np.unravel_index(cells, tuple(filled.data.shape))
-        coords = [stored[axis] for axis in inverse_order(order)]
+        indices = np.unravel_index(cells, tuple(filled.data.shape))
+        coords = [indices[axis] for axis in self._axes]
         self.holes = Pattern(backend, backend.from_numpy(np.stack(coords), self.device), self.shape)
         self._unobserved = [
-            np.bincount(indices, minlength=size) == math.prod(self.shape) // size
-            for indices, size in zip(coords, self.shape, strict=True)
+            np.bincount(row, minlength=size) == math.prod(self.shape) // size
+            for row, size in zip(coords, self.shape, strict=True)
         ]
         self._sums, self._pairs = SparseProducts(self.holes, None), ComponentPairs(backend)
         self._wide_factors: dict[int, tuple[Array, Array]] = {}
@@ -99,24 +108,21 @@ class FewHolesOperand(MaskedOperand):
         return residual
 
     def values_in_holes(self, model: TuckerTensor) -> Array:
-        """If there is room for the model with one factor left, each value is one dot product."""
-        xp, (*others, last) = self.xp, model.transpose(self.order).factors
-        size = self.data.shape[-1]
-        if last is None or self.pass_cost // size * last.shape[-1] > self.memory_budget // 2:
-            return model._entries_in_blocks(self.holes.coords)
-        fibers = multiply_modes(self.backend, model.transpose(self.order).core, [*others, None])
-        fibers, parts = xp.reshape(self.backend.contiguous(fibers), (-1, last.shape[-1])), []
-        last = self.backend.contiguous(conj(xp, last))
-        rows, columns = self._fibers_and_places
-        for (cut,) in blocks(rows.shape, block_entries(self.backend, last) // (4 * last.shape[-1])):
-            pair = xp.take(last, columns[cut], axis=0), xp.take(fibers, rows[cut], axis=0)
-            parts.append(xp.vecdot(*pair))
+        """Within the memory budget, all factors but one are applied, so each is one dot product."""
+        backend, xp, (*others, mode) = self.backend, self.xp, self.order
+        last, coords = model.factors[mode], self.holes.coords
+        if (
+            last is None
+            or self.pass_cost // last.shape[0] * last.shape[1] > self.memory_budget // 2
+        ):
+            return model._entries_in_blocks(coords)
+        fibers = multiply_modes(backend, model.core, without(model.factors, mode))
+        fibers, last = stored(backend, fibers, self.order), backend.contiguous(conj(xp, last))
+        parts = []
+        for (cut,) in blocks([self.missing], block_entries(backend, last) // (4 * last.shape[1])):
+            rows = take_rows(xp, fibers, [coords[n, cut] for n in others])
+            parts.append(xp.vecdot(xp.take(last, coords[mode, cut], axis=0), rows))
         return xp.concat(parts)
-
-    @cached_property
-    def _fibers_and_places(self) -> list[Array]:
-        both = np.divmod(self.cells, self.data.shape[-1])
-        return [self.backend.from_numpy(indices, self.device) for indices in both]
 
     def misfit(self, model: TuckerTensor) -> Residual:
         return _Misfit(self, model)
@@ -142,11 +148,7 @@ class _Misfit:
     def project(self, bases: Sequence[Array | None]) -> Array:
         data, model = self.data, self.model
         adjoints = [None if u is None else adjoint(data.xp, u) for u in bases]
-        overlaps = [
-            factor if rows is None else rows @ factor
-            for rows, factor in zip(adjoints, model.factors, strict=True)
-        ]
-        fitted = multiply_modes(data.backend, model.core, overlaps)
+        fitted = multiply_modes(data.backend, model.core, overlaps(data.xp, bases, model.factors))
         return data.project(bases) - fitted + self.fills.multiply_modes(adjoints)
 
     def take(self, items: Array) -> Residual:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import and_, or_
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from nmode.algebra.arrays import (
 )
 from nmode.algebra.norms import squared_norm
 from nmode.operands.base import Operand
-from nmode.operands.dense import DenseOperand
+from nmode.operands.dense import DenseOperand, dense_operand, normalized, stored
 from nmode.operands.few_holes import FewHolesOperand, are_few
 from nmode.operands.masked import MaskedOperand
 from nmode_backends import Array, Backend
@@ -35,45 +37,59 @@ def in_memory_operand(
 ) -> DenseOperand:
     """The operand of `x`, of whose entries only those that are True in all `masks` count.
 
-    Complete data of ordinary size costs one pass and no copy. If `x` is a block of a larger
-    tensor, `origin` is the index of its first entry there.
+    If `x` is a block of a larger tensor, `origin` is the index of its first entry there.
     """
-    xp, order = backend.xp, memory_order(backend, x, batch_dims)
-    batch = (math.prod(x.shape[:batch_dims]),) if batch_dims else ()
+    plain = None if masks else dense_operand(backend, x, batch_dims)
+    return plain or cleaned_operand(backend, x, masks, batch_dims, origin)
 
-    def stored(array: Array) -> Array:
-        array = backend.contiguous(permute_modes(xp, array, order))
-        return xp.reshape(array, (*batch, *array.shape[batch_dims:]))
 
-    data = stored(xp.astype(x, working_dtype(backend, x.dtype, x.device), copy=False))
-    if not masks and (operand := _unscaled(backend, data, order)):
-        return operand
-
-    observed = xp.equal(data, data)  # not NaN, in one pass
-    for mask in masks:
-        observed = observed & stored(_checked_mask(backend, mask, x))
-    missing = math.prod(x.shape) - int(xp.count_nonzero(observed))
-    if missing == math.prod(x.shape) and origin is None:
+def cleaned_operand(
+    backend: Backend, x: Array, masks: Sequence[Any], batch_dims: int, origin: Any = None
+) -> DenseOperand:
+    """`in_memory_operand` of data that may have holes, infinities or an extreme scale."""
+    xp, order, size = backend.xp, memory_order(backend, x, batch_dims), math.prod(x.shape)
+    dtype = working_dtype(backend, x.dtype, x.device)
+    data = stored(backend, xp.astype(x, dtype, copy=False), order)
+    masks = [stored(backend, _checked_mask(backend, mask, x), order) for mask in masks]
+    # Blocks of a larger tensor serve one pass, which does not repay sorting their holes.
+    cells = None if batch_dims or origin is not None else _few_holes(backend, data, masks)
+    if cells is None:
+        observed = reduce(and_, masks, xp.equal(data, data))  # not NaN, in one pass
+        missing = size - int(xp.count_nonzero(observed))
+    else:
+        missing = cells.shape[0]
+    if missing == size and origin is None:
         raise ValueError("x has no observed entry: all are NaN or masked (True marks observed)")
     if missing:
-        data = xp.where(observed, data, xp.zeros((), dtype=data.dtype, device=data.device))
-    operand = _unscaled(backend, data, order)
+        zero = xp.zeros((), dtype=dtype, device=data.device)
+        if cells is None:
+            data = xp.where(observed, data, zero)
+        else:  # a copy takes half the time of `where`
+            copy = xp.astype(xp.reshape(data, (-1,)), dtype)
+            copy = backend.sparse.assigned(copy, cells, xp.broadcast_to(zero, cells.shape))
+            data = xp.reshape(copy, data.shape)
+    operand = normalized(backend, data, order)
     if operand is None:
         _refuse_infinity(backend, permute_modes(xp, data, inverse_order(order)), x.shape, origin)
         operand = _rescaled(backend, data, order)
     if not missing:
         return operand
-    # Blocks of a larger tensor serve one pass, which does not repay sorting their holes.
-    if are_few(missing, math.prod(x.shape)) and not batch and origin is None:
-        return FewHolesOperand(operand, _hole_cells(backend, observed))
-    return MaskedOperand(operand, xp.astype(observed, data.dtype), missing)
+    if cells is None:
+        return MaskedOperand(operand, xp.astype(observed, dtype), missing)
+    return FewHolesOperand(operand, backend.to_numpy(cells))
 
 
-def _hole_cells(backend: Backend, observed: Array) -> np.ndarray:
-    """Where the flattened mask is False, on the host, and without a second mask."""
-    xp, flat = backend.xp, backend.xp.reshape(observed, (-1,))
-    cuts = blocks(flat.shape, block_entries(backend, flat))
-    return backend.to_numpy(xp.concat([xp.nonzero(~flat[cut])[0] + cut.start for (cut,) in cuts]))
+def _few_holes(backend: Backend, data: Array, masks: Sequence[Array]) -> Array | None:
+    """Where the flattened data has holes, found without a whole mask; None unless they are few."""
+    xp, size, parts, count = backend.xp, math.prod(data.shape), [], 0
+    flat, *masks = (xp.reshape(array, (-1,)) for array in (data, *masks))
+    for (cut,) in blocks([size], block_entries(backend, flat)):
+        if not are_few(count, size):
+            return None
+        holes = reduce(or_, (~mask[cut] for mask in masks), xp.isnan(flat[cut]))
+        parts.append(xp.nonzero(holes)[0] + cut.start)
+        count += parts[-1].shape[0]
+    return xp.concat(parts) if are_few(count, size) else None
 
 
 def in_double(operand: Operand) -> DenseOperand | None:
@@ -85,7 +101,7 @@ def in_double(operand: Operand) -> DenseOperand | None:
         return None
     dtype = xp.complex128 if is_complex(xp, operand.dtype) else xp.float64
     data = xp.astype(operand.data, dtype)
-    energy = _squared_norms(backend, data, operand.order)  # it was known to single precision
+    energy = squared_norm(backend, data, len(operand.batch))  # it was known to single precision
     if operand.gain is None:  # a part of the data, with the energy of the whole
         energy = xp.maximum(energy, operand.energy)
     else:
@@ -98,28 +114,12 @@ def in_double(operand: Operand) -> DenseOperand | None:
     return wide
 
 
-def _squared_norms(backend: Backend, data: Array, order: Sequence[int]) -> Array:
-    with np.errstate(all="ignore"):  # overflow and NaN are what the caller looks for
-        return squared_norm(backend, data, data.ndim - len(order))
-
-
-def _unscaled(backend: Backend, data: Array, order: Sequence[int]) -> DenseOperand | None:
-    """The operand, if the data is finite and its squares are far from the type's limits."""
-    xp, squares = backend.xp, _squared_norms(backend, data, order)
-    limit = float(xp.finfo(data.dtype).max) ** 0.7
-    values = backend.to_numpy(squares)
-    if not np.all((1 / limit < values) & (values < limit)):
-        return None
-    norm = xp.sqrt(squares)
-    return DenseOperand(backend, data, order, 1 / norm, norm, xp.ones_like(norm))
-
-
 def _rescaled(backend: Backend, data: Array, order: Sequence[int]) -> DenseOperand:
     """The operand of a copy whose largest entry is near 1."""
     xp, modes = backend.xp, tuple(range(data.ndim - len(order), data.ndim))
     peak = nonzero_or_one(xp, xp.max(xp.abs(data), axis=modes, keepdims=True))
     data = data / peak
-    squares = _squared_norms(backend, data, order)
+    squares = squared_norm(backend, data, modes[0])
     norm = xp.sqrt(nonzero_or_one(xp, squares))
     with np.errstate(over="ignore"):
         scale = norm * xp.astype(xp.reshape(peak, norm.shape), norm.dtype)
@@ -141,10 +141,6 @@ def _refuse_infinity(backend: Backend, x: Array, shape: Sequence[int], origin: A
 
 def _checked_mask(backend: Backend, mask: Any, x: Array) -> Array:
     xp, mask = backend.xp, moved_to(mask, backend, x.device)
-    if tuple(mask.shape) != tuple(x.shape):
-        raise ValueError(
-            f"mask must have the shape of x, {tuple(x.shape)}, got {tuple(mask.shape)}"
-        )
     if mask.dtype != xp.bool and not bool(xp.all((mask == 0) | (mask == 1))):
         raise ValueError("mask must hold only True or 1 (observed) and False or 0, not weights")
     return xp.astype(mask, xp.bool, copy=False)

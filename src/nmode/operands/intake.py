@@ -12,14 +12,15 @@ from nmode.models.base import Model
 from nmode.models.labels import Labels
 from nmode.notices import warn
 from nmode.operands.base import Operand
-from nmode.operands.chunked import chunked_operand, is_chunked
+from nmode.operands.chunked import chunked_operand, storage
 from nmode.operands.coo.coordinates import spread_rows
 from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.data import read_data
-from nmode.operands.in_memory import in_memory_operand
+from nmode.operands.dense import dense_operand
+from nmode.operands.in_memory import cleaned_operand
 from nmode.operands.sparse import SparseOperand, sparse_operand
 from nmode.progress import Progress
-from nmode_backends import Array, adopt, backend_of, common_backend
+from nmode_backends import Array, adopt, backend_of, ready_backend
 
 Fitter = TypeVar("Fitter", bound=Callable[..., Any])
 
@@ -68,24 +69,24 @@ def take_in(
     x: Any, progress: Progress, mask: Any = None, batch_dims: Any = 0, keep_graph: bool = False
 ) -> Intake:
     """Check `x`, and choose its operand, which is outside any graph unless `keep_graph`."""
-    x, labels, mask = read_data(x, "x", mask)
-    masks = [] if mask is None else [mask]
-    if isinstance(x, SparseTensor):
-        return Intake(sparse_operand(x, mask, batch_dims), (), labels)
-    if is_chunked(x):
-        operand = chunked_operand(x, masks, batch_dims, progress)
-        return Intake(operand, tuple(x.shape[:batch_dims]), labels)
-    if isinstance(x, Model):
-        raise TypeError(f"x must be an array, got a {type(x).__name__}; pass x.to_dense()")
-    if isinstance(x, np.ma.MaskedArray):
-        x, masks = x.data, [*masks, ~np.ma.getmaskarray(x)]
-    backend, (x,) = common_backend([x])
+    labels, masks = Labels(), []
+    if mask is not None or not ready_backend((x,)):
+        x, labels, mask = read_data(x, "x", mask)
+        masks = [] if mask is None else [mask]
+        if isinstance(x, SparseTensor):
+            return Intake(sparse_operand(x, mask, batch_dims), (), labels)
+        if storage.is_chunked(x):
+            operand = chunked_operand(x, masks, batch_dims, progress)
+            return Intake(operand, tuple(x.shape[:batch_dims]), labels)
+        if isinstance(x, Model):
+            raise TypeError(f"x must be an array, got a {type(x).__name__}; pass x.to_dense()")
+        x, masks = storage.unmasked([x, *masks])
+    backend, x = adopt(x)
     batch_dims = checks.tensor_shape(x.shape, batch_dims)
-    tracked = x if backend.tracks_gradient(x) else None
+    tracked, x = x if backend.tracks_gradient(x) else None, x if keep_graph else backend.detach(x)
     with backend.computing(x.device):
-        operand = in_memory_operand(
-            backend, x if keep_graph else backend.detach(x), masks, batch_dims
-        )
+        plain = None if masks else dense_operand(backend, x, batch_dims)
+        operand = plain or cleaned_operand(backend, x, masks, batch_dims)
     return Intake(operand, tuple(x.shape[:batch_dims]), labels, tracked)
 
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from nmode.algebra.arrays import adjoint, conj
-from nmode.algebra.bases import only
+from nmode.algebra.arrays import adjoint, conj, only
 from nmode.operands.base import Operand
 from nmode.operands.coo.products import SparseProducts
 from nmode.operands.dense import DenseOperand

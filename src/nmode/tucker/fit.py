@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, real_dot
-from nmode.algebra.bases import Bases, column_phases, overlaps
+from nmode.algebra.arrays import Bases, conj, overlaps, real_dot
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
+from nmode.algebra.subspace import column_phases
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand

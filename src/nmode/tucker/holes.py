@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nmode.algebra.bases import orthonormal
+from nmode.algebra.subspace import orthonormal
 from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode.operands.base import Operand
 from nmode.progress import Progress

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, real_dot
-from nmode.algebra.bases import Bases, eigenpairs, orthonormal, widened, without
+from nmode.algebra.arrays import Bases, adjoint, real_dot, without
+from nmode.algebra.norms import widened
+from nmode.algebra.subspace import eigenpairs, orthonormal
 from nmode.fitting.driver import State
 from nmode.operands.base import Operand
 from nmode.tucker.fit import Fit, noise_level

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.algebra.bases import Bases, only, random_columns
-from nmode.algebra.subspace import leading_subspace
+from nmode.algebra.arrays import Bases, only
+from nmode.algebra.subspace import leading_subspace, random_columns
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand

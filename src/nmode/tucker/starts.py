@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import is_complex, moved_to
-from nmode.algebra.bases import orthonormal, random_columns
+from nmode.algebra.subspace import orthonormal, random_columns
 from nmode.checks import is_sequence
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.bases import without
+from nmode.algebra.arrays import without
 from nmode.algebra.subspace import has_spectrum, spectrum
 from nmode.notices import warn
 from nmode.operands.base import Operand

@@ -6,7 +6,7 @@
 
 from collections.abc import Callable, Sequence
 
-from nmode.algebra.bases import Bases, only, without
+from nmode.algebra.arrays import Bases, only, without
 from nmode.algebra.subspace import leading_subspace
 from nmode.operands.base import Operand
 from nmode.tucker.fit import Fit, projected, projected_entries

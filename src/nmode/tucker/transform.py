@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, moved_to
-from nmode.algebra.bases import eigenpairs, only, without
+from nmode.algebra.arrays import adjoint, moved_to, only, without
 from nmode.algebra.implicit import inverse_where
 from nmode.algebra.norms import peak
 from nmode.algebra.products import multiply_modes
+from nmode.algebra.subspace import eigenpairs
 from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand

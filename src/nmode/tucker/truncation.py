@@ -6,9 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from nmode.algebra.arrays import conj
-from nmode.algebra.bases import Bases, column_phases
-from nmode.algebra.subspace import exact_spectrum, leading_subspace
+from nmode.algebra.arrays import Bases, conj
+from nmode.algebra.subspace import column_phases, exact_spectrum, leading_subspace
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.progress import Progress

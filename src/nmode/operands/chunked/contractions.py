@@ -10,8 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nmode.algebra.arrays import conj
-from nmode.algebra.mttkrp import DimensionTree, Partial, contract
-from nmode.algebra.tree_plan import plan_contraction
+from nmode.algebra.mttkrp import DimensionTree, Partial, contract, plan_contraction
 from nmode.operands.chunked.blocks import Blocks, cutter
 from nmode.operands.chunked.passes import Passes
 from nmode.operands.dense import DenseOperand

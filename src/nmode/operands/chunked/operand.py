@@ -10,8 +10,7 @@ import numpy as np
 from array_api_compat import is_dask_array
 
 from nmode import checks
-from nmode.algebra.arrays import adjoint, blocks, conj
-from nmode.algebra.bases import only
+from nmode.algebra.arrays import adjoint, blocks, conj, only
 from nmode.algebra.products import multiply_modes
 from nmode.models.base import Model
 from nmode.operands.base import Operand
@@ -199,10 +198,6 @@ def chunked_operand(x: Any, masks: Sequence[Any], batch_dims: Any, progress: Pro
     """The operand of `x` and its masks. What is on disk and fits one block is simply read."""
     shape = storage.known_shape(x)
     batch_dims = checks.tensor_shape(shape, batch_dims)
-    masks = [mask if hasattr(mask, "shape") else np.asarray(mask) for mask in masks]
-    for mask in masks:
-        if storage.known_shape(mask, "mask") != shape:
-            raise ValueError(f"mask must have the shape of x, {shape}, got {tuple(mask.shape)}")
     if not batch_dims and (is_dask_array(x) or math.prod(shape) > storage.BLOCK_ENTRIES):
         return ChunkedOperand(Passes([x, *masks], progress), shape)
     if math.prod(shape) > storage.HELD_ENTRIES:

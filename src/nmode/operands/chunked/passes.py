@@ -11,10 +11,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from nmode.algebra.arrays import permute_modes, working_dtype
+from nmode.algebra.arrays import working_dtype
 from nmode.operands.chunked import storage
 from nmode.operands.chunked.blocks import Blocks, Job, Layout, Region, Tiles, added, corner, extent
-from nmode.operands.dense import DenseOperand
+from nmode.operands.dense import DenseOperand, stored
 from nmode.operands.in_memory import in_memory_operand
 from nmode.operands.masked import MaskedOperand
 from nmode.progress import Progress
@@ -77,21 +77,18 @@ class Reader:
         x = backend.xp.astype(x, self.like.dtype, copy=False)
         if self.order is not None and self.unchecked:
             one = backend.xp.ones((), dtype=backend.widest_float(x.device), device=x.device)
-            data = backend.contiguous(permute_modes(backend.xp, x, self.order))
+            data = stored(backend, x, self.order)
             return DenseOperand(backend, data, self.order, one / self.scale, one, one)
         return self._in_units(in_memory_operand(backend, x, masks, origin=corner(region)))
 
     def _in_units(self, block: DenseOperand) -> DenseOperand:
         backend, order = block.backend, self.order or block.order
-
-        def stored(array: Array) -> Array:
-            axes = [block.order.index(mode) for mode in order]
-            return backend.contiguous(permute_modes(backend.xp, array, axes))
-
+        axes = [block.order.index(mode) for mode in order]
         gain = block.gain * (block.scale * block.energy / self.scale)
-        filled = DenseOperand(backend, stored(block.data), order, gain, block.scale, block.energy)
+        data = stored(backend, block.data, axes)
+        filled = DenseOperand(backend, data, order, gain, block.scale, block.energy)
         if isinstance(block, MaskedOperand):
-            return MaskedOperand(filled, stored(block.observed), block.missing)
+            return MaskedOperand(filled, stored(backend, block.observed, axes), block.missing)
         return filled
 
 
