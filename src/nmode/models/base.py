@@ -224,7 +224,8 @@ class Model(Measurable):
             >>> nmode.CPTensor(None, [[1, 2], [3, 4]]).to("numpy", "cpu", "float32")
             CPTensor(shape=(2, 2), rank=1, dtype=float32, backend=numpy)
         """
-        backend, device, dtype = destination(targets, backend, device, dtype)
+        if targets:
+            backend, device, dtype = destination(targets, backend, device, dtype)
         model = self
         if backend is not None or device is not None:
             if dtype is not None and type_name(dtype) in ("float32", "complex64"):

@@ -16,7 +16,7 @@ from nmode.models.tucker import TuckerTensor
 from nmode.nn.budget import Ranks
 from nmode.nn.rank_table import RankTable, inputs_last
 from nmode.tucker import hooi, hosvd
-from nmode.tucker.ranks import lowered
+from nmode.tucker.plan import lowered
 from nmode_backends import backend_of
 
 # The ranks, and the factors by the names that the layers give them.

@@ -13,7 +13,7 @@ from nmode.models.tucker import TuckerTensor
 from nmode.nn.base import FactorizedLayer
 from nmode.nn.linear import plain_linear
 from nmode.tucker import hooi
-from nmode.tucker.ranks import checked_ranks
+from nmode.tucker.plan import checked_ranks
 from nmode_backends import Device, DType
 
 Sizes = int | Sequence[int]

@@ -1,20 +1,20 @@
 """The Tucker decomposition, by HOSVD and by HOOI. Start with `textbook`, which has both.
 
-api, run              the public functions, and the fits of one call of `hooi`
-textbook              HOSVD, sequential HOSVD and a sweep of HOOI
-plan                  the route of a fit, and the numbers that choose it
-truncation, sketch    the HOSVD as a call runs it, and the quicker start of large data
-sweeps, starts        HOOI as a solver for the driver, and the starts that a user asks for
-imputation, holes     the same two for data with missing entries
-shrinkage             the penalty that keeps their fills sane
-ranks, target         ranks that are given, and ranks that meet `max_error`
-gradient, tangents    gradients, and the Hessian that they need
-masked_hessian        the same with missing entries
-transform             the factor rows of new slices
-fit, modes            small operations that the others share
+textbook                HOSVD, sequential HOSVD, a sweep of HOOI, and its solver
+truncation, iteration   `hosvd` and `hooi`, as a call runs them
+plan                    ranks, the route of a fit, and every tuned number
+sketch, starts          the quick start of large data, and the starts that a user asks for
+target                  ranks that meet `max_error`
+imputation, holes       the solver and the start for data with missing entries
+shrinkage               the penalty that keeps their fills sane
+gradient, tangents      gradients, and the Hessian that they need
+masked_hessian          the same with missing entries
+transform               the factor rows of new slices
+point, modes            small operations that the others share
 """
 
 from nmode.tucker import transform  # noqa: F401  (registers TuckerTensor.transform)
-from nmode.tucker.api import hooi, hosvd
+from nmode.tucker.iteration import hooi
+from nmode.tucker.truncation import hosvd
 
 __all__ = ["hooi", "hosvd"]

@@ -17,9 +17,9 @@ from nmode.operands.base import Operand
 from nmode.operands.in_memory import in_double
 from nmode.operands.intake import Intake
 from nmode.operands.masked import MaskedOperand
-from nmode.tucker.fit import Fit, labelled, projected, unit_fit
 from nmode.tucker.masked_hessian import MaskedHessian
 from nmode.tucker.modes import Matrices, Modes
+from nmode.tucker.point import Point, labelled, projected, unit_fit
 from nmode.tucker.tangents import Hessian
 from nmode_backends import Array
 
@@ -65,7 +65,7 @@ def _attach(
     outputs = [model.core, *given.values()]
     core, *tracked = model.backend.with_gradient(intake.tracked, outputs, x_bar)
     factors = [None if factor is None else tracked.pop(0) for factor in model.factors]
-    return labelled(intake, Fit(core, factors), model.info)
+    return labelled(intake, Point(core, factors), model.info)
 
 
 def _sequential_pullback(

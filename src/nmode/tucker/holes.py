@@ -6,33 +6,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from nmode.algebra.subspace import orthonormal
-from nmode.fitting.driver import Observers, Record, Stopping, iterate
+from nmode.fitting.driver import Observers, Record, iterate
 from nmode.operands.base import Operand
 from nmode.progress import Progress
-from nmode.tucker.fit import Fit, Measured
 from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, observed_energy, per_item
-from nmode.tucker.plan import ROUGH
-from nmode.tucker.ranks import Ranks, core_shape, lowered
+from nmode.tucker.plan import (
+    MARGIN,
+    ROUGH,
+    SCARCE,
+    SPARES,
+    STAGE,
+    Ranks,
+    capped,
+    core_shape,
+    lowered,
+)
+from nmode.tucker.point import Measured, Point
 from nmode.tucker.shrinkage import Shrinkage, observed_shares
 from nmode.tucker.target import allowance
-from nmode.tucker.truncation import recompressed, truncated
+from nmode.tucker.textbook import recompressed
+from nmode.tucker.truncation import truncated
 from nmode_backends import Array
 
-# A stage only has to leave less undone than the next components will explain.
-_SETTLED = Stopping(tol=0.02, max_iter=30, floor=0)
-# How many times its energy must exceed a bound, or an estimate, of what the zeros in the holes can
-# add, before a component of the HOSVD counts as the data's own.
-_MARGIN, _CLEAR = 10, 4
-# Below this observed share, single entries outweigh the components in the HOSVD.
-_SCARCE = 0.08
-# Spare components take up such entries, and a stronger penalty keeps them the weakest. The true
-# ones emerge only after a plateau.
-_SPARES, _SPARE_STRENGTH = 3, 4.0
-_PATIENT = Stopping(tol=0, max_iter=20, floor=0)
 
-
-def start_with_holes(operand: Operand, ranks: Ranks) -> Fit:
-    """Fit the strongest components, and add the others in stages.
+def start_with_holes(operand: Operand, ranks: Ranks) -> Point:
+    """Point the strongest components, and add the others in stages.
 
     The HOSVD with zeros in the holes also fits those zeros, and sweeps never undo that. So only
     its leading components are kept. The others lend their directions, and start at zero.
@@ -51,18 +49,18 @@ def start_with_holes(operand: Operand, ranks: Ranks) -> Fit:
     parts = zip(*([fit.core, *fit.bases] for fit in fits), strict=True)
     core, *bases = (None if arrays[0] is None else xp.concat(arrays) for arrays in parts)
     order = np.argsort(np.concatenate(list(groups.values())))
-    return Fit(core, bases).take(xp, backend.from_numpy(order, operand.device))
+    return Point(core, bases).take(xp, backend.from_numpy(order, operand.device))
 
 
 def _plans(
-    operand: Operand, hosvd: Fit, energies: Sequence[np.ndarray], shares: np.ndarray
+    operand: Operand, hosvd: Point, energies: Sequence[np.ndarray], shares: np.ndarray
 ) -> list[tuple[int, ...]]:
     """For each item, the bounds on the ranks stage by stage; none if the HOSVD serves as it is."""
     # Zeros change the data by the holes' share of its energy, so stronger components are its own.
     holes, most = np.maximum(1 - shares, operand.eps), max(rank or 0 for rank in hosvd.ranks)
     sure = np.full(operand.batch, most)
     for mode in energies:
-        strong = mode > _MARGIN * holes[..., None]
+        strong = mode > MARGIN * holes[..., None]
         sure = np.minimum(sure, np.where(strong.all(axis=-1), most, strong.sum(axis=-1)))
     if np.all(sure == most):
         return [()] * sure.size
@@ -70,7 +68,7 @@ def _plans(
     seen, whole = observed_energy(operand, hosvd, operand.misfit(hosvd.model()).energy)
     noise = holes * _share_of_unknowns(operand, hosvd.ranks) / most
     doubt = np.maximum(np.abs(seen - shares * whole), noise)
-    serves = (sure == most) | (np.min([e[..., -1] for e in energies], axis=0) > _CLEAR * doubt)
+    serves = (sure == most) | (np.min([e[..., -1] for e in energies], axis=0) > doubt)
     items = zip(serves.flat, sure.flat, holes.flat, strict=True)
     return [() if ok else _stages(max(int(rank), 1), most, share) for ok, rank, share in items]
 
@@ -79,24 +77,20 @@ def _stages(rank: int, most: int, holes: float) -> tuple[int, ...]:
     """Strides are long where fills can mislead little: once they are good, or if they are few."""
     if rank >= most:
         return (most,)
-    later = max(rank + 1, rank + rank**2 / 4, rank / (_MARGIN * holes))
+    later = max(rank + 1, rank + rank**2 / 4, rank / (MARGIN * holes))
     return rank, *_stages(int(later), most, holes)
 
 
-def _staged(operand: Operand, hosvd: Fit, stages: Sequence[int]) -> Fit:
+def _staged(operand: Operand, hosvd: Point, stages: Sequence[int]) -> Point:
     shares = observed_shares(operand)
     if not stages:
-        return Fit(hosvd.core / per_item(operand, np.maximum(shares, operand.eps)), hosvd.bases)
-    first, *later = (_capped(operand, hosvd.ranks, most) for most in stages)
+        return Point(hosvd.core / per_item(operand, np.maximum(shares, operand.eps)), hosvd.bases)
+    first, *later = (capped(hosvd.ranks, most, operand.shape) for most in stages)
     fit, errors = _swept(operand, hosvd.cut(operand.xp, first))
     for ranks in later:
         fit, errors = _swept(operand, _widened(operand, fit, hosvd, ranks))
-    is_scarce = (shares < _SCARCE) & (shares > 2 * _share_of_unknowns(operand, fit.ranks))
+    is_scarce = (shares < SCARCE) & (shares > 2 * _share_of_unknowns(operand, fit.ranks))
     return _checked_from_above(operand, fit, errors, is_scarce) if is_scarce.any() else fit
-
-
-def _capped(operand: Operand, ranks: Ranks, most: int) -> Ranks:
-    return lowered([rank and min(rank, most) for rank in ranks], operand.shape)
 
 
 def _with_spares(operand: Operand, ranks: Ranks, count: int) -> Ranks:
@@ -110,16 +104,14 @@ def _share_of_unknowns(operand: Operand, ranks: Ranks) -> float:
     return (math.prod(sizes) + factors) / math.prod(operand.shape)
 
 
-def _swept(
-    operand: Operand, fit: Fit, strength: float = 1.0, stopping: Stopping = _SETTLED
-) -> Measured:
+def _swept(operand: Operand, fit: Point, strength: float = 1.0) -> Measured:
     solver, record = ImputingSweeps(operand, fit, strength), Record(math.prod(operand.batch))
     solver.sweep()  # components that start at zero gain too little at first to judge by
-    core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
-    return Fit(core, bases), record.errors.reshape(operand.batch)
+    core, *bases = iterate(solver, STAGE, record, Observers(Progress("", None, show=False)))
+    return Point(core, bases), record.errors.reshape(operand.batch)
 
 
-def _widened(operand: Operand, fit: Fit, hosvd: Fit, ranks: Ranks) -> Fit:
+def _widened(operand: Operand, fit: Point, hosvd: Point, ranks: Ranks) -> Point:
     """The same model, in bases that go on with the columns of `hosvd`."""
     backend, bases = operand.backend, list(fit.bases)
     for mode in fit.modes:
@@ -127,12 +119,12 @@ def _widened(operand: Operand, fit: Fit, hosvd: Fit, ranks: Ranks) -> Fit:
         more: Array = hosvd.bases[mode]
         both = operand.xp.concat([basis, more[..., basis.shape[-1] : ranks[mode]]], axis=-1)
         bases[mode] = orthonormal(backend, both)
-    return Fit(fit.project(backend, bases), bases)
+    return Point(fit.project(backend, bases), bases)
 
 
 def _checked_from_above(
-    operand: Operand, fit: Fit, errors: np.ndarray, is_scarce: np.ndarray
-) -> Fit:
+    operand: Operand, fit: Point, errors: np.ndarray, is_scarce: np.ndarray
+) -> Point:
     """`fit`, but for the items of scarce data in which spare components find what it missed.
 
     The spares are dropped one at a time. With twice as many entries as unknowns, a fit that
@@ -144,19 +136,19 @@ def _checked_from_above(
     is_scarce = is_scarce & (sum(w[..., -1] for w in weights.values()) > shrinkage.share)
     if not is_scarce.any():
         return fit
-    other = truncated(operand, _with_spares(operand, fit.ranks, _SPARES), ROUGH)
-    for spares in range(_SPARES, -1, -1):
+    other = truncated(operand, _with_spares(operand, fit.ranks, SPARES), ROUGH)
+    for spares in range(SPARES, -1, -1):
         other = recompressed(operand, other, _with_spares(operand, fit.ranks, spares))
-        other, other_errors = _swept(operand, other, _SPARE_STRENGTH, _PATIENT)
+        other, other_errors = _swept(operand, other)
     chosen = operand.backend.from_numpy(is_scarce & (other_errors < errors / 2), operand.device)
     core, *bases = (
         a if a is None else xp.where(chosen[(..., *[None] * (a.ndim - chosen.ndim))], a, b)
         for a, b in zip([other.core, *other.bases], [fit.core, *fit.bases], strict=True)
     )
-    return Fit(core, bases)
+    return Point(core, bases)
 
 
-def pruned(operand: Operand, fit: Fit, target: float) -> Fit:
+def pruned(operand: Operand, fit: Point, target: float) -> Point:
     """The fit without the components that it can spare once the rest is fitted again.
 
     Their energy in the core does not tell which those are, since much of it may lie in the holes.
@@ -173,13 +165,13 @@ def pruned(operand: Operand, fit: Fit, target: float) -> Fit:
     return fit
 
 
-def with_zero_rows(operand: Operand, fit: Fit, unobserved: Sequence[np.ndarray]) -> Fit:
+def with_zero_rows(operand: Operand, fit: Point, unobserved: Sequence[np.ndarray]) -> Point:
     """The same fit of the observed entries, with ranks that the remaining rows allow."""
     bases = [
         u if u is None else _basis_of_seen_rows(operand, u, hidden)
         for u, hidden in zip(fit.bases, unobserved, strict=True)
     ]
-    within = Fit(fit.project(operand.backend, bases), bases)
+    within = Point(fit.project(operand.backend, bases), bases)
     return recompressed(operand, within, lowered(within.ranks, operand.shape))
 
 

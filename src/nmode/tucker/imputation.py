@@ -9,13 +9,11 @@ from nmode.algebra.norms import widened
 from nmode.algebra.subspace import eigenpairs, orthonormal
 from nmode.fitting.driver import State
 from nmode.operands.base import Operand
-from nmode.tucker.fit import Fit, noise_level
 from nmode.tucker.modes import Modes
+from nmode.tucker.plan import PATIENCE
+from nmode.tucker.point import Point, noise_level
 from nmode.tucker.shrinkage import Shrinkage, entry_weights
 from nmode_backends import Array
-
-# Progress pauses whenever momentum starts anew, so a slow fit is judged by this many sweeps.
-_PATIENCE = 5
 
 
 class ImputingSweeps:
@@ -30,7 +28,7 @@ class ImputingSweeps:
 
     interval = 1
 
-    def __init__(self, operand: Operand, start: Fit, strength: float) -> None:
+    def __init__(self, operand: Operand, start: Point, strength: float) -> None:
         self.operand, self.modes = operand, start.modes
         self.shrinkage = Shrinkage.of(operand, start.ranks, strength)
         self.fit, self.previous, self.residual = start, start, operand.misfit(start.model())
@@ -44,7 +42,7 @@ class ImputingSweeps:
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         earlier = self.drops[-1] if len(self.drops) else np.inf
         drop = self.sweep()
-        self.drops = np.concatenate([self.drops[1 - _PATIENCE :], [drop]])
+        self.drops = np.concatenate([self.drops[1 - PATIENCE :], [drop]])
         # Momentum helps only where drops are slow to shrink. It grows as k / (k + 3).
         is_slow = (drop > 0.2 * earlier) | (self.momentum > 0)
         self.momentum = np.where(is_slow, (1 + 2 * self.momentum) / (4 - self.momentum), 0)
@@ -80,14 +78,14 @@ class ImputingSweeps:
         self.squared_error, self.step = squared_error, np.minimum(self.step * 1.05, 1e12)
         return np.asarray(np.sqrt(before - rounding) - np.sqrt(after))
 
-    def _trial(self, ridge: Array) -> Fit:
+    def _trial(self, ridge: Array) -> Point:
         """Update each basis and the core in turn, for the imputed tensor."""
         operand, bases = self.operand, list(self.fit.bases)
         products, step = Modes(operand), per_item(operand, self.step)
         terms, shrink = [self.fit], 1 / (1 + step * ridge)
         if np.any(self.momentum):
             weights = [(self.fit, 1 + self.momentum), (self.previous, -self.momentum)]
-            terms = [Fit(fit.core * per_item(operand, w), fit.bases) for fit, w in weights]
+            terms = [Point(fit.core * per_item(operand, w), fit.bases) for fit, w in weights]
         for mode in self.modes:
             others: Bases = without(bases, mode)
             y = self.residual.project(others) * step  # the tensor itself is never built
@@ -96,9 +94,9 @@ class ImputingSweeps:
             if old.shape[-1] < operand.shape[mode]:
                 core = shrink * products.project(y, {mode: old})
                 bases[mode] = _nearest_basis(operand, products.contract(y, core, mode), old)
-        return Fit(shrink * products.project(y, {mode: bases[mode]}), bases)
+        return Point(shrink * products.project(y, {mode: bases[mode]}), bases)
 
-    def _penalty(self, fit: Fit, ridge: Array) -> np.ndarray:
+    def _penalty(self, fit: Point, ridge: Array) -> np.ndarray:
         return self._host(real_dot(self.operand.xp, fit.core, ridge * fit.core, len(fit.bases)))
 
     def _host(self, values: Array) -> np.ndarray:
@@ -117,7 +115,7 @@ class ImputingSweeps:
 
 
 def observed_energy(
-    operand: Operand, fit: Fit, squared_error: Array
+    operand: Operand, fit: Point, squared_error: Array
 ) -> tuple[np.ndarray, np.ndarray]:
     """The squared norm of the model on the observed entries and on all, from its error."""
     xp, to_numpy, (core, bases) = operand.xp, operand.backend.to_numpy, fit
@@ -126,7 +124,7 @@ def observed_energy(
     return seen, np.maximum(to_numpy(real_dot(xp, core, core, len(bases))), seen)
 
 
-def all_orthogonal(operand: Operand, fit: Fit) -> tuple[Fit, dict[int, np.ndarray]]:
+def all_orthogonal(operand: Operand, fit: Point) -> tuple[Point, dict[int, np.ndarray]]:
     """The same model with orthogonal slices in its core, and their descending energies."""
     backend, products = operand.backend, Modes(operand)
     wide, bases, rotations, energies = widened(backend, fit.core), list(fit.bases), {}, {}
@@ -136,7 +134,7 @@ def all_orthogonal(operand: Operand, fit: Fit) -> tuple[Fit, dict[int, np.ndarra
         energies[mode] = np.asarray(backend.to_numpy(values), np.float64)
         rotations[mode] = operand.xp.astype(vectors, operand.dtype, copy=False)
         bases[mode] = bases[mode] @ rotations[mode]
-    return Fit(products.project(fit.core, rotations), bases), energies
+    return Point(products.project(fit.core, rotations), bases), energies
 
 
 def _nearest_basis(operand: Operand, columns: Array, old: Array) -> Array:

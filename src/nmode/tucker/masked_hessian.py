@@ -17,8 +17,8 @@ import numpy as np
 from nmode.algebra.arrays import adjoint, inverse_order, permute_modes, real, real_dot
 from nmode.algebra.implicit import inverse_where, significant, solve_hessian
 from nmode.operands.masked import MaskedOperand
-from nmode.tucker.fit import Fit, slice_energies
 from nmode.tucker.modes import Matrices, Modes
+from nmode.tucker.point import Point, slice_energies
 from nmode.tucker.shrinkage import Shrinkage, entry_weights
 from nmode_backends import Array
 
@@ -26,7 +26,7 @@ from nmode_backends import Array
 class _Ridge:
     """W G for an all-orthogonal core G, and its derivative in G and in the squared error S."""
 
-    def __init__(self, x: MaskedOperand, fit: Fit, squared_error: Array, strength: float) -> None:
+    def __init__(self, x: MaskedOperand, fit: Point, squared_error: Array, strength: float) -> None:
         self.x, self.core, self.modes = x, fit.core, Modes(x)
         self.shrinkage = Shrinkage.of(x, fit.ranks, strength)
         self.squared_error = np.asarray(x.backend.to_numpy(squared_error), np.float64)
@@ -67,7 +67,7 @@ class _Ridge:
 class MaskedHessian:
     """The Hessian at `fit`, whose core is all-orthogonal. Its vectors are lists of matrices."""
 
-    def __init__(self, x: MaskedOperand, fit: Fit, strength: float) -> None:
+    def __init__(self, x: MaskedOperand, fit: Point, strength: float) -> None:
         xp, self.x, self.core, self.modes = x.xp, x, fit.core, Modes(x)
         self.factors = {n: u for n, u in enumerate(fit.bases) if u is not None}
         # A square factor only rotates, which a shift of the core does as well.

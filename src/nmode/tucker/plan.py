@@ -1,15 +1,20 @@
-"""The route of a Tucker fit, and the numbers that choose it. Only shapes and ranks do that.
+"""The plan of a Tucker fit: its ranks, its route, and every tuned number, each with its reason.
 
-So a tensor takes the same route, with the same random draws, in memory, on disk and on Dask.
+Only shapes and ranks choose the route. So a tensor takes the same one, with the same random draws,
+in memory, on disk and on Dask.
 """
 
 import math
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
 
+from nmode import checks
+from nmode.fitting.driver import Stopping
 from nmode.operands.base import Operand
-from nmode.tucker.ranks import Ranks, core_shape
+from nmode.operands.intake import Intake
 
+# One rank for each mode, or None for a mode that stays whole.
+Ranks = Sequence[int | None]
 # Where a fit starts: the user's model, random factors, a sketch, the HOSVD, or stages of rank.
 Route = Literal["model", "random", "sketch", "hosvd", "staged"]
 
@@ -20,6 +25,27 @@ ACCURACY, ROUGH = 2e-4, 2e-3
 _LARGE = 2**21
 # A sketch with k entries for each unknown of a factor adds 1/k to the squared error.
 _OVERSAMPLING = 48
+# Eight random vectors underrate a component's energy by this factor once in 10,000 draws.
+DISTORTION = 16
+# With `max_error`, a mode keeps its factor unless the model is smaller by this share without it.
+WORTH_A_FACTOR = 0.02
+# Below this energy, a component can move too far for a gradient without showing in the error.
+WEAK = 1e-3
+
+# With holes, a stage of the start only has to leave less undone than the next will explain.
+STAGE = Stopping(tol=0.02, max_iter=30, floor=0)
+# A component of the HOSVD is the data's own if it has this many times the energy of the holes.
+MARGIN = 10
+# Below this observed share single entries outweigh components, and so many spares take them up.
+SCARCE, SPARES = 0.08, 3
+# Progress pauses whenever momentum starts anew, so a slow fit is judged by this many sweeps.
+PATIENCE = 5
+# What a mode's components share of the shrinkage's c_n for residuals that are not white noise.
+# Half of this lets the fills of real data grow, and twice this biases well-determined fits.
+MISFIT = 0.12
+# Its δ_n over c_n, at full observation. Above 3/8 the penalty would be convex at order 3; well
+# below it, true components that start at zero stay there.
+KNEE = 0.3
 
 
 def routes(
@@ -78,3 +104,72 @@ def largest_projection(operand: Operand) -> int:
 def is_small(operand: Operand) -> bool:
     """Whether a fit is so quick that no time is worth any accuracy."""
     return math.prod(operand.shape) < _LARGE // 4
+
+
+def default_tol(operand: Operand) -> float:
+    """Cheap sweeps go on through plateaus. With holes, progress is too slow for that."""
+    if not operand.is_double:
+        return 1e-4
+    return 1e-5 if is_small(operand) and not operand.missing else 5e-5
+
+
+def checked_target(max_error: Any, operand: Operand) -> float | None:
+    """A user's `max_error`."""
+    if max_error is None:
+        return None
+    target = checks.non_negative(max_error, "max_error")
+    if target >= 1:
+        raise ValueError(f"max_error is a share of the norm of x, so below 1, got {max_error}")
+    if target < 8 * operand.eps:
+        advice = "" if operand.is_double else ", or use double precision"
+        raise ValueError(
+            f"max_error must be at least {8 * operand.eps:.1e}, which is what the type of x can "
+            f"reach, got {max_error}; raise it{advice}"
+        )
+    return target
+
+
+def checked_ranks(ranks: Any, shape: Sequence[int], target: float | None) -> list[int | None]:
+    """A user's `ranks` with one entry for each mode, lowered. With a target they are optional."""
+    if ranks is None:
+        if target is None:
+            raise ValueError("give ranks, such as ranks=10, or a target, such as max_error=0.01")
+        return lowered(shape, shape)
+    if not isinstance(ranks, Iterable) or getattr(ranks, "ndim", 1) == 0:
+        ranks = [ranks] * len(shape)
+    given = [None if rank is None else checks.integer(rank, "ranks", 1) for rank in ranks]
+    if len(given) != len(shape):
+        raise ValueError(
+            f"ranks must be one integer, or one integer or None for each of the {len(shape)} "
+            f"modes, got {tuple(given)}"
+        )
+    return lowered(given, shape)
+
+
+def core_shape(ranks: Ranks, shape: Sequence[int]) -> list[int]:
+    """The sizes of the core's modes."""
+    return [size if r is None else min(r, size) for r, size in zip(ranks, shape, strict=True)]
+
+
+def lowered(ranks: Ranks, shape: Sequence[int]) -> list[int | None]:
+    """No rank above its mode's size, or above the product of the core's other sizes."""
+    sizes = core_shape(ranks, shape)
+    entries = math.prod(sizes)
+    return [None if r is None else min(n, entries // n) for r, n in zip(ranks, sizes, strict=True)]
+
+
+def capped(ranks: Ranks, most: int, shape: Sequence[int]) -> list[int | None]:
+    """The `lowered` ranks with none above `most`."""
+    return lowered([rank and min(rank, most) for rank in ranks], shape)
+
+
+def compacted(intake: Intake, bounds: Ranks, target: float | None) -> tuple[Intake, Ranks]:
+    """The data without the empty slices that these ranks can spare, and the ranks for it."""
+    intake = intake.compacted(bounds if target is None else [bound and 1 for bound in bounds])
+    return intake, lowered(bounds, intake.operand.shape) if intake.kept else bounds
+
+
+def optional_modes(intake: Intake, ranks: Any) -> list[int]:
+    """The modes that a search for ranks may leave whole."""
+    shortened = [mode for mode, *_ in intake.kept]
+    return [n for n in range(len(intake.operand.shape)) if ranks is None and n not in shortened]

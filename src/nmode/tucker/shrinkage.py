@@ -20,14 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nmode.operands.base import Operand
-from nmode.tucker.ranks import Ranks, core_shape
-
-# What a mode's components share of c_n for residuals that are not white noise. Half of this lets
-# the fills of real data grow, and twice this biases well-determined fits.
-_MISFIT = 0.12
-# δ_n over c_n, at full observation. Above 3/8 the penalty would be convex at order 3; well below
-# it, true components that start at zero stay there.
-_KNEE = 0.3
+from nmode.tucker.plan import KNEE, MISFIT, Ranks, core_shape
 
 
 def observed_shares(operand: Operand, mode: int | None = None) -> np.ndarray:
@@ -77,13 +70,13 @@ class Shrinkage(NamedTuple):
             if rank:
                 # White noise calls for a component's unknowns over the number of observations.
                 white = (shape[n] + core / rank) / (share * cells)
-                coefficients[n] = strength * (1 - share) * (_MISFIT / rank + white)
+                coefficients[n] = strength * (1 - share) * (MISFIT / rank + white)
         widest = operand.backend.widest_float(operand.device)
         return cls(share, coefficients, 64 * float(operand.xp.finfo(widest).eps))
 
     def knee(self, mode: int) -> np.ndarray:
         """δ_n. Components with less energy than δ_n S are shrunk most, and all alike."""
-        return np.asarray(_KNEE * self.coefficients[mode] / self.share)
+        return np.asarray(KNEE * self.coefficients[mode] / self.share)
 
     def inverses(
         self, energies: Mapping[int, np.ndarray], squared_error: np.ndarray

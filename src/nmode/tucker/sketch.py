@@ -8,6 +8,7 @@ those, and the tensor projected on them decides. There is no start unless
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,22 +18,17 @@ from nmode.algebra.subspace import leading_subspace, random_columns
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
-from nmode.tucker.fit import (
-    Fit,
+from nmode.tucker.plan import DISTORTION, ROUGH, Ranks, sketch_shape, truncation_order
+from nmode.tucker.point import (
+    Point,
     lost_squares,
     noise_level,
     projected,
     projected_entries,
     slice_energies,
 )
-from nmode.tucker.plan import ROUGH, sketch_shape, truncation_order
-from nmode.tucker.ranks import Ranks
-from nmode.tucker.sweeps import Start, swept
-from nmode.tucker.textbook import sequential_hosvd, to_ranks
+from nmode.tucker.textbook import Start, hooi_sweep, sequential_hosvd, to_ranks
 from nmode_backends import Array
-
-# Eight random vectors underrate a component's energy by this factor once in 10,000 draws.
-_DISTORTION = 16
 
 
 class _Range(NamedTuple):
@@ -55,11 +51,11 @@ def sketched(operand: Operand, ranks: Ranks, accuracy: float, spare: bool = True
     wide = [mode for mode in order if mode == long or y.shape[mode] != ranks[mode]]
     inner = sequential_hosvd(y, wide, to_ranks(ranks, accuracy), math.inf)
     if len(wide) > 1:  # these sweeps read no data
-        inner = swept(y, Start(inner), accuracy, most=3).fit
-    fit = inner.within(Fit(None, found.bases))
+        inner = _swept(y, Start(inner), accuracy, most=3).fit
+    fit = inner.within(Point(None, found.bases))
 
     # A component that should have been kept would show as energy that the sketch did not see.
-    whole = Fit(y.project([None] * len(ranks)), found.bases)
+    whole = Point(y.project([None] * len(ranks)), found.bases)
     weakest = _last_kept(operand, whole if len(wide) > 1 else fit, ranks)
     exact = careful and bool(np.any(weakest < noise_level(operand)))
     lost, rounding = lost_squares(operand, fit, exact)
@@ -75,11 +71,23 @@ def sketched(operand: Operand, ranks: Ranks, accuracy: float, spare: bool = True
 def finished(operand: Operand, start: Start, accuracy: float) -> Start:
     """A sketched start, swept until the sweeps' gains show it to be as good as the HOSVD."""
     # The sweeps only have to fetch what lay outside the spare columns, and so below their gap.
-    contraction = min(start.contraction, 1 / _DISTORTION)
-    return swept(operand, start._replace(contraction=contraction), accuracy)
+    contraction = min(start.contraction, 1 / DISTORTION)
+    return _swept(operand, start._replace(contraction=contraction), accuracy)
 
 
-def _last_kept(operand: Operand, fit: Fit, ranks: Ranks) -> np.ndarray:
+def _swept(operand: Operand, start: Start, accuracy: float, most: int = 200) -> Start:
+    """The fit after `most` sweeps, or once the next would gain under `accuracy` of the error."""
+    fit, modes, exact = start.fit, start.first_modes, start.errors is not None
+    lost = lost_squares(operand, fit)[0] if start.errors is None else start.errors**2
+    for _ in range(most if modes else 0):
+        fit = hooi_sweep(partial(projected, operand), fit.bases, modes, accuracy)
+        modes, before, (lost, rounding) = start.modes, lost, lost_squares(operand, fit, exact)
+        if np.all(start.contraction * (before - lost - rounding) <= 2 * accuracy * lost):
+            break
+    return Start(fit, start.route, errors=np.sqrt(lost) if exact else None)
+
+
+def _last_kept(operand: Operand, fit: Point, ranks: Ranks) -> np.ndarray:
     """For each item, the least energy of a slice of the core that is among its mode's `ranks`."""
     weakest = np.ones(math.prod(operand.batch))
     for mode in fit.narrow_modes:
@@ -123,7 +131,7 @@ def _range(
         basis, core, ratio = cut
         energy = unit * backend.to_numpy(sketch.scale) ** 2
         missed = (
-            missed + energy * lost_squares(sketch, Fit(core, only(basis, mode, ndim)), exact)[0]
+            missed + energy * lost_squares(sketch, Point(core, only(basis, mode, ndim)), exact)[0]
         )
         contraction += ratio
         reusable = all(a is b for a, b in zip(used, waiting, strict=True))
@@ -151,9 +159,9 @@ def _cut_at_gap(x: Operand, mode: int, rank: int, spare: bool) -> tuple[Array, A
         vectors = leading_subspace(x, mode, min(most + 1, size), ROUGH)
         core = x.project(only(vectors, mode, ndim))
         squares = slice_energies(x.backend, core, mode, len(x.batch))
-        last = np.maximum(squares[:, rank - 1 : rank], _DISTORTION * (30 * x.eps) ** 2)
+        last = np.maximum(squares[:, rank - 1 : rank], DISTORTION * (30 * x.eps) ** 2)
         ratios = squares[:, rank:] / last
-        if (width := rank + int(np.sum(ratios > 1 / _DISTORTION, axis=1).max())) <= most:
+        if (width := rank + int(np.sum(ratios > 1 / DISTORTION, axis=1).max())) <= most:
             kept = (..., slice(width), *[slice(None)] * (ndim - mode - 1))
             return vectors[..., :width], core[kept], float(ratios.max(initial=0))
     return None

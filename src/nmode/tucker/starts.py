@@ -11,21 +11,19 @@ from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
-from nmode.tucker.fit import Fit
-from nmode.tucker.ranks import Ranks, checked_ranks, lowered
+from nmode.tucker.plan import Ranks, checked_ranks, lowered
+from nmode.tucker.point import Point, arrays_of
 from nmode.tucker.target import trimmed_ranks
-from nmode.tucker.truncation import recompressed
+from nmode.tucker.textbook import recompressed
 from nmode_backends import Array
 
 _FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
 
 
-def checked_model(init: Any, intake: Intake) -> TuckerTensor | None:
-    """The model that `init` gives, beside the data and in its type, or None if `init` is a name."""
+def checked_model(init: Any, intake: Intake) -> TuckerTensor:
+    """The model that `init` gives, beside the data and in its type."""
     if isinstance(init, str):
-        if init not in ("auto", "hosvd", "random"):
-            raise ValueError(f"init must be {_FORMS}, got {init!r}")
-        return None
+        raise ValueError(f"init must be {_FORMS}, got {init!r}")
     if isinstance(init, CPTensor):
         init = init.to_tucker()
     pair = (init.core, init.factors) if hasattr(init, "core") else init
@@ -59,13 +57,10 @@ def _beside(operand: Operand, array: Any) -> Array:
     return array
 
 
-def checked_bounds(
-    ranks: Any, model: Fit | None, shape: tuple[int, ...], target: float | None
-) -> Ranks:
+def checked_bounds(ranks: Any, model: TuckerTensor, target: float | None) -> Ranks:
     """The checked `ranks`, which a given start must have or, with a target, stay within."""
-    if model is None:
-        return checked_ranks(ranks, shape, target)
-    own = lowered(model.ranks, shape)
+    shape = model.shape[model.batch_dims :]
+    own = lowered(arrays_of(model).ranks, shape)
     if ranks is None:
         ranks = own if target is None else [r and size for r, size in zip(own, shape, strict=True)]
     bounds = checked_ranks(ranks, shape, target)
@@ -75,33 +70,33 @@ def checked_bounds(
     return bounds
 
 
-def start_from(operand: Operand, model: Fit) -> Fit:
+def start_from(operand: Operand, model: Point) -> Point:
     """A given model, with orthonormal bases and ranks that the shape allows."""
     bases = [u if u is None else orthonormal(operand.backend, u) for u in model.bases]
     core = model.project(operand.backend, bases) if operand.missing else operand.project(bases)
-    return _with_lowered_ranks(operand, Fit(core, bases))
+    return _with_lowered_ranks(operand, Point(core, bases))
 
 
-def trimmed(operand: Operand, fit: Fit, errors: np.ndarray, target: float) -> Fit:
+def trimmed(operand: Operand, fit: Point, errors: np.ndarray, target: float) -> Point:
     """The fit without the last columns that `target` can spare."""
     return cut(operand, fit, trimmed_ranks(operand, fit.core, fit.ranks, errors, target)[0])
 
 
-def cut(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
+def cut(operand: Operand, fit: Point, ranks: Ranks) -> Point:
     """The fit with its first columns."""
     return _with_lowered_ranks(operand, fit.cut(operand.xp, ranks))
 
 
-def _with_lowered_ranks(operand: Operand, fit: Fit) -> Fit:
+def _with_lowered_ranks(operand: Operand, fit: Point) -> Point:
     """The same model, with no rank above the product of the others."""
     ranks = lowered(fit.ranks, operand.shape)
     return fit if ranks == fit.ranks else recompressed(operand, fit, ranks)
 
 
-def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Fit:
+def random_start(operand: Operand, ranks: Ranks, rng: np.random.Generator) -> Point:
     """Random bases and their best core."""
     bases = [
         rank and orthonormal(operand.backend, random_columns(operand, rng, size, rank))
         for rank, size in zip(ranks, operand.shape, strict=True)
     ]
-    return Fit(operand.project(bases), bases)
+    return Point(operand.project(bases), bases)

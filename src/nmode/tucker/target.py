@@ -6,40 +6,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode import checks
 from nmode.algebra.arrays import without
 from nmode.algebra.subspace import has_spectrum, spectrum
 from nmode.notices import warn
 from nmode.operands.base import Operand
-from nmode.tucker.fit import Fit, Measured, slice_energies
-from nmode.tucker.ranks import Ranks, core_shape, lowered, tails
+from nmode.tucker.plan import WORTH_A_FACTOR, Ranks, capped, core_shape, lowered
+from nmode.tucker.point import Measured, Point, slice_energies
 from nmode_backends import Array
 
 # In a mode too long for a Gram matrix, the search for ranks gives up beyond this one.
 MAX_SEARCHED_RANK = 512
-# A mode keeps its factor unless the model is smaller by this share without it.
-_WORTH_A_FACTOR = 0.02
-
-
-def checked_target(max_error: Any, operand: Operand) -> float | None:
-    """A user's `max_error`."""
-    if max_error is None:
-        return None
-    target = checks.non_negative(max_error, "max_error")
-    if target >= 1:
-        raise ValueError(f"max_error is a share of the norm of x, so below 1, got {max_error}")
-    if target < 8 * operand.eps:
-        advice = "" if operand.is_double else ", or use double precision"
-        raise ValueError(
-            f"max_error must be at least {8 * operand.eps:.1e}, which is what the type of x can "
-            f"reach, got {max_error}; raise it{advice}"
-        )
-    return target
 
 
 def allowance(target: float, eps: float) -> float:
     """The squared error to aim at, so that rounding cannot take the true one past `target`."""
     return float((target * (1 - 3 * eps**0.5) - 2 * eps) ** 2)
+
+
+def tails(squares: np.ndarray) -> np.ndarray:
+    """For each rank from 1 up, the sum of the squares after it."""
+    sums = np.cumsum(np.maximum(squares[..., :0:-1], 0), axis=-1)[..., ::-1]
+    return np.concatenate([sums, np.zeros_like(squares[..., :1])], axis=-1)
 
 
 class ErrorShares:
@@ -89,14 +76,14 @@ def spectral_bounds(operand: Operand, bounds: Ranks) -> list[int | None] | None:
     caps, rank = list(bounds), max(shape)
     while not in_memory and math.prod(core_shape(caps, shape)) > budget and rank > 1:
         rank = 3 * rank // 4
-        caps = _capped(bounds, rank, shape)
+        caps = capped(bounds, rank, shape)
     return caps
 
 
 class Trimmed(NamedTuple):
     """A fit, the ranks that it may be cut to, and its errors then."""
 
-    fit: Fit
+    fit: Point
     ranks: list[int | None]
     errors: np.ndarray
 
@@ -125,7 +112,7 @@ def smallest(
     best = trimmed(bounds)
     kept = {mode: (best.ranks[mode] or 0) / shape[mode] for mode in optional}
     for mode in sorted(kept, key=kept.__getitem__, reverse=True)[: len(shape) - 1]:
-        whole, most = without(best.ranks, mode), (1 - _WORTH_A_FACTOR) * numbers(best.ranks)
+        whole, most = without(best.ranks, mode), (1 - WORTH_A_FACTOR) * numbers(best.ranks)
         may_gain = 0.5 < kept[mode] < 1 or numbers(whole) < most
         if kept[mode] > 0.5 and may_gain and not _is_too_large(operand, whole):
             other = trimmed(wider := lowered(without(bounds, mode), shape))
@@ -143,13 +130,13 @@ def searched(
     growth: float,
 ) -> Measured:
     """Grow a common `rank` towards `bounds`, and return the first fit that meets `target`."""
-    ranks = _capped(bounds, rank, operand.shape)
+    ranks = capped(bounds, rank, operand.shape)
     while True:
         fit, errors = fit_at(ranks)
         if np.max(errors) ** 2 <= allowance(target, operand.eps) or ranks == list(bounds):
             return fit, errors
         rank = math.ceil(rank * growth)
-        tried, ranks = ranks, _capped(bounds, rank, operand.shape)
+        tried, ranks = ranks, capped(bounds, rank, operand.shape)
         if _is_too_large(operand, ranks):
             raise ValueError(
                 f"max_error={target:g} is out of reach: the error is {np.max(errors):.3g} at ranks "
@@ -157,10 +144,6 @@ def searched(
                 f"or a core of {8 * operand.memory_budget:.0e} entries; raise max_error, or "
                 "give only ranks"
             )
-
-
-def _capped(bounds: Ranks, rank: int, shape: tuple[int, ...]) -> list[int | None]:
-    return lowered([bound and min(bound, rank) for bound in bounds], shape)
 
 
 def _is_too_large(operand: Operand, ranks: Ranks) -> bool:

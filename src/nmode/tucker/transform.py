@@ -18,8 +18,8 @@ from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import take_new_slices
-from nmode.tucker.fit import Fit
 from nmode.tucker.modes import Modes
+from nmode.tucker.point import Point
 from nmode.tucker.shrinkage import Shrinkage, observed_shares
 from nmode_backends import Array
 
@@ -31,7 +31,7 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
         raise ValueError(f"mode {mode} was left whole and has no factor; choose another mode")
     operand = take_new_slices(model, x_new, mode, mask)
     backend, xp = operand.backend, operand.xp
-    fit = Fit(model.core, list(model.factors)).map(lambda a: moved_to(a, backend, operand.device))
+    fit = Point(model.core, list(model.factors)).map(lambda a: moved_to(a, backend, operand.device))
     error = np.reshape(model.info.error, operand.batch) if model.info else None
     with backend.computing(operand.device):
         fit = fit.map(lambda array: operand.stacked(array, model.batch_dims))
@@ -39,13 +39,13 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
     return xp.reshape(rows, (*model.shape[: model.batch_dims], *rows.shape[-2:]))
 
 
-def _least_squares(operand: Operand, fit: Fit, mode: int, error: np.ndarray | None) -> Array:
+def _least_squares(operand: Operand, fit: Point, mode: int, error: np.ndarray | None) -> Array:
     """`error` is that of the model on its own data, if it was fitted."""
-    backend, xp, rest = operand.backend, operand.xp, Fit(fit.core, without(fit.bases, mode))
+    backend, xp, rest = operand.backend, operand.xp, Point(fit.core, without(fit.bases, mode))
     bases = [None if factor is None else xp.linalg.qr(factor)[0] for factor in rest.bases]
     core = rest.project(backend, bases)
     whitener = _whitener(operand, backend.detach(core), mode)
-    white = Fit(multiply_modes(backend, core, only(whitener, mode, len(bases))), bases)
+    white = Point(multiply_modes(backend, core, only(whitener, mode, len(bases))), bases)
     inner = Modes(operand).contract(operand.project(bases), white.core, mode)
     matrices = _normal_matrices(operand, white, inner, mode)
     if operand.missing and error is not None:
@@ -56,7 +56,7 @@ def _least_squares(operand: Operand, fit: Fit, mode: int, error: np.ndarray | No
     return rows @ (whitener * xp.astype(operand.scale, operand.dtype)[..., None, None])
 
 
-def _ridges(operand: Operand, fit: Fit, known: Array, mode: int, error: np.ndarray) -> Array:
+def _ridges(operand: Operand, fit: Point, known: Array, mode: int, error: np.ndarray) -> Array:
     """For each new slice, the ridge that `hooi` would give it if all slices had its holes.
 
     The `known` rows of the model tell how large each component tends to be.
@@ -85,7 +85,7 @@ def _whitener(operand: Operand, core: Array, mode: int) -> Array:
     return inverse[..., None] / scale * vectors
 
 
-def _normal_matrices(operand: Operand, white: Fit, inner: Array, mode: int) -> Array:
+def _normal_matrices(operand: Operand, white: Point, inner: Array, mode: int) -> Array:
     """The inner products of the model's slices; with holes, on each new slice's own entries."""
     if not operand.missing:
         return Modes(operand).contract(white.core, white.core, mode)

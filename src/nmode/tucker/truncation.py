@@ -1,24 +1,111 @@
-"""The HOSVD as a call runs it: by the planned route, at given ranks or within a target."""
+"""`hosvd`: by the planned route, at given ranks or within a target. Other fits start from it."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from nmode.algebra.arrays import Bases, conj
 from nmode.algebra.subspace import column_phases, exact_spectrum, leading_subspace
+from nmode.models.info import FitInfo
+from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
-from nmode.operands.dense import DenseOperand
+from nmode.operands.intake import take_in, untraced
 from nmode.progress import Progress
-from nmode.tucker import plan, target
-from nmode.tucker.fit import Fit, Measured, noise_level, relative_errors, with_fixed_signs
-from nmode.tucker.plan import ACCURACY, ROUGH, Route
-from nmode.tucker.ranks import Ranks, lowered
+from nmode.tucker import plan
+from nmode.tucker.gradient import with_hosvd_gradient
+from nmode.tucker.plan import ACCURACY, ROUGH, Ranks, Route, lowered
+from nmode.tucker.point import (
+    Measured,
+    Point,
+    arrays_of,
+    labelled,
+    noise_level,
+    relative_errors,
+    user_model,
+    with_fixed_signs,
+)
 from nmode.tucker.sketch import finished, sketched
-from nmode.tucker.sweeps import Start
-from nmode.tucker.textbook import Leading, classic_hosvd, sequential_hosvd, to_ranks
+from nmode.tucker.target import (
+    ErrorShares,
+    Trimmed,
+    check_reached,
+    searched,
+    smallest,
+    spectral_bounds,
+)
+from nmode.tucker.textbook import (
+    Leading,
+    Start,
+    classic_hosvd,
+    hosvd_start,
+    sequential_hosvd,
+    to_ranks,
+)
 from nmode_backends import Array
+
+
+@untraced
+def hosvd(
+    x: Any,
+    ranks: int | Sequence[int | None] | None = None,
+    *,
+    max_error: float | None = None,
+    sequential: bool = True,
+    batch_dims: int = 0,
+    progress: bool | None = None,
+) -> TuckerTensor:
+    """Compute a Tucker model directly, by the truncated higher-order SVD.
+
+    The factor U_n holds the leading left singular vectors of the unfolding X_(n), and the core is
+    x ×_0 U_0^H ×_1 U_1^H ... The error is at most √N times that of the best model of these ranks
+    (De Lathauwer, De Moor and Vandewalle, 2000). `hooi` improves on it.
+
+    Args:
+        x: A dense, sparse or out-of-core tensor without missing entries.
+        ranks: One rank for all modes, or one for each, where None leaves a mode whole. Ranks that
+            the shape does not allow are lowered. With `max_error` they are upper bounds.
+        max_error: The relative error to reach with the smallest model that can be found.
+            Without `ranks`, that may leave modes whole.
+        sequential: Shrink the tensor after each mode, which is faster and has the same bound
+            (Vannieuwenhoven, Vandebril and Meerbergen, 2012). False gives the textbook algorithm.
+        batch_dims: How many leading axes count independent tensors.
+        progress: Whether to show a progress bar; by default, once the call has run for a while.
+
+    Example:
+        >>> import numpy as np, nmode
+        >>> x = 1 / (1 + np.indices((30, 30, 30)).sum(axis=0))
+        >>> nmode.hosvd(x, (4, 3, None)).ranks
+        (4, 3, 30)
+        >>> nmode.hosvd(x, max_error=1e-10).info.error <= 1e-10
+        True
+    """
+    with Progress("hosvd", None, progress) as bar:
+        intake = take_in(x, bar, batch_dims=batch_dims)
+        target = plan.checked_target(max_error, intake.operand)
+        bounds: Ranks = plan.checked_ranks(ranks, intake.operand.shape, target)
+        intake, bounds = plan.compacted(intake, bounds, target)
+        operand, kept = intake.operand, bounds
+        with operand.backend.fitting(operand.device):
+            method = Hosvd(operand, bounds, sequential, intake.tracked is not None, bar)
+            if target is None:
+                fit, errors = method.at(bounds)
+            else:
+                fit, kept, errors = method.smallest(target, plan.optional_modes(intake, ranks))
+            errors = errors.reshape(intake.batch_shape)
+            outcome = (
+                (errors, np.ones(errors.shape, bool)) if errors.ndim else (float(errors), True)
+            )
+            model = user_model(intake, fit, FitInfo(*outcome, 0, route=method.route))
+    if intake.tracked is not None:
+        order = [mode for mode in method.order if mode in fit.modes]
+        model = with_hosvd_gradient(intake, model, order if sequential else None)
+    if kept != fit.ranks:  # after the gradient is attached, which knows only whole HOSVDs
+        model = labelled(intake, arrays_of(model).cut(operand.xp, kept), model.info)
+    check_reached(errors, target, model.ranks, operand.eps)
+    return model
 
 
 class Hosvd:
@@ -56,33 +143,33 @@ class Hosvd:
             # Only at a gap does a swept sketch give the HOSVD's own model, and not just a good one.
             start = _sketched_start(operand, ranks, ACCURACY, spare=False)
         _refuse_holes(operand)
-        start = start or hosvd_start(operand, ranks, ACCURACY, self.progress)
+        start = start or hosvd_start(operand, ranks, ACCURACY, self._shown)
         operand.forget()
         self.route, errors = start.route, start.errors
         if errors is None or np.any(errors**2 > noise_level(operand, rough=True)):
             errors = relative_errors(operand, start.fit)
         return start.fit, errors
 
-    def smallest(self, max_error: float, optional: Sequence[int]) -> target.Trimmed:
+    def smallest(self, max_error: float, optional: Sequence[int]) -> Trimmed:
         """The smallest fit found within `max_error`. It may leave the `optional` modes whole."""
         _refuse_holes(self.operand)
         within = partial(self._within, max_error)
-        return target.smallest(self.operand, self.bounds, max_error, within, optional)
+        return smallest(self.operand, self.bounds, max_error, within, optional)
 
     def _within(self, max_error: float, bounds: Ranks) -> Measured:
         """A fit that meets `max_error` if the bounds allow it, perhaps with ranks to spare."""
         operand = self.operand
-        if caps := target.spectral_bounds(operand, bounds):
-            shares = target.ErrorShares(caps, max_error, operand.eps, self.sequential)
+        if caps := spectral_bounds(operand, bounds):
+            shares = ErrorShares(caps, max_error, operand.eps, self.sequential)
             fit, errors = self._truncated_by(shares, caps)
             if np.max(errors) <= max_error:
                 return self.at(fit.ranks) if self.exact and not operand.is_double else (fit, errors)
             if caps == list(bounds):  # a bound on a later mode needed more than its share
                 return self.at(bounds)
-        return target.searched(operand, bounds, max_error, self.at, rank=16, growth=2)
+        return searched(operand, bounds, max_error, self.at, rank=16, growth=2)
 
     def _truncated_by(self, leading: Leading, ranks: Ranks) -> Measured:
-        operand, leading = self.operand, _shown(leading, self.progress)
+        operand, leading = self.operand, self._shown(leading)
         _refuse_holes(operand)
         order = [mode for mode in self.order if ranks[mode]]
         if self.sequential:
@@ -92,6 +179,17 @@ class Hosvd:
             fit = classic_hosvd(operand, sorted(order), leading)
         operand.forget()
         return fit, relative_errors(operand, fit)
+
+    def _shown(self, leading: Leading) -> Leading:
+        """`leading`, with each mode as a step of the progress bar."""
+
+        def step(x: Operand, mode: int) -> Array:
+            basis = leading(x, mode)
+            if self.progress is not None:
+                self.progress.update(1, f"mode {mode}")
+            return basis
+
+        return step
 
 
 def _refuse_holes(operand: Operand) -> None:
@@ -107,44 +205,15 @@ def _exact_leading(ranks: Ranks, x: Operand, mode: int) -> Array:
     return exact_spectrum(x, mode, rank).vectors(rank)
 
 
-def _shown(leading: Leading, progress: Progress | None) -> Leading:
-    """`leading`, with each mode as a step of the progress bar."""
-
-    def step(x: Operand, mode: int) -> Array:
-        basis = leading(x, mode)
-        if progress is not None:
-            progress.update(1, f"mode {mode}")
-        return basis
-
-    return step
-
-
-def hosvd_start(
-    operand: Operand, ranks: Ranks, accuracy: float, progress: Progress | None = None
-) -> Start:
-    """The sequential HOSVD at lowered ranks, with zeros in any holes."""
-    order, small = plan.truncation_order(ranks, operand.shape), plan.is_small(operand)
-    leading = _shown(to_ranks(ranks, 1e-14 if small else accuracy), progress)
-    fit = sequential_hosvd(operand, order, leading, plan.largest_projection(operand))
-    narrowed = [mode for mode in order if ranks[mode] != operand.shape[mode]]
-    return Start(fit, "hosvd", narrowed[-1] if small and narrowed else None)
-
-
 def _sketched_start(operand: Operand, ranks: Ranks, accuracy: float, spare: bool) -> Start | None:
     start = sketched(operand, ranks, accuracy, spare)
     return start and finished(operand, start, accuracy)
 
 
-def truncated(operand: Operand, ranks: Ranks, accuracy: float) -> Fit:
+def truncated(operand: Operand, ranks: Ranks, accuracy: float) -> Point:
     """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
     start = _sketched_start(operand, ranks, accuracy, spare=True)
     return (start or hosvd_start(operand, ranks, accuracy)).fit
-
-
-def recompressed(operand: Operand, fit: Fit, ranks: Ranks) -> Fit:
-    """The HOSVD of a fit's model, from its core alone. At equal ranks it is all-orthogonal."""
-    core = DenseOperand.part_of(operand, fit.core)
-    return classic_hosvd(core, fit.modes, to_ranks(ranks)).within(fit)
 
 
 def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
@@ -162,8 +231,9 @@ def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple
     """
     start, ranks = None, lowered(ranks, operand.shape)
     if enough:
-        few = lowered([rank and min(rank, enough) for rank in ranks], operand.shape)
-        start = _sketched_start(operand, few, ROUGH, spare=False)
+        start = _sketched_start(
+            operand, plan.capped(ranks, enough, operand.shape), ROUGH, spare=False
+        )
     fit = start.fit if start else truncated(operand, ranks, ROUGH)
     operand.forget()
     return with_fixed_signs(operand, fit)

@@ -18,8 +18,8 @@ from nmode.operands.intake import Intake
 from nmode_backends import Array, Backend
 
 
-class Fit(NamedTuple):
-    """A core and orthonormal bases for an operand, so at unit scale and with one batch axis."""
+class Point(NamedTuple):
+    """Where a fit is: a core and orthonormal bases, at unit scale and with one batch axis."""
 
     core: Array
     bases: Bases
@@ -43,16 +43,16 @@ class Fit(NamedTuple):
         """Those whose basis is not square, and so leaves something out."""
         return [n for n, u in enumerate(self.bases) if u is not None and u.shape[-1] < u.shape[-2]]
 
-    def within(self, outer: "Fit") -> "Fit":
+    def within(self, outer: "Point") -> "Point":
         """This fit of the core of `outer`, as a fit of the tensor."""
         pairs = zip(outer.bases, self.bases, strict=True)
-        return Fit(self.core, [b if a is None else a if b is None else a @ b for a, b in pairs])
+        return Point(self.core, [b if a is None else a if b is None else a @ b for a, b in pairs])
 
-    def map(self, function: Callable[[Array], Array]) -> "Fit":
+    def map(self, function: Callable[[Array], Array]) -> "Point":
         """The fit with `function` applied to each array."""
-        return Fit(function(self.core), [u if u is None else function(u) for u in self.bases])
+        return Point(function(self.core), [u if u is None else function(u) for u in self.bases])
 
-    def take(self, xp: Any, items: Array) -> "Fit":
+    def take(self, xp: Any, items: Array) -> "Point":
         """The fit of some items of a batch."""
         return self.map(lambda array: xp.take(array, items, axis=0))
 
@@ -60,15 +60,17 @@ class Fit(NamedTuple):
         """The model's tensor projected on `bases`, without building it."""
         return multiply_modes(backend, self.core, overlaps(backend.xp, bases, self.bases))
 
-    def cut(self, xp: Any, ranks: Sequence[int | None]) -> "Fit":
+    def cut(self, xp: Any, ranks: Sequence[int | None]) -> "Point":
         """The fit with only the first `ranks` columns of each basis, as copies."""
         pairs = zip(self.bases, ranks, strict=True)
         bases = [None if basis is None else basis[..., :rank] for basis, rank in pairs]
-        return Fit(self.core[(..., *map(slice, ranks))], bases).map(lambda a: xp.astype(a, a.dtype))
+        return Point(self.core[(..., *map(slice, ranks))], bases).map(
+            lambda a: xp.astype(a, a.dtype)
+        )
 
 
 # A fit, and the error of each item.
-Measured = tuple[Fit, np.ndarray]
+Measured = tuple[Point, np.ndarray]
 
 
 def projected(operand: Operand, bases: Sequence[Array | None]) -> Operand:
@@ -96,7 +98,7 @@ def lost_energy(operand: Operand, core: Array) -> np.ndarray:
     return backend.to_numpy(operand.energy - squared_norm(backend, core, len(operand.batch)))
 
 
-def relative_errors(operand: Operand, fit: Fit, rough: bool = False) -> np.ndarray:
+def relative_errors(operand: Operand, fit: Point, rough: bool = False) -> np.ndarray:
     """The error of each item on the host. Near an exact fit it takes a pass over the data."""
     squares = np.zeros(operand.batch) if operand.missing else lost_energy(operand, fit.core)
     unclear = squares < noise_level(operand, rough)
@@ -106,7 +108,9 @@ def relative_errors(operand: Operand, fit: Fit, rough: bool = False) -> np.ndarr
     return np.sqrt(squares, dtype=np.float64)
 
 
-def lost_squares(operand: Operand, fit: Fit, exact: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def lost_squares(
+    operand: Operand, fit: Point, exact: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """The squared errors on the host, and their rounding. Unless `exact`, that takes no pass."""
     squares = relative_errors(operand, fit, True) ** 2 if exact else lost_energy(operand, fit.core)
     from_residual = exact & (squares < noise_level(operand, rough=True))
@@ -126,7 +130,7 @@ def slice_energies(backend: Backend, core: Array, mode: int, batch_dims: int) ->
     return backend.to_numpy(xp.sum(squares, axis=-1))
 
 
-def with_fixed_signs(operand: Operand, fit: Fit, scale: Any = 1.0) -> Fit:
+def with_fixed_signs(operand: Operand, fit: Point, scale: Any = 1.0) -> Point:
     """The fit times `scale`, with the largest entry of each column real and positive."""
     xp, ndim, bases = operand.xp, len(fit.bases), list(fit.bases)
     for mode, basis in enumerate(fit.bases):
@@ -135,7 +139,7 @@ def with_fixed_signs(operand: Operand, fit: Fit, scale: Any = 1.0) -> Fit:
             bases[mode] = basis * conj(xp, phases)
             along_mode = [-1 if n == mode else 1 for n in range(ndim)]
             scale = scale * xp.reshape(phases, (*operand.batch, *along_mode))
-    return Fit(operand.backend.contiguous(fit.core * scale), bases)
+    return Point(operand.backend.contiguous(fit.core * scale), bases)
 
 
 def core_scale(operand: Operand) -> Array:
@@ -143,26 +147,26 @@ def core_scale(operand: Operand) -> Array:
     return operand.xp.astype(operand.scale, operand.dtype)[(..., *[None] * len(operand.shape))]
 
 
-def user_model(intake: Intake, fit: Fit, info: FitInfo) -> TuckerTensor:
+def user_model(intake: Intake, fit: Point, info: FitInfo) -> TuckerTensor:
     """The fit with the data's scale, batch axes and labels, and with its signs fixed."""
     operand, batch = intake.operand, intake.batch_shape
     fit = with_fixed_signs(operand, fit, core_scale(operand))
     if len(batch) > 1:
         fit = fit.map(lambda array: operand.xp.reshape(array, (*batch, *array.shape[1:])))
-    return labelled(intake, Fit(fit.core, intake.with_all_rows(fit.bases)), info)
+    return labelled(intake, Point(fit.core, intake.with_all_rows(fit.bases)), info)
 
 
-def labelled(intake: Intake, fit: Fit, info: FitInfo | None) -> TuckerTensor:
+def labelled(intake: Intake, fit: Point, info: FitInfo | None) -> TuckerTensor:
     """The model of a fit's arrays, with the names and labels of the data."""
     return TuckerTensor._of(fit.core, fit.bases, info, *intake.labels)
 
 
-def arrays_of(model: TuckerTensor) -> Fit:
+def arrays_of(model: TuckerTensor) -> Point:
     """A user's model as a fit, though its factors are as they were given."""
-    return Fit(model.core, list(model.factors))
+    return Point(model.core, list(model.factors))
 
 
-def unit_fit(operand: Operand, model: TuckerTensor) -> Fit:
+def unit_fit(operand: Operand, model: TuckerTensor) -> Point:
     """A user's model at the operand's scale and with its batch axis."""
     core, factors = arrays_of(model).map(lambda array: operand.stacked(array, model.batch_dims))
-    return Fit(core / core_scale(operand), factors)
+    return Point(core / core_scale(operand), factors)
