@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nmode.algebra.subspace import orthonormal
-from nmode.fitting.driver import Observers, Record, iterate
+from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode.operands.base import Operand
 from nmode.progress import Progress
 from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, observed_energy, per_item
@@ -104,10 +105,12 @@ def _share_of_unknowns(operand: Operand, ranks: Ranks) -> float:
     return (math.prod(sizes) + factors) / math.prod(operand.shape)
 
 
-def _swept(operand: Operand, fit: Point, strength: float = 1.0) -> Measured:
+def _swept(
+    operand: Operand, fit: Point, strength: float = 1.0, stopping: Stopping = STAGE
+) -> Measured:
     solver, record = ImputingSweeps(operand, fit, strength), Record(math.prod(operand.batch))
     solver.sweep()  # components that start at zero gain too little at first to judge by
-    core, *bases = iterate(solver, STAGE, record, Observers(Progress("", None, show=False)))
+    core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
     return Point(core, bases), record.errors.reshape(operand.batch)
 
 
@@ -139,7 +142,8 @@ def _checked_from_above(
     other = truncated(operand, _with_spares(operand, fit.ranks, SPARES), ROUGH)
     for spares in range(SPARES, -1, -1):
         other = recompressed(operand, other, _with_spares(operand, fit.ranks, spares))
-        other, other_errors = _swept(operand, other)
+        # The true components emerge only after a plateau.
+        other, other_errors = _swept(operand, other, stopping=replace(STAGE, tol=0))
     chosen = operand.backend.from_numpy(is_scarce & (other_errors < errors / 2), operand.device)
     core, *bases = (
         a if a is None else xp.where(chosen[(..., *[None] * (a.ndim - chosen.ndim))], a, b)

@@ -123,7 +123,7 @@ class _Hooi(Fit[TuckerTensor]):
         else:
             self.bounds = plan.checked_ranks(ranks, operand.shape, self.target)
             if init == "random":
-                self.asked = init
+                self.asked = "random"
             else:
                 self.intake, self.bounds = plan.compacted(intake, self.bounds, self.target)
         self.optional = [] if self.asked == "model" else plan.optional_modes(self.intake, ranks)

@@ -95,10 +95,8 @@ def hosvd(
             else:
                 fit, kept, errors = method.smallest(target, plan.optional_modes(intake, ranks))
             errors = errors.reshape(intake.batch_shape)
-            outcome = (
-                (errors, np.ones(errors.shape, bool)) if errors.ndim else (float(errors), True)
-            )
-            model = user_model(intake, fit, FitInfo(*outcome, 0, route=method.route))
+            error, converged = (errors, errors >= 0) if errors.ndim else (float(errors), True)
+            model = user_model(intake, fit, FitInfo(error, converged, 0, route=method.route))
     if intake.tracked is not None:
         order = [mode for mode in method.order if mode in fit.modes]
         model = with_hosvd_gradient(intake, model, order if sequential else None)
