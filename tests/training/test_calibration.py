@@ -175,6 +175,7 @@ def test_layers_that_calibration_cannot_judge_are_left_alone():
         def __init__(self):
             super().__init__()
             self.block = nn.TransformerEncoderLayer(24, 2, 48, batch_first=True)
+            self.block.self_attn.add_zero_attn = True
             self.unused = nn.Linear(24, 24)
 
         def forward(self, x):

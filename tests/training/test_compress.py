@@ -328,3 +328,20 @@ def test_a_layer_whose_weight_is_read_becomes_one_plain_layer():
     small, _ = compress(network.eval(), ratio=2)
     with torch.no_grad():
         torch.testing.assert_close(to_plain(small)(x), small(x))
+
+
+def test_a_plain_network_has_what_any_parent_reads():
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(24, 24, 3, stride=2)
+            self.head = nn.ModuleDict({"last": nn.Linear(24, 24)})
+
+        def forward(self, x):
+            y = self.conv(x.to(self.head.last.weight.dtype)) / self.conv.stride[0]
+            return self.head.last(y.mT)
+
+    small, x = compress(Reader(), ranks={"conv": 3, "head.last": 3})[0], torch.randn(2, 24, 9)
+    plain = to_plain(small)
+    assert (type(plain.conv), type(plain.head.last)) == (nn.Sequential, nn.Linear)
+    torch.testing.assert_close(plain(x), small(x))

@@ -22,10 +22,12 @@ from nmode_backends import backend_of
 
 # Gramians of up to this size are collected in one pass, however small the network is.
 _SMALL_BYTES = 2**26
+# The share of the network's memory for Gramians and bases. The rest is for a batch's graph.
+_STATISTICS = 0.8
 # Halvings in the search for `max_error`, which then finds the size to 0.4% of the weights'.
 _BISECTIONS = 8
 # For `flops`, larger ranks are multiples of this, which fill a processor's vectors.
-_LANES = 8
+_LANES = 16
 
 
 class Calibrated:
@@ -55,7 +57,10 @@ class Calibrated:
         """A network to run in evaluation mode, on the memory of the original's parameters."""
         new = {id(self.selection.layers[name]): layer for name, layer in layers.items()}
         twin = copy_with(self.network, new, borrow=True)
-        return copy_with(twin, {}, borrow=True).eval()  # the new layers keep their own mode
+        twin = copy_with(twin, {}, borrow=True).eval()  # the new layers keep their own mode
+        for parameter in twin.parameters():
+            parameter.requires_grad = False
+        return twin
 
     def balance(self, rng: np.random.Generator, softmax: bool, any_rank: bool) -> None:
         """Find the bases of all weights, in as many passes over the batches as memory needs."""
@@ -93,12 +98,12 @@ class Calibrated:
         return modes_to_balance(self.weights[name], self._is_table(name))
 
     def _passes(self) -> Iterator[list[str]]:
-        """Runs of weights whose Gramians, with the bases so far, take no more than the network."""
+        """Runs of weights whose Gramians, with the bases so far, take less than the network."""
         memory = sum(p.nbytes for p in self.twin.parameters() if not nn.parameter.is_lazy(p))
         waiting = list(self.selection.groups)
         while waiting:
             held = sum(weight.nbytes for weight in self.balanced.values())
-            allowed = max(memory - held, memory / 8, _SMALL_BYTES)
+            allowed = max(_STATISTICS * memory - held, memory / 8, _SMALL_BYTES)
             needed = np.cumsum([self._gramian_bytes(name) for name in waiting])
             count = max(1, int(np.searchsorted(needed, allowed, "right")))
             yield waiting[:count]

@@ -115,7 +115,7 @@ def run(network: nn.Module, batch: Any, watch: Callable[[Any], None] | None = No
     if logits is not None:
         result = [value for key, value in result.items() if not str(key).endswith(_BY_PRODUCTS)]
     outputs = [
-        Output(x, x.ndim > 0 and x.shape[-1] > 1 and x is logits)
+        Output(_unpadded(x, kwargs), x.ndim > 0 and x.shape[-1] > 1 and x is logits)
         for x in tree_leaves(list(result.values()) if isinstance(result, Mapping) else result)
         if isinstance(x, torch.Tensor) and x.is_floating_point()
     ]
@@ -125,6 +125,15 @@ def run(network: nn.Module, batch: Any, watch: Callable[[Any], None] | None = No
             f"tuples, lists or dicts, got a {type(result).__name__} without any"
         )
     return outputs
+
+
+def _unpadded(x: torch.Tensor, keywords: Mapping[str, Any]) -> torch.Tensor:
+    """An output of a Hugging Face model without the positions that its mask calls padding."""
+    decodes = any(key.startswith("decoder_") for key in keywords)
+    mask = keywords.get("decoder_attention_mask" if decodes else "attention_mask")
+    if not isinstance(mask, torch.Tensor) or mask.dtype != torch.int64:  # not a tokenizer's
+        return x
+    return x[mask.to(x.device, torch.bool)] if x.ndim > 2 and x.shape[:2] == mask.shape else x
 
 
 def _copied(value: Any) -> Any:
@@ -203,7 +212,7 @@ def change(original: nn.Module, new: nn.Module, batches: Iterable[Any]) -> Chang
                 divergence += float((y.exp() * (y - z)).sum())
                 predictions += math.prod(y.shape[:-1])
     error = math.sqrt(lost / total) if total else math.inf if lost else 0.0
-    return Change(error, divergence / predictions if predictions else None)
+    return Change(error, max(0.0, divergence / predictions) if predictions else None)
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from nmode.nn.attention import split_attention
 from nmode.nn.base import FactorizedLayer
 from nmode.nn.conv import CPConv
 from nmode.nn.copying import Network, copy_with
-from nmode.nn.selection import dense_layers, kind_for, tie_factors, tied_groups
+from nmode.nn.selection import checked_network, dense_layers, kind_for, tie_factors, tied_groups
 
 _PARTS = ("core", "out_factor", "in_factor")
 
@@ -31,13 +32,15 @@ def load_compressed(network: Network, state_dict: Mapping[str, Any]) -> Network:
         >>> nmode.nn.load_compressed(torch.nn.Linear(20, 10, device="meta"), small.state_dict())
         LowRankLinear(in_features=20, out_features=10, rank=2, bias=True)
     """
-    dense = dense_layers(network)
+    named = list(checked_network(network).named_modules(remove_duplicate=False))
     if not isinstance(state_dict, Mapping):
         raise TypeError(
             f"state_dict must map names to tensors, got a {type(state_dict).__name__}; "
             "read a file with torch.load or safetensors.torch.load_file"
         )
-    prefixes = defaultdict(list)
+    owners = {key.rpartition("q_proj.")[0].rstrip(".") for key in state_dict if "q_proj." in key}
+    network = split_attention(network, {m for name, m in named if name in owners}.__contains__)
+    dense, prefixes = dense_layers(network), defaultdict(list)
     for name, module in network.named_modules(remove_duplicate=False):
         prefixes[module].append(f"{name}." if name else "")
 

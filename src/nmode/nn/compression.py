@@ -10,6 +10,7 @@ from torch import nn
 
 from nmode import checks
 from nmode.algebra.norms import safe_norm
+from nmode.nn.attention import SplitAttention, split_attention
 from nmode.nn.base import FactorizedLayer
 from nmode.nn.by_outputs import Calibrated
 from nmode.nn.by_weights import Fits, fit_error, fit_ranks, fit_ratio
@@ -18,7 +19,7 @@ from nmode.nn.channels import checked_error
 from nmode.nn.copying import Network, copy_with
 from nmode.nn.dense import grouped_weight
 from nmode.nn.report import CompressionReport, LayerReport
-from nmode.nn.selection import Selection, size
+from nmode.nn.selection import Selection, checked_network, checked_patterns, matching, size
 from nmode.progress import Progress
 from nmode_backends import backend_of
 
@@ -74,6 +75,10 @@ def compress(
     """
     goal, value = _checked_goal(ratio=ratio, flops=flops, max_error=max_error, ranks=ranks)
     batches, rng = _checked_batches(calibration, goal), checks.generator(seed)
+    skip = checked_patterns(skip)
+    if batches:  # it must see the inputs of each projection
+        skipped = matching(checked_network(network), skip)
+        network = split_attention(network, lambda module: module not in skipped)
     selection = Selection(network, skip, None if batches else ranks or ())
     if ranks is not None:
         value = selection.keep_only(ranks)
@@ -96,7 +101,7 @@ def compress(
         raise _nothing_compressed(network, selection, goal)
 
     rows = tuple(_row(name, selection, layers.get(name)) for name in selection.layers)
-    small = copy_with(network, {id(selection.layers[name]): new for name, new in layers.items()})
+    small = _replaced(network, {id(selection.layers[name]): new for name, new in layers.items()})
     sizes = size(network), size(small), _bytes(network), _bytes(small)
     return small, CompressionReport(rows, *sizes, _untouched(network, selection), **measured)
 
@@ -137,6 +142,13 @@ def _by_weights(
     for fit in fits:
         yield fit
         bar.update(1)
+
+
+def _replaced(network: Network, layers: Mapping[int, nn.Module]) -> Network:
+    """A copy with the new layers, by the ids of the old. Attention without any is fused again."""
+    split = (module for module in network.modules() if isinstance(module, SplitAttention))
+    whole = {id(m): m.fused() for m in split if layers.keys().isdisjoint(map(id, m.children()))}
+    return copy_with(network, {**layers, **whole})
 
 
 def _reason(goal: str, calibrated: bool) -> str:

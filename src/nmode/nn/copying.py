@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
@@ -26,28 +26,51 @@ def copy_with(
 ) -> Network:
     """A deep copy in which every reference to some modules, given by id, is to another one.
 
-    With `borrow`, the other parameters are frozen, and use the memory of the original's.
+    With `borrow`, the other parameters use the memory of the original's.
     """
-    copies: dict[int, Any] = dict(replacements)
     shared = shared_parameters(network)
+    copies: dict[int, Any] = dict(replacements)
     kept = (module for module in network.modules() if id(module) not in replacements)
     for key, p in {id(p): p for module in kept for p in module.parameters(recurse=False)}.items():
         if type(p) is nn.Parameter and borrow:
-            copies[key] = nn.Parameter(p.data, requires_grad=False)
+            copies[key] = nn.Parameter(p.data, p.requires_grad)
         elif type(p) is nn.Parameter and key in shared:  # as plain tensors, they still share memory
             copies[key] = nn.Parameter(copy.deepcopy(p.data, copies), p.requires_grad)
+    copies.update(_tied_biases(network, replacements, shared))
     for module in network.modules():
         for value in vars(module).values():
             # Pruning and weight_norm keep computed tensors on a module, which deepcopy refuses.
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 copies[id(value)] = value.detach().clone()
     new = copy.deepcopy(network, copies)
+    inserted = set(replacements.values())
     for module in new.modules():
         for name, value in vars(module).items():
             if isinstance(value, FunctionType) and value.__closure__:
                 vars(module)[name] = _rebound(value, copies)
-        _declare_ties(module, set(replacements.values()))
+        _declare_ties(module, inserted)
+        _adapt(module, inserted)
     return new
+
+
+def _tied_biases(
+    network: nn.Module, replacements: Mapping[int, nn.Module], shared: Container[int]
+) -> Iterator[tuple[int, Any]]:
+    """The new biases by the ids of old ones that a parent holds too, as BERT's head does."""
+    for old in network.modules():
+        if id(old) in replacements and id(bias := old._parameters.get("bias")) in shared:
+            *_, last_step = replacements[id(old)].modules()
+            yield id(bias), last_step.bias
+
+
+def _adapt(module: Any, new: set[nn.Module]) -> None:
+    """Turn off what works for a parent's original layers only."""
+    # Only the fused kernel takes nested tensors.
+    if isinstance(module, nn.TransformerEncoder) and new.intersection(module.modules()):
+        module.use_nested_tensor = False
+    # Hugging Face would save under the names of an older layout, which only it can undo.
+    if hasattr(type(module), "save_pretrained") and new.intersection(module.modules()):
+        module._weight_conversions = []
 
 
 def _declare_ties(module: nn.Module, new: set[nn.Module]) -> None:

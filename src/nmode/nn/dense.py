@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def is_transposed_linear(module: object) -> bool:
@@ -20,6 +21,20 @@ def is_dense(module: object) -> bool:
     """Whether this is a linear layer, a convolution or an embedding."""
     kinds = (nn.Linear, nn.Embedding, *CONVOLUTIONS)
     return isinstance(module, kinds) or is_transposed_linear(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a module does more than its `forward`, which a replacement would not."""
+    return any(getattr(module, hooks) for hooks in _HOOKS)
+
+
+def channels(dense: Any) -> tuple[int, int]:
+    """The widths of a layer's outputs and inputs, within a group. Indices have none."""
+    rows, columns = dense.weight.shape[:2]
+    if isinstance(dense, nn.Embedding):
+        return columns, 0
+    groups = getattr(dense, "groups", 1)
+    return (columns, rows) if is_transposed_linear(dense) else (rows // groups, columns)
 
 
 def grouped_weight(dense: Any, name: str) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from nmode.nn.calibration import Output, channel_axis, hooked, run, widened
+from nmode.nn.dense import channels
 from nmode.progress import Progress
 from nmode_backends import backend_of
 
@@ -24,24 +25,30 @@ class Moments:
         scatter: Σ (x - mean)(x - mean)ᵀ if `full`, and otherwise its diagonal, shaped as `mean`.
     """
 
-    def __init__(self, layer: nn.Module, full: bool) -> None:
-        self.axis, self.groups, self.full = channel_axis(layer), getattr(layer, "groups", 1), full
-        self.count = 0
-        self.mean: Any = 0.0
-        self.scatter: Any = 0.0
+    def __init__(self, layer: Any, width: int, full: bool) -> None:
+        self.axis, self.full, self.count = channel_axis(layer), full, 0
+        # Allocated among a pass's temporaries, they would pin twice their size of the heap.
+        self.mean = widened(layer.weight.new_zeros(getattr(layer, "groups", 1), 1, width))
+        self.scatter = self.mean.new_zeros(len(self.mean), width if full else 1, width)
 
     def add(self, x: torch.Tensor) -> None:
         """Merge a batch by the update of Chan et al., in which a large mean costs no digits."""
         if not x.numel():
             return
+        groups, _, width = self.mean.shape
         with backend_of(x).fitting(x.device):
-            rows = widened(x).movedim(self.axis, -1)
-            rows = rows.reshape(-1, self.groups, rows.shape[-1] // self.groups).transpose(0, 1)
+            rows = x.detach().to(self.mean).movedim(self.axis, -1)
+            rows = rows.reshape(-1, groups, width).transpose(0, 1)
             mean, new = rows.mean(1, keepdim=True), rows.shape[1]
             shift, part = mean - self.mean, new / (self.count + new)
-            self.scatter += self._squares(rows - mean)
-            self.scatter += self._squares(shift * (self.count * part) ** 0.5)
-            self.mean, self.count = self.mean + part * shift, self.count + new
+            # Centred rows sum to zero, so an offset in them adds just its own square.
+            rows = rows - (mean - shift * (self.count * part / new) ** 0.5)
+            if self.full:
+                self.scatter.baddbmm_(rows.mT, rows)
+            else:
+                self.scatter += self._squares(rows)
+            self.mean += part * shift
+            self.count += new
 
     def _squares(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.mT @ rows if self.full else rows.square().sum(1, keepdim=True)
@@ -49,7 +56,7 @@ class Moments:
     def sums(self, centred: bool = False) -> torch.Tensor:
         """The scatter about the mean, or about zero."""
         offset = 0 if centred else self.count * self._squares(self.mean)
-        return self.scatter + offset  # type: ignore[no-any-return]
+        return self.scatter + offset
 
 
 class Gramians:
@@ -60,8 +67,9 @@ class Gramians:
     """
 
     def __init__(self, layer: nn.Module, modes: tuple[int, ...]) -> None:
-        self.signals = [Moments(layer, mode in modes) for mode in range(2)]
-        self.gradients = [Moments(layer, mode in modes) for mode in range(2)]
+        widths = channels(layer)
+        self.signals = [Moments(layer, widths[mode], mode in modes) for mode in range(2)]
+        self.gradients = [Moments(layer, widths[mode], mode in modes) for mode in range(2)]
 
 
 class _Tap(torch.autograd.Function):

@@ -2,15 +2,17 @@
 
 import dis
 import inspect
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
 
+from nmode.nn.attention import SplitAttention
 from nmode.nn.base import FactorizedLayer
 from nmode.nn.copying import Network, copy_with
 from nmode.nn.selection import checked_network
+
+_TENSORS = frozenset({"weight", "bias"})
 
 
 def to_plain(network: Network) -> Network:
@@ -18,8 +20,8 @@ def to_plain(network: Network) -> Network:
 
     Each factorized layer becomes a `Sequential` of its steps, which PEFT, quantization, batch-norm
     fusion and TorchScript know. A `Sequential` has no `weight`, so a layer becomes one dense layer
-    if its parent's `forward` reads that, as with `MultiheadAttention.out_proj`. A
-    `TensorRegression` becomes dense too, since torch.nn has no product along a mode.
+    if a parent's `forward` reads that, as T5's does. `MultiheadAttention` and
+    `TensorRegression` get dense weights too, since torch.nn has no other form for them.
 
     Example:
         >>> import nmode.nn
@@ -30,7 +32,7 @@ def to_plain(network: Network) -> Network:
         )
     """
     modules = list(checked_network(network).modules())
-    read = {child for parent in modules for child in _weights_read_by(parent)}
+    read = {child for parent in modules for child in _read_by(parent)}
     layers = [module for module in modules if isinstance(module, FactorizedLayer)]
     # Tied layers stay tied, so one that must be dense takes the others with it.
     dense = {id(layer.out_factor) for layer in layers if layer in read} - {id(None)}
@@ -41,19 +43,30 @@ def to_plain(network: Network) -> Network:
             if layer in read or id(layer.out_factor) in dense:
                 plain = holder = layer._dense(layer._product(), layer.bias)
             else:
-                plain = nn.Sequential(*layer._steps())
+                plain = _sequence(layer)
                 holder = plain[0 if isinstance(plain[0], nn.Embedding) else -1]
         if layer.out_factor is not None:
             holder.weight = tied.setdefault(id(layer.out_factor), holder.weight)
         new[id(layer)] = plain.train(layer.training)
+    with torch.inference_mode(False):
+        new.update({id(m): m.fused() for m in modules if isinstance(m, SplitAttention)})
     return copy_with(network, new)
 
 
-def _weights_read_by(parent: nn.Module) -> list[nn.Module]:
-    """The children for which the code of `parent.forward` says `child.weight`."""
+def _sequence(layer: FactorizedLayer) -> nn.Sequential:
+    """A layer's steps, with the settings that its parent may read, such as `stride`."""
+    steps = nn.Sequential(*layer._steps())
+    vars(steps).update({key: value for key, value in vars(layer).items() if key[0] != "_"})
+    return steps
+
+
+def _read_by(parent: nn.Module) -> list[nn.Module]:
+    """The modules for which the code of `parent.forward` says `path.weight` or `path.bias`."""
     code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
-    if code is None or not parent._modules or "weight" not in code.co_names:
+    if code is None or not parent._modules or _TENSORS.isdisjoint(code.co_names):
         return []
-    words = [step.argval for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    names = [name for name, following in pairwise(words) if following == "weight"]
-    return [child for name, child in parent.named_children() if name in names]
+    words = ".".join(
+        str(i.argval) for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"
+    )
+    named = parent.named_modules()
+    return [m for name, m in named if name and any(f".{name}.{x}." in words for x in _TENSORS)]

@@ -13,11 +13,9 @@ from nmode.nn.base import FactorizedLayer
 from nmode.nn.channels import Fit
 from nmode.nn.conv import TuckerConv
 from nmode.nn.copying import shared_parameters
-from nmode.nn.dense import CONVOLUTIONS, grouped_weight, is_dense, is_transposed_linear
+from nmode.nn.dense import CONVOLUTIONS, grouped_weight, has_hooks, is_dense, is_transposed_linear
 from nmode.nn.embedding import LowRankEmbedding
 from nmode.nn.linear import LowRankLinear
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def checked_network(network: object) -> nn.Module:
@@ -66,15 +64,19 @@ class Selection:
     """
 
     def __init__(
-        self, network: nn.Module, skip: str | Iterable[str], embeddings: Collection[str] | None
+        self, network: nn.Module, skip: Collection[str], embeddings: Collection[str] | None
     ) -> None:
         self.layers = dense_layers(network)
         self.groups = {names[0]: names for names in tied_groups(self.layers)}
         self.notes: dict[str, str] = {}
-        skipped, owners = _skipped(network, skip), shared_parameters(network)
+        if unknown := [pattern for pattern in skip if not matching(network, [pattern])]:
+            raise ValueError(f"skip names {unknown[0]!r}, which is not in network.named_modules()")
+        skipped, owners = matching(network, skip), shared_parameters(network)
         for first, names in list(self.groups.items()):
             layers = [self.layers[name] for name in names]
             own = Counter(id(p) for layer in layers for p in layer.parameters())
+            if len(layers) == 2:  # a table's fit keeps the bias of its head, and its ties
+                own = Counter(id(layer.weight) for layer in layers)
             wanted = embeddings is None or any(name in embeddings for name in names)
             if skipped.intersection(layers):
                 self.leave(first, "skipped")
@@ -135,23 +137,26 @@ def size(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
 
 
-def _skipped(network: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
-    skipped: set[nn.Module] = set()
-    named = list(network.named_modules(remove_duplicate=False))
-    for pattern in [skip] if isinstance(skip, str) else checks.one_or_more(skip):
+def checked_patterns(skip: str | Iterable[str]) -> list[str]:
+    """A user's `skip`."""
+    patterns = [skip] if isinstance(skip, str) else list(checks.one_or_more(skip))
+    for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"skip must hold names of modules, got a {type(pattern).__name__}")
-        matches = [module for name, module in named if fnmatchcase(name, pattern)]
-        if not matches:
-            raise ValueError(f"skip names {pattern!r}, which is not in network.named_modules()")
-        skipped.update(inner for module in matches for inner in module.modules())
-    return skipped
+    return patterns
+
+
+def matching(network: nn.Module, patterns: Collection[str]) -> set[nn.Module]:
+    """The modules whose names match a pattern, and all inside them."""
+    named = network.named_modules(remove_duplicate=False)
+    found = (module for name, module in named if any(fnmatchcase(name, p) for p in patterns))
+    return {inner for module in found for inner in module.modules()}
 
 
 def _own_behaviour(layer: nn.Module) -> str | None:
     """What a factorized layer would lose."""
     plain = set(layer.state_dict()) <= {"weight", "bias"} and type(layer.weight) is nn.Parameter
-    if not plain or any(getattr(layer, hooks) for hooks in _HOOKS):
+    if not plain or has_hooks(layer):
         return "has hooks, a parametrization or state of its own"
     known = type(layer).__module__.startswith("torch.nn.") or is_transposed_linear(layer)
     if known and kind_for(layer).stands_for(layer):
