@@ -47,6 +47,7 @@ def compress(
     With `calibration`, factors and ranks minimize Σ tr(G ΔW A ΔWᵀ) over the layers, which is the
     change of the outputs to second order: A is the covariance of a layer's inputs, and G that of
     the gradients at its outputs. Without it they minimize ‖ΔW‖, which harms a network far more.
+    Calibration also splits `MultiheadAttention` into the layers `q_proj`, `k_proj` and `v_proj`.
 
     Args:
         ratio: How many times fewer parameters the whole network must have.
