@@ -99,6 +99,7 @@ def best_of_30(name: str, x, rank: int) -> tuple[float, float]:
     if (key := f"{name} {rank}") not in known:
         best = nmode.cp_als(x, rank, init="random", starts=30, ridge=0, max_iter=500)
         known[key] = best.info.error, float(best.weights[0] / np.linalg.norm(x))
+        BEST.parent.mkdir(exist_ok=True)
         BEST.write_text(json.dumps(known))
     return known[key]
 
@@ -172,7 +173,7 @@ def fluorescence(bench: Bench) -> Iterator[Row]:
     """Made-up mixtures with the scatter cut out. The error is one minus the factor match."""
     for nonnegative in (False, True):
         rows, fills = [], []
-        for n in range(48):
+        for n in range(160):
             truth, x = measurements.fluorescence(dyes := 3 + n % 4, SEED + n)
             if bench.wants(case := f"fluorescence: {dyes} dyes, set {n}"):
 

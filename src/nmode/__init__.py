@@ -7,6 +7,7 @@ Start from `cp_als`, `hooi` and `saboteur`. `nmode.nn` has factorized layers for
 import importlib
 from types import ModuleType
 
+from nmode import constraints
 from nmode.algebra import (
     diagonal_tensor,
     fiber,
@@ -88,6 +89,7 @@ __all__ = [
     "available_backends",
     "boolean_cp",
     "boolean_rank_one",
+    "constraints",
     "core_consistency",
     "cp_als",
     "diagonal_tensor",

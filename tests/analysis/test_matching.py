@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
 import nmode
-from nmode.analysis.matching import best_assignment
+from nmode.algebra.assignment import best_assignment
 from tests.reference import normal
 
 

@@ -56,7 +56,8 @@ def test_long_single_precision_columns_get_unit_length(on):
 
 def test_fixed_modes_are_left_alone(on, rng):
     model, dense = sample(on, rng, "cp")
-    weights, factors = normal_form(on.backend, model.weights, model.factors, (0, 3))
+    info = nmode.FitInfo(0.0, True, 1, fixed_modes=(0, 3))
+    weights, factors = normal_form(on.backend, model.weights, model.factors, info)
     assert factors[0] is model.factors[0]
     assert factors[3] is model.factors[3]
     on.assert_close(nmode.CPTensor(weights, factors).to_dense(), dense)

@@ -8,6 +8,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import moved_to
+from nmode.algebra.assignment import best_assignment
 from nmode.analysis.arguments import cp_model
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels
@@ -103,30 +104,3 @@ def _normalized(model: CPTensor, name: str) -> tuple[list[np.ndarray], np.ndarra
     norms = peaks * np.sqrt(np.add.reduceat(magnitudes**2, starts[:-1], axis=1))
     rows /= np.repeat(np.where(norms, norms, 1), sizes, axis=1)
     return [rows[:, i:j] for i, j in pairwise(starts[1:])], np.log(norms).sum(1)
-
-
-def best_assignment(scores: np.ndarray) -> list[int]:
-    """A column of its own for each row, with the greatest total score: the Hungarian method.
-
-    Columns have prices, and every assigned row holds its best column at those prices. Each
-    further row is seated along the cheapest chain of moves that ends at a free column.
-    """
-    rows, columns = scores.shape
-    owner, choice, prices = np.full(columns, -1), scores.argmax(axis=1), np.zeros(columns)
-    owner[choice] = np.arange(rows)
-    for start in np.flatnonzero(owner[choice] != np.arange(rows)):
-        loss, mover = prices - scores[start], np.full(columns, start)
-        reached = np.zeros(columns, dtype=bool)
-        while owner[column := np.argmin(np.where(reached, np.inf, loss))] >= 0:
-            reached[column] = True
-            costs = prices - scores[owner[column]]
-            through = loss[column] + costs - costs[column]
-            better = (through < loss) & ~reached
-            loss[better], mover[better] = through[better], owner[column]
-        prices[reached] += loss[column] - loss[reached]
-        while mover[column] != start:
-            row = mover[column]
-            owner[column], choice[row], column = row, column, choice[row]
-        owner[column], choice[start] = start, column
-    assignment: list[int] = choice.tolist()
-    return assignment

@@ -7,7 +7,7 @@ accelerated, gauss_newton   a better guess before each sweep
 stages, core                sweeps on a small core first, and in double precision last
 initialization, race        which starts a fit gets, and the race of many that is the default
 starts, overfactoring       the usual starts, and those that have had spare components
-given                       a user's start
+given, arrangement          a user's start, and a start turned to suit the constraints
 ridge, degeneracy           the ridge that a fit chooses, and the warning about divergence
 gradient                    the gradient of a fit
 transform                   the factor rows of new slices

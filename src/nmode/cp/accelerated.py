@@ -106,7 +106,7 @@ class AcceleratedALS(ALS):
         momentum = (self.streak / (self.streak + (5 if newton else 1.5)))[..., None, None]
         steps = newton and newton.steps(problem, guess, self.damping, _RESTRAINT * self.gain)
         # Least squares would discard a guess of the first free factor.
-        for n in problem.free[0 if problem.nonnegative else 1 :]:
+        for n in problem.free[0 if problem.nonnegative or problem.constraints else 1 :]:
             guess[n] = self.factors[n] - self.previous[n]
             guess[n] *= momentum  # in place: on a long mode, fresh memory costs most
             guess[n] += self.factors[n]
@@ -114,7 +114,7 @@ class AcceleratedALS(ALS):
                 guess[n] += steps[n]
             if n in problem.nonnegative:
                 guess[n] = xp.maximum(guess[n], self.update.zero)
-        due = self.sweeps % _RESCALE_EVERY == 1 and problem.ridge is None
+        due = self.sweeps % _RESCALE_EVERY == 1 and (problem.ridge is None or problem.constraints)
         return self._rescaled(guess) if due else guess
 
     def _rescaled(self, guess: list[Array]) -> list[Array]:
@@ -122,13 +122,14 @@ class AcceleratedALS(ALS):
 
         That changes no model. Without it, guesses compound a drift of scale until it overflows.
         """
-        xp, factors, (first, *others) = self.xp, list(self.factors), self.problem.free
+        xp, factors, (first, *others) = self.xp, list(self.factors), self.problem.scalable
         scale: Array = 1
         for n in others:
             lengths = xp.sqrt(nonzero_or_one(xp, real_dot(xp, factors[n], factors[n])))[..., None]
             guess[n], factors[n], scale = guess[n] / lengths, factors[n] / lengths, scale * lengths
         factors[first] = factors[first] * scale
-        guess[first] = guess[first] * scale if self.problem.nonnegative else factors[first]
+        guessed = self.problem.nonnegative or self.problem.constraints
+        guess[first] = guess[first] * scale if guessed else factors[first]
         self.factors = factors
         return guess
 

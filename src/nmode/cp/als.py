@@ -64,7 +64,7 @@ class ALS:
         problem, modes = self.problem, self.problem.free
         factors = self.update.balanced(factors)
         for mode, equations in zip(modes, problem.equations(factors, modes), strict=True):
-            factors[mode] = self.update(mode, equations, factors[mode], raw=self.sweeps == 0)
+            factors[mode] = self.update(mode, equations, factors, raw=self.sweeps == 0)
         self.sweeps += 1
         if self.uses_residual:
             return factors, problem.squared_residual(factors)

@@ -1,14 +1,15 @@
 """`cp_als`, the public function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from nmode import checks
+from nmode.constraints import Constraint
 from nmode.cp.fit import CPFit
 from nmode.fitting.life_cycle import Options, fitted
 from nmode.models.cp import CPTensor
-from nmode.operands.intake import take_in, untraced
+from nmode.operands.intake import take_weighted, untraced
 
 
 @untraced
@@ -24,6 +25,8 @@ def cp_als(
     accelerate: bool = True,
     mask: Any = None,
     nonnegative: bool | Sequence[int | str] = False,
+    constraints: Mapping[int | str, Constraint | Sequence[Constraint]] | None = None,
+    entry_weights: Any = None,
     ridge: float | None = None,
     fixed_modes: Sequence[int | str] = (),
     batch_dims: int = 0,
@@ -53,6 +56,9 @@ def cp_als(
             False gives the textbook iterates, with no race and by default no ridge.
         mask: True where `x` is observed.
         nonnegative: True, or the modes whose factors must not be negative.
+        constraints: For some modes, one or several of `nmode.constraints`.
+        entry_weights: What each squared residual is multiplied by, such as one over its variance.
+            They broadcast against `x` and are scaled to a mean of 1, and a 0 is a hole.
         ridge: The weight of the penalty, which leaves out fixed factors. Sweeps and starts are then
             judged by the penalized objective, so the error alone may rise. By default it follows
             the noise if there are holes, and is otherwise zero unless components diverge.
@@ -86,7 +92,9 @@ def cp_als(
         rank=checks.integer(rank, "rank", 1),
         accelerate=bool(accelerate),
         nonnegative=nonnegative,
+        constraints=constraints,
         ridge=ridge,
         fixed=fixed_modes,
     )
-    return fitted(options, partial(take_in, x, mask=mask, batch_dims=batch_dims), plan)
+    data = partial(take_weighted, x, mask=mask, weights=entry_weights, batch_dims=batch_dims)
+    return fitted(options, data, plan)

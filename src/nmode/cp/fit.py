@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.constraints.combination import check_compatible, checked_constraints
 from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
@@ -30,17 +31,22 @@ class CPFit(Fit[CPTensor]):
         progress: Progress,
         rank: int,
         accelerate: bool,
+        constraints: Any,
         **restrictions: Any,
     ) -> None:
         init, sweeps, shape = options.init, options.max_iter, intake.operand.shape
         starts = options.starts if options.starts and sweeps else 1
         checks.dense_size((*intake.operand.batch, starts, max(*shape, rank), rank), "the factors")
-        if isinstance(init, str) and init != "random":  # that one is drawn as for dense data
+        names, labels = intake.labels
+        by_mode = checked_constraints(constraints, shape, rank, names, labels)
+        # A random start is drawn as for dense data, and constraints may count on every row.
+        if isinstance(init, str) and init != "random" and not by_mode:
             intake = intake.compacted([rank] * len(shape))
         super().__init__(intake, options, progress)
 
         operand = intake.operand
-        constraints = Constraints.checked(operand, names=intake.labels.mode_names, **restrictions)
+        constraints = Constraints.checked(operand, names=names, constraints=by_mode, **restrictions)
+        self._check_constraints(constraints, rank)
         if constraints.ridge is None and not accelerate:
             constraints = constraints._replace(ridge=0.0)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
@@ -64,7 +70,23 @@ class CPFit(Fit[CPTensor]):
         self.runs = self.starts.run(report if callback else None)
         self.interrupted = self.runs.record.interrupted
         self.best = best_items(self.runs, math.prod(self.intake.batch_shape))
-        return best_model(self.intake, self.starts, self.runs)
+        model = best_model(self.intake, self.starts, self.runs)
+        for mode, each in self.starts.problem.constraints.items():
+            each.check_met(model.factors[mode], mode)
+        return model
+
+    def _check_constraints(self, constraints: Constraints, rank: int) -> None:
+        operand, combined = self.intake.operand, constraints.combinations()
+        for mode, each in combined.items():
+            shape = (operand.shape[mode], rank)
+            like = operand.xp.empty(shape, dtype=operand.dtype, device=operand.device)
+            check_compatible(each, like, mode)
+        free = constraints.free_modes(len(operand.shape))
+        if all(n in combined and combined[n].rescaling == "none" for n in free):
+            raise ValueError(
+                "constraints fix the scale of every fitted mode, so none can carry the weights; "
+                "leave one mode without Known values, Simplex(rows=True) or a rescaling of 'none'"
+            )
 
     def so_far(self) -> CPTensor | None:
         runs = self.starts.so_far() if hasattr(self, "starts") else None
@@ -77,7 +99,9 @@ class CPFit(Fit[CPTensor]):
             warn_if_degenerate(model, self.runs.stopped[self.best])
 
     def gradient_obstacle(self) -> str | None:
-        return None
+        by_mode = self.plan.constraints.constraints
+        names = {type(part).__name__ for parts in by_mode for part in parts} - {"NonNegative"}
+        return f"cp_als with {' and '.join(sorted(names))}" if names else None
 
     def with_gradient(self, model: CPTensor) -> CPTensor:
         chosen: np.ndarray | None = None

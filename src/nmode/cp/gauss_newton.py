@@ -31,9 +31,9 @@ def sweeps_to_wait(problem: Problem, rank: int) -> float:
     """
     pass_cost = problem.operand.pass_cost
     affordable = 1 < rank**2 <= max(pass_cost / 8, 32**2)
-    if not (affordable and problem.is_dense and len(problem.free) > 1):
+    if not (affordable and problem.is_dense and len(problem.free) > 1) or problem.constraints:
         return math.inf
-    if problem.nonnegative and not problem.operand.missing:  # there HALS sweeps cost far less
+    if problem.nonnegative and not problem.operand.is_uneven:  # there HALS sweeps cost far less
         return math.inf
     return 700 * rank**3 // (rank * pass_cost + 10**6)
 

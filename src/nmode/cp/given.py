@@ -8,8 +8,9 @@ import numpy as np
 from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import safe_norm
 from nmode.checks import is_sequence
-from nmode.cp.problem import Problem, times
+from nmode.cp.problem import Problem
 from nmode.cp.updates import Updates
+from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor
 from nmode.models.labels import Labels
@@ -96,11 +97,11 @@ def unweighted(problem: Problem, start: CPTensor, gains: Array, random: list[Arr
     xp = operand.xp
     factors, weights = [factor.mT for factor in start.factors], start.weights
     for n, rows in enumerate(factors):
-        if n in problem.free:
+        if n in problem.scalable:
             peaks = xp.max(xp.abs(rows), axis=-1)
             weights, rows = weights * peaks, rows / nonzero_or_one(xp, peaks)[..., None]
             factors[n] = xp.where(peaks[..., None] == 0, random[n], rows)
-        else:
+        elif n not in problem.free:
             factors[n] = rows / largest_norm(operand, rows)[..., None, None]
     peak = nonzero_or_one(xp, xp.max(xp.abs(weights), axis=-1))
     factors[first] = factors[first] * (weights / peak[..., None])[..., None]
@@ -129,6 +130,6 @@ def is_warm(problem: Problem, factors: list[Array] | None) -> bool:
         return False
     first, update = problem.free[0], Updates(problem, factors[0].shape[-2])
     (equations,) = problem.equations(factors, [first])
-    candidates = factors[first], update(first, equations, factors[first])
+    candidates = factors[first], update(first, equations, factors)
     before, after = 1 - read([problem.squared_error(equations, factor) for factor in candidates])
     return bool(np.all(before >= _WARM * after))

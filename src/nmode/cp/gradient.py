@@ -109,12 +109,12 @@ class _Solution:
         self.ridge, self.operand = (root * spread[..., None]) ** 2, operand
 
         self.residual = self._dense(self.rows, -self.shares)
-        self.residual += self._data()
         self.observed = None
         if isinstance(operand, MaskedOperand):
             observed = permute_modes(xp, operand.observed, inverse_order(operand.order))
             self.observed = xp.reshape(observed, model.shape)
             self.residual *= self.observed
+        self.residual += self._data()
         self.movable = [self._movable(n) for n in free]
         self.tree = DimensionTree(xp, self.residual, self.modes)
         self.pairs = self._contract_pairs()
@@ -181,7 +181,8 @@ class _Solution:
             return numbers[(..., *[None] * axes)] * arrays
 
         share = beside(self.operand, following)
-        squares = real_dot(xp, self.residual, self.residual, axes=order)
+        weights = 1 if self.observed is None else nonzero_or_one(xp, self.observed)
+        squares = real_dot(xp, self.residual, self.residual / weights, axes=order)
         of_error = 2 * share / nonzero_or_one(xp, squares)
         log_bar = -along_pull(steps) / (1 - of_error * along_pull(shrinkage))
         pairs = zip(steps, shrinkage, strict=True)

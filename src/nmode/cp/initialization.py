@@ -1,11 +1,13 @@
 """Chooses the starts of a CP fit, and whether they begin on a core of the data."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nmode.cp import overfactoring, starts
 from nmode.cp.als import Start
+from nmode.cp.arrangement import arranged, made_feasible
 from nmode.cp.core import leading_core
 from nmode.cp.given import is_warm
 from nmode.cp.plan import Plan
@@ -17,6 +19,8 @@ from nmode_backends import Array
 
 # A given start that is not warm skips this many of the most heavily damped sweeps.
 _GIVEN_IS_WORTH = 5
+# Constraints that the data does not obey make minima of their own, which these random starts seek.
+_RIVALS = 5
 
 
 class Initialization:
@@ -36,15 +40,12 @@ class Initialization:
         progress: Progress,
     ) -> None:
         data, order = problem.operand, len(problem.operand.shape)
-        self.problem, self.plan, self.unobserved, self.progress = (
-            problem,
-            plan,
-            unobserved,
-            progress,
-        )
+        # Starts are found with no more than their signs constrained, and then arranged to suit.
+        self.constrained, self.problem = problem, replace(problem, constraints={})
+        self.plan, self.unobserved, self.progress = plan, unobserved, progress
         self.warm = plan.accelerate and is_warm(problem, given)
-        constrained = problem.nonnegative or len(problem.free) < order
-        plain = problem.is_dense and not (data.missing or constrained)
+        constrained = problem.nonnegative or problem.constraints or len(problem.free) < order
+        plain = problem.is_dense and not (data.is_uneven or constrained)
         cold = plan.accelerate and plan.stopping.max_iter > 0 and not self.warm
         self.core = leading_core(data, plan.rank) if plain and cold else None
         self.operand = self.core.operand if self.core else data
@@ -73,6 +74,10 @@ class Initialization:
             )
             with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
                 self.outcome = race.run(self.core)
+                if self.constrained.constraints:
+                    rivals = [self._placed(self._start(1)) for _ in range(_RIVALS)]
+                    entrants = [arranged(self.constrained, self.outcome.factors), *rivals]
+                    self.outcome = race.among(self.constrained, entrants)
             winner = self.outcome.factors
             yield self.core.entered(winner) if self.core else winner, Start.RAW
         size = 1 if operand.batch else starts.at_once(operand, plan.rank)
@@ -81,12 +86,26 @@ class Initialization:
             group = [self._start(index) for index in range(first, min(first + size, plan.starts))]
             by_mode = zip(*group, strict=True)
             factors = [operand.xp.stack(parts) for parts in by_mode] if group[1:] else group[0]
-            if problem.strength is not None and (len(group) + first > 1 or not self._is_placed()):
-                # A ridge would remove the components that have not yet found their part.
-                sweeps = range(overfactoring.SWEEPS)[_GIVEN_IS_WORTH if self.given else 0 :]
-                sweeps = sweeps[: plan.stopping.max_iter]
-                factors = overfactoring.damped(problem, factors, sweeps, self._watch)
-            yield factors, start
+            is_raw = len(group) + first > 1 or not self._is_placed()
+            factors = self._placed(factors) if is_raw else factors
+            yield (
+                factors if plan.stopping.max_iter else made_feasible(self.constrained, factors),
+                start,
+            )
+
+    def _placed(self, factors: list[Array]) -> list[Array]:
+        """Let raw components find their parts, before a penalty removes those that have none."""
+        problem, sweeps = self.constrained, range(overfactoring.SWEEPS)
+        if problem.strength is not None:
+            sweeps = sweeps[_GIVEN_IS_WORTH if self.given else 0 :]
+        elif problem.constraints and not self.given:
+            sweeps = sweeps[-_GIVEN_IS_WORTH:]
+        else:
+            return factors
+        sweeps = sweeps[: self.plan.stopping.max_iter]
+        if self.given:  # its components are in the user's order
+            return overfactoring.damped(problem, factors, sweeps, self._watch)
+        return arranged(problem, overfactoring.damped(self.problem, factors, sweeps, self._watch))
 
     def _is_placed(self) -> bool:
         """Whether the start is warm, and has no component of weight zero."""
@@ -107,7 +126,7 @@ class Initialization:
             factors = [rows[: batch[0], ...] if batch else rows[0, ...] for rows in factors]
         while factors[0].shape[-2] > self.plan.rank:
             factors = overfactoring.without_least_missed(self.problem, factors)
-        return factors
+        return made_feasible(self.constrained, arranged(self.constrained, factors))
 
     def _start(self, index: int) -> list[Array]:
         """The first start is the one asked for, and the others are random in the free modes."""

@@ -49,7 +49,7 @@ class Multistart:
     def __init__(self, operand: Operand, plan: Plan, progress: Progress) -> None:
         self.operand, self.plan, self.progress, self.xp = operand, plan, progress, operand.xp
         self.unobserved = operand.unobserved_slices()
-        xp, (nonnegative, given_ridge, fixed_modes) = self.xp, plan.constraints
+        xp, (nonnegative, given_ridge, fixed_modes, _) = self.xp, plan.constraints
         free = plan.constraints.free_modes(len(operand.shape))
         if plan.accelerate and plan.init == "auto" and operand.pass_cost < math.prod(operand.shape):
             # On sparse data the factors cost most, and the first one needs no guess.
@@ -67,7 +67,10 @@ class Multistart:
             # Any ridge above 1 in these units makes zero the best model.
             real_type = xp.float64 if operand.is_double else xp.float32
             penalty = xp.astype(xp.clip(root, max=1e3) ** 2, real_type)
-        self.problem = Problem(operand, free, nonnegative, penalty)
+        problem = Problem(
+            operand, free, nonnegative, penalty, None, (), plan.constraints.combinations()
+        )
+        self.problem = replace(problem, free=list(dict.fromkeys([*problem.scalable, *free])))
         given = None
         if isinstance(plan.init, CPTensor):
             random = starts.random_factors(operand, plan.rank, plan.rng)
@@ -146,7 +149,7 @@ class Multistart:
             if bounded and record.converged.any():
                 factors, diverged = stages.bounded(factors)
         errors = objectives = self._true_errors(factors, record)
-        if self.problem.ridge is not None or self.problem.strength is not None:
+        if self.problem.is_penalized:
             squares = ridge.beside(self.operand, errors.reshape(factors[0].shape[:-2]) ** 2)
             objectives = np.sqrt(read([self.problem.objective(squares, factors)])[0])
         self._running, ridges = None, ridge.parts(stages.problem, errors)
@@ -159,7 +162,8 @@ class Multistart:
             cancelled = read([self.problem.squared_weights(factors)])[0]
             if np.all(record.errors**2 > operand.eps**0.4 * (1 + cancelled)):
                 return record.errors
-        if isinstance(init, CPTensor) and self.plan.stopping.max_iter == 0:
+        unchanged = self.plan.stopping.max_iter == 0 and not self.plan.constraints.constraints
+        if isinstance(init, CPTensor) and unchanged:
             scale = self.xp.astype(operand.scale, operand.dtype)[..., None]
             squares = operand.squared_residual(CPTensor(init.weights / scale, init.factors))
         else:

@@ -13,8 +13,9 @@ import numpy as np
 
 from nmode.algebra.arrays import nonzero_or_one, real, real_dot
 from nmode.cp import starts
-from nmode.cp.problem import Equations, Problem, times
+from nmode.cp.problem import Problem
 from nmode.cp.updates import Updates
+from nmode.fitting.blocks import Equations, times
 from nmode_backends import Array
 
 # Gets the factors after each sweep.
@@ -75,9 +76,8 @@ def damped(
                 error = xp.clip(_at_best_scale(problem, equations, factors[mode]), _COOLING**sweep)
                 strength = xp.astype(error * shares, operand.dtype)[..., None]
             squares = [real_dot(xp, rows, rows) for n, rows in enumerate(factors) if n != mode]
-            ridge = reduce(mul, squares, strength)[..., None, :] * update.eye
-            gram = equations.gram + (ridge[..., None, :, :] if equations.by_row else ridge)
-            factors[mode] = update(mode, Equations(gram, equations.mttkrp), factors[mode])
+            penalized = update.with_diagonal(equations, reduce(mul, squares, strength))
+            factors[mode] = update(mode, penalized, factors)
         watch(list(factors))
     return factors
 

@@ -4,8 +4,8 @@ Throughout this package factors are rank-first, (..., R, I_n), and carry the wei
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import mul
 from typing import Any, NamedTuple
@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import conj, is_complex, real, real_dot
+from nmode.algebra.arrays import conj, is_complex, nonzero_or_one, real, real_dot
+from nmode.constraints.combination import ByMode, Combination, combinations
+from nmode.fitting.blocks import Equations
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
-from nmode_backends import Array, backend_of
-
-_LONG = 2048
+from nmode_backends import Array
 
 
 class Constraints(NamedTuple):
@@ -27,10 +27,17 @@ class Constraints(NamedTuple):
     nonnegative: tuple[int, ...] = ()
     ridge: Any = 0.0  # None lets the fit choose
     fixed_modes: tuple[int, ...] = ()
+    constraints: ByMode = ()
 
     @classmethod
     def checked(
-        cls, operand: Operand, nonnegative: Any, ridge: Any, fixed: Any, names: Any = None
+        cls,
+        operand: Operand,
+        nonnegative: Any,
+        ridge: Any,
+        fixed: Any,
+        names: Any = None,
+        constraints: ByMode = (),
     ) -> "Constraints":
         """The constraints that these arguments of `cp_als` ask for, of modes with these names."""
         ndim = len(operand.shape)
@@ -39,57 +46,25 @@ class Constraints(NamedTuple):
             raise ValueError(f"fixed_modes must leave a mode to fit, got all {ndim}")
         if isinstance(nonnegative, bool | np.bool):
             nonnegative = range(ndim if nonnegative else 0)
-        elif not isinstance(nonnegative, Iterable):  # 1 could mean True, or mode 1
-            raise TypeError(
-                f"nonnegative must be True, False or a list of modes, got {nonnegative!r}"
-            )
-        nonnegative = checks.modes(nonnegative, ndim, "nonnegative", names)
-        if nonnegative and is_complex(operand.xp, operand.dtype):
-            raise ValueError(f"nonnegative needs real data, got x of type {operand.dtype}")
-        free_nonnegative = tuple(sorted(set(nonnegative) - set(fixed)))
+        nonnegative = set(checks.modes(nonnegative, ndim, "nonnegative", names))
+        nonnegative |= {n for n, parts in enumerate(constraints) if Combination(parts).nonnegative}
+        if (nonnegative or constraints) and is_complex(operand.xp, operand.dtype):
+            what = "constraints need" if constraints else "nonnegative needs"
+            raise ValueError(f"{what} real data, got x of type {operand.dtype}")
+        if both := [n for n in fixed if constraints and constraints[n]]:
+            raise ValueError(f"mode {both[0]} is in fixed_modes, and so can have no constraints")
         ridge = None if ridge is None else checks.non_negative(ridge, "ridge")
-        return cls(free_nonnegative, ridge, tuple(sorted(fixed)))
+        free_nonnegative = tuple(sorted(nonnegative - set(fixed)))
+        return cls(free_nonnegative, ridge, tuple(sorted(fixed)), constraints)
+
+    def combinations(self) -> dict[int, Combination]:
+        """The constraints of the modes that have more than signs constrained."""
+        combined = combinations(self.constraints, self.nonnegative)
+        return {mode: each for mode, each in combined.items() if not each.is_plain}
 
     def free_modes(self, ndim: int) -> list[int]:
         """The modes that are fitted."""
         return [mode for mode in range(ndim) if mode not in self.fixed_modes]
-
-
-class Equations(NamedTuple):
-    """The normal equations `gram @ factor = mttkrp` of one mode.
-
-    With missing entries each row of the mode has its own matrix, and `gram` is (..., I, R, R).
-    """
-
-    gram: Array
-    mttkrp: Array
-
-    @property
-    def by_row(self) -> bool:
-        """Whether each row has its own matrix."""
-        return bool(self.gram.ndim > self.mttkrp.ndim)
-
-    @property
-    def is_long(self) -> bool:
-        """Whether a pass over the factor costs far more than all work on the one matrix."""
-        return bool(self.mttkrp.shape[-1] > _LONG) and not self.by_row
-
-    def residual(self, factor: Array) -> Array:
-        """`mttkrp - gram @ factor`, the direction of steepest descent."""
-        return self.mttkrp - self.product(self.gram, factor)
-
-    def product(self, matrix: Array, rows: Array) -> Array:
-        """`times`, in the layout of a long `mttkrp`: a sum of two layouts takes thrice as long."""
-        if self.is_long and not backend_of(rows).is_contiguous(self.mttkrp):
-            return (rows.mT @ matrix.mT).mT
-        return times(matrix, rows)
-
-
-def times(gram: Array, factor: Array) -> Array:
-    """`gram @ factor`, with one matrix or one for each row."""
-    if gram.ndim > factor.ndim:
-        return (gram @ factor.mT[..., None])[..., 0].mT
-    return gram @ factor
 
 
 @dataclass(frozen=True)
@@ -102,6 +77,8 @@ class Problem:
         strength: What the squared error is multiplied by and added to the ridge, or None. Sweeps
             that each hold that ridge fixed lower log(squared error) + strength * squared norms.
         bases: If the operand is a Tucker core and the factors are those of the data, its bases.
+        constraints: Those of the modes that have more than `nonnegative`. Since they may fix a
+            factor's scale, the ridge then counts each component as if it were balanced.
     """
 
     operand: Operand
@@ -110,6 +87,13 @@ class Problem:
     ridge: Array | None = None
     strength: Array | None = None
     bases: Sequence[Array | None] = ()
+    constraints: Mapping[int, Combination] = field(default_factory=dict)
+
+    @property
+    def scalable(self) -> list[int]:
+        """The free modes whose columns may be rescaled. They come first in `free`."""
+        held = [mode for mode, each in self.constraints.items() if each.rescaling == "none"]
+        return [mode for mode in self.free if mode not in held]
 
     @property
     def is_dense(self) -> bool:
@@ -136,7 +120,7 @@ class Problem:
 
         With factors of ones, normal matrices count entries.
         """
-        operand, xp, shape = self.operand, self.operand.xp, self.operand.shape
+        operand, xp, shape = self.operand.unweighted, self.operand.xp, self.operand.shape
         like = {"dtype": operand.dtype, "device": operand.device}
         ones = [xp.ones((*operand.batch, 1, size), **like) for size in shape]
         counts = xp.concat([v[..., 0, 0] for v in operand.normal_matrices(ones, modes)], axis=-1)
@@ -180,13 +164,62 @@ class Problem:
 
     def objective(self, squared_error: Array, factors: Sequence[Array]) -> Array:
         """The squared error plus the penalty."""
-        if self.ridge is None and self.strength is None:
+        if not self.is_penalized:
             return squared_error
-        xp = self.operand.xp
-        squares = sum(real_dot(xp, factors[n], factors[n], axes=2) for n in self.free)
+        xp, penalties = self.operand.xp, []
+        if self.constraints:
+            lengths = self._lengths(factors)
+            squares = len(self.free) * xp.sum(self._balanced_squares(lengths), axis=-1)
+            penalties = [xp.sum(p, axis=-1) for _, _, p in self._penalties(factors, lengths)]
+        else:
+            squares = sum(real_dot(xp, factors[n], factors[n], axes=2) for n in self.free)
         if self.strength is not None:
             squared_error = squared_error * xp.exp(xp.clip(self.strength * squares, max=50.0))
-        return squared_error if self.ridge is None else squared_error + self.ridge * squares
+        if self.ridge is not None:
+            squared_error = squared_error + self.ridge * squares
+        return sum(penalties, squared_error)
+
+    @property
+    def is_penalized(self) -> bool:
+        """Whether the objective is more than the squared error."""
+        has_ridge = self.ridge is not None or self.strength is not None
+        return has_ridge or any(each.penalties for each in self.constraints.values())
+
+    def seen_from(self, mode: int, factors: Sequence[Array]) -> tuple[Array, Array]:
+        """For each component: the ridge that the penalties put on this mode, and its other size.
+
+        A penalty that grows as a column's length to a power up to 2 lies below such a ridge.
+        """
+        xp, lengths = self.operand.xp, self._lengths(factors)
+        pull = sum(
+            (degree / 2 * p for n, degree, p in self._penalties(factors, lengths) if n != mode),
+            lengths[mode] * 0,
+        )
+        if self.ridge is not None:
+            pull = pull + self.ridge[..., None] * self._balanced_squares(lengths)
+        return pull / nonzero_or_one(xp, lengths[mode] ** 2), self._sizes(lengths, mode)
+
+    def _lengths(self, factors: Sequence[Array]) -> list[Array]:
+        xp = self.operand.xp
+        return [xp.sqrt(real_dot(xp, rows, rows)) for rows in factors]
+
+    def _balanced_squares(self, lengths: list[Array]) -> Array:
+        return math.prod(lengths[n] for n in self.free) ** (2 / len(self.free))
+
+    def _sizes(self, lengths: list[Array], mode: int) -> Array:
+        """The norm of each component on the observed entries, over that of its column."""
+        sizes: Array = math.prod(part for n, part in enumerate(lengths) if n != mode)
+        shares = np.sqrt(self.observed_shares)[..., None]
+        return sizes * self.operand.backend.from_numpy(shares, sizes.device, sizes.dtype)
+
+    def _penalties(
+        self, factors: Sequence[Array], lengths: list[Array]
+    ) -> Iterator[tuple[int, int, Array]]:
+        """The mode, the degree and the value for each component of every penalty."""
+        for n, each in self.constraints.items():
+            for part in each.penalties:
+                sizes = self._sizes(lengths, n) ** part.degree
+                yield n, part.degree, part.penalty(factors[n].mT) * sizes
 
     def at(self, squared_error: Array) -> "Problem":
         """The problem whose ridge is fixed at its value for this error."""
@@ -194,7 +227,7 @@ class Problem:
             return self
         ridge = self.strength * self.operand.xp.astype(squared_error, self.strength.dtype)
         ridge = ridge if self.ridge is None else ridge + self.ridge
-        return Problem(self.operand, self.free, self.nonnegative, ridge)
+        return Problem(self.operand, self.free, self.nonnegative, ridge, None, (), self.constraints)
 
     def unpenalized(self) -> "Problem":
         """The problem without any ridge."""
@@ -213,6 +246,5 @@ class Problem:
 
         ridge, strength = taken(self.ridge), taken(self.strength)
         bases = [taken(basis, 2) for basis in self.bases]
-        return Problem(
-            self.operand.take(items), self.free, self.nonnegative, ridge, strength, bases
-        )
+        operand = self.operand.take(items)
+        return replace(self, operand=operand, ridge=ridge, strength=strength, bases=bases)

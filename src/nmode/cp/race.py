@@ -85,8 +85,10 @@ class Race:
         problem, data = self.problem, self.problem.operand
         if math.prod(core_shape(data.shape, self.rank)) > max(data.pass_cost, 2**16):
             return self._on_data()
-        if not data.missing:
+        if not data.is_uneven:
             return self._on_core(core or tucker_core(data, self.rank))
+        if data is not data.unweighted:
+            return self._on_data()
         zero_filled = replace(self, problem=replace(problem, strength=None), rng=deepcopy(self.rng))
         holes = 1 - problem.observed_shares
         if (complete := holes == 0).any():  # these get the race that they would get alone
@@ -101,9 +103,18 @@ class Race:
                 return outcome
         return self._on_data()
 
+    def among(self, problem: Problem, entrants: list[list[Array]]) -> Outcome:
+        """A heat of given starts, on another problem of the same data."""
+        stacked = [problem.operand.xp.stack(parts) for parts in zip(*entrants, strict=True)]
+        standing = _side_by_side(
+            partial(self._scored, 2 * _SWEEPS_ON_DATA, False), problem, stacked
+        )
+        winner = [rows[0, ...] for rows in self._leaders(standing, 1)]
+        return Outcome(winner, len(entrants), standing.at_best.sum(axis=0))
+
     def _on_data(self) -> Outcome:
         problem, data, wide = self.problem, self.problem.operand, self.rank + SPARE
-        columns = wide * (wide + 3) // 2 if data.missing else wide
+        columns = wide * (wide + 3) // 2 if data.is_uneven else wide
         work = columns * (data.pass_cost + _ROW_COST * sum(data.shape)) // 2
         count = min(max(_WORK // work, _FEWEST), _MOST_ON_DATA)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from nmode.cp.multistart import Multistart, Runs
 from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor, normal_form
 from nmode.models.info import FitInfo
+from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode_backends import Array, Backend
 
@@ -65,7 +67,24 @@ def _best(intake: Intake, fit: Multistart, runs: Runs) -> tuple[np.ndarray, FitI
         starts_at_best=at_best if batch_shape else int(at_best),
         **constraints._asdict(),
     )
+    if operand is not operand.unweighted:
+        errors = _unweighted_errors(operand, runs.factors, items).reshape(batch_shape)
+        info = replace(info, error=errors if batch_shape else float(errors))
     return items, info
+
+
+def _unweighted_errors(operand: Operand, factors: list[Array], items: np.ndarray) -> np.ndarray:
+    xp, plain, factors = operand.xp, operand.unweighted, _of_items(operand, factors, items)
+    gains = xp.astype(operand.scale / plain.scale, operand.dtype)[..., None]
+    model = CPTensor(gains * xp.ones_like(factors[0][..., 0]), [rows.mT for rows in factors])
+    return np.asarray(np.sqrt(read([plain.squared_residual(model)])[0]))
+
+
+def _of_items(operand: Operand, factors: list[Array], items: np.ndarray) -> list[Array]:
+    if math.prod(factors[0].shape[:-2]) > len(items):
+        chosen = operand.backend.from_numpy(items, operand.device)
+        factors = [operand.xp.take(factor, chosen, axis=0) for factor in factors]
+    return factors if operand.batch or factors[0].ndim == 2 else [f[0, ...] for f in factors]
 
 
 def _in_users_units(fit: Multistart, ridges: np.ndarray, errors: np.ndarray) -> np.ndarray:
@@ -83,12 +102,8 @@ def _model(
     intake: Intake, fit: Multistart, runs: Runs, items: np.ndarray, info: FitInfo
 ) -> CPTensor:
     operand, batch_shape, xp = intake.operand, intake.batch_shape, fit.xp
-    factors, init = runs.factors, fit.plan.init
-    if len(runs.errors) > len(items):
-        chosen = operand.backend.from_numpy(items, operand.device)
-        factors = [xp.take(factor, chosen, axis=0) for factor in factors]
-        factors = factors if operand.batch else [factor[0, ...] for factor in factors]
-    if isinstance(init, CPTensor) and info.iterations == 0:
+    factors, init = _of_items(operand, runs.factors, items), fit.plan.init
+    if isinstance(init, CPTensor) and info.iterations == 0 and not info.constraints:
         weights, factors = init.weights, list(init.factors)
     else:
         weights, factors = normalized(fit, factors)
@@ -102,17 +117,18 @@ def _model(
 def normalized(fit: Multistart, rows: Sequence[Array]) -> tuple[Array, list[Array]]:
     """The weights and factors, in normal form, that rank-first factors of a fit stand for."""
     backend, xp, init = fit.operand.backend, fit.xp, fit.plan.init
-    nonnegative, _, fixed_modes = fit.plan.constraints
+    nonnegative, _, fixed_modes, constraints = fit.plan.constraints
     # A component that a ridge has shrunk to denormal numbers has no direction left.
     squares = math.prod(real_dot(xp, matrix, matrix) for matrix in rows)
     alive = xp.astype(squares > fit.operand.eps**4, fit.operand.dtype)[..., None]
-    factors = [(matrix * alive).mT for matrix in rows]
+    scalable = fit.problem.scalable
+    factors = [(f * alive if n in scalable else f).mT for n, f in enumerate(rows)]
     if isinstance(init, CPTensor):
         factors = [init.factors[n] if n in fixed_modes else f for n, f in enumerate(factors)]
     weights = xp.ones_like(factors[0][..., 0, :])
-    if len(factors) == 2 and not (nonnegative or fixed_modes):
+    if len(factors) == 2 and not (nonnegative or fixed_modes or constraints):
         factors = _orthogonal(backend, *factors)
-    weights, factors = normal_form(backend, weights, factors, fixed_modes, nonnegative)
+    weights, factors = normal_form(backend, weights, factors, fit.plan.constraints)
     return weights * xp.astype(fit.scale, weights.dtype)[..., None], factors
 
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nmode.algebra.arrays import conj, real, real_dot
-from nmode.cp.problem import Problem, times
+from nmode.cp.problem import Problem
+from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.operands.base import Operand
 from nmode_backends import Array

@@ -22,7 +22,7 @@ def unit_rows(operand: Operand, rows: Array) -> Array:
 
 def at_once(operand: Operand, rank: int) -> int:
     """How many starts have room to run side by side. Each needs its own copy of a batch."""
-    columns, cost = rank * (rank if operand.missing else 1), operand.pass_cost
+    columns, cost = rank * (rank if operand.is_uneven else 1), operand.pass_cost
     entries = columns * max(cost // max(operand.shape), sum(operand.shape))
     if operand.batch:
         entries = operand.batch[0] * (entries + cost) * 8
@@ -141,7 +141,7 @@ def turned_to_data(problem: Problem, factors: list[Array]) -> list[Array]:
     factors = list(factors)
     update = Updates(replace(problem, nonnegative=()), factors[0].shape[-2])
     for mode, equations in zip(problem.free, problem.equations(factors, problem.free), strict=True):
-        factors[mode] = unit_rows(problem.operand, update(mode, equations, factors[mode]))
+        factors[mode] = unit_rows(problem.operand, update(mode, equations, factors))
     return factors
 
 
@@ -152,6 +152,6 @@ def with_best_signs(problem: Problem, factors: list[Array]) -> list[Array]:
     signed, factors = [n for n in problem.free if n not in problem.nonnegative][:1], list(factors)
     for n, equations in zip(signed, problem.equations(factors, signed), strict=True):
         factors[n] = unit_rows(
-            problem.operand, Updates(problem, factors[n].shape[-2])(n, equations, factors[n])
+            problem.operand, Updates(problem, factors[n].shape[-2])(n, equations, factors)
         )
     return factors

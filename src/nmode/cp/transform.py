@@ -7,14 +7,16 @@ import numpy as np
 
 from nmode.algebra.arrays import adjoint, conj, moved_to, nonzero_or_one, real, real_dot
 from nmode.algebra.norms import peak
+from nmode.constraints.combination import Combination
 from nmode.cp import ridge
-from nmode.cp.problem import Equations, Problem
+from nmode.cp.problem import Problem
 from nmode.cp.updates import Updates
+from nmode.fitting.blocks import Equations
 from nmode.models.base import fit_rows
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
 from nmode.operands.intake import take_new_slices
-from nmode_backends import Array
+from nmode_backends import Array, Backend
 
 _MAX_ROUNDS = 200
 # The residuals of real data are correlated, and mislead as this many times as much white noise.
@@ -32,10 +34,10 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
     backend, xp = operand.backend, operand.xp
     with backend.computing(operand.device):
         arrays = (moved_to(a, backend, operand.device) for a in (model.weights, *model.factors))
-        weights, *factors = (operand.stacked(array, model.batch_dims) for array in arrays)
+        weights, *given = (operand.stacked(array, model.batch_dims) for array in arrays)
         # The unknowns are the rows times `sizes`, beside factors of ordinary size.
-        factors, sizes = [factor.mT for factor in factors], weights[..., None]
-        is_normal = info.iterations and not info.fixed_modes
+        factors, sizes = [factor.mT for factor in given], weights[..., None]
+        is_normal = info.iterations and not (info.fixed_modes or info.constraints)
         for n in () if is_normal else set(range(len(factors))) - {mode}:
             largest = peak(backend, factors[n], (-1,))
             sizes, factors[n] = sizes * largest, factors[n] / largest
@@ -46,16 +48,51 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         update, (equations,) = Updates(problem, model.rank), problem.equations(factors, [mode])
         if np.any(info.ridge) and mode not in info.fixed_modes:
             root = ridge.beside(operand, np.sqrt(info.ridge).reshape(-1, *[1] * (sizes.ndim - 1)))
-            spread = xp.abs(weights[..., None]) ** (1 / (len(factors) - len(info.fixed_modes)))
-            penalty = (root * spread / xp.abs(sizes)) ** 2 * update.eye
-            penalty = penalty[..., None, :, :] if equations.by_row else penalty
-            equations = Equations(equations.gram + penalty, equations.mttkrp)
+            spread = _balanced_length(operand.backend, weights, given, info, mode)
+            equations = update.with_diagonal(
+                equations, ((root * spread / xp.abs(sizes)) ** 2)[..., 0]
+            )
         if equations.by_row and info.error is not None and not _was_fit_to_holes(model, info):
             factors[mode] = factors[mode] * (sizes / peak(backend, sizes, (-2,)))
             equations = _with_prior(update, equations, factors, mode, info.error)
         rows = _solved(update, equations, mode in info.nonnegative)
-        rows = rows * (xp.astype(operand.scale, rows.dtype, copy=False)[..., None, None] / sizes)
+        units = xp.astype(operand.scale, rows.dtype, copy=False)[..., None, None] / sizes
+        rows = rows * units
+        parts = [
+            part._for_new_rows() for part in (info.constraints[mode] if info.constraints else ())
+        ]
+        if not (hard := Combination(filter(None, parts), mode in info.nonnegative)).is_plain:
+            rows = _constrained_rows(update, equations, rows, units, hard)
     return xp.reshape(rows.mT, (*model.shape[: model.batch_dims], -1, model.rank))
+
+
+def _balanced_length(
+    backend: Backend, weights: Array, factors: list[Array], info: FitInfo, mode: int
+) -> Array:
+    """What the columns of `mode` are multiplied by where the ridge is least, as (..., R, 1)."""
+    xp, free = backend.xp, [n for n in range(len(factors)) if n not in info.fixed_modes]
+    lengths = {n: xp.linalg.vector_norm(factors[n], axis=-2) for n in free if info.constraints}
+    norms = xp.abs(weights) * math.prod(lengths.values())
+    own = nonzero_or_one(xp, lengths[mode]) if lengths else 1.0
+    return (norms ** (1 / len(free)) / own)[..., None]
+
+
+def _constrained_rows(
+    update: Updates, equations: Equations, rows: Array, units: Array, constraints: Combination
+) -> Array:
+    """The best `rows` that meet the constraints. They are the equations' unknowns times `units`."""
+    xp, pairs = update.xp, units * units.mT
+    if update.backend.tracks_gradient(rows):
+        raise ValueError(
+            f"transform under {constraints} has no gradient; detach x_new and the model"
+        )
+    pairs = pairs[..., None, :, :] if equations.by_row else pairs
+    equations = Equations(equations.gram / pairs, equations.mttkrp / units)
+    for _ in range(_MAX_ROUNDS):
+        before, rows = rows, update.constrained(equations, rows, constraints)
+        if bool(xp.max(xp.abs(rows - before)) <= update.eps**0.7 * xp.max(xp.abs(rows))):
+            break
+    return rows
 
 
 def _was_fit_to_holes(model: CPTensor, info: FitInfo) -> bool:

@@ -18,6 +18,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from nmode import constraints
+from nmode.constraints.base import Unsaved
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
 from nmode.models.cp import CPTensor
@@ -34,6 +36,17 @@ _MODELS: dict[str, type[Model]] = {
     "boolean_clustering": BooleanClustering,
     "boolean_cp": BooleanCP,
 }
+_CONSTRAINTS: dict[str, Any] = {
+    "non_negative": constraints.NonNegative,
+    "unimodal": constraints.Unimodal,
+    "monotone": constraints.Monotone,
+    "simplex": constraints.Simplex,
+    "orthogonal": constraints.Orthogonal,
+    "known": constraints.Known,
+    "sparse_penalty": constraints.Sparse,
+    "smooth_penalty": constraints.Smooth,
+    "own_constraint": Unsaved,
+}
 # The same, with the attributes that the class's constructor takes by name.
 RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
     **{
@@ -41,6 +54,10 @@ RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
         for tag, kind in _MODELS.items()
     },
     "sparse": (SparseTensor, ("coords", "values", "shape", "fill_value", *_LABELS)),
+    **{
+        name: (kind, tuple(field.name for field in dataclasses.fields(kind)))
+        for name, kind in _CONSTRAINTS.items()
+    },
     "fit_info": (FitInfo, tuple(field.name for field in dataclasses.fields(FitInfo))),
     "boolean_info": (BooleanInfo, tuple(field.name for field in dataclasses.fields(BooleanInfo))),
 }
@@ -79,6 +96,8 @@ def encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         if name.endswith(".history") and value and np.ndim(value[0]):  # one member for all sweeps
             return {"rows": encode(np.stack(value), name, arrays)}
         return [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(value)]
+    if isinstance(value, constraints.Constraint) and type(value) not in _CONSTRAINTS.values():
+        value = Unsaved(type(value).__name__, value.rescaling, value.keeps_order, value.degree)
     for tag, (kind, fields) in RECORDS.items():
         if isinstance(value, kind):
             return {tag: {f: encode(getattr(value, f), f"{name}.{f}", arrays) for f in fields}}

@@ -12,6 +12,7 @@ from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
 from nmode.algebra.structure import superdiagonal
+from nmode.constraints.combination import combinations
 from nmode.models.indexing import Pick, take_ranges, take_rows
 from nmode.models.info import FitInfo
 from nmode.models.multilinear import MultilinearModel, model_arrays
@@ -108,7 +109,8 @@ class CPTensor(MultilinearModel):
 
         In every mode but the first, the largest entry of each column becomes real and positive.
         A zero column stays zero, and gets the weight 0. A fit's constraints hold: the first mode
-        that may be negative takes the signs, and fixed factors stay as they are.
+        that may be negative takes the signs, columns on a simplex keep their sums, and factors
+        that are fixed or have known values stay as they are.
 
         Example:
             >>> import nmode
@@ -116,8 +118,7 @@ class CPTensor(MultilinearModel):
             >>> model.weights, model.factors[0][:, 0]
             (array([10.]), array([-0.6, -0.8]))
         """
-        constraints = (self.info.fixed_modes, self.info.nonnegative) if self.info else ()
-        weights, factors = normal_form(self.backend, self.weights, self.factors, *constraints)
+        weights, factors = normal_form(self.backend, self.weights, self.factors, self.info)
         return self._of(self.backend.xp.astype(weights, self.dtype), factors, *self._notes)
 
     def to_tucker(self) -> TuckerTensor:
@@ -230,24 +231,24 @@ def _as_matrices(factors: Sequence[Array]) -> tuple[list[Array], list[int], tupl
 
 
 def normal_form(
-    backend: Backend,
-    weights: Array,
-    factors: Sequence[Array],
-    fixed_modes: Sequence[int] = (),
-    nonnegative: Sequence[int] = (),
+    backend: Backend, weights: Array, factors: Sequence[Array], limits: Any = None
 ) -> tuple[Array, list[Array]]:
     """The same tensor with unit columns, and non-negative weights in descending order.
 
     The largest entry of each column is made real and positive in every mode but one, which takes
-    the signs: the first that is neither fixed nor, if there is a choice, `nonnegative`.
-    The factors of `fixed_modes` are returned as they are, so then components keep their order.
+    the signs. All that is done only as far as the constraints in `limits`, a `FitInfo`, allow.
     """
-    xp, factors = backend.xp, list(factors)
-    free = [mode for mode in range(len(factors)) if mode not in fixed_modes]
-    free = [n for n in free if n not in nonnegative] + [n for n in free if n in nonnegative]
+    xp, factors, fixed_modes = backend.xp, list(factors), limits.fixed_modes if limits else ()
+    combined = combinations(limits.constraints, limits.nonnegative) if limits else {}
+    free = [n for n in range(len(factors)) if n not in fixed_modes and n not in combined]
+    free += [n for n, each in combined.items() if each.rescaling == "any"]
+    signed = len(free)
+    free += [n for n, each in combined.items() if each.rescaling == "positive"]
+    free = sorted(free[:signed]) + free[signed:]
     # Dividing by the largest entry fixes the sign, and keeps the squares in range. The numbers
     # of all modes are stacked, as (modes, ..., 1, R), so that they take few calls.
-    largest = xp.stack([_largest_in_columns(xp, factors[mode]) for mode in free])
+    peaks = [_largest_in_columns(xp, factors[mode]) for mode in free]
+    largest = xp.stack([*peaks[:signed], *map(xp.abs, peaks[signed:])])
     for mode, divisor in zip(free, xp.unstack(nonzero_or_one(xp, largest)), strict=True):
         factors[mode] = factors[mode] / divisor
     squares = xp.stack([squared_norm(backend, factors[n].mT, largest.ndim - 2) for n in free])
@@ -259,7 +260,13 @@ def normal_form(
     for mode, divisor in zip(free, divisors, strict=True):
         factors[mode] = factors[mode] / divisor
     weights = xp.abs(weights)
-    if fixed_modes:
+    for mode in [n for n, each in combined.items() if each.sums_columns]:
+        weights = weights * xp.sum(factors[mode], axis=-2)
+        filled = factors[mode] + xp.astype(
+            xp.all(factors[mode] == 0, axis=-2, keepdims=True), weights.dtype
+        )
+        factors[mode] = filled / xp.sum(filled, axis=-2, keepdims=True)
+    if fixed_modes or any(each.keeps_order for each in combined.values()):
         return weights, factors
     order = xp.argsort(-weights, axis=-1)
     return _take_columns(xp, weights, order), [_take_columns(xp, f, order) for f in factors]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from nmode.constraints import Constraint
+
 
 @dataclass(frozen=True, eq=False)
 class FitInfo:
@@ -21,6 +23,7 @@ class FitInfo:
         ridge: The weight of the penalty on the factors' squared norms, as given or as the fit
             chose it; a chosen one is an array for batches.
         fixed_modes: The modes whose factors were not fitted.
+        constraints: For each mode, those that were given; () if none were.
         route: How the fit found its start, in the words of docs/architecture.md.
     """
 
@@ -34,4 +37,5 @@ class FitInfo:
     nonnegative: tuple[int, ...] = field(default=(), repr=False)
     ridge: Any = field(default=0.0, repr=False)
     fixed_modes: tuple[int, ...] = field(default=(), repr=False)
+    constraints: tuple[tuple[Constraint, ...], ...] = field(default=(), repr=False)
     route: str = field(default="", repr=False)

@@ -77,6 +77,16 @@ class Operand(ABC):
         """The number of observed entries."""
         return math.prod(self.batch + self.shape) - self.missing
 
+    @property
+    def unweighted(self) -> "Operand":
+        """The same data, with every observed entry counted once."""
+        return self
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether holes or weights give each row of a mode its own normal equations."""
+        return bool(self.missing) or self is not self.unweighted
+
     def scaled(self, model: ModelT) -> ModelT:
         """A user's model of one tensor as that of `x / scale`, beside the data and in its type."""
         backend, xp = self.backend, self.xp

@@ -51,7 +51,7 @@ def read_data(
     values, labels, own_mask = x if isinstance(x, Data) else (*_unwrapped(x, name), None)
     if mask is not None:
         values = adopt(values)[1] if isinstance(values, list | tuple) else values
-        own_mask = _mask_for(values, labels, mask, name)
+        own_mask = spread_over(values, labels, mask, name)
     wanted = like.labels if isinstance(like, Data) else labels_of(like)
     if moves := rearrangement(labels, wanted, name, free_axis, isinstance(values, Model)):
         if own_mask is not None and not isinstance(values, Model):
@@ -152,25 +152,25 @@ def _item(item: Any, name: str) -> tuple[Any, Labels]:
     return adopt(values)[1] if isinstance(values, list | tuple) else in_memory(values), labels
 
 
-def _mask_for(values: Any, labels: Labels, mask: Any, name: str) -> Any:
-    """The mask as an array of the shape of `values`, which it is matched and broadcast to."""
-    mask, own = _unwrapped(mask, "mask")
+def spread_over(values: Any, labels: Labels, mask: Any, name: str, role: str = "mask") -> Any:
+    """A mask or weights, matched by label and broadcast to the shape of `values`."""
+    mask, own = _unwrapped(mask, role)
     mask = mask.to_dense() if isinstance(mask, Model) else mask
     mask = adopt(mask)[1] if isinstance(mask, list | tuple) else mask
     shape = storage.known_shape(values, name)
-    if not storage.is_chunked(values) or math.prod(storage.known_shape(mask, "mask")) != math.prod(
+    if not storage.is_chunked(values) or math.prod(storage.known_shape(mask, role)) != math.prod(
         shape
     ):
         mask = in_memory(mask)
     mask = mask.map_blocks(_unhidden, meta=_unhidden(mask._meta)) if is_dask_array(mask) else mask
-    mask = aligned(_unhidden(mask), own, labels, "mask", broadcast=True)
+    mask = aligned(_unhidden(mask), own, labels, role, broadcast=True)
     given = tuple(mask.shape)
     if given == shape or isinstance(values, Model):  # a sparse tensor's operand refuses masks
         return mask
     pairs = zip(reversed(given), reversed(shape), strict=False)
     if len(given) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
         raise ValueError(
-            f"mask must have the shape of {name}, {shape}, or one that broadcasts to it, "
+            f"{role} must have the shape of {name}, {shape}, or one that broadcasts to it, "
             f"got {given}"
         )
     return backend_of(mask).xp.broadcast_to(mask, shape)

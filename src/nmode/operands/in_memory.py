@@ -25,6 +25,7 @@ from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand, dense_operand, normalized, stored
 from nmode.operands.few_holes import FewHolesOperand, are_few
 from nmode.operands.masked import MaskedOperand
+from nmode.operands.weighted import WeightedOperand
 from nmode_backends import Array, Backend
 
 
@@ -50,7 +51,7 @@ def cleaned_operand(
     xp, order, size = backend.xp, memory_order(backend, x, batch_dims), math.prod(x.shape)
     dtype = working_dtype(backend, x.dtype, x.device)
     data = stored(backend, xp.astype(x, dtype, copy=False), order)
-    masks = [stored(backend, _checked_mask(backend, mask, x), order) for mask in masks]
+    masks = [stored(backend, checked_mask(backend, mask, x), order) for mask in masks]
     # Blocks of a larger tensor serve one pass, which does not repay sorting their holes.
     cells = None if batch_dims or origin is not None else _few_holes(backend, data, masks)
     if cells is None:
@@ -99,6 +100,9 @@ def in_double(operand: Operand) -> DenseOperand | None:
         return None
     if backend.widest_float(operand.device) != xp.float64:
         return None
+    if isinstance(operand, WeightedOperand):
+        plain = in_double(operand.plain)
+        return plain and WeightedOperand(plain, operand.observed)
     dtype = xp.complex128 if is_complex(xp, operand.dtype) else xp.float64
     data = xp.astype(operand.data, dtype)
     energy = squared_norm(backend, data, len(operand.batch))  # it was known to single precision
@@ -139,7 +143,8 @@ def _refuse_infinity(backend: Backend, x: Array, shape: Sequence[int], origin: A
         raise ValueError(f"x is infinite (inf) at {index}; correct it, or mark it missing with NaN")
 
 
-def _checked_mask(backend: Backend, mask: Any, x: Array) -> Array:
+def checked_mask(backend: Backend, mask: Any, x: Array) -> Array:
+    """A user's mask as Booleans beside `x`."""
     xp, mask = backend.xp, moved_to(mask, backend, x.device)
     if mask.dtype != xp.bool and not bool(xp.all((mask == 0) | (mask == 1))):
         raise ValueError("mask must hold only True or 1 (observed) and False or 0, not weights")

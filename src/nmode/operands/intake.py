@@ -15,10 +15,11 @@ from nmode.operands.base import Operand
 from nmode.operands.chunked import chunked_operand, storage
 from nmode.operands.coo.coordinates import spread_rows
 from nmode.operands.coo.tensor import SparseTensor
-from nmode.operands.data import read_data
-from nmode.operands.dense import dense_operand
-from nmode.operands.in_memory import cleaned_operand
+from nmode.operands.data import Data, read_data, spread_over
+from nmode.operands.dense import DenseOperand, dense_operand
+from nmode.operands.in_memory import checked_mask, cleaned_operand
 from nmode.operands.sparse import SparseOperand, sparse_operand
+from nmode.operands.weighted import WeightedOperand, checked_weights
 from nmode.progress import Progress
 from nmode_backends import Array, adopt, backend_of, ready_backend
 
@@ -90,6 +91,26 @@ def take_in(
     return Intake(operand, tuple(x.shape[:batch_dims]), labels, tracked)
 
 
+def take_weighted(x: Any, progress: Progress, mask: Any, weights: Any, batch_dims: Any) -> Intake:
+    """`take_in` for a fit that has `entry_weights`, which may be None."""
+    if weights is None:
+        return take_in(x, progress, mask, batch_dims)
+    values, labels, mask = read_data(x, "x", mask)
+    if isinstance(values, Model) or storage.is_chunked(values):
+        kind = type(values).__name__
+        raise TypeError(f"entry_weights needs x as a dense array in memory, got a {kind}")
+    backend, array = adopt(values.data if np.ma.isMaskedArray(values) else values)
+    weights = [weights] if np.isscalar(weights) else weights
+    with backend.computing(array.device):
+        weights = spread_over(array, labels, weights, "x", "entry_weights")
+        weights = checked_weights(backend, weights, array)
+        if mask is not None:
+            weights = weights * backend.xp.astype(checked_mask(backend, mask, array), weights.dtype)
+        intake = take_in(Data(values, labels, weights > 0), progress, None, batch_dims)
+        operand = WeightedOperand.of(cast(DenseOperand, intake.operand), weights)
+    return intake._replace(operand=operand)
+
+
 def warn_of_unobserved(slices: Any, modes: Any = None) -> None:
     """Name the slices, from `Operand.unobserved_slices`, about which the data says nothing."""
     for mode, unobserved in enumerate(slices):
@@ -98,7 +119,7 @@ def warn_of_unobserved(slices: Any, modes: Any = None) -> None:
             more = f" and {len(indices) - 10} more" if len(indices) > 10 else ""
             warn(
                 f"nothing is observed in slice {', '.join(map(str, indices[:10]))}{more} of mode "
-                f"{mode}, so the factor's row for it is zero"
+                f"{mode}, so the factor's row for it is zero, unless constraints set it"
             )
 
 

@@ -1,0 +1,117 @@
+"""Gives the components of a start the order, the signs and the scales that suit its constraints.
+
+None of that changes the model, but a constraint would flatten a peak that points down.
+"""
+
+import math
+
+import numpy as np
+
+from nmode.algebra.arrays import nonzero_or_one, real_dot
+from nmode.algebra.assignment import best_assignment
+from nmode.constraints import Simplex
+from nmode.constraints.combination import Combination
+from nmode.cp.problem import Problem
+from nmode_backends import Array
+
+# A component that hardly shows at the known entries is not scaled up by more than this.
+_LARGEST_GAIN = 100
+
+
+def arranged(problem: Problem, factors: list[Array]) -> list[Array]:
+    """The same models, with factors as near to meeting the constraints as they can be brought."""
+    if not problem.constraints:
+        return factors
+    backend, xp, factors = problem.operand.backend, problem.operand.xp, list(factors)
+    device, dtype = factors[0].device, factors[0].dtype
+    weights: Array = 1.0
+    for n in problem.free:
+        lengths = xp.sqrt(real_dot(xp, factors[n], factors[n]))[..., None]
+        factors[n], weights = factors[n] / nonzero_or_one(xp, lengths), weights * lengths
+    first = problem.free[0]
+    if len(problem.free) == len(factors) and any(c.known for c in problem.constraints.values()):
+        order = backend.from_numpy(_order(problem, factors, weights)[..., None], device)
+        weights, *factors = (
+            xp.take_along_axis(a, xp.broadcast_to(order, a.shape), axis=-2)
+            for a in (weights, *factors)
+        )
+
+    # Each mode takes its best multiples. If their signs multiply to −1, the least sure one yields.
+    scales, margins = (np.stack(part) for part in zip(*_choices(problem, factors), strict=True))
+    yields = np.equal.outer(np.arange(len(scales)), margins.argmin(axis=0))
+    scales = np.where(yields & (np.sign(scales).prod(axis=0) < 0), -scales, scales)
+    scales[0] /= np.abs(scales.prod(axis=0))
+    for n, values in zip(problem.free, scales, strict=True):
+        factors[n] = factors[n] * backend.from_numpy(values[..., None], device, dtype)
+    factors[first] = factors[first] * weights
+    return factors
+
+
+def made_feasible(problem: Problem, factors: list[Array]) -> list[Array]:
+    """The nearest factors that meet the constraints, for a model that gets no sweep."""
+    factors = list(factors)
+    for n, each in problem.constraints.items():
+        factors[n] = each.prox(factors[n].mT, factors[n][..., :1, :1] * 0 + 1).mT
+    return factors
+
+
+def _order(problem: Problem, factors: list[Array], weights: Array) -> np.ndarray:
+    """For each place, the component that misses its known entries least."""
+    to_numpy = problem.operand.backend.to_numpy
+    misses = np.zeros((*weights.shape[:-2], weights.shape[-2], weights.shape[-2]))
+    for n, each in problem.constraints.items():
+        for known in each.known:
+            overlaps, squares, sizes = _on_known(known.values, to_numpy(factors[n]))
+            tiny = np.finfo(float).tiny
+            sines = 1 - overlaps**2 / (squares * sizes + tiny)
+            misses += np.where(sizes > 0, sines, squares)
+    # Of components that miss about as much, a known place should get the heavier one.
+    places = np.sum(
+        [(~np.isnan(k.values)).any(0) for c in problem.constraints.values() for k in c.known], 0
+    )
+    heavy = to_numpy(weights).astype(float).swapaxes(-1, -2)
+    misses -= 1e-3 * places[:, None] * heavy / (heavy.max(axis=-1, keepdims=True) + 1e-300)
+    flat = misses.reshape(-1, *misses.shape[-2:])
+    return np.reshape([best_assignment(-item) for item in flat], misses.shape[:-1])
+
+
+def _on_known(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As (..., places, components): v·u, u·u and v·v over the entries v that a place knows."""
+    filled, columns = np.nan_to_num(values).T, rows.astype(float).swapaxes(-1, -2)
+    return filled @ columns, ~np.isnan(values).T @ columns**2, np.sum(filled**2, 1, keepdims=True)
+
+
+def _choices(problem: Problem, factors: list[Array]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each free mode, the best multiples (..., R) of its columns, and how sure a sign is."""
+    ones, choices = np.ones(factors[0].shape[:-1]), []
+    for n in problem.free:
+        each = problem.constraints.get(n) or Combination((), n in problem.nonnegative)
+        scales, margins = ones, ones * (math.inf if each.nonnegative else 0.0)
+        if each.rescaling != "any" and not each.nonnegative:
+            gain = _distances(problem, each, -factors[n]) - _distances(problem, each, factors[n])
+            scales, margins = np.where(gain < 0, -1.0, 1.0), np.abs(gain)
+        if each.rescaling == "none":
+            scales = _sized(each, problem.operand.backend.to_numpy(factors[n]), scales)
+        choices.append((scales, margins))
+    return choices
+
+
+def _distances(problem: Problem, each: Combination, rows: Array) -> np.ndarray:
+    xp = problem.operand.xp
+    misses = each.prox(rows.mT, rows[..., :1, :1] * 0 + 1).mT - rows
+    return problem.operand.backend.to_numpy(real_dot(xp, misses, misses)).astype(float)
+
+
+def _sized(each: Combination, rows: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """The multiples with which rows sum to about 1, and known entries are about right."""
+    scales = signs
+    if Simplex(rows=True) in each.parts:
+        scales = np.linalg.pinv(rows.astype(float).swapaxes(-1, -2)).sum(axis=-1)
+        scales = np.maximum(scales, np.abs(scales).max(axis=-1, keepdims=True) / _LARGEST_GAIN)
+        scales = np.where(scales > 0, scales, 1.0)
+    for known in each.known:
+        overlaps, squares, sizes = _on_known(known.values, rows)
+        overlaps, squares = (np.diagonal(a, axis1=-2, axis2=-1) for a in (overlaps, squares))
+        best = np.sqrt(sizes[:, 0] / np.maximum(squares, _LARGEST_GAIN**-2))
+        scales = np.where(best > 0, np.where(overlaps < 0, -best, best), scales)
+    return scales

@@ -1,0 +1,196 @@
+"""The best factor of one mode while the others are held: its normal equations, and their solver.
+
+Factors are rank-first, (..., R, I).
+"""
+
+from typing import Any, NamedTuple
+
+from nmode.algebra.arrays import real_dot
+from nmode.constraints.combination import Combination
+from nmode_backends import Array, Backend, Device, DType, backend_of
+
+_LONG = 2048
+# Proximal steps on a whole factor, and passes over its columns, between two sets of equations.
+_STEPS, _PASSES = 10, 2
+
+
+class Equations(NamedTuple):
+    """The normal equations `gram @ factor = mttkrp` of one mode.
+
+    With missing entries each row of the mode has its own matrix, and `gram` is (..., I, R, R).
+    """
+
+    gram: Array
+    mttkrp: Array
+
+    @property
+    def by_row(self) -> bool:
+        """Whether each row has its own matrix."""
+        return bool(self.gram.ndim > self.mttkrp.ndim)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether a pass over the factor costs far more than all work on the one matrix."""
+        return bool(self.mttkrp.shape[-1] > _LONG) and not self.by_row
+
+    def residual(self, factor: Array) -> Array:
+        """`mttkrp - gram @ factor`, the direction of steepest descent."""
+        return self.mttkrp - self.product(self.gram, factor)
+
+    def product(self, matrix: Array, rows: Array) -> Array:
+        """`times`, in the layout of a long `mttkrp`: a sum of two layouts takes thrice as long."""
+        if self.is_long and not backend_of(rows).is_contiguous(self.mttkrp):
+            return (rows.mT @ matrix.mT).mT
+        return times(matrix, rows)
+
+
+def times(gram: Array, factor: Array) -> Array:
+    """`gram @ factor`, with one matrix or one for each row."""
+    if gram.ndim > factor.ndim:
+        return (gram @ factor.mT[..., None])[..., 0].mT
+    return gram @ factor
+
+
+class BlockSolver:
+    """Solves equations of `rank` components, with or without constraints."""
+
+    def __init__(self, backend: Backend, dtype: DType, device: Device, rank: int) -> None:
+        self.backend, self.xp, self.eps = backend, backend.xp, float(backend.xp.finfo(dtype).eps)
+        self.eye = self.xp.eye(rank, dtype=dtype, device=device)
+        self.hold_back(0.0)
+        self.zero = self.eye[0, 0] * 0
+        self._floor = self.eye * self.eps**3
+
+    def hold_back(self, share: float) -> None:
+        """Keep factors nearer to what they were, by adding this share to each Gram's diagonal.
+
+        There is always just enough to make any Gram matrix invertible, whatever its scale.
+        """
+        least = 4 * max(self.eye.shape[0], 4) * self.eps
+        self._held_back, self._boost = share > 0, 1 + self.eye * max(share, least)
+
+    def invertible(self, gram: Array) -> Array:
+        """The matrix with the share that is held back on its diagonal."""
+        return gram * self._boost + self._floor
+
+    def with_diagonal(self, equations: Equations, values: Array) -> Equations:
+        """The equations with a ridge (..., R) on each component."""
+        ridge = values[..., None, :] * self.eye
+        ridge = ridge[..., None, :, :] if equations.by_row else ridge
+        return Equations(equations.gram + ridge, equations.mttkrp)
+
+    def least_squares(self, equations: Equations, factor: Array, passes: int = 1) -> Array:
+        """Solve the equations, by that many corrections to `factor`.
+
+        So the regularization leaves no bias at the solution, and where the equations are
+        singular the factor stays as it is. That needs no pseudo-inverse, check or sync.
+        """
+        gram = self.invertible(equations.gram)
+        inverse = None if equations.by_row else self.backend.inverse(gram)
+        if equations.is_long and not self._held_back and self._is_well_posed(gram, inverse):
+            return equations.product(self.backend.inverse(equations.gram), equations.mttkrp)
+        for _ in range(passes):
+            residual = equations.residual(factor)
+            if inverse is None:
+                factor = factor + self.backend.solve(gram, residual.mT[..., None])[..., 0].mT
+            else:
+                better = equations.product(inverse, residual)
+                better += factor  # in place: on a long mode, fresh memory costs most
+                factor = better
+        return factor
+
+    def _is_well_posed(self, gram: Array, inverse: Array) -> bool:
+        """Whether the plain solution, which takes a third of the time, loses under two digits."""
+        if not self.backend.on_host(gram):
+            return False
+        inflation = self.xp.abs(self.xp.linalg.diagonal(gram * inverse))
+        filled = self.xp.abs(self.xp.linalg.diagonal(gram)) > self.eps**2
+        return bool(self.xp.all(filled & (inflation < 30)))
+
+    def hals(self, equations: Equations, factor: Array, passes: int = 1) -> Array:
+        """Give each component in turn its best non-negative values (Cichocki and Phan)."""
+        xp, (_, couplings, wanted) = self.xp, self._by_component(equations, factor)
+        for _ in range(passes):
+            bounds, changes = -factor, []
+            for r, coupling in enumerate(couplings):
+                row = (..., slice(r, r + 1), slice(None))
+                changes.append(xp.maximum(wanted[row], bounds[row]))
+                wanted = wanted - coupling * changes[r]
+            factor = factor + xp.concat(changes, axis=-2)
+        return factor
+
+    def _by_component(self, equations: Equations, factor: Array) -> tuple[Array, Any, Array]:
+        """Each entry's curvature, how each component moves the others' best values, and the best
+        change of each if it alone could move and had no bound."""
+        xp, gram = self.xp, equations.gram + self._floor
+        gram = xp.moveaxis(gram, -3, -1) if equations.by_row else gram[..., None]
+        diagonal = xp.sum(gram * self.eye[..., None], axis=-2)
+        couplings = xp.unstack(gram / diagonal[..., None, :], axis=-2)
+        return diagonal, couplings, equations.residual(factor) / diagonal
+
+    def on_support(self, equations: Equations, factor: Array) -> Equations:
+        """Equations for each row, in which the entries that are zero in `factor` stay zero."""
+        support = self.xp.astype(factor > 0, factor.dtype)
+        gram = equations.gram if equations.by_row else equations.gram[..., None, :, :]
+        pairs = support.mT[..., :, None] * support.mT[..., None, :]
+        return Equations(gram * pairs, equations.mttkrp * support)
+
+    def solved_on_support(self, equations: Equations, factor: Array) -> Array:
+        """Solve each row for its positive entries, and keep that where it is better once clipped.
+
+        HALS alone creeps where components overlap, as spectra do.
+        """
+        xp = self.xp
+        solved = xp.maximum(
+            self.least_squares(self.on_support(equations, factor), factor), self.zero
+        )
+        slopes = equations.residual(factor) + equations.residual(solved)
+        return xp.where(
+            xp.sum((solved - factor) * slopes, axis=-2, keepdims=True) > 0, solved, factor
+        )
+
+    def constrained(
+        self, equations: Equations, factor: Array, constraints: Combination, sizes: Array = None
+    ) -> Array:
+        """A factor that meets `constraints`, and is better than one that met them before.
+
+        Args:
+            sizes: For penalties, (..., R): the norm of the rest of each component, over the data's.
+        """
+        xp = self.xp
+        sizes = xp.ones_like(factor[..., 0]) if sizes is None else xp.clip(sizes, min=self.eps**2)
+        if not constraints.by_column:
+            return self._proximal_gradient(equations, factor, constraints, sizes[..., None, :])
+        diagonal, couplings, wanted = self._by_component(equations, factor)
+        columns = [factor[..., r, :, None] for r in range(factor.shape[-2])]
+        for r in [*range(len(columns))] * _PASSES:
+            old, size = columns[r], sizes[..., r, None, None]
+            target, curvature = old + wanted[..., r, :, None], diagonal[..., r, :, None]
+            columns[r] = constraints.column(r).step(old, target, curvature, size)
+            wanted = wanted - couplings[r] * (columns[r] - old).mT
+        return xp.concat([column.mT for column in columns], axis=-2)
+
+    def _proximal_gradient(
+        self, equations: Equations, factor: Array, constraints: Combination, sizes: Array
+    ) -> Array:
+        """FISTA (Beck and Teboulle), unless its first step, which is safe, is better."""
+        xp, gram = self.xp, equations.gram + self._floor
+        gram = gram if equations.by_row else gram[..., None, :, :]
+        units = xp.ones_like(sizes)
+        if constraints.rescaling != "none":  # give every column the same curvature
+            units = xp.sqrt(xp.mean(xp.linalg.diagonal(gram), axis=-2, keepdims=True))
+            gram = gram / (units.mT * units)[..., None, :, :]
+        bound = xp.max(xp.sum(xp.abs(gram), axis=-1), axis=(-2, -1), keepdims=True)  # Gershgorin's
+        guess, steps = factor, []
+        for k in range(_STEPS):
+            current = guess.mT * units
+            target = current + equations.residual(guess).mT / (units * bound)
+            steps.append((constraints.step(current, target, bound, sizes / units) / units).mT)
+            guess = steps[k] + k / (k + 3) * (steps[k] - steps[k - 1])
+        first, last = steps[0], steps[-1]
+        slopes = equations.residual(first) + equations.residual(last)
+        gain = real_dot(xp, last - first, slopes, axes=2)
+        if constraints.penalties:
+            saved = constraints.penalty(first.mT, sizes) - constraints.penalty(last.mT, sizes)
+            gain = gain + xp.sum(saved, axis=-1)
+        return xp.where(gain[..., None, None] >= 0, last, first)

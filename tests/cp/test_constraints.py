@@ -1,0 +1,247 @@
+"""Constraints against brute force, the conditions for an optimum, and planted models."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from scipy import optimize
+
+import nmode
+from nmode.constraints import (
+    Constraint,
+    Known,
+    Monotone,
+    NonNegative,
+    Orthogonal,
+    Simplex,
+    Smooth,
+    Sparse,
+    Unimodal,
+)
+from nmode_backends import backend_of
+from tests.reference import cp_dense
+
+pytestmark = pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
+SHAPE = (9, 14, 8)
+
+
+class Fraction(Constraint):
+    def prox(self, factor, curvature):
+        return backend_of(factor).xp.clip(factor, 0.0, 1.0)
+
+
+def host(array):
+    return nmode.asarray(array, "numpy")
+
+
+def is_unimodal(factor):
+    steps = np.diff(factor, axis=-2)
+    return not np.any((steps > 0) & (np.cumsum(steps < 0, axis=-2) > 0))
+
+
+def planted(kind, rng):
+    """A middle factor that meets some constraints, and a test of them."""
+    free, t = rng.random((14, 3)), np.arange(14)[:, None]
+    peaks = np.exp(-(((t - np.array([3, 7, 10])) / 2.5) ** 2))
+    values = np.where((t < 4) & np.array([False, True, True]), free, np.nan)
+    seen, windows = ~np.isnan(values), np.where(peaks < 0.05, 0.0, np.nan)
+    return {
+        "unimodal": (peaks - 0.1, Unimodal(), is_unimodal),
+        "peak": (peaks, [Unimodal(), NonNegative()], lambda f: is_unimodal(f) and f.min() >= 0),
+        "rising": (np.cumsum(free**4, 0), Monotone(), lambda f: np.diff(f, axis=-2).min() >= 0),
+        "falling": (-np.cumsum(free**4, 0), Monotone(True), lambda f: np.diff(f, 1, -2).max() <= 0),
+        "columns": (free, Simplex(), lambda f: f.min() >= 0 and np.allclose(f.sum(-2), 1)),
+        "rows": (
+            free / free.sum(1, keepdims=True),
+            Simplex(rows=True),
+            lambda f: f.min() >= 0 and np.allclose(f.sum(-1), 1),
+        ),
+        "orthogonal": (
+            np.linalg.qr(free)[0],
+            Orthogonal(),
+            lambda f: np.allclose(f.mT @ f, np.eye(3), atol=1e-5),
+        ),
+        "disjoint": (
+            (free + 0.2) * (t % 3 == np.arange(3)),
+            [Orthogonal(), NonNegative()],
+            lambda f: f.min() >= 0 and np.count_nonzero(f, axis=-1).max() == 1,
+        ),
+        "known": (
+            free,
+            Known(values),
+            lambda f: np.all(f[..., seen] == values[seen].astype(f.dtype)),
+        ),
+        "windows": (
+            peaks * (peaks >= 0.05),
+            [Known(windows), Unimodal(), NonNegative()],
+            lambda f: is_unimodal(f) and f.min() >= 0 and not f[..., peaks < 0.05].any(),
+        ),
+        "own": (free, Fraction(), lambda f: f.min() >= 0 and f.max() <= 1),
+    }[kind]
+
+
+KINDS = ["unimodal", "peak", "rising", "falling", "columns", "rows", "orthogonal", "disjoint"]
+KINDS += ["known", "windows", "own"]
+
+
+def noisy_case(kind, rng, noise=0.05):
+    middle, constraint, is_met = planted(kind, rng)
+    x = cp_dense([rng.standard_normal((9, 3)), middle, rng.standard_normal((8, 3))])
+    measured = x + noise * x.std() * rng.standard_normal(SHAPE)
+    return x, measured, {1: constraint}, is_met
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_constraint_is_met_and_the_fit_beats_the_truth(on, rng, kind):
+    x, measured, constraints, is_met = noisy_case(kind, rng)
+    model = nmode.cp_als(on(measured), 3, constraints=constraints)
+    assert is_met(host(model.factors[1]))
+    error = np.linalg.norm(host(model.to_dense()) - measured)
+    assert error <= np.linalg.norm(x - measured)
+    assert model.info.error == pytest.approx(error / np.linalg.norm(measured))
+    assert model.info.converged
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("how", ["holes", "batch", "sparse", "starts", "single", "weights"])
+def test_constraints_go_with_all_kinds_of_fit(rng, kind, how):
+    x, measured, constraints, is_met = noisy_case(kind, rng)
+    data, options = {
+        "holes": (np.where(rng.random(SHAPE) < 0.3, np.nan, measured), {}),
+        "batch": (np.stack([measured, 100 * measured]), {"batch_dims": 1}),
+        "sparse": (
+            nmode.SparseTensor(np.indices(SHAPE).reshape(3, -1), measured.ravel(), SHAPE),
+            {},
+        ),
+        "starts": (measured, {"init": "random", "starts": 4}),
+        "single": (measured.astype(np.float32), {}),
+        "weights": (measured, {"entry_weights": 1 + rng.random(SHAPE)}),
+    }[how]
+    model = nmode.cp_als(data, 3, constraints=constraints, **options)
+    assert is_met(model.factors[1])
+    assert np.std(model.to_dense().reshape(-1, *SHAPE)[0] - x) < 0.03 * x.std()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_constraints_survive(rng, kind, tmp_path):
+    _, measured, constraints, is_met = noisy_case(kind, rng)
+    model = nmode.cp_als(measured, 3, constraints=constraints, tol=1e-12)
+    nmode.save(tmp_path / "model.npz", model.transpose([1, 0, 2]))
+    loaded = nmode.load(tmp_path / "model.npz")
+    assert is_met(loaded.normalize().factors[0])
+    assert is_met(pickle.loads(pickle.dumps(model)).normalize().factors[1])
+    np.testing.assert_allclose(loaded.normalize().to_dense(), model.to_dense().swapaxes(0, 1))
+    np.testing.assert_allclose(model.transform(measured), model.factors[0], atol=1e-4)
+    if kind == "own":
+        with pytest.raises(ValueError, match="Fraction"):
+            loaded.transform(measured.swapaxes(0, 1))
+    elif kind not in ("orthogonal", "disjoint", "known", "windows"):  # those bind the old rows
+        rows = loaded.transform(measured.swapaxes(0, 1))
+        assert is_met(rows) or kind == "columns"
+        np.testing.assert_allclose(rows, model.factors[1], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["peak", "rows", "known"])
+@pytest.mark.parametrize("max_iter", [0, 1])
+def test_a_fit_that_is_cut_short_meets_its_constraints(rng, kind, max_iter):
+    _, measured, constraints, is_met = noisy_case(kind, rng)
+    for init in "auto", nmode.cp_als(measured, 3):
+        model = nmode.cp_als(
+            measured, 3, constraints=constraints, init=init, max_iter=max_iter, tol=0
+        )
+        assert is_met(model.factors[1])
+        error = np.linalg.norm(model.to_dense() - measured) / np.linalg.norm(measured)
+        assert model.info.error == pytest.approx(error)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_projections_on_sequences_against_scipy(seed):
+    rng = np.random.default_rng(seed)
+    y, w = rng.standard_normal(size := 1 + seed), rng.random(size) + 0.01
+
+    def isotonic(part, increasing=True):
+        return optimize.isotonic_regression(y[part], weights=w[part], increasing=increasing).x
+
+    def prox(constraint):
+        return constraint.prox(y[:, None], w[:, None])[:, 0]
+
+    np.testing.assert_allclose(prox(Monotone()), isotonic(slice(None)))
+    peaks = [np.r_[isotonic(slice(k)), isotonic(slice(k, None), False)] for k in range(1, size)]
+    peaks = peaks or [y]
+    np.testing.assert_allclose(prox(Unimodal()), min(peaks, key=lambda f: w @ (f - y) ** 2))
+    best = min(np.clip(peaks, 0, None), key=lambda f: w @ (f - y) ** 2)
+    np.testing.assert_allclose(prox(Unimodal()._nonnegative()).clip(0), best)
+    bends = np.diff(np.eye(size), 2, axis=0)
+    smooth = np.linalg.solve(np.diag(w) + 3 * bends.T @ bends, w * y)
+    np.testing.assert_allclose(prox(Smooth(3)), smooth)
+
+
+def test_the_projection_on_the_simplex_against_every_support(rng):
+    y, w = rng.standard_normal((2, 20, 4)) * [[[1]], [[0.3]]]
+    rows = Simplex(rows=True).prox(y, w := np.exp(w))
+    for target, weights, row in zip(y, w, rows, strict=True):
+        supports = np.array(list(itertools.product([0, 1], repeat=4))[1:])
+        shifts = (supports @ target - 1) / (supports @ (1 / weights))
+        points = supports * (target - shifts[:, None] / weights)
+        points = points[points.min(axis=1) >= 0]
+        np.testing.assert_allclose(
+            row, points[((points - target) ** 2 @ weights).argmin()], atol=1e-12
+        )
+
+
+@pytest.mark.parametrize("nonnegative", [False, True])
+@pytest.mark.parametrize(("sparse", "smooth"), [(0.1, 0), (0, 3), (0.05, 0.1)])
+def test_no_small_step_lowers_the_penalized_objective(rng, sparse, smooth, nonnegative):
+    x = 1e3 * cp_dense([rng.random((9, 2)), planted("peak", rng)[0][:, :2], rng.random((8, 2))])
+    x += 0.2 * x.std() * rng.standard_normal(SHAPE)
+
+    def objective(a, b, c):
+        sizes = np.linalg.norm(a, axis=0) * np.linalg.norm(c, axis=0)
+        ones = 2 * sparse * np.linalg.norm(x) * np.abs(b * sizes).sum() / np.sqrt(14)
+        bends = smooth * np.sum(np.diff(b * sizes, 2, axis=0) ** 2)
+        return np.sum((x - cp_dense([a, b, c])) ** 2) + ones + bends
+
+    constraints = {1: [Sparse(sparse)] * bool(sparse) + [Smooth(smooth)] * bool(smooth)}
+    model = nmode.cp_als(x, 2, constraints=constraints, nonnegative=nonnegative, tol=1e-14)
+    factors = [f * model.weights ** (1 / 3) for f in model.factors]
+    least = objective(*factors)
+    for n, step in itertools.product(range(3), (-1e-4, 1e-4)):
+        for index in np.ndindex(factors[n].shape):
+            moved = [f.copy() for f in factors]
+            moved[n][index] += step
+            if moved[n][index] >= 0 or not nonnegative:
+                assert objective(*moved) >= least * (1 - 1e-11)
+
+
+def test_every_mode_may_be_constrained(rng):
+    factors = [np.linalg.qr(rng.standard_normal((size, 3)))[0] for size in SHAPE]
+    x = cp_dense(factors, np.array([3.0, 2, 1]))
+    model = nmode.cp_als(x, 3, constraints=dict.fromkeys(range(3), Orthogonal()))
+    np.testing.assert_allclose(model.weights, [3, 2, 1])
+    x = cp_dense([rng.dirichlet(np.ones(size), 2).T for size in SHAPE], np.array([0.7, 0.3]))
+    model = nmode.cp_als(x, 2, constraints=dict.fromkeys(range(3), Simplex()))
+    np.testing.assert_allclose(model.weights, [0.7, 0.3], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("constraints", "message"),
+    [
+        ({1: [Orthogonal(), Monotone()]}, "Orthogonal and Monotone of mode 1"),
+        ({1: [Known(-np.ones((14, 3))), NonNegative()]}, "NonNegative and Known of mode 1"),
+        ({1: [Known(np.eye(14, 3)), Monotone()]}, "Monotone and Known"),
+        ({1: Known(np.ones((3, 3)))}, r"shape \(14, 3\)"),
+        (dict.fromkeys(range(3), Simplex(rows=True)), "carry the weights"),
+        ({1: Unimodal}, r"write Unimodal\(\)"),
+        ([Unimodal()], "must map modes"),
+        ({3: Unimodal()}, "out of range"),
+    ],
+)
+def test_what_cannot_be_met_is_named(rng, constraints, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        nmode.cp_als(rng.random(SHAPE), 3, constraints=constraints)
+
+
+def test_a_gradient_is_refused_by_name(on_torch, rng):
+    with pytest.raises(ValueError, match="Unimodal has no gradient"):
+        nmode.cp_als(on_torch(rng.random(SHAPE)).requires_grad_(), 1, constraints={0: Unimodal()})
