@@ -59,9 +59,11 @@ from nmode.io import factor_table, from_table, load, read_tensor, save, write_te
 from nmode.measures import inner, mttkrp, norm
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
+from nmode.models.train import TTTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.notices import ConvergenceWarning, DegeneracyWarning
 from nmode.operands.coo.tensor import SparseTensor
+from nmode.tt import tt_cross, tt_svd
 from nmode.tucker import hooi, hosvd
 from nmode_backends import Backend, asarray, available_backends, register_backend
 
@@ -83,6 +85,7 @@ __all__ = [
     "SliceDiagnostics",
     "SparseTensor",
     "SplitHalf",
+    "TTTensor",
     "TuckerTensor",
     "Uniqueness",
     "asarray",
@@ -127,6 +130,8 @@ __all__ = [
     "split_half",
     "symmetric_cp",
     "symmetrize",
+    "tt_cross",
+    "tt_svd",
     "typical_ranks",
     "unfold",
     "uniqueness",

@@ -39,6 +39,22 @@ def non_negative(value: Any, name: str) -> float:
     return float(value)
 
 
+def max_error(value: Any, eps: float) -> float | None:
+    """Return a relative error to reach, in a type of precision `eps`, or None for none."""
+    if value is None:
+        return None
+    target = non_negative(value, "max_error")
+    if target >= 1:
+        raise ValueError(f"max_error is a share of the norm of x, so below 1, got {value}")
+    if target < 8 * eps:
+        advice = "" if eps < 1e-10 else ", or use double precision"
+        raise ValueError(
+            f"max_error must be at least {8 * eps:.1e}, which is what the type of x can "
+            f"reach, got {value}; raise it{advice}"
+        )
+    return target
+
+
 def mode(value: Any, ndim: int, name: str = "mode", names: Sequence[str] | None = None) -> int:
     """Return a mode, given by number or as one of `names`, counted from 0.
 

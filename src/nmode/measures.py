@@ -64,7 +64,7 @@ def _in_one_order(x: Any, y: Any) -> tuple[Any, Any]:
     """Labelled data is brought to the order of the other tensor; a model cannot be."""
     if not (x.mode_names or x.mode_labels) if isinstance(x, Model) else ready_backend((x,)):
         return x, _tensor(y)
-    if hasattr(y, "factors"):
+    if hasattr(y, "factors") or hasattr(y, "cores"):
         return _tensor(read_data(x, like=y)), _tensor(y)
     first = read_data(x)
     return _tensor(first), _tensor(read_data(y, "y", like=first))

@@ -40,9 +40,9 @@ class Sum(Model):
         return sum(map(self.backend.xp.take, self.terms, coords))
 
 
-SAVED = [*MODELS, "sparse", "boolean", "clustering"]
+SAVED = [*MODELS, "train", "ring", "sparse", "boolean", "clustering"]
 KINDS = [*SAVED, "new"]
-FLOATING = [*MODELS, "sparse", "new"]
+FLOATING = [*MODELS, "train", "ring", "sparse", "new"]
 
 
 def built(on, kind):
@@ -54,6 +54,11 @@ def built(on, kind):
         arrays = [on.numpy(array) for array in (first, *model.factors) if array is not None]
         info = nmode.FitInfo(np.array([0.5, 0.25]), True, 2, (np.ones(2), np.ones(2)))
         model = type(model)(first, model.factors, info=info, **labels)
+    elif kind in ("train", "ring"):
+        ranks = [2, 3, 2, 1 if kind == "train" else 2]
+        arrays = [rng.standard_normal((ranks[n - 1], SHAPE[n], ranks[n])) for n in range(4)]
+        dense = np.einsum("aib,bjc,ckd,dla", *arrays)
+        model = nmode.TTTensor([*map(on, arrays)], info=nmode.FitInfo(0.5, True, 2), **labels)
     elif kind == "sparse":
         dense = rng.standard_normal(SHAPE) * (rng.random(SHAPE) < 0.3)
         arrays = [np.array(np.nonzero(dense)), dense[dense != 0]]

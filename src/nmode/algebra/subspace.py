@@ -129,6 +129,12 @@ def exact_spectrum(x: Tensor, mode: int, rank: int) -> Spectrum:
     return spectrum(x, mode, lambda s: (s[..., :rank] < x.eps**0.35 * s[..., :1]).any())
 
 
+def tails(squares: np.ndarray) -> np.ndarray:
+    """For each rank from 1 up, the sum of the squares after it."""
+    sums = np.cumsum(np.maximum(squares[..., :0:-1], 0), axis=-1)[..., ::-1]
+    return np.concatenate([sums, np.zeros_like(squares[..., :1])], axis=-1)
+
+
 def has_spectrum(x: Tensor, mode: int) -> bool:
     """Whether a Gram matrix of X_(mode) takes no more memory than the data or an intermediate."""
     return x.shape[mode] ** 2 <= x.memory_budget or x.unfolding(mode) is not None

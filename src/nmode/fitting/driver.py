@@ -206,7 +206,7 @@ def iterate(
         observers.progress.update(sweeps, f"error {errors[-1].min():.3e}")
         if observers.callback or finished.any():
             result = merged()
-            if observers.callback and _is_true(observers.callback(observers.view(result))):
+            if observers.callback and is_true(observers.callback(observers.view(result))):
                 record.interrupted = True
                 break
             running[running] = ~finished
@@ -220,7 +220,8 @@ def _viewed(view: Callable[[State], State], state: Callable[[], State]) -> State
     return view(state())
 
 
-def _is_true(answer: Any) -> bool:
+def is_true(answer: Any) -> bool:
+    """Whether a callback's answer stops the fit."""
     # A callback such as `lambda model: file.write(...)` returns a value by accident.
     return (
         answer is True or answer is np.True_ or (getattr(answer, "ndim", 1) == 0 and bool(answer))

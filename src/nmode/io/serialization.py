@@ -24,6 +24,7 @@ from nmode.models.base import Model
 from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
+from nmode.models.train import TTTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.coo.tensor import SparseTensor
 from nmode_backends import Array, find_backend
@@ -33,6 +34,7 @@ _LABELS = ("mode_names", "mode_labels")
 _MODELS: dict[str, type[Model]] = {
     "cp": CPTensor,
     "tucker": TuckerTensor,
+    "tt": TTTensor,
     "boolean_clustering": BooleanClustering,
     "boolean_cp": BooleanCP,
 }

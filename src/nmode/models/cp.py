@@ -7,6 +7,7 @@ from operator import add, itemgetter, mul
 from typing import Any, Self
 
 from nmode import checks
+from nmode.algebra import trains
 from nmode.algebra.arrays import blocks, conj, is_complex, nonzero_or_one
 from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
@@ -16,6 +17,7 @@ from nmode.constraints.combination import combinations
 from nmode.models.indexing import Pick, take_ranges, take_rows
 from nmode.models.info import FitInfo
 from nmode.models.multilinear import MultilinearModel, model_arrays
+from nmode.models.train import TTTensor
 from nmode.models.tucker import TuckerTensor
 from nmode_backends import Array, Backend, backend_of
 
@@ -131,6 +133,17 @@ class CPTensor(MultilinearModel):
         """
         core = superdiagonal(self.backend, self.weights, len(self.factors))
         return TuckerTensor._of(core, self.factors, *self._notes)
+
+    def to_tt(self) -> TTTensor:
+        """Return the same tensor as a train, whose ranks are all this model's rank.
+
+        Example:
+            >>> import nmode
+            >>> nmode.CPTensor.random((5, 5, 5), 2).to_tt().ranks
+            (2, 2)
+        """
+        factors = [*self.factors[:-1], self._weighted(self.factors[-1])]
+        return TTTensor._converted(self, trains.of_cp, factors)
 
     def section(self, ranges: Sequence[Pick]) -> Self:
         xp, batch, spans = self.backend.xp, ranges[: self.batch_dims], ranges[self.batch_dims :]

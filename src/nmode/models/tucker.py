@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from nmode import checks
+from nmode.algebra import trains
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.arrays import adjoint, conj, moved_to, permute_modes
 from nmode.algebra.mttkrp import dense_mttkrp
@@ -15,6 +16,7 @@ from nmode.algebra.products import multiply_modes, row_khatri_rao
 from nmode.models.indexing import Pick, take_ranges, take_rows
 from nmode.models.info import FitInfo
 from nmode.models.multilinear import MultilinearModel, model_arrays
+from nmode.models.train import TTTensor
 from nmode_backends import Array, Backend
 
 # The most entries that are built to read only some of them.
@@ -142,6 +144,16 @@ class TuckerTensor(MultilinearModel):
                     inverse = backend.xp.broadcast_to(inverse, square)
                 factors[mode] = _product(backend.xp, factors[mode], inverse)
         return self._of(multiply_modes(backend, core, matrices), factors, *self._notes)
+
+    def to_tt(self) -> TTTensor:
+        """Return the same tensor as a train, with the ranks of a full core; `round` lowers them.
+
+        Example:
+            >>> import nmode
+            >>> nmode.TuckerTensor.random((9, 9, 9, 9), (2, 3, 4, 5)).to_tt().ranks
+            (2, 6, 5)
+        """
+        return TTTensor._converted(self, trains.of_tucker, self.core, self.factors)
 
     def _permuted(self, order: Sequence[int]) -> Array:
         return permute_modes(self.backend.xp, self.core, order)

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from nmode.algebra.implicit import resolution
-from nmode.algebra.subspace import spectrum
+from nmode.algebra.subspace import spectrum, tails
 from nmode.nn.budget import Ranks, cost_table, ranks_at
 from nmode.operands.in_memory import in_memory_operand
-from nmode.tucker.target import tails
 from nmode_backends import backend_of
 
 

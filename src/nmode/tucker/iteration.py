@@ -114,7 +114,7 @@ class _Hooi(Fit[TuckerTensor]):
     ) -> None:
         super().__init__(intake, options, progress)
         operand, init, self.shrinkage = intake.operand, options.init, shrinkage
-        self.target = plan.checked_target(max_error, operand)
+        self.target = checks.max_error(max_error, operand.eps)
         self.stopping = self.stopping_rule(plan.default_tol(operand), 16 * operand.eps)
         self.asked: Route | None = None
         if not isinstance(init, str) or init not in ("auto", "hosvd", "random"):

@@ -113,22 +113,6 @@ def default_tol(operand: Operand) -> float:
     return 1e-5 if is_small(operand) and not operand.missing else 5e-5
 
 
-def checked_target(max_error: Any, operand: Operand) -> float | None:
-    """A user's `max_error`."""
-    if max_error is None:
-        return None
-    target = checks.non_negative(max_error, "max_error")
-    if target >= 1:
-        raise ValueError(f"max_error is a share of the norm of x, so below 1, got {max_error}")
-    if target < 8 * operand.eps:
-        advice = "" if operand.is_double else ", or use double precision"
-        raise ValueError(
-            f"max_error must be at least {8 * operand.eps:.1e}, which is what the type of x can "
-            f"reach, got {max_error}; raise it{advice}"
-        )
-    return target
-
-
 def checked_ranks(ranks: Any, shape: Sequence[int], target: float | None) -> list[int | None]:
     """A user's `ranks` with one entry for each mode, lowered. With a target they are optional."""
     if ranks is None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode.algebra.arrays import without
-from nmode.algebra.subspace import has_spectrum, spectrum
+from nmode.algebra.subspace import has_spectrum, spectrum, tails
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode.tucker.plan import WORTH_A_FACTOR, Ranks, capped, core_shape, lowered
@@ -21,12 +21,6 @@ MAX_SEARCHED_RANK = 512
 def allowance(target: float, eps: float) -> float:
     """The squared error to aim at, so that rounding cannot take the true one past `target`."""
     return float((target * (1 - 3 * eps**0.5) - 2 * eps) ** 2)
-
-
-def tails(squares: np.ndarray) -> np.ndarray:
-    """For each rank from 1 up, the sum of the squares after it."""
-    sums = np.cumsum(np.maximum(squares[..., :0:-1], 0), axis=-1)[..., ::-1]
-    return np.concatenate([sums, np.zeros_like(squares[..., :1])], axis=-1)
 
 
 class ErrorShares:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nmode import checks
 from nmode.algebra.arrays import Bases, conj
 from nmode.algebra.subspace import column_phases, exact_spectrum, leading_subspace
 from nmode.models.info import FitInfo
@@ -84,7 +85,7 @@ def hosvd(
     """
     with Progress("hosvd", None, progress) as bar:
         intake = take_in(x, bar, batch_dims=batch_dims)
-        target = plan.checked_target(max_error, intake.operand)
+        target = checks.max_error(max_error, intake.operand.eps)
         bounds: Ranks = plan.checked_ranks(ranks, intake.operand.shape, target)
         intake, bounds = plan.compacted(intake, bounds, target)
         operand, kept = intake.operand, bounds
