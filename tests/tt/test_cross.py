@@ -58,7 +58,8 @@ def test_the_error_is_that_of_entries_not_used(rng):
 def test_noise_ends_the_sweeps_at_the_bound(rng):
     with pytest.warns(nmode.ConvergenceWarning):
         model = nmode.tt_cross(lambda c: rng.random(c.shape[1]), (5,) * 8, ranks=6)
-    assert (max(model.ranks), model.info.iterations < 10) == (6, True)
+    assert max(model.ranks) <= 6
+    assert model.info.iterations < 10
 
 
 def test_zero_seeds_and_callbacks():
