@@ -1,7 +1,7 @@
 """Tensor decompositions, written once for NumPy, PyTorch and CuPy.
 
-Start from `cp_als`, `hooi` and `saboteur`. `nmode.nn` has factorized layers for PyTorch, and
-`nmode.plot` draws models.
+Start from `cp_als`, `hooi` and `saboteur`. `nmode.nn` has factorized layers for PyTorch,
+`nmode.plot` draws models, and `nmode.sklearn` has estimators for scikit-learn.
 """
 
 import importlib
@@ -25,15 +25,20 @@ from nmode.algebra import (
     unfold,
 )
 from nmode.analysis import (
+    Bands,
+    ExplainedVariance,
     FactorMatch,
     RankEstimate,
     RankRow,
     RankSelection,
+    Scaling,
     SliceDiagnostics,
     SplitHalf,
     Uniqueness,
+    bootstrap,
     core_consistency,
     estimate_rank,
+    explained_variance,
     factor_match,
     k_rank,
     max_rank_bound,
@@ -71,17 +76,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Backend",
+    "Bands",
     "BooleanCP",
     "BooleanClustering",
     "BooleanInfo",
     "CPTensor",
     "ConvergenceWarning",
     "DegeneracyWarning",
+    "ExplainedVariance",
     "FactorMatch",
     "FitInfo",
     "RankEstimate",
     "RankRow",
     "RankSelection",
+    "Scaling",
     "SliceDiagnostics",
     "SparseTensor",
     "SplitHalf",
@@ -92,11 +100,13 @@ __all__ = [
     "available_backends",
     "boolean_cp",
     "boolean_rank_one",
+    "bootstrap",
     "constraints",
     "core_consistency",
     "cp_als",
     "diagonal_tensor",
     "estimate_rank",
+    "explained_variance",
     "factor_match",
     "factor_table",
     "fiber",
@@ -140,7 +150,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These two import torch and matplotlib, so they load on first use.
-    if name in ("nn", "plot"):
+    # These import torch, matplotlib and scikit-learn, so they load on first use.
+    if name in ("nn", "plot", "sklearn"):
         return importlib.import_module(f"nmode.{name}")
     raise AttributeError(f"module 'nmode' has no attribute {name!r}")

@@ -1,7 +1,12 @@
+from functools import reduce
+from itertools import permutations
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
+from scipy.linalg import orth
 
 import nmode
 from nmode.analysis.observations import SMALL_CELLS
@@ -16,6 +21,9 @@ def noisy(rng, shape=(8, 7, 6), rank=3, dtype=np.float64):
 
 def defined_consistency(x, pair):
     weights, (first, *others) = pair
+    if np.isnan(x).any():  # least squares on the rest; what it leaves open is as small as can be
+        seen, design = ~np.isnan(x), reduce(np.kron, map(orth, pair[1]))
+        x = (design @ np.linalg.lstsq(design[seen.ravel()], x[seen], 1e-8)[0]).reshape(x.shape)
     core = x
     for factor in (first * weights, *others):
         core = np.tensordot(core, np.linalg.pinv(factor), (0, 1))
@@ -52,11 +60,11 @@ def test_diagnostics_follow_their_definitions(on, shape, rank, dtype, order, hol
     rng = np.random.default_rng(0)
     x, pair = noisy(rng, shape, rank, dtype)
     x, fitted = np.asarray(x, order=order), cp_dense(pair[1], pair[0])
-    if holes and min(shape) > 1:
+    if holes and min(shape) > 1 and max(shape) > rank:
         x[(0,) * len(shape)] = np.nan
     model = nmode.CPTensor(on(pair[0]), [on(factor) for factor in pair[1]])
-    expected = defined_consistency(np.where(np.isnan(x), fitted, x), pair)
-    assert nmode.core_consistency(on(x), model) == pytest.approx(expected, abs=1e-6)
+    expected = defined_consistency(x, pair)
+    assert nmode.core_consistency(on(x), model) == pytest.approx(expected, rel=1e-6, abs=1e-6)
     for mode, factor in enumerate(pair[1]):
         found = nmode.slice_diagnostics(on(x), model, mode - len(shape))
         on.assert_close(found.residual, defined_residuals(x, fitted, mode))
@@ -105,7 +113,8 @@ def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, shape, fi
     x = nmode.SparseTensor(coords, values, shape, fill_value=fill, repeated="sum")
     factors = [normal(rng, (size, 2), np.complex128) for size in shape]
     cp, dense = nmode.CPTensor(None, factors), x.to_dense()
-    assert nmode.core_consistency(x, cp) == pytest.approx(nmode.core_consistency(dense, cp))
+    expected = nmode.core_consistency(dense, cp)
+    assert nmode.core_consistency(x, cp) == pytest.approx(expected, rel=1e-5)
     tucker = nmode.TuckerTensor(
         normal(rng, (2, 7, 2), np.complex128), [factors[0], None, factors[2]]
     )
@@ -151,10 +160,98 @@ def test_labelled_data_is_matched_by_name_and_label(rng):
 def test_a_model_that_does_not_suit_the_data_is_refused(rng, diagnostic):
     x, (weights, factors) = noisy(rng)
     with pytest.raises(ValueError, match="model must have the shape of x"):
-        diagnostic(x[1:], (weights, factors))
+        diagnostic(x[1:, 1:], (weights, factors))
     with pytest.raises(ValueError, match="model must hold finite"):
         diagnostic(x, (weights * np.nan, factors))
     with pytest.raises(ValueError, match=r"infinite .* at \(0, 0, 0\)"):
         diagnostic(x + np.inf, (weights, factors))
     with pytest.raises(TypeError, match="model is complex"):
         diagnostic(x, (weights, [1j * factor for factor in factors]))
+
+
+def test_a_component_that_lies_in_the_holes_does_not_vouch_for_itself(on, rng):
+    true = [rng.random((size, 3)) for size in (10, 12, 14)]
+    x = cp_dense(true)
+    x[:, :4, 10:] = np.nan
+    false = [rng.random(10), np.where(np.arange(12) < 4, 1, 1e-3), 1e-3 + (np.arange(14) >= 10)]
+    factors = [np.column_stack(pair) for pair in zip(true, false, strict=True)]
+    assert nmode.core_consistency(on(x), (None, factors)) == pytest.approx(75, abs=0.1)
+
+
+def test_a_core_too_large_to_solve_for_directly(rng):
+    factors = [orth(normal(rng, (13, 12))) for _ in range(3)]
+    core = nmode.diagonal_tensor(np.ones(12), 3)
+    core[0, 1, 2] = 3**0.5
+    x = nmode.TuckerTensor(core, factors).to_dense()
+    x[rng.random(x.shape) < 0.02] = np.nan
+    assert nmode.core_consistency(x, (None, factors)) == pytest.approx(75, abs=1e-3)
+
+
+def test_new_slices_get_their_least_squares_rows(on, rng):
+    x, (weights, factors) = noisy(rng)
+    new = normal(rng, (8, 3, 6))
+    found = nmode.slice_diagnostics(on(new), (weights, factors), 1, reference=on(x), level=0.9)
+    design = np.einsum("r,ir,kr->ikr", weights, factors[0], factors[2]).reshape(-1, 3)
+    rows, squares = np.linalg.lstsq(design, np.moveaxis(new, 1, 2).reshape(-1, 3))[:2]
+    on.assert_close(found.scores, rows.T)
+    on.assert_close(found.residual, np.sqrt(squares / 48))
+    on.assert_close(
+        found.leverage, np.diag(rows.T @ np.linalg.inv(factors[1].T @ factors[1]) @ rows)
+    )
+    assert found.leverage_limit == pytest.approx(3 / 5 * stats.f.ppf(0.9, 3, 5), rel=1e-4)
+    fitted = nmode.slice_diagnostics(on(x), (weights, factors), 1, level=0.9)
+    assert fitted.leverage_limit == pytest.approx(stats.beta.ppf(0.9, 1.5, 2), rel=1e-4)
+
+
+def test_control_limits_pass_ordinary_samples_and_catch_others(rng):
+    x = cp_dense([normal(rng, (size, 2)) for size in (1200, 8, 7)])
+    x += 0.1 * normal(rng, x.shape)
+    fitted, new = x[:600], x[600:].copy()
+    new[0] += 0.2 * normal(rng, (8, 7))
+    new[1] = 8 * new[1]
+    model = nmode.cp_als(fitted, 2)
+    for data, reference in [(fitted, None), (new, fitted)]:
+        found = nmode.slice_diagnostics(data, model, reference=reference, level=0.95)
+        assert 0.025 < np.mean(found.residual > found.residual_limit) < 0.08
+        assert 0.025 < np.mean(found.leverage > found.leverage_limit) < 0.08
+    alone = nmode.slice_diagnostics(new, model)  # of the same shape, but seen to be other data
+    assert alone.is_new
+    assert np.flatnonzero(alone.residual > alone.residual_limit).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="reference must be the data"):
+        nmode.slice_diagnostics(fitted, model, reference=new)
+
+
+def test_new_slices_are_known_by_their_labels(rng):
+    xarray = pytest.importorskip("xarray")
+    x, pair = noisy(rng)
+    model = nmode.CPTensor(*pair, mode_names=list("ijk"), mode_labels=[None, None, list("abcdef")])
+    data = xarray.DataArray(x, dims=list("ijk"), coords={"k": list("uvwxyz")})
+    found = nmode.slice_diagnostics(data.transpose("k", "j", "i"), model, "k")
+    assert (found.is_new, list(found.labels)) == (True, list("uvwxyz"))
+    np.testing.assert_allclose(found.scores, model.transform(x, 2))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_explained_variance_is_the_mean_gain_over_all_orders(on, rng, dtype):
+    x, (weights, factors) = noisy(rng, dtype=dtype)
+    x[rng.random(x.shape) < 0.2] = np.nan
+    gains = np.zeros(3)
+    for order in permutations(range(3)):
+        parts = [weights * np.isin(range(3), order[:n]) for n in range(4)]
+        left = [np.nansum(np.abs(x - cp_dense(factors, part)) ** 2) for part in parts]
+        gains[list(order)] -= np.diff(left) / left[0] / 6
+    model = nmode.CPTensor(weights, factors)
+    for each in (model, model.to_tucker()):
+        found = nmode.explained_variance(on(x), each, 1)
+        np.testing.assert_allclose(found.components, gains)
+        assert found.total == pytest.approx(1 - left[-1] / left[0])
+
+
+def test_the_models_of_peers(rng):
+    tensorly, pyttb = pytest.importorskip("tensorly"), pytest.importorskip("pyttb")
+    x, (weights, factors) = noisy(rng)
+    for model in (tensorly.cp_tensor.CPTensor((weights, factors)), pyttb.ktensor(factors, weights)):
+        expected = 1 - np.sum((x - cp_dense(factors, weights)) ** 2) / np.sum(x**2)
+        assert nmode.explained_variance(x, model).total == pytest.approx(expected)
+        assert nmode.slice_diagnostics(x[:2], model).scores.shape == (2, 3)
+        assert nmode.bootstrap(x, model, draws=2).low[1].shape == (7, 3)

@@ -11,6 +11,7 @@ from nmode.algebra.norms import in_range, squared_norm
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
 from nmode.models.foreign import own_model
+from nmode.models.tucker import TuckerTensor
 from nmode.operands.chunked import storage
 from nmode.operands.data import read_data
 from nmode_backends import Array, Backend, adopt, ready_backend
@@ -29,6 +30,15 @@ def cp_model(model: Any, name: str = "model") -> CPTensor:
             f"{name} must be a CPTensor or a (weights, factors) pair, got {type(model).__name__}"
         )
     refuse_batch(model, name)
+    return model
+
+
+def multilinear_model(model: Any) -> CPTensor | TuckerTensor:
+    """Return one Tucker model, or one CP model as `cp_model` does."""
+    model = own_model(model)
+    if not isinstance(model, TuckerTensor):
+        return cp_model(model)
+    refuse_batch(model, "model")
     return model
 
 

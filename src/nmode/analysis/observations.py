@@ -1,8 +1,10 @@
 """Takes in the data of analyses that need its entries one by one, and so in memory."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+from nmode import checks
 from nmode.algebra.arrays import (
     memory_order,
     permute_modes,
@@ -11,11 +13,11 @@ from nmode.analysis.arguments import loaded
 from nmode.models.labels import Labels
 from nmode.operands.base import Operand
 from nmode.operands.coo.tensor import SparseTensor
-from nmode.operands.data import read_data
+from nmode.operands.data import Data, read_data
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import Intake, take_in
 from nmode.progress import Progress
-from nmode_backends import Array, backend_of
+from nmode_backends import Array, backend_of, ready_backend
 
 # A sparse tensor is made dense up to so many cells.
 SMALL_CELLS = 2**22
@@ -44,3 +46,14 @@ def unchecked(x: Array) -> Intake:
     one = xp.ones((), dtype=backend.widest_float(x.device), device=x.device)
     data = backend.contiguous(permute_modes(xp, backend.detach(x), order))
     return Intake(DenseOperand(backend, data, order, None, one, one), (), Labels())
+
+
+def views(data: Data) -> Iterator[Intake]:
+    """The data unchecked, if it is a plain array, and then with its holes and its scale found.
+
+    The second is needed only if a result from the first is NaN or out of range.
+    """
+    if data.mask is None and ready_backend([data.values]):
+        checks.tensor_shape(data.values.shape)
+        yield unchecked(data.values)
+    yield observe(data, None)

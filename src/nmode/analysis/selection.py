@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.analysis.consistency import LARGEST_DIRECT_CORE, core_consistency
 from nmode.analysis.cross_validation import HOLD_OUTS, Folds, Trial
-from nmode.analysis.diagnostics import core_consistency
 from nmode.analysis.halves import checked_splits, compare_halves
 from nmode.analysis.hiding import MAX_FOLDS
 from nmode.analysis.refits import Fitter
@@ -32,8 +32,6 @@ _MINOR_OF_DATA, _MINOR_OF_REST = 1e-3, 0.5
 _REPRODUCIBLE = 0.9
 # Halves of fewer samples often lack a real component, so then the longest mode is split instead.
 _ENOUGH_SAMPLES, _SPLITS = 16, 3
-# Core consistency with holes solves for R^N numbers, which past this takes longer than the fits.
-_LARGEST_CORE = 1500
 
 
 @dataclass(frozen=True)
@@ -299,6 +297,6 @@ class _Study:
         model = row.model
         if not isinstance(model, CPTensor):
             return row
-        if getattr(model.info, "missing", 0) and model.rank**model.ndim > _LARGEST_CORE:
-            return row
+        if getattr(model.info, "missing", 0) and model.rank**model.ndim > LARGEST_DIRECT_CORE:
+            return row  # it would take longer than the fits
         return replace(row, core_consistency=core_consistency(self.data.argument, model))

@@ -11,7 +11,7 @@ from nmode import checks
 from nmode.algebra.arrays import moved_to, working_dtype
 from nmode.analysis.arguments import loaded
 from nmode.models.base import Model
-from nmode.models.labels import Labels
+from nmode.models.labels import Labels, label_positions, same_labels
 from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.data import Data, read_data
 from nmode_backends import Array, Backend, adopt, backend_of
@@ -153,3 +153,14 @@ class Dataset:
 def resized(shape: tuple[int, ...], mode: int, size: int) -> tuple[int, ...]:
     """A shape with another size in one mode."""
     return (*shape[:mode], size, *shape[mode + 1 :])
+
+
+def are_others(labels: Any, known: Any) -> bool:
+    """Whether some of a mode's labels are not among the known ones. Either may be None."""
+    if labels is None or known is None or same_labels(labels, known):
+        return False
+    try:
+        label_positions(labels, known, "x")
+    except ValueError:
+        return True
+    return False
