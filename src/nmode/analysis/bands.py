@@ -10,11 +10,12 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import is_complex, moved_to
+from nmode.algebra.assignment import best_assignment
 from nmode.analysis.arguments import cp_model
-from nmode.analysis.matching import best_assignment
 from nmode.analysis.quantiles import checked_level, student
 from nmode.analysis.refits import Fitter
 from nmode.analysis.subsets import Dataset
+from nmode.constraints import Known, Monotone, Smooth, Unimodal
 from nmode.cp import cp_als
 from nmode.models.cp import CPTensor
 from nmode.operands.data import read_data
@@ -104,7 +105,7 @@ def bootstrap(
         fitter = Fitter(fit, options, seed, bar)
         if "init" not in fitter.open:
             raise TypeError("fit must take an argument init, from which each draw starts")
-        refits = fitter.of_samples(data, model, mode, picks, **_REFIT, **_settings(model))
+        refits = fitter.of_samples(data, model, mode, picks, **_REFIT, **_settings(model, mode))
         modes = [n for n in range(model.ndim) if n != mode]
         stacks = zip(*([cp_model(m).factors[n] for n in modes] for m in refits), strict=True)
         drawn = [backend.to_numpy(backend.xp.stack(stack)) for stack in stacks]
@@ -120,10 +121,16 @@ def bootstrap(
     return Bands(mode, level, by_mode(low), by_mode(high), by_mode(drawn))
 
 
-def _settings(model: CPTensor) -> dict[str, Any]:
+def _settings(model: CPTensor, mode: int) -> dict[str, Any]:
     """The options that made a model what it is."""
-    names = ("nonnegative", "ridge", "fixed_modes", "constraints", "loss")
-    return {name: getattr(model.info, name) for name in names if hasattr(model.info, name)}
+    if (info := model.info) is None:
+        return {}
+    constraints = dict(enumerate(info.constraints))
+    for part in constraints.get(mode, ()):
+        if isinstance(part, Known | Monotone | Smooth | Unimodal):
+            raise ValueError(f"mode {mode} cannot be resampled, since it is constrained by {part}")
+    settings = {"nonnegative": info.nonnegative, "fixed_modes": info.fixed_modes}
+    return settings | {"ridge": info.ridge, "constraints": constraints}
 
 
 def _aligned(drawn: list[np.ndarray], own: list[np.ndarray]) -> list[np.ndarray]:
