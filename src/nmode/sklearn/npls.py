@@ -33,7 +33,8 @@ class NPLS(
     Args:
         n_components: The number of components.
         shape: That of one sample, if they come as the rows of a matrix.
-        tol: The change of the unit weights at which a component is settled.
+        tol: The change of q at which a component is settled. For one target that is after two
+            iterations, which find w exactly if the samples are matrices, and else nearly.
         max_iter: The most iterations for each component.
 
     Attributes:
@@ -161,10 +162,10 @@ def _rank_one(z: np.ndarray, tol: float, max_iter: int) -> tuple[list[np.ndarray
     vectors += [_leading_vector(z[first], mode) for mode in range(1, z.ndim - 1)]
     tol, steps, change = max(tol, 10 * float(np.finfo(z.dtype).eps)), 0, math.inf
     while change > tol and steps < max_iter:
-        before, steps = (vectors[0], *vectors[2:]), steps + 1
+        before, steps = vectors[0], steps + 1
         for mode in (*range(1, z.ndim), 0):
             vectors[mode] = _unit(_contracted(z, vectors, mode))
-        change = np.abs(np.concatenate([vectors[0], *vectors[2:]]) - np.concatenate(before)).max()
+        change = np.abs(vectors[0] - before).max() if steps > 1 else math.inf
     return vectors, steps
 
 
