@@ -1,5 +1,6 @@
 """HOOI on data with holes, which are filled from the model before each sweep."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from nmode.algebra.norms import widened
 from nmode.algebra.subspace import eigenpairs, orthonormal
 from nmode.fitting.driver import State
 from nmode.operands.base import Operand
+from nmode.operands.few_holes import are_few
 from nmode.tucker.modes import Modes
 from nmode.tucker.plan import PATIENCE
 from nmode.tucker.point import Point, noise_level
@@ -30,6 +32,9 @@ class ImputingSweeps:
 
     def __init__(self, operand: Operand, start: Point, strength: float) -> None:
         self.operand, self.modes = operand, start.modes
+        # With few holes the bases, not the fills, hold a fit back, and steps on them read no data.
+        few = are_few(operand.missing, math.prod(operand.shape))
+        self.power_steps = 4 if few else 1
         self.shrinkage = Shrinkage.of(operand, start.ranks, strength)
         self.fit, self.previous, self.residual = start, start, operand.misfit(start.model())
         self.squared_error = self._host(self.residual.energy)
@@ -91,8 +96,8 @@ class ImputingSweeps:
             y = self.residual.project(others) * step  # the tensor itself is never built
             y = sum((term.project(operand.backend, others) for term in terms), y)
             old: Array = bases[mode]
-            if old.shape[-1] < operand.shape[mode]:
-                core = shrink * products.project(y, {mode: old})
+            for _ in range(self.power_steps if old.shape[-1] < operand.shape[mode] else 0):
+                core = shrink * products.project(y, {mode: bases[mode]})
                 bases[mode] = _nearest_basis(operand, products.contract(y, core, mode), old)
         return Point(shrink * products.project(y, {mode: bases[mode]}), bases)
 
