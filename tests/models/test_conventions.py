@@ -12,8 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmode
+from nmode.io.serialization import RECORDS
 from nmode.models.base import Model
 from nmode.models.indexing import take_ranges
+from nmode.operands.intake import take_in
+from nmode.progress import Progress
 from tests.models.samples import MODELS, SHAPE, sample
 
 NAMES = ("a", "b", "c", "d")
@@ -181,6 +184,29 @@ def test_files_and_pickles(on_native, kind, tmp_path):
     nmode.save(tmp_path / "model", model)
     assert_like(on, nmode.load(tmp_path / "model", on.backend, device=on.device), model, dense)
     assert_like(on, pickle.loads(pickle.dumps(model)), model, dense)
+
+
+def test_classes_keep_the_tags_that_files_know_them_by():
+    tags = {"cp", "tucker", "tt", "boolean_cp", "boolean_clustering", "sparse"}
+    assert tags <= set(RECORDS)
+
+
+@pytest.mark.parametrize("storage", ["fortran", "holes", "sparse", "observed"])
+@pytest.mark.parametrize("kind", ["train", "new"])
+def test_data_gives_its_entries_and_its_distance_to_any_model(on, rng, kind, storage):
+    model, dense, _ = built(on, kind)
+    seen = rng.random(SHAPE) < (1 if storage == "fortran" else 0.5)
+    values, fill = rng.standard_normal(SHAPE) * seen, 0 if storage == "sparse" else np.nan
+    values /= np.linalg.norm(values)
+    x = on(np.asfortranarray(np.where(seen, values, np.nan)))
+    if storage in ("sparse", "observed"):
+        x = nmode.SparseTensor(on(np.argwhere(seen).T), on(values[seen]), SHAPE, fill_value=fill)
+    operand = take_in(x, Progress("", None, False)).operand
+    squares = (values - dense) ** 2 * (seen | (storage == "sparse"))
+    on.assert_close(operand.squared_residual(model), squares.sum())
+    coords, entries = operand.entries(np.array([5, 2]))
+    np.testing.assert_array_equal(on.numpy(coords), np.argwhere(seen)[[5, 2]].T)
+    on.assert_close(entries, values[seen][[5, 2]])
 
 
 def test_nbytes_tells_the_size_of_the_file(rng, tmp_path):

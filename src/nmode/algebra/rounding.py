@@ -17,7 +17,7 @@ import numpy as np
 from nmode.algebra.arrays import adjoint
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import Unfolding
-from nmode.algebra.subspace import Tensor, needs_qr, orthonormal, spectrum, tails
+from nmode.algebra.subspace import Tensor, is_too_coarse, orthonormal, spectrum, tails
 from nmode.algebra.trains import Cores, in_units, mirrored
 from nmode_backends import Array, Backend
 
@@ -60,13 +60,6 @@ class Budget:
         self.spent += float(lost[rank - 1])
         self.bounds = self.bounds[1:]
         return rank
-
-
-def is_blurred(bound: int, share: float | None, eps: float, squares: np.ndarray) -> bool:
-    """Whether a Gram matrix is too coarse to keep `bound` vectors, or to discard only `share`."""
-    if share is None:
-        return needs_qr(bound, eps, squares)
-    return bool(share < 100 * eps * len(squares) ** 0.5)
 
 
 class _Matrix:
@@ -151,7 +144,7 @@ def truncated(backend: Backend, cores: Cores, budget: Budget) -> list[Array]:
     eps = float(xp.finfo(core.dtype).eps)
     for following in cores[1:]:
         matrix = xp.reshape(core, (-1, core.shape[2]))
-        blurred = partial(is_blurred, budget.bounds[0], budget.share, eps)
+        blurred = partial(is_too_coarse, budget.bounds[0], budget.share, eps)
         squares, vectors = spectrum(cast(Tensor, _Matrix(backend, matrix)), 0, blurred)
         basis = vectors(budget.rank(squares))
         done.append(xp.reshape(basis, (*core.shape[:2], -1)))

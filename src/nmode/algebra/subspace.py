@@ -182,6 +182,13 @@ def needs_qr(rank: int, eps: float, squares: np.ndarray) -> bool:
     return bool((loss > 1e-3 * np.maximum(squared_error, 0) + (20 * eps) ** 2).any())
 
 
+def is_too_coarse(bound: int, share: float | None, eps: float, squares: np.ndarray) -> bool:
+    """Whether a Gram matrix is too coarse to keep `bound` vectors, or to discard only `share`."""
+    if share is None:
+        return needs_qr(bound, eps, squares)
+    return bool(np.any(share < 100 * eps * squares.shape[-1] ** 0.5))
+
+
 def _through_qr(side: _ShortSide, vectors: Array) -> tuple[np.ndarray, Array]:
     """Rotate nearly singular vectors to full accuracy, at the cost of one more Gram matrix.
 

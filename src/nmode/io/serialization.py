@@ -9,8 +9,10 @@ import dataclasses
 import datetime as dt
 import math
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -18,26 +20,27 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from nmode import constraints
+from nmode import constraints, models
 from nmode.constraints.base import Unsaved
 from nmode.models.base import Model
-from nmode.models.boolean import BooleanClustering, BooleanCP, BooleanInfo
-from nmode.models.cp import CPTensor
+from nmode.models.boolean import BooleanInfo
 from nmode.models.info import FitInfo
-from nmode.models.train import TTTensor
-from nmode.models.tucker import TuckerTensor
 from nmode.operands.coo.tensor import SparseTensor
 from nmode_backends import Array, find_backend
 
+
+def _model_classes() -> dict[str, type[Model]]:
+    """Each class in `nmode.models` by its tag in a file, as "boolean_cp" is that of `BooleanCP`."""
+    names = [module.name for module in pkgutil.iter_modules(models.__path__, "nmode.models.")]
+    members = [member for name in names for member in vars(import_module(name)).values()]
+    kinds = [kind for kind in members if isinstance(kind, type) and hasattr(kind, "_arrays")]
+    return {
+        re.sub("(?<=[a-z])(?=[A-Z])", "_", kind.__name__.removesuffix("Tensor")).lower(): kind
+        for kind in sorted(kinds, key=lambda kind: -len(kind.__mro__))
+    }
+
+
 _LABELS = ("mode_names", "mode_labels")
-# The tag in a file -> the class. Here and in the next tables, a subclass comes before its base.
-_MODELS: dict[str, type[Model]] = {
-    "cp": CPTensor,
-    "tucker": TuckerTensor,
-    "tt": TTTensor,
-    "boolean_clustering": BooleanClustering,
-    "boolean_cp": BooleanCP,
-}
 _CONSTRAINTS: dict[str, Any] = {
     "non_negative": constraints.NonNegative,
     "unimodal": constraints.Unimodal,
@@ -49,11 +52,12 @@ _CONSTRAINTS: dict[str, Any] = {
     "smooth_penalty": constraints.Smooth,
     "own_constraint": Unsaved,
 }
-# The same, with the attributes that the class's constructor takes by name.
+# The tag in a file -> the class, and the attributes that its constructor takes by name. Here and in
+# the next table, a subclass comes before its base.
 RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
     **{
         tag: (kind, (*kind._arrays, *kind._settings, "info", *_LABELS))
-        for tag, kind in _MODELS.items()
+        for tag, kind in _model_classes().items()
     },
     "sparse": (SparseTensor, ("coords", "values", "shape", "fill_value", *_LABELS)),
     **{

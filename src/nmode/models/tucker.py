@@ -1,7 +1,7 @@
 """The Tucker model: a core multiplied by a matrix in each mode."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -237,16 +237,6 @@ class TuckerTensor(MultilinearModel):
         xp, others = self.backend.xp, [n for n in range(self.ndim) if n != mode]
         weighted = multiply_modes(self.backend, self.core, grams)
         return xp.tensordot(conj(xp, self.core), weighted, axes=(others, others))
-
-    def _builder(self, order: Sequence[int], budget: int = 0) -> Callable[..., Array]:
-        """Within the budget all factors but one are applied at once, so a block is one product."""
-        *others, last = factors = [self.factors[n] for n in order]
-        core, cells = self._permuted(order), math.prod(self.shape[self.batch_dims :])
-        if last is not None and cells // last.shape[-2] * last.shape[-1] <= budget:
-            core = self.backend.contiguous(multiply_modes(self.backend, core, [*others, None]))
-            factors = [*[None] * len(others), last]
-        model = self._of(core, factors)
-        return lambda block: model._part(block)._dense()
 
     def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
         xp = self.backend.xp

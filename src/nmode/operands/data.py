@@ -13,6 +13,7 @@ from nmode.models.foreign import own_model
 from nmode.models.labels import Labels, labels_of
 from nmode.operands.alignment import aligned, rearranged, rearranged_labels, rearrangement
 from nmode.operands.chunked import storage
+from nmode.operands.chunked.blocks import read
 from nmode.operands.coo.tensor import as_sparse
 from nmode.operands.frames import frame_values, is_frame, with_all_names
 from nmode_backends import adopt, backend_of, common_backend, find_backend, ready_backend
@@ -63,7 +64,7 @@ def read_data(
 
 def in_memory(values: Any) -> Any:
     """Read values that are on disk or on Dask. Masked ones keep their mask."""
-    return storage.read(values, ()) if storage.is_chunked(values) else values
+    return read(values, ()) if storage.is_chunked(values) else values
 
 
 def _unwrapped(x: Any, name: str) -> tuple[Any, Labels]:

@@ -16,8 +16,8 @@ from nmode import checks
 from nmode.algebra import trains
 from nmode.algebra.arrays import block_entries, blocks
 from nmode.algebra.norms import squared_norm
-from nmode.algebra.rounding import Budget, is_blurred
-from nmode.algebra.subspace import Spectrum, has_spectrum, leading_subspace, spectrum
+from nmode.algebra.rounding import Budget
+from nmode.algebra.subspace import Spectrum, has_spectrum, is_too_coarse, leading_subspace, spectrum
 from nmode.models.info import FitInfo
 from nmode.models.train import TTTensor, checked_ranks
 from nmode.models.tucker import TuckerTensor
@@ -221,7 +221,7 @@ def _leading(x: Operand, bound: int, share: float | None, guess: float) -> tuple
     rows, others = x.shape[0], [None] * (len(x.shape) - 1)
     side = min(rows, math.prod(x.shape[1:]))
     bound = min(bound, side)
-    blurred = partial(is_blurred, bound, share, x.eps)
+    blurred = partial(is_too_coarse, bound, share, x.eps)
     rank = bound if share is None else min(bound, 1.5 * guess + 4)
     while side > max(_FEW_ROWS, 3 * rank) or not has_spectrum(x, 0):
         basis = leading_subspace(x, 0, int(rank), _ACCURACY)

@@ -13,7 +13,6 @@ from nmode.progress import Progress
 from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, observed_energy, per_item
 from nmode.tucker.plan import (
     MARGIN,
-    ROUGH,
     SCARCE,
     SPARES,
     STAGE,
@@ -26,7 +25,7 @@ from nmode.tucker.point import Measured, Point
 from nmode.tucker.shrinkage import Shrinkage, observed_shares
 from nmode.tucker.target import allowance
 from nmode.tucker.textbook import recompressed
-from nmode.tucker.truncation import truncated
+from nmode.tucker.truncation import rough_hosvd
 from nmode_backends import Array
 
 
@@ -37,7 +36,7 @@ def start_with_holes(operand: Operand, ranks: Ranks) -> Point:
     its leading components are kept. The others lend their directions, and start at zero.
     """
     backend, xp, shares = operand.backend, operand.xp, observed_shares(operand)
-    hosvd, energies = all_orthogonal(operand, truncated(operand, ranks, ROUGH))
+    hosvd, energies = all_orthogonal(operand, rough_hosvd(operand, ranks))
     if not hosvd.modes:
         return hosvd
     plans = _plans(operand, hosvd, list(energies.values()), shares)
@@ -139,7 +138,7 @@ def _checked_from_above(
     is_scarce = is_scarce & (sum(w[..., -1] for w in weights.values()) > shrinkage.share)
     if not is_scarce.any():
         return fit
-    other = truncated(operand, _with_spares(operand, fit.ranks, SPARES), ROUGH)
+    other = rough_hosvd(operand, _with_spares(operand, fit.ranks, SPARES))
     for spares in range(SPARES, -1, -1):
         other = recompressed(operand, other, _with_spares(operand, fit.ranks, spares))
         # The true components emerge only after a plateau.

@@ -50,8 +50,6 @@ def sketched(operand: Operand, ranks: Ranks, accuracy: float, spare: bool = True
     y = projected(operand, found.bases)
     wide = [mode for mode in order if mode == long or y.shape[mode] != ranks[mode]]
     inner = sequential_hosvd(y, wide, to_ranks(ranks, accuracy), math.inf)
-    if len(wide) > 1:  # these sweeps read no data
-        inner = _swept(y, Start(inner), accuracy, most=3).fit
     fit = inner.within(Point(None, found.bases))
 
     # A component that should have been kept would show as energy that the sketch did not see.
@@ -69,21 +67,16 @@ def sketched(operand: Operand, ranks: Ranks, accuracy: float, spare: bool = True
 
 
 def finished(operand: Operand, start: Start, accuracy: float) -> Start:
-    """A sketched start, swept until the sweeps' gains show it to be as good as the HOSVD."""
+    """A sketched start, swept until the next sweep would gain under `accuracy` of the error."""
     # The sweeps only have to fetch what lay outside the spare columns, and so below their gap.
     contraction = min(start.contraction, 1 / DISTORTION)
-    return _swept(operand, start._replace(contraction=contraction), accuracy)
-
-
-def _swept(operand: Operand, start: Start, accuracy: float, most: int = 200) -> Start:
-    """The fit after `most` sweeps, or once the next would gain under `accuracy` of the error."""
     fit, modes, exact = start.fit, start.first_modes, start.errors is not None
     lost = lost_squares(operand, fit)[0] if start.errors is None else start.errors**2
-    for _ in range(most if modes else 0):
+    while modes:
         fit = hooi_sweep(partial(projected, operand), fit.bases, modes, accuracy)
-        modes, before, (lost, rounding) = start.modes, lost, lost_squares(operand, fit, exact)
-        if np.all(start.contraction * (before - lost - rounding) <= 2 * accuracy * lost):
-            break
+        before, (lost, rounding) = lost, lost_squares(operand, fit, exact)
+        gains = contraction * (before - lost - rounding) > 2 * accuracy * lost
+        modes = start.modes if gains.any() else []
     return Start(fit, start.route, errors=np.sqrt(lost) if exact else None)
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nmode.algebra.arrays import without
-from nmode.algebra.subspace import has_spectrum, spectrum, tails
+from nmode.algebra.subspace import has_spectrum, is_too_coarse, spectrum, tails
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode.tucker.plan import WORTH_A_FACTOR, Ranks, capped, core_shape, lowered
@@ -42,11 +43,7 @@ class ErrorShares:
 
     def __call__(self, operand: Operand, mode: int) -> Array:
         share = np.maximum(self.left, 0) / self.shares
-
-        def needs_qr(squares: np.ndarray) -> bool:
-            return bool(np.any(share < 100 * self.eps * squares.shape[-1] ** 0.5))
-
-        squares, vectors = spectrum(operand, mode, needs_qr)
+        squares, vectors = spectrum(operand, mode, partial(is_too_coarse, 0, share, self.eps))
         lost = tails(squares)
         rank = min(_rank_within(lost, share), self.bounds[mode] or 0)
         if self.sequential:

@@ -140,7 +140,7 @@ class Hosvd:
         start = None
         if next(plan.routes(operand, ranks)) == "sketch":
             # Only at a gap does a swept sketch give the HOSVD's own model, and not just a good one.
-            start = _sketched_start(operand, ranks, ACCURACY, spare=False)
+            start = _from_sketch(operand, ranks, ACCURACY, spare=False)
         _refuse_holes(operand)
         start = start or hosvd_start(operand, ranks, ACCURACY, self._shown)
         operand.forget()
@@ -204,15 +204,16 @@ def _exact_leading(ranks: Ranks, x: Operand, mode: int) -> Array:
     return exact_spectrum(x, mode, rank).vectors(rank)
 
 
-def _sketched_start(operand: Operand, ranks: Ranks, accuracy: float, spare: bool) -> Start | None:
+def _from_sketch(operand: Operand, ranks: Ranks, accuracy: float, spare: bool) -> Start | None:
     start = sketched(operand, ranks, accuracy, spare)
     return start and finished(operand, start, accuracy)
 
 
-def truncated(operand: Operand, ranks: Ranks, accuracy: float) -> Point:
+def rough_hosvd(operand: Operand, ranks: Ranks) -> Point:
     """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
-    start = _sketched_start(operand, ranks, accuracy, spare=True)
-    return (start or hosvd_start(operand, ranks, accuracy)).fit
+    return (
+        _from_sketch(operand, ranks, ROUGH, spare=True) or hosvd_start(operand, ranks, ROUGH)
+    ).fit
 
 
 def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
@@ -230,9 +231,7 @@ def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple
     """
     start, ranks = None, lowered(ranks, operand.shape)
     if enough:
-        start = _sketched_start(
-            operand, plan.capped(ranks, enough, operand.shape), ROUGH, spare=False
-        )
-    fit = start.fit if start else truncated(operand, ranks, ROUGH)
+        start = _from_sketch(operand, plan.capped(ranks, enough, operand.shape), ROUGH, spare=False)
+    fit = start.fit if start else rough_hosvd(operand, ranks)
     operand.forget()
     return with_fixed_signs(operand, fit)

@@ -9,6 +9,8 @@ from functools import partial
 from itertools import accumulate, pairwise, product
 from typing import Any
 
+from array_api_compat import is_dask_array
+
 from nmode_backends import Array, backend_of
 
 Region = tuple[slice, ...]
@@ -137,3 +139,21 @@ def cutter(axis: int) -> Callable[[Sequence[Array | None], Region], list[Any]]:
         None if matrix is None else cut(matrix, span)
         for matrix, span in zip(matrices, region, strict=True)
     ]
+
+
+def read(x: Any, region: Region) -> Array:
+    """The entries of a region, in memory."""
+    piece = x[region or ...]
+    return piece.compute() if is_dask_array(piece) else piece
+
+
+def checked(region: Region, pieces: list[Array]) -> list[Array]:
+    """Refuse a read that returned anything but its region."""
+    for piece in pieces:
+        if tuple(piece.shape) != extent(region):
+            spans = ", ".join(f"{span.start}:{span.stop}" for span in region)
+            raise ValueError(
+                f"reading [{spans}] gave shape {tuple(piece.shape)}, not {extent(region)}; "
+                "the array changed, or its chunks are not as declared"
+            )
+    return pieces

@@ -16,8 +16,18 @@ from dask.delayed import delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from nmode.operands.chunked.blocks import Blocks, Job, Region, Report, Tiles, added, extent, grid
-from nmode.operands.chunked.storage import checked, read
+from nmode.operands.chunked.blocks import (
+    Blocks,
+    Job,
+    Region,
+    Report,
+    Tiles,
+    added,
+    checked,
+    extent,
+    grid,
+    read,
+)
 
 # The most results that one task adds, or that come back to the client.
 _FAN_IN = 16

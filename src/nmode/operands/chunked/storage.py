@@ -9,7 +9,7 @@ import numpy as np
 from array_api_compat import is_dask_array
 
 from nmode.algebra.arrays import memory_order
-from nmode.operands.chunked.blocks import Blocks, LocalBlocks, Region, extent, grid
+from nmode.operands.chunked.blocks import Blocks, LocalBlocks, Region, checked, grid, read
 from nmode_backends import Array, DType, backend_of
 
 # A block that is copied as it is read holds about this many entries: 32 MB in float64.
@@ -109,12 +109,6 @@ def read_all(arrays: Sequence[Any], region: Region) -> list[Array]:
     return checked(region, [read(array, region) for array in arrays])
 
 
-def read(x: Any, region: Region) -> Array:
-    """The entries of a region, in memory."""
-    piece = x[region or ...]
-    return piece.compute() if is_dask_array(piece) else piece
-
-
 def unmasked(pieces: Sequence[Array]) -> tuple[Array, list[Array]]:
     """A block's entries and its masks, which include its own if it is a masked array."""
     x, *masks = pieces
@@ -136,15 +130,3 @@ def _block_shape(x: Any, entries: int, whole: int | None) -> list[int]:
         count = math.ceil(units / max(1, entries // math.prod(steps)))
         steps[axis] = min(steps[axis] * math.ceil(units / count), x.shape[axis])
     return steps
-
-
-def checked(region: Region, pieces: list[Array]) -> list[Array]:
-    """Refuse a read that returned anything but its region."""
-    for piece in pieces:
-        if tuple(piece.shape) != extent(region):
-            spans = ", ".join(f"{span.start}:{span.stop}" for span in region)
-            raise ValueError(
-                f"reading [{spans}] gave shape {tuple(piece.shape)}, not {extent(region)}; "
-                "the array changed, or its chunks are not as declared"
-            )
-    return pieces
