@@ -189,6 +189,22 @@ def test_layers_that_calibration_cannot_judge_are_left_alone():
     }
 
 
+def test_short_batches_do_not_ruin_the_later_positions():
+    class Positional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            table = torch.randn(4, 16).repeat_interleave(8, 0)  # a new direction every 8 rows
+            self.positions, self.mix = nn.Embedding.from_pretrained(table), nn.Linear(16, 16)
+
+        def forward(self, x):
+            return self.mix(x + self.positions(torch.arange(x.shape[1])))
+
+    network, plane = Positional(), torch.randn(2, 16)
+    batches = (torch.randn(24, 9, 8, 2) @ plane).unbind()
+    small, _ = compress(network, ranks={"mix": 5}, calibration=batches)
+    assert error(small, network, torch.randn(9, 32, 2) @ plane) < 0.02
+
+
 def test_logits_are_judged_by_their_softmax():
     class Classifier(nn.Module):
         def __init__(self):

@@ -15,7 +15,7 @@ from nmode.nn.by_weights import Fits
 from nmode.nn.calibration import Batches, Change, change, survey
 from nmode.nn.channels import checked_ranks
 from nmode.nn.copying import copy_with
-from nmode.nn.gramians import Gramians, collect, random_probe
+from nmode.nn.gramians import Gramians, SkippedPositions, collect, random_probe
 from nmode.nn.selection import Selection, size
 from nmode.progress import Progress
 from nmode_backends import backend_of
@@ -67,7 +67,8 @@ class Calibrated:
         probe = partial(random_probe, rng=rng, softmax=softmax)
         for names in self._passes():
             modes = {m: self._modes(name, m) for name in names for m in self.selection.groups[name]}
-            gramians = collect(self.twin, modes, self.batches.fitted, probe, self.bar)
+            with SkippedPositions(rng):
+                gramians = collect(self.twin, modes, self.batches.fitted, probe, self.bar)
             for name in names:
                 own = {member: gramians.pop(member) for member in self.selection.groups[name]}
                 self._balance_one(name, own, any_rank)

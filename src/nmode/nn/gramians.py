@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from nmode.nn.calibration import Output, channel_axis, hooked, run, widened
 from nmode.nn.dense import channels
@@ -84,6 +86,30 @@ class _Tap(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         ctx.record(gradients[0])
         return gradients[0], None, None
+
+
+class SkippedPositions(TorchFunctionMode):
+    """Makes each lookup of consecutive rows jump ahead, from a random point on.
+
+    Short batches then meet the whole of a table of positions. Otherwise the layers after it would
+    drop the directions of the later positions, and fail on longer inputs.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        super().__init__()
+        self.rng = rng
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.embedding:
+            args = self._jumped(args[0], len(args[1])), *args[1:]
+        return func(*args, **(kwargs or {}))
+
+    def _jumped(self, rows: torch.Tensor, size: int) -> torch.Tensor:
+        length = rows.shape[-1] if rows.ndim else 1
+        if length < 2 or not (consecutive := (rows.diff() == 1).all(-1, keepdim=True)).any():
+            return rows
+        start, jump = self.rng.integers([1, 0], [length, size - int(rows.max())]).tolist()
+        return torch.cat([rows[..., :start], rows[..., start:] + jump * consecutive], -1)
 
 
 def collect(
