@@ -18,10 +18,12 @@ def main(path):
     landscapes, color = data["X"], data["color"].ravel()
     held_out = np.arange(len(landscapes)) % 5 == 0
 
-    model = nmode.cp_als(landscapes[~held_out], 4, nonnegative=True)
+    one_peak = {1: nmode.constraints.Unimodal()}  # as the emission of one fluorophore has
+    model = nmode.cp_als(landscapes[~held_out], 4, nonnegative=True, constraints=one_peak)
     info = model.info
     print(f"{info.missing:,} holes; the model explains {1 - info.error**2:.3%} of what is observed")
     print(f"{info.starts_at_best} of {info.starts} starts reached it")
+    print("the emission spectra peak at the indices", *model.factors[1].argmax(axis=0))
 
     scores = model.transform(landscapes[held_out])
     fitted = nmode.CPTensor(model.weights, [scores, *model.factors[1:]]).to_dense()

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from examples import sugar
@@ -6,6 +7,10 @@ from examples import sugar
 def test_sugar(data_dir):
     model, scores, held_out_error, correlation = sugar.main(data_dir / "dense/sugar.npz")
     assert min(part.min() for part in (*model.factors, scores)) >= 0
+    for spectrum in model.factors[1].T:
+        peak = spectrum.argmax()
+        assert np.all(np.diff(spectrum[: peak + 1]) >= 0)
+        assert np.all(np.diff(spectrum[peak:]) <= 0)
     assert model.info.converged
     assert held_out_error < 1.2 * model.info.error < 0.05
     assert correlation > 0.7

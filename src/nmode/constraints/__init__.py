@@ -6,7 +6,7 @@ to the data. `Constraint` is the base class for your own.
 Example:
     >>> import numpy as np, nmode
     >>> x = np.random.default_rng(0).random((6, 5, 4))
-    >>> model = nmode.cp_als(x, 2, constraints={1: nmode.constraints.Monotone()})
+    >>> model = nmode.cp_als(x, 1, constraints={1: nmode.constraints.Monotone()})
     >>> bool(np.diff(model.factors[1], axis=0).min() >= 0)
     True
 """

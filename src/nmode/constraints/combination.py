@@ -48,6 +48,11 @@ class Combination:
         """Whether no more than signs are constrained while a fit runs."""
         return all(part in (NonNegative(), Simplex()) for part in self.parts)
 
+    @property
+    def is_soft(self) -> bool:
+        """Whether there are only penalties, and perhaps signs."""
+        return Combination(part for part in self.parts if not part.degree).is_plain
+
     def column(self, index: int) -> "Combination":
         """The constraints of one column."""
         if self.known and index not in self._columns:

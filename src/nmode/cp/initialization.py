@@ -19,7 +19,7 @@ from nmode_backends import Array
 
 # A given start that is not warm skips this many of the most heavily damped sweeps.
 _GIVEN_IS_WORTH = 5
-# Constraints that the data does not obey make minima of their own, which these random starts seek.
+# Hard constraints make minima of their own, and penalties reorder close ones. These seek them.
 _RIVALS = 5
 
 
@@ -74,11 +74,12 @@ class Initialization:
             )
             with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
                 self.outcome = race.run(self.core)
-                if self.constrained.constraints:
+                winner = arranged(self.constrained, self.outcome.factors)
+                clear = np.all(2 * self.outcome.agreed > self.outcome.starts)
+                if not all(c.is_soft and clear for c in self.constrained.constraints.values()):
                     rivals = [self._placed(self._start(1)) for _ in range(_RIVALS)]
-                    entrants = [arranged(self.constrained, self.outcome.factors), *rivals]
-                    self.outcome = race.among(self.constrained, entrants)
-            winner = self.outcome.factors
+                    self.outcome = race.among(self.constrained, [winner, *rivals])
+                    winner = self.outcome.factors
             yield self.core.entered(winner) if self.core else winner, Start.RAW
         size = 1 if operand.batch else starts.at_once(operand, plan.rank)
         start = Start.WARM if self.warm else Start.NEAR if self.is_near else Start.RAW
