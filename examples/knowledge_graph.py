@@ -1,5 +1,7 @@
-"""Cluster the relations of a knowledge graph, and print each cluster's subjects and objects.
+"""Find the groups in a knowledge graph, and print them by name.
 
+It clusters the relations, and prints each cluster's subjects and objects. Then it prints a Boolean
+Tucker model: groups of subjects, objects and relations, and which of them go together.
 The file, plain or .gz, has one fact a line: subject, relation and object, separated by tabs.
 """
 
@@ -37,24 +39,44 @@ def read_graph(path: Path) -> nmode.SparseTensor:
     )
 
 
+def listed(model, mode: int, column: int, most: int = SHOWN) -> tuple[int, str]:
+    """The size of a factor's column, and its first members."""
+    names = model.mode_labels[mode][model.factors[mode][:, column]]
+    return len(names), ", ".join([*names[:most], *["..."] * (len(names) > most)])
+
+
 def print_clusters(model: nmode.BooleanClustering) -> None:
     info = model.info
     print(f"{info.ones:,} facts in {model.rank} clusters, with {info.mismatches:,} mismatches")
     for cluster in np.unique(model.labels):
         print(f"\ncluster {cluster}")
         for mode in (2, 0, 1):
-            names = model.mode_labels[mode][model.factors[mode][:, cluster]]
-            shown = ", ".join([*names[:SHOWN], *["..."] * (len(names) > SHOWN)])
-            print(f"  {model.mode_names[mode]}s ({len(names)}): {shown or 'none in common'}")
+            size, shown = listed(model, mode, cluster)
+            print(f"  {model.mode_names[mode]}s ({size}): {shown or 'none in common'}")
+
+
+def print_groups(model: nmode.BooleanTucker) -> None:
+    print(f"\nTucker model of ranks {model.ranks}, with {model.info.mismatches:,} mismatches")
+    for mode, letter in enumerate("SOR"):
+        print(f"\ngroups of {model.mode_names[mode]}s")
+        for group in np.flatnonzero(model.factors[mode].any(axis=0)):
+            size, shown = listed(model, mode, group)
+            print(f"  {letter}{group} ({size}): {shown}")
+    print("\nrelations between groups")
+    for r, s, o in np.argwhere(model.core.transpose(2, 0, 1)):
+        subjects, objects, relations = (listed(model, n, g, 2)[1] for n, g in enumerate((s, o, r)))
+        print(f"  S{s} [{subjects}]  R{r} [{relations}]  O{o} [{objects}]")
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path)
     parser.add_argument("-k", type=int, default=None, help="clusters; by default chosen by MDL")
+    parser.add_argument("--ranks", type=int, default=10, help="the groups in each mode")
     options = parser.parse_args(arguments)
-    k = "mdl" if options.k is None else options.k
-    print_clusters(nmode.saboteur(read_graph(options.path), k, mode="relation"))
+    graph, k = read_graph(options.path), "mdl" if options.k is None else options.k
+    print_clusters(nmode.saboteur(graph, k, mode="relation"))
+    print_groups(nmode.boolean_tucker(graph, options.ranks, mode="relation"))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ benchmarks/popcount.py and plain NumPy. The published algorithm does not refine,
 higher error than the default. The rows with refine=False compare the same algorithm.
 """
 
+import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from benchmarks import popcount
 from benchmarks.harness import Bench, Row, Timing, peak_bytes
 from benchmarks.problems import name
 from examples.knowledge_graph import read_graph
+from nmode_backends.kernels import bits, numpy_sparse
 
 BACKENDS = ("numpy", "torch")
 
@@ -89,6 +92,66 @@ def graph_rows(bench: Bench) -> Iterator[Row]:
                 if bench.library == "numpy":
                     note += f", peak {peak_bytes(work) / 1e6:.0f} MB"
                 yield Row(case, ours, note=note)
+
+
+def planted_tucker(seed, members=0.2, ones=0.25):
+    """100^3 cells at ranks from 4 to 8, with 3% flipped; the ranks; and the number of flips."""
+    rng = np.random.default_rng(seed)
+    ranks = rng.integers(4, 9, 3)
+    core, factors = rng.random(ranks) < ones, [rng.random((100, r)) < members for r in ranks]
+    flips = rng.random((100,) * 3) < 0.03
+    return nmode.BooleanTucker(core, factors).to_dense() ^ flips, ranks, flips.sum()
+
+
+def tucker_rows(bench: Bench) -> Iterator[Row]:
+    """The baseline is boolean_cp, which is faster and has more mismatches."""
+    for members, ones in [(0.2, 0.1), (0.2, 0.25), (0.3, 0.5)]:
+        case = f"boolean_tucker, planted 100^3, factors {members:.0%} and core {ones:.0%} full"
+        if bench.wants(case):
+            times, found = [], 0
+            for x, ranks, flips in (planted_tucker(100 + n, members, ones) for n in range(10)):
+                seconds, model = bench.once(partial(nmode.boolean_tucker, bench.array(x), ranks))
+                times.append(seconds)
+                found += model.info.mismatches <= flips
+            yield Row(case, Timing(np.median(times)), note=f"{found} of 10 reach the planted count")
+    for graph, file, rank, target in [
+        ("Nations", "nations.tsv", 10, 0),
+        ("UMLS", "umls.tsv", 10, 0),
+        ("FB15k-237", "fb15k237.tsv.gz", 20, 1 / 5),
+    ]:
+        case = f"boolean_tucker, {graph}, ranks {rank}"
+        if bench.wants(case) and (path := bench.data(f"binary/{file}")):
+            x = read_graph(path).to(bench.library)
+            baseline, cp = fitted(bench, partial(nmode.boolean_cp, x, rank))
+            ours, model = fitted(bench, work := partial(nmode.boolean_tucker, x, rank))
+            note = f"{model.info.mismatches:,} mismatches against {cp.info.mismatches:,}"
+            if bench.library == "numpy":
+                note += f", peak {peak_bytes(work) / 1e6:.0f} MB"
+            yield Row(case, ours, {"boolean_cp": baseline}, target, note)
+
+
+def hole_rows(bench: Bench) -> Iterator[Row]:
+    """The baseline is the same fit without holes, and may be 2.5 times as fast."""
+    rng = np.random.default_rng(1)
+
+    def row(case, whole, holed, clean=None):
+        baseline, (ours, model) = fitted(bench, whole)[0], fitted(bench, holed)
+        found = clean is not None and np.array_equal(model.to("numpy").to_dense(), clean)
+        note = "recovers the planted model" * found
+        return Row(case, ours, {"without holes": baseline}, 1 / 2.5, note)
+
+    for shape, k, density in [((700, 500, 50), 7, 0.05), ((100, 90, 80), 10, 0.2)]:
+        for hidden in (0.1, 0.6):
+            if bench.wants(case := f"saboteur, planted {name(shape)}, {hidden:.0%} hidden"):
+                x, clean = planted(shape, k, density)
+                fit = partial(nmode.saboteur, bench.array(x), k)
+                mask = bench.array(rng.random(shape) > hidden)
+                yield row(case, fit, partial(fit, mask=mask), clean)
+    case = "saboteur, FB15k-237, 10% of the facts hidden"
+    if bench.wants(case) and (path := bench.data("binary/fb15k237.tsv.gz")):
+        x = read_graph(path)
+        holed = nmode.SparseTensor(x.coords, np.where(rng.random(x.nnz) < 0.1, np.nan, 1), x.shape)
+        yield row(case, *(partial(nmode.saboteur, y.to(bench.library), 20) for y in (x, holed)))
 
 
 def growth_rows(bench: Bench) -> Iterator[Row]:
@@ -180,6 +243,15 @@ def model_rows(bench: Bench) -> Iterator[Row]:
 
 
 def run(bench: Bench) -> Iterator[Row]:
+    bits.LOOPS.spent = numpy_sparse.LOOPS.spent = math.inf
     nmode.saboteur(planted((100, 90, 80), 3)[0], 3)  # compiles, as the baseline is allowed to
-    for rows in (planted_rows, graph_rows, growth_rows, other_fit_rows, model_rows):
+    for rows in (
+        planted_rows,
+        graph_rows,
+        tucker_rows,
+        hole_rows,
+        growth_rows,
+        other_fit_rows,
+        model_rows,
+    ):
         yield from rows(bench)

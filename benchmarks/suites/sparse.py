@@ -12,7 +12,7 @@ import numpy as np
 import nmode
 from benchmarks.genten import time_genten
 from benchmarks.harness import Row, Timing
-from nmode_backends.kernels import numpy_sparse
+from nmode_backends.kernels import postponed
 
 BACKENDS = ("numpy", "torch")
 RANK, SWEEPS = 16, 20
@@ -82,7 +82,7 @@ def cp_rows_without_numba(bench):
 
     cases = {name: CP_CASES[name] for name in ("order 3, 1e5", "order 5, 1e5")}
     for case, x, ours in tensors(bench, "sparse cp_als without Numba", cases):
-        with mock.patch.object(numpy_sparse, "has_numba", return_value=False):
+        with mock.patch.object(postponed, "has_numba", return_value=False):
             timing = timed_fit(bench, partial(nmode.cp_als, ours, RANK, tol=0, max_iter=SWEEPS))
         peer = partial(pyttb.cp_als, to_pyttb(x), RANK, stoptol=0, maxiters=SWEEPS, printitn=0)
         seconds, (_, _, output) = bench.once(peer)

@@ -12,6 +12,11 @@ def dense(factors):
     return cp_dense([np.asarray(factor, float) for factor in factors]) > 0
 
 
+def tucker(core, factors):
+    """The OR of one block for each True of the core."""
+    return dense([f[:, groups] for f, groups in zip(factors, np.nonzero(core), strict=True)])
+
+
 def cost(x, fitted, weight=1.0, axis=None):
     return weight * np.sum(x & ~fitted, axis=axis) + np.sum(~x & fitted, axis=axis)
 
@@ -66,7 +71,8 @@ def best_segmentation_similarity(rows, k):
 
 def checked(on, model, x, mask=True):
     """The model as a NumPy tensor, after comparing its info with a recount of observed cells."""
-    fitted = dense([on.numpy(factor) for factor in model.factors])
+    factors = [on.numpy(factor) for factor in model.factors]
+    fitted = tucker(on.numpy(model.core), factors) if hasattr(model, "core") else dense(factors)
     assert model.dtype == on.xp.bool
     assert fitted.shape == x.shape
     mask = np.broadcast_to(mask, x.shape)

@@ -86,6 +86,7 @@ def test_storages_and_backends_agree(on, storage, rng, monkeypatch):
 @pytest.mark.parametrize("packed_from", [0, float("inf")])
 def test_counts_above_float32s_integers(on_native, monkeypatch, packed_from):
     monkeypatch.setattr(bits, "_PACKED_FROM", packed_from)
+    monkeypatch.setattr(bits.LOOPS, "spent", float("inf"))
     x = np.ones((33, 508_401, 1), bool)
     x.flat[[5, 77]] = False
     info = nmode.saboteur(on_native(x), 1, samples=1, refine=False).info

@@ -29,8 +29,7 @@ def forms(on, x, mask):
     ]
 
 
-@FITS
-@HIDDEN
+@pytest.mark.parametrize(("fit", "hidden"), [(nmode.saboteur, 0.2), (nmode.boolean_cp, 0.6)])
 def test_counts_leave_out_holes_on_every_backend(on, rng, fit, hidden):
     x, mask = rng.random((5, 4, 6)) < 0.4, rng.random((5, 4, 6)) > hidden
     model = fit(on(x), 2, mask=on(mask), weight=1.5, samples=2)

@@ -43,7 +43,7 @@ class Sum(Model):
         return sum(map(self.backend.xp.take, self.terms, coords))
 
 
-SAVED = [*MODELS, "train", "ring", "sparse", "boolean", "clustering"]
+SAVED = [*MODELS, "train", "ring", "sparse", "boolean", "clustering", "boolean_tucker"]
 KINDS = [*SAVED, "new"]
 FLOATING = [*MODELS, "train", "ring", "sparse", "new"]
 
@@ -66,6 +66,10 @@ def built(on, kind):
         dense = rng.standard_normal(SHAPE) * (rng.random(SHAPE) < 0.3)
         arrays = [np.array(np.nonzero(dense)), dense[dense != 0]]
         model = nmode.SparseTensor(*map(on, arrays), SHAPE, **labels)
+    elif kind == "boolean_tucker":
+        arrays = [rng.random((2,) * 4) < 0.3, *(rng.random((n, 2)) < 0.5 for n in SHAPE)]
+        model = nmode.BooleanTucker(on(arrays[0]), [*map(on, arrays[1:])], **labels)
+        dense = np.einsum("pqrs,ip,jq,kr,ls", *arrays)
     elif kind == "new":
         arrays = [rng.standard_normal(size) for size in SHAPE]
         model, dense = Sum([*map(on, arrays)], **labels), sum(np.ix_(*arrays))

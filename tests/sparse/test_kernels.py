@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nmode_backends import get_backend
-from nmode_backends.kernels import numpy_sparse
+from nmode_backends.kernels import postponed
 from tests.reference import normal
 
 DTYPES = [np.float64, np.float32, np.complex128]
@@ -45,7 +45,7 @@ def test_contraction_matches_its_definition(on, count, sizes, width, dtype):
 @pytest.mark.parametrize("compiled", [True, False])
 def test_long_rows_with_and_without_numba(on_native, rng, monkeypatch, compiled, width, dtype):
     if not compiled:
-        monkeypatch.setattr(numpy_sparse, "has_numba", lambda: False)
+        monkeypatch.setattr(postponed, "has_numba", lambda: False)
     problem, expected = skewed_problem(rng, 20_000, (50, 7), width, dtype)
     on_native.assert_close(contract(on_native, *problem), expected, rtol=300 * np.finfo(dtype).eps)
 

@@ -1,19 +1,24 @@
 """Exact counts of the ones that the rows and columns of a binary matrix share with patterns."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import numpy as np
 
 from nmode_backends.base import Array, Backend, Device, DType
-from nmode_backends.kernels.jit import has_numba
+from nmode_backends.kernels.postponed import Loops
 
 # float32 holds every integer up to this, so products of zeros and ones count exactly in it.
 _EXACT_IN_FLOAT32 = 2**24
-# With fewer cells, bits save too little to repay the 0.4 s that importing Numba takes.
+# With fewer cells, bits save little.
 _PACKED_FROM = 2**19
 # The cells that are turned into floats at once.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**20, 2**26
+# The least that a fit takes in the portable form.
+_SECONDS_PER_CELL = 4e-9
+
+LOOPS = Loops(compile_seconds=5.0)
 
 
 def counting_type(backend: Backend, device: Device, most: float) -> DType:
@@ -30,12 +35,23 @@ def ones_in_rows(backend: Backend, x: Array) -> Array:
 
 
 def matrix_type(backend: Backend, x: Array) -> type["BinaryMatrix"]:
-    """Bits where a compiled loop can count the cells of `x`, and else the portable form."""
-    if backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM and has_numba():
+    """Bits if compiled loops can count the cells of `x` and are due; else the portable form."""
+    expected = _SECONDS_PER_CELL * math.prod(x.shape)
+    if _suits_bits(backend, x) and LOOPS.are_due(_try_bits, expected=expected):
         from nmode_backends.kernels.numba_bits import PackedMatrix
 
         return PackedMatrix
     return BinaryMatrix
+
+
+def _suits_bits(backend: Backend, x: Array) -> bool:
+    return backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM
+
+
+def _try_bits() -> None:
+    from nmode_backends.kernels.numba_bits import call_each_loop
+
+    call_each_loop()
 
 
 class BinaryMatrix:
@@ -49,7 +65,12 @@ class BinaryMatrix:
         self.backend, self.device, self._xp = backend, x.device, backend.xp
         self.height, self.width = math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])
         self._block = _HOST_BLOCK if backend.on_host(x) else _DEVICE_BLOCK
-        self._cells = self._stored(x, row_axes)
+        self._could_be_bits = type(self) is BinaryMatrix and _suits_bits(backend, x)
+        with self._timed():
+            self._cells = self._stored(x, row_axes)
+
+    def _timed(self) -> AbstractContextManager[None]:
+        return LOOPS.done_without() if self._could_be_bits else nullcontext()
 
     def _stored(self, x: Array, row_axes: int) -> Array:
         xp, size = self._xp, self.height * self.width
@@ -76,13 +97,15 @@ class BinaryMatrix:
     def row_overlaps(self, patterns: Array) -> Array:
         """The ones that each of (R, width) patterns shares with each row, (R, height)."""
         floats, cuts = self._floats(patterns, self.width), self._cuts(self.height, self.width)
-        parts = [floats @ self._floats(self._cells[cut, :], self.width).mT for cut in cuts]
+        with self._timed():
+            parts = [floats @ self._floats(self._cells[cut, :], self.width).mT for cut in cuts]
         return self._xp.concat(parts, axis=1)
 
     def column_overlaps(self, patterns: Array) -> Array:
         """The ones that each of (R, height) patterns shares with each column, (R, width)."""
         floats, cuts = self._floats(patterns, self.height), self._cuts(self.height, self.width)
-        return sum(floats[:, cut] @ self._floats(self._cells[cut, :], self.height) for cut in cuts)
+        with self._timed():
+            return sum(floats[:, c] @ self._floats(self._cells[c, :], self.height) for c in cuts)
 
     def neighbours(self, index: np.ndarray, least: np.ndarray) -> np.ndarray:
         """Compare the rows within each of some groups, given as `index`, (groups, size).
@@ -93,7 +116,8 @@ class BinaryMatrix:
         backend, size = self.backend, index.shape[1]
         given = [backend.from_numpy(array, self.device) for array in (index, least)]
         cuts = self._cuts(len(index), 2 * size * max(size, self.width))
-        parts = [self._neighbours(*(array[cut, :] for array in given)) for cut in cuts]
+        with self._timed():
+            parts = [self._neighbours(*(array[cut, :] for array in given)) for cut in cuts]
         return backend.to_numpy(self._xp.concat(parts, axis=1)).astype(float, copy=False)
 
     def _neighbours(self, index: Array, least: Array) -> Array:

@@ -53,6 +53,15 @@ class PackedMatrix(BinaryMatrix):
         return totals
 
 
+def call_each_loop() -> None:
+    """Count a tiny matrix in every way."""
+    cells, index = np.ones((2, 2), dtype=bool), np.zeros((2, 2), dtype=np.int64)
+    matrix = PackedMatrix(NUMPY, cells, 1)
+    matrix.row_overlaps(cells)
+    matrix.column_overlaps(cells)
+    matrix.neighbours(index, index)
+
+
 def _packed(cells: np.ndarray) -> np.ndarray:
     """The last axis as words, which come first. The cells are read in the order of memory."""
     order = sorted(range(cells.ndim), key=lambda axis: -abs(cells.strides[axis]))

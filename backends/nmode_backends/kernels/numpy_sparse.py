@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nmode_backends.kernels.jit import has_numba
+from nmode_backends.kernels.postponed import Loops
 from nmode_backends.kernels.sparse import Array, Arrays, WritableSparseKernels
 
 # With fewer gathered numbers than this, a whole fit takes less time than importing Numba.
@@ -13,13 +13,15 @@ _COMPILED_FROM = 2**14
 _BLOCK = 2**16
 _CACHE_LINE = 64
 
+LOOPS = Loops(compile_seconds=1.5)
+
 
 class NumpySparseKernels(WritableSparseKernels):
     """Numba's loop where Numba is installed, and blocks of gathered rows where not."""
 
     def longest_run(self, entries: int) -> int:
         # The compiled loop holds no temporary, so its runs need not fit the cache.
-        return 2**16 if entries >= _COMPILED_FROM and has_numba() else 2**11
+        return 2**16 if entries >= _COMPILED_FROM and LOOPS.may_load() else 2**11
 
     def sort(self, keys: Array, bound: int) -> tuple[Array, Array]:
         bits = len(keys).bit_length()
@@ -58,11 +60,23 @@ class NumpySparseKernels(WritableSparseKernels):
     ) -> Array:
         width, dtype = matrices[0].shape[1], matrices[0].dtype
         large = offsets[-1] * width * len(matrices) >= _COMPILED_FROM
-        if large and dtype in (np.float32, np.float64) and has_numba():
+        if not (large and dtype in (np.float32, np.float64)):
+            return self._sum_blocks(offsets, values, columns, matrices)
+
+        def compiled(offsets: Array = offsets[:1]) -> Array:
             from nmode_backends.kernels.numba_sparse import sum_runs
 
             return sum_runs(offsets, values, columns, matrices)
 
+        if LOOPS.are_due(compiled, (dtype, len(matrices), columns[0].dtype)):
+            return compiled(offsets)
+        with LOOPS.done_without():
+            return self._sum_blocks(offsets, values, columns, matrices)
+
+    def _sum_blocks(
+        self, offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays
+    ) -> Array:
+        width, dtype = matrices[0].shape[1], matrices[0].dtype
         sums = np.zeros((len(offsets) - 1, width), dtype)
         runs = np.flatnonzero(np.diff(offsets))  # reduceat cannot sum an empty run
         starts = np.append(offsets[runs], offsets[-1])

@@ -93,7 +93,7 @@ class Objective:
         repeats: np.ndarray | None = None,
         holes: Holes | None = None,
     ) -> None:
-        self.slices, self.weight, self._repeats, self.holes = slices, weight, repeats, holes
+        self.slices, self.weight, self.repeats, self.holes = slices, weight, repeats, holes
         self._beside = None if repeats is None else slices.beside(repeats[:, None], slices.wide)
         whole = weight % 1 == 0 and repeats is None  # all sums of gains are then integers
         most = (1 + int(weight)) * math.prod(slices.shape) if whole else math.inf
@@ -114,7 +114,7 @@ class Objective:
         """The centroids with these factors."""
         gains = gain(self.slices.counts(factors, 0), self._observed(factors, 0), self._weight)
         gains = np.ascontiguousarray(self.slices.backend.to_numpy(gains))
-        return Centroids(factors, gains if self._repeats is None else gains * self._repeats)
+        return Centroids(factors, gains if self.repeats is None else gains * self.repeats)
 
     def empty(self) -> Centroids:
         """The centroid without ones, which is the best for a slice that has no block."""
@@ -127,6 +127,11 @@ class Objective:
         slices, xp = self.slices, self.slices.xp
         hits, cells = slices.counts(others, mode), self._observed(others, mode)
         return hits > xp.astype(xp.floor(cells / (1 + self._weight)), hits.dtype)
+
+    def losing(self, others: Sequence[Array], mode: int) -> Array:
+        """True for each index of `mode` that would lose from the block of the other factors."""
+        hits = self.slices.counts(others, mode)
+        return gain(hits, self._observed(others, mode), self._weight) < 0
 
     def swept(self, factors: Sequence[Array], modes: Iterable[int]) -> list[Array]:
         """Replace the factor of each of `modes` in turn by its best response."""
@@ -169,7 +174,7 @@ class Objective:
         sizes = self.slices.backend.to_numpy(self._observed(clustering.factors, 0))
         nearest = clustering.gains.argmax(axis=0, keepdims=True)
         cells = np.take_along_axis(np.broadcast_to(sizes, clustering.gains.shape), nearest, 0)[0]
-        cells = cells if self._repeats is None else cells * self._repeats
+        cells = cells if self.repeats is None else cells * self.repeats
         hits = np.rint((clustering.gains.max(axis=0) + cells) / (1 + self.weight))
         return int(hits.sum()), int(cells.sum())
 
@@ -182,7 +187,7 @@ class Objective:
 
     def _cells(self, others: Sequence[Array], mode: int) -> Array:
         """The same for all cells, of which each index has as many: a column."""
-        if not mode or self._repeats is None:
+        if not mode or self.repeats is None:
             return self._sizes(others)
         members = self.slices.xp.astype(others[0], self.slices.wide) @ self._beside
         return members * self._sizes(others[1:]) if len(others) > 1 else members

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import moved_to
 from nmode.algebra.cells import rows_of
 from nmode.boolean.sparse import densified
 from nmode.models.base import Model
@@ -15,6 +14,7 @@ from nmode.models.labels import Labels
 from nmode.operands.chunked import is_chunked
 from nmode.operands.coo.tensor import SparseTensor, as_sparse
 from nmode.operands.data import in_memory, read_data
+from nmode.operands.in_memory import checked_mask
 from nmode_backends import Array, Backend, Device, backend_of, common_backend
 
 MAX_MODE_SIZE = 10**9
@@ -82,7 +82,7 @@ def checked_data(x: Any, name: str, mask: Any = None) -> tuple[Cells, Labels]:
     with backend.fitting(x.device):
         observed = None
         for each in masks:
-            each = _checked_mask(backend, moved_to(each, backend, x.device))
+            each = checked_mask(backend, each, x)
             observed = each if observed is None else observed & each
         read = _sparse_cells if isinstance(x, SparseTensor) else _dense_cells
         cells = read(backend, x, observed, name)
@@ -93,13 +93,6 @@ def checked_data(x: Any, name: str, mask: Any = None) -> tuple[Cells, Labels]:
     return cells, labels
 
 
-def _checked_mask(backend: Backend, mask: Array) -> Array:
-    xp = backend.xp
-    if mask.dtype != xp.bool and not bool(xp.all((mask == 0) | (mask == 1))):
-        raise ValueError("mask must hold only True or 1 (observed) and False or 0, not weights")
-    return xp.astype(mask, xp.bool, copy=False)
-
-
 def _ones_and_observed(
     backend: Backend, values: Array, observed: Array | None, name: str
 ) -> tuple[Array, Array | None]:
@@ -107,12 +100,10 @@ def _ones_and_observed(
     xp = backend.xp
     if not xp.isdtype(values.dtype, "numeric"):
         ones = as_boolean(backend, values, name)
-    elif bool(xp.all(valid := (ones := values == 1) | (values == 0))):
-        pass
-    else:  # a hole may hold anything
+    elif not bool(xp.all(valid := (ones := values == 1) | (values == 0))):
         observed = values == values if observed is None else observed & (values == values)
-        if bool(xp.any(wrong := observed & ~valid)):
-            as_boolean(backend, values[wrong], name)
+        if bool(xp.any(wrong := observed & ~valid)):  # a hole may hold anything
+            as_boolean(backend, values[wrong], name)  # raises
     return ones if observed is None else ones & observed, observed
 
 

@@ -27,13 +27,18 @@ class DenseSlices(Slices):
         super().__init__(backend, x.device, x.shape)
         self._x, self._kind, self.pass_cost = x, kind or matrix_type(backend, x), math.prod(x.shape)
         self._row_modes = 2 if math.prod(x.shape[2:]) >= x.shape[0] and x.ndim > 2 else 1
+        self._held: BinaryMatrix | None = None
         self._last_overlaps: tuple[Sequence[Array], Array] | None = None
         # Partial results with this many entries take about as much memory as the data.
         self._entries = max(self.pass_cost // 8, 16 * block_entries(backend, x))
 
-    @cached_property
+    @property
     def _matrix(self) -> BinaryMatrix:
-        return self._kind(self.backend, self._x, self._row_modes)
+        if self._kind is BinaryMatrix:  # compiled loops may have become due in a long fit
+            self._kind = matrix_type(self.backend, self._x)
+        if type(self._held) is not self._kind:
+            self._held = self._kind(self.backend, self._x, self._row_modes)
+        return self._held
 
     @cached_property
     def ones(self) -> Array:

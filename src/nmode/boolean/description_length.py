@@ -1,4 +1,4 @@
-"""Chooses the rank that describes the data in the fewest bits."""
+"""The bits that describe the data by a model, and the search for the k with the fewest."""
 
 import math
 from collections.abc import Callable, Sequence

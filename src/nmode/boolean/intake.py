@@ -19,6 +19,7 @@ from nmode.boolean.sparse import SparseSlices, densified
 from nmode.models.boolean import BooleanInfo
 from nmode.operands.coo.coordinates import spread_rows
 from nmode_backends import Array, Backend
+from nmode_backends.kernels.postponed import exact_counts
 
 # Up to this many cells, dense products are the fastest however few the ones are.
 _ALWAYS_DENSE = 2**20
@@ -86,7 +87,7 @@ def take_in(
     backend, xp, order = x.backend, x.backend.xp, _mode_order(x.shape, mode)
     sizes, places, repeats = [x.shape[n] for n in order], None, None
     kept: list[Array | None] = [None] * x.ndim
-    with backend.fitting(x.device):
+    with backend.fitting(x.device), exact_counts():
         sets = [_in_order(xp, x.ones, order)]
         if x.listed is not None:  # beside dense ones even few holes are faster as an array
             sets.append(_in_order(xp, x.listed, order, stays_dense=not isinstance(sets[0], list)))

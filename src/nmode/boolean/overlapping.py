@@ -1,9 +1,9 @@
 """Boolean CP: components that may overlap, found by local search from a clustering."""
 
-import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial, reduce
-from operator import add, and_, is_, or_
+from operator import add, and_, is_, itemgetter, or_
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from nmode import checks
 from nmode.boolean.centroids import Centroids, Objective, SliceFits
 from nmode.boolean.clustering import cluster, drawn
 from nmode.boolean.data import checked_data
-from nmode.boolean.description_length import error_bits, factor_bits, shortest
+from nmode.boolean.description_length import error_bits, factor_bits
 from nmode.boolean.intake import LEAST_WEIGHT, Intake, from_coordinates, take_in
 from nmode.boolean.slices import gain
 from nmode.models.boolean import BooleanCP
@@ -24,7 +24,9 @@ _MAX_SWEEPS = 30
 # The search ends after this many exchanges of a component in a row have not helped.
 _PATIENCE = 3
 # A new component is the best of those that grow from this many ones that are not covered.
-_SEEDS = 32
+SEEDS = 32
+# For "mdl", so many of the weakest components are dropped on trial, as others may take them over.
+_DROPS = 6
 MAX_RANK = 10**4
 
 
@@ -72,17 +74,8 @@ def boolean_cp(
     mode = checks.mode(mode, x.ndim, names=labels.mode_names)
     with Progress("boolean_cp", None, progress) as bar, take_in(x, mode, weight) as data:
         fits, rng = SliceFits(data.objective, bar), checks.generator(seed)
-
-        @cache
-        def tried(rank: int) -> Blocks:
-            return fit_blocks(data, fits, rank, samples, copy.deepcopy(rng))
-
-        def bits(rank: int) -> float:
-            factors, hits, cells = tried(rank)
-            return factor_bits(data, factors) + error_bits(data, hits, cells)
-
         if isinstance(rank, str):
-            best = tried(shortest(bits, min(int(data.objective.slices.ones.sum()), MAX_RANK)))
+            best = _shortest_blocks(data, fits, samples, rng)
         else:
             best = fit_blocks(data, fits, rank, samples, rng)
         factors = data.model_factors(best.factors[0], best.factors[1:])
@@ -110,16 +103,56 @@ def fit_blocks(
         # No one is missed, so the spare components can only help by replacing false ones.
         strict = _Search(objective, LEAST_WEIGHT, rng, fits.progress).run(best.components, rank)
         best = strict if strict.beats(best, objective.weight) else best
-    factors = [search.factor(best.components, n) for n in range(len(slices.shape))]
-    spare = rank - len(best.components)
-    factors = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in factors]
-    return Blocks(factors, best.hits, best.cells)
+    blocks, spare = search.blocks(best), rank - len(best.components)
+    factors = [xp.concat([f, *[xp.zeros_like(f[:1, :])] * spare]) for f in blocks.factors]
+    return blocks._replace(factors=factors)
 
 
-def grown_blocks(rest: Objective, coords: Sequence[Array], rng: np.random.Generator) -> Centroids:
-    """Blocks that grow from some of the ones of `rest`, which lie at `coords`."""
-    slices, xp = rest.slices, rest.slices.xp
-    seeds = slices.beside(rng.integers(coords[0].shape[0], size=_SEEDS))
+def _shortest_blocks(
+    data: Intake, fits: SliceFits, samples: Any, rng: np.random.Generator
+) -> Blocks:
+    """Double the rank, and drop components while that saves bits, until many of them go."""
+    search, results = _Search(data.objective, data.objective.weight, rng, fits.progress), []
+
+    def bits(fit: _Fit) -> float:
+        return factor_bits(data, search.blocks(fit).factors) + error_bits(data, fit.hits, fit.cells)
+
+    def smaller(fit: _Fit) -> Iterator[_Fit]:
+        """Without all that cost more bits than they save; then without each of the weakest."""
+        own = [factor_bits(data, [s.indices[None, :] for s in c.sides]) for c in fit.components]
+        without = [error_bits(data, fit.hits - h, fit.cells - c) for h, c in fit.alone.T.tolist()]
+        saved = np.subtract(without, own) - error_bits(data, fit.hits, fit.cells)
+        for dropped in [np.flatnonzero(saved <= 0), *saved.argsort(kind="stable")[:_DROPS, None]]:
+            if 0 < len(dropped) < len(saved):
+                yield search.descended(
+                    [c for r, c in enumerate(fit.components) if r not in dropped]
+                )
+
+    for rank in (2**power for power in range(1, MAX_RANK.bit_length())):
+        start = fit_blocks(data, fits, rank, samples, rng)
+        rivals = iter([search.descended(search.components(start.factors))])
+        least = math.inf
+        while (rival := next(rivals, None)) is not None:
+            if (length := bits(rival)) < least:
+                best, least, rivals = rival, length, smaller(rival)
+        results.append((least, search.blocks(best)))
+        if rank - len(best.components) >= max(rank // 4, _DROPS):
+            break
+    return min(results, key=itemgetter(0))[1]
+
+
+def missed_blocks(
+    objective: Objective, covered: Array, weight: float, rng: np.random.Generator
+) -> Centroids | None:
+    """Blocks that grow from ones that are not `covered`, a mask of the points, if there are any."""
+    slices, xp, (points, ones) = objective.slices, objective.slices.xp, objective.points
+    (missed,) = xp.nonzero(~covered[:ones])
+    if not missed.shape[0]:
+        return None
+    coords = [xp.take(index, missed) for index in points]
+    left = from_coordinates(slices.backend, coords, slices.shape)
+    rest = Objective(left, weight, holes=objective.holes)
+    seeds = slices.beside(rng.integers(missed.shape[0], size=SEEDS))
     cells = [
         xp.take(index, seeds)[:, None] == xp.arange(size, device=slices.device)
         for index, size in zip(coords, slices.shape, strict=True)
@@ -145,12 +178,15 @@ class _Component(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """Components, the ones and the cells that they cover, and the least useful of them."""
+    """Components, the ones and the cells that they cover, and those that each covers alone."""
 
     components: list[_Component]
     hits: int
     cells: int
-    weakest: int
+    alone: np.ndarray
+
+    def weakest(self, weight: float) -> int:
+        return int(gain(self.alone[0], self.alone[1], weight).argmin())
 
     def beats(self, other: "_Fit", weight: float) -> bool:
         return bool(gain(self.hits - other.hits, self.cells - other.cells, weight) > 0)
@@ -165,7 +201,7 @@ class _Search:
         self._slices, self._holes, self._weight = objective.slices, objective.holes, weight
         self._xp, self._backend = self._slices.xp, self._slices.backend
         self._coords, self._ones = objective.points
-        self._rng, self._progress = rng, progress
+        self._objective, self._rng, self._progress = objective, rng, progress
 
     def components(self, factors: Sequence[Array]) -> list[_Component]:
         """The components of rank-first factors."""
@@ -176,36 +212,38 @@ class _Search:
         """The rank-first factor of components."""
         return self._xp.stack([component.sides[mode].indices for component in components])
 
+    def blocks(self, fit: _Fit) -> Blocks:
+        """A fit with its components as factors."""
+        factors = [self.factor(fit.components, n) for n in range(len(self._coords))]
+        return Blocks(factors, fit.hits, fit.cells)
+
     def _side(self, indices: Array, mode: int) -> _Side:
         return _Side(indices, self._xp.take(indices, self._coords[mode]))
 
     def run(self, components: list[_Component], rank: int) -> _Fit:
         """Add components while ones are missed, up to `rank`, and improve them."""
-        best, added = self._descended(components), list[_Component]()
+        best, added = self.descended(components), list[_Component]()
         while len(components) + len(added) < rank and (new := self._new(best.components + added)):
             added += new
-        best, failures = self._descended(best.components + added) if added else best, 0
+        best, failures = self.descended(best.components + added) if added else best, 0
         while failures < _PATIENCE and (new := self._new(best.components)):
-            rival = self._descended(best.components + new)
+            rival = self.descended(best.components + new)
             if len(kept := rival.components) > rank:
-                kept = kept[: rival.weakest] + kept[rival.weakest + 1 :]
-                rival = best if all(map(is_, kept, best.components)) else self._descended(kept)
+                weakest = rival.weakest(self._weight)
+                kept = kept[:weakest] + kept[weakest + 1 :]
+                rival = best if all(map(is_, kept, best.components)) else self.descended(kept)
             best, failures = (rival, 0) if rival.beats(best, self._weight) else (best, failures + 1)
         return best
 
     def _new(self, components: Sequence[_Component]) -> list[_Component]:
         """A further component for ones that these miss, if there are any."""
-        xp, slices = self._xp, self._slices
-        (missed,) = xp.nonzero(~reduce(or_, map(_Component.points, components))[: self._ones])
-        if not missed.shape[0]:
+        covered = reduce(or_, map(_Component.points, components))
+        if not (found := missed_blocks(self._objective, covered, self._weight, self._rng)):
             return []
-        coords = [xp.take(index, missed) for index in self._coords]
-        ones = from_coordinates(self._backend, coords, slices.shape)
-        rest = Objective(ones, self._weight, holes=self._holes)
-        best = grown_blocks(rest, coords, self._rng).best_block()
-        return self.components([slices.beside(best.gains > 0), *best.factors])
+        best = found.best_block()
+        return self.components([self._slices.beside(best.gains > 0), *best.factors])
 
-    def _descended(self, components: Sequence[_Component]) -> _Fit:
+    def descended(self, components: Sequence[_Component]) -> _Fit:
         """Refit one mode after another, until each is the best for all the others."""
         xp, order, settled, components = self._xp, len(self._coords), 0, list(components)
         depth = reduce(add, (xp.astype(each.points(), xp.int16) for each in components))
@@ -234,9 +272,8 @@ class _Search:
             int(xp.count_nonzero(depth)) - hits,
             lambda: int(xp.sum(covered_weights(self._backend, factor.mT, zones()))),
         )
-        own_hits, own_cells = self._backend.to_numpy(xp.stack(uses, axis=1))
-        weakest = gain(own_hits, own_cells, self._weight).argmin()
-        return _Fit(components, hits, cells, int(weakest))
+        alone = self._backend.to_numpy(xp.stack(uses, axis=1)).astype(np.int64)
+        return _Fit(components, hits, cells, alone)
 
     def _observed(self, listed: Any, cells: Callable[[], Any]) -> Any:
         return cells() if self._holes is None else self._holes.observed(listed, cells)

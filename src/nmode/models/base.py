@@ -16,7 +16,7 @@ from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, norm
 from nmode.models.destination import destination, type_name
 from nmode.models.indexing import Pick, Selection, checked_coords, select
-from nmode.models.labels import checked_labels
+from nmode.models.labels import checked_labels, positions_of
 from nmode_backends import (
     Array,
     Backend,
@@ -288,14 +288,15 @@ class Model(Measurable):
 
         Args:
             coords: Integers of shape (ndim, n), one row for each axis, as `nonzero` gives them.
-                Negative ones count from the end.
+                Negative ones count from the end. A row of text or dates holds labels, and so does
+                every row of a dict by mode name. One label stands for a whole row.
 
         Example:
             >>> import nmode
             >>> nmode.CPTensor(None, [[1, 2], [3, 4]]).entries([[0, -1], [1, 0]])
             array([4., 6.])
         """
-        backend = self.backend
+        backend, coords = self.backend, positions_of(self, coords)
         if isinstance(coords, list | tuple) and backend.is_traced(self._first_array):
             coords = common_backend([self._first_array, *coords])[1][1:]  # NumPy is not traced
         xp, coords = backend.xp, checked_coords(coords, self.shape, backend, self.device)

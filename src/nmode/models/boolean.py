@@ -1,6 +1,7 @@
 """Boolean models: rank-one blocks of True, combined with OR."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce, singledispatch
@@ -15,6 +16,7 @@ from nmode.models.base import Model
 from nmode.models.coverage import covered_weights, regions
 from nmode.models.cp import CPTensor
 from nmode.models.indexing import Pick, take_ranges
+from nmode.models.labels import axis_positions, holds_labels
 from nmode_backends import Array, Backend, DType, common_backend, find_backend
 
 # Up to this many cells, and for a thin matrix, the sum of the components is the faster to build.
@@ -43,7 +45,47 @@ class BooleanInfo:
     missing: int = 0
 
 
-class BooleanCP(Model):
+class BooleanModel(Model):
+    """A union of blocks of True, with a Boolean factor for each mode."""
+
+    factors: tuple[Array, ...]
+    info: BooleanInfo | None
+
+    @abstractmethod
+    def to_cp(self) -> "BooleanCP":
+        """Return the same tensor as a list of blocks."""
+
+    def _summary(self) -> str:
+        return f", mismatches={self.info.mismatches}, ones={self.info.ones}" if self.info else ""
+
+    def _in_type(self, dtype: DType) -> Self:
+        if dtype != self.backend.xp.bool:
+            raise ValueError(f"dtype must be bool, got {dtype}; for numbers, cast to_dense()")
+        return self
+
+    def count_ones(self) -> int:
+        """The number of True cells, exact up to 2^53, without building the tensor.
+
+        Example:
+            >>> import nmode
+            >>> nmode.BooleanCP([[[1, 0], [1, 1]], [[1, 0], [1, 1], [0, 1]]]).count_ones()
+            5
+        """
+        return int(self._count())
+
+    def _count(self) -> Array:
+        xp, wide = self.backend.xp, self.backend.widest_float(self.device)
+        if self.ndim == 1:
+            return xp.sum(xp.astype(self.to_dense(), wide))
+        ones = [xp.ones((size, 1), dtype=wide, device=self.device) for size in self.shape]
+        longest = self.shape.index(max(self.shape))
+        return xp.sum(self._mttkrp([*ones[:longest], None, *ones[longest + 1 :]], longest))
+
+    def _norm(self) -> Array:
+        return self.backend.xp.sqrt(self._count())
+
+
+class BooleanCP(BooleanModel):
     """The tensor OR_r factors[0][:, r] AND ... AND factors[-1][:, r].
 
     Args:
@@ -56,9 +98,6 @@ class BooleanCP(Model):
         array([[1, 1, 0],
                [1, 1, 1]])
     """
-
-    factors: tuple[Array, ...]
-    info: BooleanInfo | None
 
     _arrays = ("factors",)
 
@@ -93,13 +132,9 @@ class BooleanCP(Model):
 
     def _summary(self) -> str:
         parts = {"rank": self.rank, **{name: getattr(self, name) for name in self._settings}}
-        if self.info:
-            parts |= {"mismatches": self.info.mismatches, "ones": self.info.ones}
-        return ", ".join(f"{name}={value}" for name, value in parts.items())
+        return ", ".join(f"{name}={value}" for name, value in parts.items()) + super()._summary()
 
-    def _in_type(self, dtype: DType) -> Self:
-        if dtype != self.backend.xp.bool:
-            raise ValueError(f"dtype must be bool, got {dtype}; for numbers, cast to_dense()")
+    def to_cp(self) -> "BooleanCP":
         return self
 
     def section(self, ranges: Sequence[Pick]) -> "BooleanCP":
@@ -134,30 +169,10 @@ class BooleanCP(Model):
         ones = xp.ones(self.rank, dtype=xp.float32, device=self.device)
         return xp.astype(reduce(and_, members), xp.float32) @ ones > 0  # faster than `any`
 
-    def count_ones(self) -> int:
-        """The number of True cells, exact up to 2^53, without building the tensor.
-
-        Example:
-            >>> import nmode
-            >>> nmode.BooleanCP([[[1, 0], [1, 1]], [[1, 0], [1, 1], [0, 1]]]).count_ones()
-            5
-        """
-        return int(self._count())
-
-    def _count(self) -> Array:
-        xp, wide = self.backend.xp, self.backend.widest_float(self.device)
-        if self.ndim == 1:
-            return xp.sum(xp.astype(self.to_dense(), wide))
-        ones = [xp.ones((size, 1), dtype=wide, device=self.device) for size in self.shape]
-        longest = self.shape.index(max(self.shape))
-        return xp.sum(self._mttkrp([*ones[:longest], None, *ones[longest + 1 :]], longest))
-
-    def _norm(self) -> Array:
-        return self.backend.xp.sqrt(self._count())
-
     def _inner(self, other: Any) -> Array:
         xp = self.backend.xp
-        if isinstance(other, BooleanCP):
+        if isinstance(other, BooleanModel):
+            other = other.to_cp()
             pairs = (common_backend(p)[1] for p in zip(self.factors, other.factors, strict=True))
             union = BooleanCP([xp.concat(pair, axis=1) for pair in pairs])
             return self._count() + other._count() - union._count()
@@ -231,7 +246,14 @@ class BooleanClustering(BooleanCP):
 
         `x_new` is dense or sparse, and has the model's shape in all modes but the clustered one.
         It may have holes, as in a fit. On the training data the result is `labels`.
+        The label of one of the model's own slices, or a list of them, gives their clusters.
         """
+        if holds_labels(x_new) and np.ndim(x_new) < 2:
+            places = axis_positions(self, self.mode, x_new)
+            found = self.backend.xp.take(
+                self.labels, self.backend.from_numpy(places.ravel(), self.device)
+            )
+            return self.backend.xp.reshape(found, places.shape)
         return nearest_clusters(self, x_new, mask)
 
 

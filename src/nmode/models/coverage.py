@@ -69,15 +69,20 @@ def _intersected(backend: Backend, left: Regions, right: Regions) -> Regions:
 
 def _merged(backend: Backend, source: Regions) -> Regions:
     """One region for each distinct pattern."""
-    xp, (count, rank) = backend.xp, source.patterns.shape
-    if count < 2:
+    if source.patterns.shape[0] < 2:
         return source
-    bits = backend.from_numpy(1 << np.arange(rank) % _KEY_BITS, source.patterns.device)
+    numbers, patterns = pattern_numbers(backend, source.patterns)
+    return Regions(patterns, backend.sparse.segment_sum(numbers, source.weights, patterns.shape[0]))
+
+
+def pattern_numbers(backend: Backend, patterns: Array) -> tuple[Array, Array]:
+    """For each row of a Boolean matrix its number among the distinct rows, and those rows."""
+    xp, rank = backend.xp, patterns.shape[1]
+    bits = backend.from_numpy(1 << np.arange(rank) % _KEY_BITS, patterns.device)
     cuts = [cut for (cut,) in blocks((rank,), _KEY_BITS)]
-    words = [xp.sum(xp.astype(source.patterns[:, c], xp.int64) * bits[c], axis=1) for c in cuts]
+    words = [xp.sum(xp.astype(patterns[:, c], xp.int64) * bits[c], axis=1) for c in cuts]
     keys, bound = cell_keys(backend, words, [2 ** (cut.stop - cut.start) for cut in cuts])
     keys, order = backend.sparse.sort(keys, bound)
     groups, firsts = group_numbers(backend, keys)
-    weights = xp.take(source.weights, order, axis=0)
-    patterns = xp.take(source.patterns, xp.take(order, firsts), axis=0)
-    return Regions(patterns, backend.sparse.segment_sum(groups, weights, firsts.shape[0]))
+    numbers = backend.sparse.scattered(order, groups, groups.shape)
+    return numbers, xp.take(patterns, xp.take(order, firsts), axis=0)

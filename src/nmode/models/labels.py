@@ -1,13 +1,13 @@
 """Names of modes, and labels of their indices."""
 
-from collections.abc import Iterable, Sequence
-from datetime import date, datetime, time
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, datetime, time, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nmode import checks
-from nmode_backends import backend_of
+from nmode_backends import asarray, backend_of
 
 
 class Labels(NamedTuple):
@@ -125,3 +125,48 @@ def label_positions(given: np.ndarray, known: np.ndarray, where: str) -> np.ndar
             f"{where} has the label {error.args[0]!r}, which is not among the {len(known)} "
             f"that it must match ({examples}{', ...' * (len(known) > 3)})"
         ) from None
+
+
+def holds_labels(values: Any) -> bool:
+    """Whether a value, or a list or an array of them, is text, dates or the like, and no number."""
+    if isinstance(values, list | tuple):
+        return bool(values) and holds_labels(values[0])
+    if hasattr(values, "dtype"):
+        on_host = isinstance(values, np.ndarray | np.generic) or hasattr(values, "to_numpy")
+        return on_host and np.asarray(values).dtype.kind in "OSUTMm"
+    return isinstance(values, str | bytes | date | time | timedelta)
+
+
+def axis_positions(model: Any, axis: int, given: Any) -> np.ndarray:
+    """Return the position of one label of a model's axis, or those of a list of them."""
+    name, known = axis_labels(model, axis)
+    single = not (isinstance(given, list | tuple | range) or getattr(given, "ndim", 0) > 0)
+    labels = label_array([given] if single else given)
+    if known.dtype.kind == "M":  # so that "2024-01-31" names a day
+        labels = labels.astype("M8") if labels.dtype.kind in "OU" else labels
+    positions = label_positions(labels.ravel(), known, f"the request for {name!r}")
+    return positions.reshape(() if single else labels.shape)
+
+
+def positions_of(model: Any, coords: Any) -> Any:
+    """Return the `coords` of `entries` with positions in place of any labels."""
+    if isinstance(coords, Mapping):
+        names = [axis_labels(model, axis)[0] for axis in range(model.ndim)]
+        if set(coords) != set(names):
+            raise ValueError(f"coords must have the keys {names}, got {list(coords)}")
+        rows = [axis_positions(model, axis, coords[name]) for axis, name in enumerate(names)]
+    elif (
+        model.mode_labels
+        and (isinstance(coords, list | tuple) or holds_labels(coords))
+        and len(coords) == model.ndim
+        and any(map(holds_labels, coords))
+    ):
+        rows = [
+            axis_positions(model, axis, row) if holds_labels(row) else asarray(row, "numpy")
+            for axis, row in enumerate(coords)
+        ]
+    else:
+        return coords
+    if len({row.shape for row in rows} - {()}) > 1:
+        raise ValueError(f"coords must have rows of one length, got {[r.shape for r in rows]}")
+    return np.stack(np.broadcast_arrays(*rows))

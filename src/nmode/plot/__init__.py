@@ -5,7 +5,8 @@ returns them. Names and labels are drawn as plain text.
 """
 
 from nmode.plot.boolean import clusters
+from nmode.plot.boolean_tucker import groups
 from nmode.plot.diagnostics import convergence, rank_choice, residuals
 from nmode.plot.models import factors, spectra
 
-__all__ = ["clusters", "convergence", "factors", "rank_choice", "residuals", "spectra"]
+__all__ = ["clusters", "convergence", "factors", "groups", "rank_choice", "residuals", "spectra"]

@@ -10,7 +10,7 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 
 from nmode.algebra import multi_mode_product, unfold
-from nmode.models.boolean import BooleanCP
+from nmode.models.boolean import BooleanModel
 from nmode.models.cp import CPTensor
 from nmode.models.labels import axis_labels, mode_index
 from nmode.models.tucker import TuckerTensor
@@ -42,7 +42,7 @@ def factors(
         >>> [ax.get_xlabel() for ax in nmode.plot.factors(model)]
         ['site', 'day']
     """
-    model = canvas.checked_model(model, CPTensor, TuckerTensor, BooleanCP)
+    model = canvas.checked_model(model, CPTensor, TuckerTensor, BooleanModel)
     present = [mode for mode, factor in enumerate(model.factors) if factor is not None]
     given = present if modes is None else np.ravel(np.array(modes, dtype=object))
     chosen = [mode_index(model, mode) for mode in given]
