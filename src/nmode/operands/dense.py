@@ -139,7 +139,9 @@ class DenseOperand(Operand):
 
     def residual_blocks(self, model: Model) -> Iterator[tuple[tuple[slice, ...], Array]]:
         """Yield blocks of `data`, in its own order of axes, each with the residual there."""
-        build, items = model._builder(self.order), model.shape[: model.batch_dims]
+        self.forget()
+        build = model._builder(self.order, self.memory_budget)
+        items = model.shape[: model.batch_dims]
         entries = block_entries(self.backend, self.data) // math.prod(items)
         for block in blocks(self.data.shape[len(self.batch) :], max(entries, 2**12)):
             yield block, self._residual(block, build(block))

@@ -35,7 +35,9 @@ class MaskedOperand(DenseOperand):
             yield self._pairs.matrices(sums)
 
     def _residual(self, block: tuple[slice, ...], fitted: Array) -> Array:
-        return super()._residual(block, fitted) * self.observed[(..., *block)]
+        residual = super()._residual(block, fitted)
+        residual *= self.observed[(..., *block)]
+        return residual
 
     def seen(self) -> Array:
         return permute_modes(self.xp, self.observed != 0, self._axes)
