@@ -29,3 +29,8 @@ def test_a_device_gives_the_model_of_the_host(count, rng, fit, shape, density): 
     count(lambda data: models.append(fit(data, 4, weight=2)), x)
     for ours, host in zip(models[0].factors, fit(x, 4, weight=2).factors, strict=True):
         np.testing.assert_array_equal(ours.numpy(), host)
+
+
+def test_tucker_with_holes_multiplies_no_integers(count, short_search, rng):  # noqa: F811
+    x = np.where(rng.random((6, 5, 4)) < 0.2, np.nan, rng.random((6, 5, 4)) < 0.4)
+    assert count(lambda data: nmode.boolean_tucker(data, 2), x)["integer products"] == 0

@@ -127,3 +127,8 @@ def test_bad_holes_are_named(fit, x, mask, message):
 def test_fits_with_a_guarantee_refuse_holes():
     with pytest.raises(ValueError, match="1 missing"):
         nmode.boolean_rank_one([[1, np.nan], [0, 1]])
+
+
+def test_a_mask_that_broadcasts(on_native, storage, rng):
+    x, mask = planted(rng, (9, 8, 7), 2, noise=0.1)[0], rng.random((8, 1)) > 0.3
+    checked(on_native, nmode.saboteur(on_native(x), 2, mask=on_native(mask)), x, mask)

@@ -26,7 +26,9 @@ _POOL_BYTES = 2**27
 # The most numbers in the factors of the centroids that are fitted at once.
 _BATCH_ENTRIES = 2**24
 # At this weight a row already joins any block with which it shares a one.
-_MAX_THINNED_WEIGHT = 1e6
+_MAX_WEIGHT = 1e6
+# With a smaller share observed, a best row lacks so many ones that the fit from it is refitted.
+_THIN = 0.75
 
 
 class Centroids(NamedTuple):
@@ -146,28 +148,20 @@ class Objective:
         At weight 1 this has 2 (sqrt(2) - 1) = 0.828 of the best similarity or more. In a tensor
         of higher order the best row is itself a tensor, and b is its rank-one fit.
         """
-        slices, each = self.slices, np.arange(len(chosen))
-        if self.holes is not None:
-            return self._rank_one_fits_with_holes(chosen, self.holes)
-        if len(slices.shape) == 2:
-            return [slices.vectors(chosen)]
-        if 2 * len(chosen) < slices.shape[0]:
-            return Objective(slices.take(chosen), self.weight).rank_one_fits(each)
-        b = Objective(slices.best_rows(chosen, self.weight), self.weight).rank_one_fits(each)
-        own = slices.beside(chosen[:, None] == np.arange(slices.shape[0]))
-        return [self.best_response([own, *b], 1), *b]
-
-    def _rank_one_fits_with_holes(self, chosen: np.ndarray, holes: Holes) -> list[Array]:
-        """Holes thin out the best row, so a and b are then refitted to the observed cells."""
-        slices, each = self.slices, np.arange(len(chosen))
-        if 2 * len(chosen) < slices.shape[0]:
-            few = holes._replace(listed=holes.listed.take(chosen))
+        slices, holes, each = self.slices, self.holes, np.arange(len(chosen))
+        if len(slices.shape) > 2 and 2 * len(chosen) < slices.shape[0]:
+            few = holes and holes._replace(listed=holes.listed.take(chosen))
             return Objective(slices.take(chosen), self.weight, None, few).rank_one_fits(each)
-        # Counting holes as zeros shrinks the expected hits by the observed share.
-        weight = min((1 + self.weight) / holes.share - 1, _MAX_THINNED_WEIGHT)
-        start = Objective(slices, max(weight, self.weight)).rank_one_fits(chosen)
+        if len(slices.shape) == 2 and not holes:
+            return [slices.vectors(chosen)]
         own = slices.beside(chosen[:, None] == np.arange(slices.shape[0]))
-        return self.swept([own, *start], range(len(start), 0, -1))[1:]
+        # Holes that count as zeros shrink the hits by the observed share, which a weight undoes.
+        weight = min((1 + self.weight) / holes.share - 1, _MAX_WEIGHT) if holes else self.weight
+        if len(slices.shape) == 2 or (holes and holes.share < _THIN):
+            start = Objective(slices, weight).rank_one_fits(chosen)
+            return self.swept([own, *start], range(len(start), 0, -1))[1:]
+        b = Objective(slices.best_rows(chosen, weight), weight).rank_one_fits(each)
+        return [self.best_response([own, *b], 1), *b]
 
     def hits_and_cells(self, clustering: Centroids) -> tuple[int, int]:
         """The ones that a clustering covers, and all observed cells that it covers."""

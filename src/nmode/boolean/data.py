@@ -29,7 +29,8 @@ class Cells(NamedTuple):
     Attributes:
         ones: The ones that are observed.
         missing: The number of holes.
-        listed: The holes or the observed cells, whichever are fewer; None without holes.
+        listed: The holes or the observed cells; None without holes.
+        lists_observed: Which of the two.
     """
 
     backend: Backend
@@ -38,16 +39,22 @@ class Cells(NamedTuple):
     ones: CellSet
     missing: int = 0
     listed: CellSet | None = None
+    lists_observed: bool = False
 
     @property
     def ndim(self) -> int:
         """The number of modes."""
         return len(self.shape)
 
-    @property
-    def lists_observed(self) -> bool:
-        """Whether `listed` holds the observed cells."""
-        return 2 * self.missing > math.prod(self.shape)
+    def with_shorter_list(self) -> "Cells":
+        """The same, with the holes or the observed cells listed, whichever are fewer."""
+        if isinstance(self.listed, list | None) or 2 * self.missing > math.prod(self.shape):
+            return self
+        return (
+            self._replace(listed=~self.listed, lists_observed=False)
+            if self.lists_observed
+            else self
+        )
 
 
 def checked_data(x: Any, name: str, mask: Any = None) -> tuple[Cells, Labels]:
@@ -115,7 +122,7 @@ def _dense_cells(backend: Backend, x: Array, observed: Array | None, name: str) 
     cells = cells._replace(missing=math.prod(x.shape) - int(backend.xp.count_nonzero(observed)))
     if not cells.missing:
         return cells
-    return cells._replace(listed=observed if cells.lists_observed else ~observed)
+    return cells._replace(listed=observed, lists_observed=True)
 
 
 def _sparse_cells(backend: Backend, x: SparseTensor, observed: Array | None, name: str) -> Cells:
@@ -133,7 +140,8 @@ def _sparse_cells(backend: Backend, x: SparseTensor, observed: Array | None, nam
     listed = where(known if x.fill_value else ~known)
     if observed is None and 2 * (count := int(listed[0].shape[0])) < size:
         missing = size - count if x.fill_value else count
-        return cells._replace(missing=missing, listed=listed if missing else None)
+        cells = cells._replace(missing=missing, lists_observed=bool(x.fill_value))
+        return cells._replace(listed=listed) if missing else cells
     # The mask, or what is stored, is as large as the tensor.
     marked = densified(backend, listed, x.shape)
     marked = marked if x.fill_value else ~marked

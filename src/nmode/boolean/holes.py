@@ -7,7 +7,7 @@ from nmode.boolean.slices import Slices
 
 
 class Holes(NamedTuple):
-    """The holes or the observed cells, whichever are fewer, held as the ones of a second tensor.
+    """The holes or the observed cells, held as the ones of a second tensor.
 
     Attributes:
         listed: That tensor.

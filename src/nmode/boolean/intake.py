@@ -89,8 +89,10 @@ def take_in(
     kept: list[Array | None] = [None] * x.ndim
     with backend.fitting(x.device), exact_counts():
         sets = [_in_order(xp, x.ones, order)]
-        if x.listed is not None:  # beside dense ones even few holes are faster as an array
-            sets.append(_in_order(xp, x.listed, order, stays_dense=not isinstance(sets[0], list)))
+        # Beside dense ones, even few holes are counted faster as the array that they came in.
+        x = x.with_shorter_list() if (is_sparse := isinstance(sets[0], list)) else x
+        if x.listed is not None:
+            sets.append(_in_order(xp, x.listed, order, stays_dense=not is_sparse))
         if all(isinstance(cells, list) for cells in sets):  # both are renumbered alike
             coords = [xp.concat(index) for index in zip(*sets, strict=True)]
             for n in range(1, x.ndim) if drop_indices and coords[0].shape[0] else ():

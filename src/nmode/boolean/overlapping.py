@@ -66,6 +66,7 @@ def boolean_cp(
         (8, 0)
     """
     x, labels = checked_data(x, "x", mask)
+    x = x.with_shorter_list()  # the search visits each listed cell
     if isinstance(rank, str):
         if rank != "mdl":
             raise ValueError(f"rank must be an integer or 'mdl', got {rank!r}")

@@ -56,6 +56,7 @@ def boolean_tucker(
         (4, 0, 36)
     """
     x, labels = checked_data(x, "x", mask)
+    x = x.with_shorter_list()  # the search visits each listed cell
     wanted = _checked_ranks(ranks, x.ndim)
     mode = checks.mode(mode, x.ndim, names=labels.mode_names)
     with Progress("boolean_tucker", None, progress) as bar, take_in(x, mode, weight) as data:
