@@ -77,3 +77,13 @@ def test_exact_data_of_several_blocks_is_completed_in_little_memory(rng, fit):
     tracemalloc.stop()
     assert peak < 1.5 * x.nbytes
     assert np.abs(x - model.to_dense()).max() < 1e-11
+
+
+def test_one_hole_adds_next_to_no_sweeps(rng):
+    factors = [normal(rng, (size, 40)) for size in (70, 65, 60)]
+    x = cp_dense([factors[0] * 0.93 ** np.arange(40), *factors[1:]])
+    complete = nmode.hooi(x, 8, tol=5e-5).info
+    x[1, 2, 3] = np.nan
+    holed = nmode.hooi(x, 8, tol=5e-5).info
+    assert holed.iterations <= complete.iterations + 1
+    assert holed.error == pytest.approx(complete.error, rel=1e-4)

@@ -10,6 +10,7 @@ from nmode.boolean import dense, sparse
 from nmode.boolean.data import checked_data
 from nmode.boolean.intake import take_in
 from nmode_backends.kernels import bits
+from nmode_backends.kernels.matrix_choice import matrix_type
 from tests.boolean.definitions import best_row_fit, checked, cost, planted
 
 
@@ -40,7 +41,7 @@ def test_every_layout_holds_the_same_rows(on_native, storage, rng, order):
     laid_out = on_native.xp.permute_dims(
         on_native(x.transpose(order).copy()), np.argsort(order).tolist()
     )
-    matrix = bits.matrix_type(on_native.backend, laid_out)(on_native.backend, laid_out, 2)
+    matrix = matrix_type(on_native.backend, laid_out)(on_native.backend, laid_out, 2)
     np.testing.assert_array_equal(on_native.numpy(matrix.rows(np.arange(30))), x.reshape(30, -1))
 
 
@@ -92,7 +93,7 @@ def test_counts_above_float32s_integers(on_native, monkeypatch, packed_from):
     info = nmode.saboteur(on_native(x), 1, samples=1, refine=False).info
     assert (info.ones, info.mismatches, info.missed) == (2**24 + 15, 2, 0)
     row = on_native(x.reshape(1, -1))
-    overlap = bits.matrix_type(on_native.backend, row)(on_native.backend, row, 1).row_overlaps(row)
+    overlap = matrix_type(on_native.backend, row)(on_native.backend, row, 1).row_overlaps(row)
     assert on_native.numpy(overlap).item() == 2**24 + 15
 
 

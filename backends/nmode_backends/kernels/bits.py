@@ -15,8 +15,6 @@ _EXACT_IN_FLOAT32 = 2**24
 _PACKED_FROM = 2**19
 # The cells that are turned into floats at once.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**20, 2**26
-# The least that a fit takes in the portable form.
-_SECONDS_PER_CELL = 4e-9
 
 LOOPS = Loops(compile_seconds=5.0)
 
@@ -34,24 +32,9 @@ def ones_in_rows(backend: Backend, x: Array) -> Array:
     return backend.from_numpy(counts.sum(axis=1, dtype=np.int64), x.device)
 
 
-def matrix_type(backend: Backend, x: Array) -> type["BinaryMatrix"]:
-    """Bits if compiled loops can count the cells of `x` and are due; else the portable form."""
-    expected = _SECONDS_PER_CELL * math.prod(x.shape)
-    if _suits_bits(backend, x) and LOOPS.are_due(_try_bits, expected=expected):
-        from nmode_backends.kernels.numba_bits import PackedMatrix
-
-        return PackedMatrix
-    return BinaryMatrix
-
-
-def _suits_bits(backend: Backend, x: Array) -> bool:
+def suits_bits(backend: Backend, x: Array) -> bool:
+    """Whether compiled loops could count the cells of `x`, and would gain much."""
     return backend.on_host(x) and math.prod(x.shape) >= _PACKED_FROM
-
-
-def _try_bits() -> None:
-    from nmode_backends.kernels.numba_bits import call_each_loop
-
-    call_each_loop()
 
 
 class BinaryMatrix:
@@ -65,7 +48,7 @@ class BinaryMatrix:
         self.backend, self.device, self._xp = backend, x.device, backend.xp
         self.height, self.width = math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])
         self._block = _HOST_BLOCK if backend.on_host(x) else _DEVICE_BLOCK
-        self._could_be_bits = type(self) is BinaryMatrix and _suits_bits(backend, x)
+        self._could_be_bits = type(self) is BinaryMatrix and suits_bits(backend, x)
         with self._timed():
             self._cells = self._stored(x, row_axes)
 

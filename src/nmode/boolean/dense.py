@@ -10,7 +10,8 @@ import numpy as np
 from nmode.algebra.arrays import block_entries, blocks
 from nmode.boolean.slices import Slices, first_best_rows, gain, least_overlap
 from nmode_backends import Array, Backend
-from nmode_backends.kernels.bits import BinaryMatrix, counting_type, matrix_type
+from nmode_backends.kernels.bits import BinaryMatrix, counting_type
+from nmode_backends.kernels.matrix_choice import matrix_type
 
 # Comparing this many more rows of a slice costs less than a further call.
 _FEW_ROWS = 16
