@@ -18,6 +18,8 @@ def run(bench):
         yield from svd_rows(bench)
         yield from rounding_rows(bench)
         yield from cross_rows(bench)
+    else:
+        yield from layer_rows(bench)
 
 
 def train_of(cores):
@@ -157,3 +159,38 @@ def cross_rows(bench, size=16):
                 timings.append(Timing(bench.time(work)[0], relative_error(counted(held), fitted)))
             note = f"{counts[0]:,} entries, {counts[0] / counts[1]:.2f}x the peer's"
             yield Row(case, timings[0], {"teneva": timings[1]}, 2, note)
+
+
+def layer_rows(bench):
+    """Forward and backward, in single precision, with the same reshaping and ranks."""
+    import tltorch
+    import torch
+
+    def step(layer, x):
+        y = layer(x)
+        y.backward(torch.ones_like(y))
+
+    def row(case, ours, peers, x):
+        works = {k: functools.partial(step, v, x) for k, v in {"ours": ours, **peers}.items()}
+        timings = {name: Timing(seconds) for name, seconds in bench.times(works).items()}
+        return Row(case, timings.pop("ours"), timings, 1.5)
+
+    bench.tensorly()
+    for inputs, outputs, rank in [(1024, 1024, 8), (768, 3072, 16), (4096, 4096, 16)]:
+        for batch in (32, 512):
+            if bench.wants(case := f"TTLinear {inputs} to {outputs}, rank {rank}, batch {batch}"):
+                ours = nmode.nn.TTLinear(inputs, outputs, rank)
+                settings = ours.column_shape, ours.row_shape, True, "blocktt", [1, *ours.ranks, 1]
+                peers = {
+                    way: tltorch.FactorizedLinear(*settings, implementation=way)
+                    for way in ("factorized", "reconstructed")
+                }
+                yield row(case, ours, peers, torch.randn(batch, inputs, requires_grad=True))
+    for rows, width, rank in [(32000, 512, 16), (10**6, 64, 16), (50000, 768, 32)]:
+        for count in (256, 4096):
+            if bench.wants(case := f"TTEmbedding {rows} x {width}, rank {rank}, {count} indices"):
+                ours = nmode.nn.TTEmbedding(rows, width, rank)
+                peer = tltorch.FactorizedEmbedding(
+                    rows, width, False, 3, ours.row_shape, ours.column_shape, "blocktt", rank
+                )
+                yield row(case, ours, {"tltorch": peer}, torch.randint(rows, (count,)))

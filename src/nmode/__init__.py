@@ -70,7 +70,7 @@ from nmode.models.train import TTTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.notices import ConvergenceWarning, DegeneracyWarning
 from nmode.operands.coo.tensor import SparseTensor
-from nmode.tt import tt_cross, tt_svd
+from nmode.tt import tt_als, tt_cross, tt_svd
 from nmode.tucker import hooi, hosvd
 from nmode_backends import Backend, asarray, available_backends, register_backend
 
@@ -144,6 +144,7 @@ __all__ = [
     "split_half",
     "symmetric_cp",
     "symmetrize",
+    "tt_als",
     "tt_cross",
     "tt_svd",
     "typical_ranks",

@@ -215,14 +215,14 @@ def _iterated(
     start = random_columns(x, np.random.default_rng(side.mode), side.rows, count)
     if guess is not None:
         start = x.backend.xp.concat([side.from_left(guess), start], axis=-1)
-    squares, vectors, converged = _lanczos(backend, product, start, rank, accuracy, steps)
+    squares, vectors, converged = lanczos(backend, product, start, rank, accuracy, steps)
     # Plain subspace iteration keeps each vector's digits, however weak it is.
     for _ in range(3 if needs_qr(rank, x.eps, squares) else 0):
         vectors = _through_qr(side, orthonormal(backend, product(vectors)))[1]
     return side.to_left(vectors, rank), converged
 
 
-def _lanczos(
+def lanczos(
     backend: Backend,
     product: Callable[[Array], Array],
     start: Array,

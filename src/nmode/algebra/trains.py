@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from nmode.algebra.arrays import adjoint, conj, real
+from nmode.algebra.arrays import adjoint, block_entries, blocks, conj, real
 from nmode.algebra.norms import peak, safe_root
 from nmode_backends import Array, Backend
 
@@ -62,6 +62,13 @@ def mirrored(xp: Any, cores: Cores) -> list[Array]:
 def slices_at(xp: Any, core: Array, positions: Array) -> Array:
     """The (n, r, r') matrices of a core at n positions."""
     return xp.take(xp.permute_dims(core, (1, 0, 2)), positions, axis=0)
+
+
+def times_slices(backend: Backend, matrices: Array, core: Array, positions: Array) -> Array:
+    """Each of n matrices times that of a core at its position, a block of them at a time."""
+    xp, slices = backend.xp, backend.contiguous(backend.xp.permute_dims(core, (1, 0, 2)))
+    cuts = blocks(positions.shape, block_entries(backend, core) // (core.shape[0] * core.shape[2]))
+    return xp.concat([matrices[c, ...] @ xp.take(slices, positions[c], axis=0) for (c,) in cuts])
 
 
 def in_units(backend: Backend, x: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from nmode.nn.linear import LowRankLinear
 from nmode.nn.plain import to_plain
 from nmode.nn.regression import TensorRegression
 from nmode.nn.report import CompressionReport, LayerReport
+from nmode.nn.tensor_train import TTEmbedding, TTLinear
 from nmode.nn.trainable import Trainable
 
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "LayerReport",
     "LowRankEmbedding",
     "LowRankLinear",
+    "TTEmbedding",
+    "TTLinear",
     "TensorRegression",
     "Trainable",
     "TuckerConv",
