@@ -7,7 +7,7 @@ Start from `cp_als`, `hooi` and `saboteur`. `nmode.nn` has factorized layers for
 import importlib
 from types import ModuleType
 
-from nmode import constraints
+from nmode import constraints, losses
 from nmode.algebra import (
     diagonal_tensor,
     fiber,
@@ -62,7 +62,9 @@ from nmode.boolean import (
     saboteur,
 )
 from nmode.cp import cp_als
+from nmode.generalized import gcp
 from nmode.io import factor_table, from_table, load, read_tensor, save, write_tensor
+from nmode.losses import Loss
 from nmode.measures import inner, mttkrp, norm
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
@@ -89,6 +91,7 @@ __all__ = [
     "ExplainedVariance",
     "FactorMatch",
     "FitInfo",
+    "Loss",
     "RankEstimate",
     "RankRow",
     "RankSelection",
@@ -116,6 +119,7 @@ __all__ = [
     "fiber",
     "fold",
     "from_table",
+    "gcp",
     "hadamard",
     "hooi",
     "hosvd",
@@ -127,6 +131,7 @@ __all__ = [
     "khatri_rao",
     "kronecker",
     "load",
+    "losses",
     "max_rank_bound",
     "mode_product",
     "mttkrp",

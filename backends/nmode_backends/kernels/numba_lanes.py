@@ -53,6 +53,20 @@ def plus(typing: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def added(typing: Any, a: Any) -> Any:
+    """The sum of all lanes, by halves."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes, width = args[0], LANES
+        while width := width // 2:
+            picks = [ir.VectorType(_INT, width)([*range(n, n + width)]) for n in (0, width)]
+            lanes = builder.fadd(*[builder.shuffle_vector(lanes, lanes, pick) for pick in picks])
+        return builder.extract_element(lanes, _INT(0))
+
+    return a.dtype(a), generate
+
+
+@intrinsic
 def load(typing: Any, matrix: Any, row: Any, first: Any) -> Any:
     """matrix[row, first : first + LANES], with zeros beyond the row's end."""
 

@@ -1,6 +1,6 @@
-"""The sparse contraction as one compiled loop, for real floating types.
+"""The sparse contractions as compiled loops, for real floating types.
 
-Numba compiles it once for each type and order, and keeps the code on disk.
+Numba compiles each once for each type and order, and keeps the code on disk.
 """
 
 import os
@@ -13,7 +13,16 @@ import numba
 import numpy as np
 
 from nmode_backends.kernels.jit import compiled
-from nmode_backends.kernels.numba_lanes import LANES, load, plus, prefetch, spread, store, times
+from nmode_backends.kernels.numba_lanes import (
+    LANES,
+    added,
+    load,
+    plus,
+    prefetch,
+    spread,
+    store,
+    times,
+)
 
 # Rows of matrices with more bytes than this are asked for some entries before they are needed.
 _CACHED, _AHEAD = 2**23, np.uint64(32)
@@ -59,6 +68,17 @@ def sum_runs(
     return sums
 
 
+def sum_components(columns: Sequence[np.ndarray], matrices: Sequence[np.ndarray]) -> np.ndarray:
+    """`SparseKernels.sum_components`."""
+    sums = np.zeros(len(columns[0]), matrices[0].dtype)
+    _sum_components(
+        tuple(_readable(column, column.dtype) for column in columns),
+        tuple(_readable(matrix, sums.dtype) for matrix in matrices),
+        sums,
+    )
+    return sums
+
+
 def _thread_limit() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     most: int = numba.config.NUMBA_NUM_THREADS
@@ -90,3 +110,13 @@ def _sum_runs(offsets: Any, values: Any, columns: Any, matrices: Any, far: bool,
                     part = plus(part, term)
                 total = plus(total, part)
             store(sums, run, first, total)
+
+
+@compiled
+def _sum_components(columns: Any, matrices: Any, sums: Any) -> None:
+    for first in range(0, matrices[0].shape[1], LANES):
+        for e in range(np.uint64(len(sums))):
+            term = load(matrices[0], columns[0][e], first)
+            for n in range(1, len(matrices)):
+                term = times(term, load(matrices[n], columns[n][e], first))
+            sums[e] += added(term)

@@ -55,12 +55,17 @@ class NumpySparseKernels(WritableSparseKernels):
         aligned[...] = matrix
         return aligned
 
+    def sum_components(self, columns: Arrays, matrices: Arrays) -> Array:
+        if _suits_numba(len(columns[0]), matrices) and LOOPS.may_load():
+            from nmode_backends.kernels.numba_sparse import sum_components
+
+            return sum_components(columns, matrices)
+        return super().sum_components(columns, matrices)
+
     def sum_runs(
         self, offsets: Array, values: Array | None, columns: Arrays, matrices: Arrays
     ) -> Array:
-        width, dtype = matrices[0].shape[1], matrices[0].dtype
-        large = offsets[-1] * width * len(matrices) >= _COMPILED_FROM
-        if not (large and dtype in (np.float32, np.float64)):
+        if not _suits_numba(offsets[-1], matrices):
             return self._sum_blocks(offsets, values, columns, matrices)
 
         def compiled(offsets: Array = offsets[:1]) -> Array:
@@ -68,7 +73,7 @@ class NumpySparseKernels(WritableSparseKernels):
 
             return sum_runs(offsets, values, columns, matrices)
 
-        if LOOPS.are_due(compiled, (dtype, len(matrices), columns[0].dtype)):
+        if LOOPS.are_due(compiled, (matrices[0].dtype, len(matrices), columns[0].dtype)):
             return compiled(offsets)
         with LOOPS.done_without():
             return self._sum_blocks(offsets, values, columns, matrices)
@@ -91,3 +96,8 @@ class NumpySparseKernels(WritableSparseKernels):
                 terms *= values[block, None]
             sums[runs[first:last]] = np.add.reduceat(terms, starts[first:last] - block.start)
         return sums
+
+
+def _suits_numba(entries: int, matrices: Arrays) -> bool:
+    large = entries * matrices[0].shape[1] * len(matrices) >= _COMPILED_FROM
+    return large and matrices[0].dtype in (np.float32, np.float64)

@@ -123,6 +123,20 @@ class SparseKernels:
             total = xp.where(inside[:, None], total + term, total)
         return total
 
+    def sum_components(self, columns: Arrays, matrices: Arrays) -> Array:
+        """For each entry e, the sum over r of prod_n matrices[n][columns[n][e], r].
+
+        There are two or more real matrices, and at least one entry.
+        """
+        xp, first, count = self.backend.xp, matrices[0], columns[0].shape[0]
+        step = max((2**16 if self.backend.on_host(first) else 2**26) // first.shape[1], 1)
+        parts = []
+        for start in range(0, count, step):
+            cut = slice(start, min(start + step, count))
+            rows = [xp.take(m, c[cut], axis=0) for c, m in zip(columns, matrices, strict=True)]
+            parts.append(xp.vecdot(math.prod(rows[2:], start=rows[1]), rows[0]))
+        return xp.concat(parts)
+
     def segment_sum(self, index: Array, terms: Array, size: int) -> Array:
         """Add up the rows of `terms`, (n,) or (n, R) of any numeric type, that share an index."""
         xp = self.backend.xp

@@ -48,6 +48,7 @@ class TorchSparseKernels(WritableSparseKernels):
     cheaply = _numpy_or(WritableSparseKernels.cheaply)
     _levels = _numpy_or(WritableSparseKernels._levels)
     segment_sum = _numpy_or(WritableSparseKernels.segment_sum)
+    sum_components = _numpy_or(WritableSparseKernels.sum_components)
     for_gathering = _numpy_or(WritableSparseKernels.for_gathering)
     scattered = _numpy_or(WritableSparseKernels.scattered)  # NumPy's zeros touch no memory
 

@@ -8,6 +8,7 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import is_complex, is_double, nonzero_or_one, working_dtype
 from nmode.algebra.norms import in_range, squared_norm
+from nmode.losses import Loss
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
 from nmode.models.foreign import own_model
@@ -48,6 +49,20 @@ def refuse_batch(model: Model, name: str) -> None:
         raise ValueError(
             f"{name} must be one model, got a batch of shape {model.shape[: model.batch_dims]}; "
             "build a model from the arrays of one item"
+        )
+
+
+def loss_of(model: Any) -> Loss | None:
+    """The loss that a model was fitted under, or None for least squares."""
+    return getattr(getattr(model, "info", None), "loss", None)
+
+
+def refuse_log_odds(model: Model, name: str) -> None:
+    """Check that a model's entries are in the units of its data."""
+    if (loss := loss_of(model)) and loss._has_link:
+        raise ValueError(
+            f"{name} subtracts the model from the data, but under the {type(loss).__name__} loss "
+            "its entries are not in the data's units; judge it by info.deviance or select_rank"
         )
 
 

@@ -11,12 +11,13 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import is_complex, moved_to
 from nmode.algebra.assignment import best_assignment
-from nmode.analysis.arguments import cp_model
+from nmode.analysis.arguments import cp_model, loss_of
 from nmode.analysis.quantiles import checked_level, student
 from nmode.analysis.refits import Fitter
 from nmode.analysis.subsets import Dataset
 from nmode.constraints import Known, Monotone, Smooth, Unimodal
 from nmode.cp import cp_als
+from nmode.generalized import gcp
 from nmode.models.cp import CPTensor
 from nmode.operands.data import read_data
 from nmode.progress import Progress
@@ -102,7 +103,7 @@ def bootstrap(
     model = model.detach()._map(lambda array: moved_to(array, backend, device))
     picks = [rng.integers(size, size=size) for _ in range(draws)]
     with Progress("bootstrap", draws, progress) as bar:
-        fitter = Fitter(fit, options, seed, bar)
+        fitter = Fitter(gcp if fit is cp_als and loss_of(model) else fit, options, seed, bar)
         if "init" not in fitter.open:
             raise TypeError("fit must take an argument init, from which each draw starts")
         refits = fitter.of_samples(data, model, mode, picks, **_REFIT, **_settings(model, mode))
@@ -129,7 +130,7 @@ def _settings(model: CPTensor, mode: int) -> dict[str, Any]:
     for part in constraints.get(mode, ()):
         if isinstance(part, Known | Monotone | Smooth | Unimodal):
             raise ValueError(f"mode {mode} cannot be resampled, since it is constrained by {part}")
-    settings = {"nonnegative": info.nonnegative, "fixed_modes": info.fixed_modes}
+    settings = {"nonnegative": info.nonnegative, "fixed_modes": info.fixed_modes, "loss": info.loss}
     return settings | {"ridge": info.ridge, "constraints": constraints}
 
 

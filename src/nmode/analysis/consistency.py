@@ -8,7 +8,7 @@ import numpy as np
 from nmode.algebra.arrays import conj, real_dot
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
-from nmode.analysis.arguments import cp_model
+from nmode.analysis.arguments import cp_model, refuse_log_odds
 from nmode.analysis.observations import views
 from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
@@ -45,6 +45,7 @@ def core_consistency(x: Any, model: Any, *, mask: Any = None) -> float:
         87.5
     """
     model = cp_model(model)
+    refuse_log_odds(model, "core_consistency")
     for operand, *_ in views(read_data(x, "x", mask, model)):
         with operand.backend.fitting(operand.device), np.errstate(all="ignore"):
             if math.isfinite(percent := consistency(operand, operand.scaled(model))):

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode.analysis import hiding
+from nmode.analysis.arguments import loss_of
 from nmode.analysis.observations import SMALL_CELLS
 from nmode.analysis.refits import Fitter, with_rows
 from nmode.analysis.subsets import Dataset
+from nmode.losses import Loss
 from nmode.models.multilinear import MultilinearModel
 from nmode_backends import Array, asarray
 
@@ -21,11 +23,15 @@ _ENOUGH_ENTRIES = 2000
 _PATTERN_FOLDS, _PATTERN_CELLS = 5, 2**21
 
 
-def relative_losses(model: Any, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """The loss of each held-out entry, over the mean loss of a model of zeros.
+def relative_losses(loss: Loss | None, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """The loss of each held-out entry, over the mean loss of zeros or, for `gcp`, of a constant.
 
     This alone says how a prediction is scored. The root of its mean is the held-out error.
     """
+    if loss is not None:
+        constant = loss.link(np, np.full_like(predicted, values.mean()))
+        losses, null = (np.abs(loss.evaluate(np, values, m)[0]) for m in (predicted, constant))
+        return np.asarray(losses / (null.mean() or 1))
     unit = np.abs(values).max() or 1
     losses = np.abs((values - predicted) / unit) ** 2
     return np.asarray(losses / (np.mean(np.abs(values / unit) ** 2) or 1))
@@ -63,6 +69,7 @@ class Folds:
         self, data: Dataset, hold_out: str, mode: int, count: int | None, rng: np.random.Generator
     ) -> None:
         self.mode, self.folds = mode, list[Fold]()
+        self.loss: Loss | None = None
         if not _stays_sparse(data, hold_out):
             data = data.dense()
             if (seen := np.count_nonzero(data.observed)) < 2:
@@ -87,7 +94,8 @@ class Folds:
         """Fit every fold, and score its predictions."""
         models = list(fitter.each((fold.fitted for fold in self.folds), rank, **wishes))
         predicted = np.concatenate(list(map(self._predicted, models, self.folds)))
-        return Trial(relative_losses(models[0], self.values, predicted), models[0])
+        self.loss = self.loss or loss_of(models[0])  # all ranks are scored with one parameter
+        return Trial(relative_losses(self.loss, self.values, predicted), models[0])
 
     def _predicted(self, model: Any, fold: Fold) -> np.ndarray:
         if not hasattr(model, "entries"):

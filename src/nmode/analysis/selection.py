@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -42,8 +44,9 @@ class RankRow:
         rank: The number of components.
         error: The relative error of `model`.
         held_out_error: The relative error in predicting entries that were hidden from the fit.
+            For `gcp`, the root of their deviance over that of a constant.
         standard_error: The uncertainty of `held_out_error`, from the choice of those entries.
-        core_consistency: That of `model`, in percent; NaN unless it is a CP model.
+        core_consistency: That of `model`, in percent; NaN unless it is a least-squares CP model.
         agreement: The `split_half` score of the weakest component; NaN if the model has no
             unique components.
         model: The fit to all observed entries.
@@ -267,6 +270,8 @@ class _Study:
 
     def _without_minor(self, last: int) -> int:
         """The first row to which the others add only minor components, if those chase structure."""
+        if self.folds.loss:  # squares do not tell which components matter to another loss
+            return last
         rows = self.rows[: last + 1]
         major = next(
             n for n, low in enumerate(rows) if all(_adds_minor(low, high) for high in rows[n + 1 :])
@@ -289,13 +294,16 @@ class _Study:
         start = {}
         if self._is_start(row.model):  # a fold's model, so that all the data may know a better one
             rivals = row.model, *self.fitter.each([self.data], row.rank, **_SHORT)
-            start["init"] = min(rivals, key=lambda model: relative_error(self.data, model))
+            misfit = partial(relative_error, self.data)
+            start["init"] = min(
+                rivals, key=attrgetter("info.deviance") if self.folds.loss else misfit
+            )
         model = self.fitter(self.data, row.rank, **start)
         self.rows[n] = replace(row, model=model, error=relative_error(self.data, model))
 
     def _with_consistency(self, row: RankRow) -> RankRow:
         model = row.model
-        if not isinstance(model, CPTensor):
+        if not isinstance(model, CPTensor) or self.folds.loss:
             return row
         if getattr(model.info, "missing", 0) and model.rank**model.ndim > LARGEST_DIRECT_CORE:
             return row  # it would take longer than the fits

@@ -10,7 +10,7 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import adjoint, is_double, moved_to, nonzero_or_one, real_dot
 from nmode.algebra.norms import in_range
-from nmode.analysis.arguments import multilinear_model
+from nmode.analysis.arguments import multilinear_model, refuse_log_odds
 from nmode.analysis.consistency import truncated_svd
 from nmode.analysis.observations import views
 from nmode.analysis.quantiles import checked_level, chi_square_ratio, student
@@ -134,6 +134,7 @@ def slice_diagnostics(
         (array([0., 0., 3., 0.]), array([0.25, 0.25, 0.25, 0.25]), array([2]))
     """
     model, level, data = multilinear_model(model), checked_level(level), read_data(x, "x", mask)
+    refuse_log_odds(model, "slice_diagnostics")
     index = checks.mode(mode, model.ndim, names=model.mode_names or data.labels.mode_names)
     data = read_data(data, "x", None, model, index)
     if reference is None and not _has_other_slices(data, model, index):

@@ -7,7 +7,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import conj, real, real_dot
-from nmode.analysis.arguments import multilinear_model
+from nmode.analysis.arguments import multilinear_model, refuse_log_odds
 from nmode.analysis.observations import observe
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
@@ -52,6 +52,7 @@ def explained_variance(
         (1.0, array([0.8, 0.2]))
     """
     model = multilinear_model(model)
+    refuse_log_odds(model, "explained_variance")
     data = observe(read_data(x, "x", mask, model), None)
     index = checks.mode(mode, model.ndim, names=model.mode_names or data.labels.mode_names)
     operand = data.operand

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.constraints.combination import check_compatible, checked_constraints
+from nmode.constraints.combination import checked_constraints
 from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
@@ -46,7 +46,7 @@ class CPFit(Fit[CPTensor]):
 
         operand = intake.operand
         constraints = Constraints.checked(operand, names=names, constraints=by_mode, **restrictions)
-        self._check_constraints(constraints, rank)
+        constraints.check_feasible(operand, rank)
         if constraints.ridge is None and not accelerate:
             constraints = constraints._replace(ridge=0.0)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
@@ -74,19 +74,6 @@ class CPFit(Fit[CPTensor]):
         for mode, each in self.starts.problem.constraints.items():
             each.check_met(model.factors[mode], mode)
         return model
-
-    def _check_constraints(self, constraints: Constraints, rank: int) -> None:
-        operand, combined = self.intake.operand, constraints.combinations()
-        for mode, each in combined.items():
-            shape = (operand.shape[mode], rank)
-            like = operand.xp.empty(shape, dtype=operand.dtype, device=operand.device)
-            check_compatible(each, like, mode)
-        free = constraints.free_modes(len(operand.shape))
-        if all(n in combined and combined[n].rescaling == "none" for n in free):
-            raise ValueError(
-                "constraints fix the scale of every fitted mode, so none can carry the weights; "
-                "leave one mode without Known values, Simplex(rows=True) or a rescaling of 'none'"
-            )
 
     def so_far(self) -> CPTensor | None:
         runs = self.starts.so_far() if hasattr(self, "starts") else None

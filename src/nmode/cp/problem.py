@@ -14,7 +14,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import conj, is_complex, nonzero_or_one, real, real_dot
-from nmode.constraints.combination import ByMode, Combination, combinations
+from nmode.constraints.combination import ByMode, Combination, check_compatible, combinations
 from nmode.fitting.blocks import Equations
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand
@@ -61,6 +61,20 @@ class Constraints(NamedTuple):
         """The constraints of the modes that have more than signs constrained."""
         combined = combinations(self.constraints, self.nonnegative)
         return {mode: each for mode, each in combined.items() if not each.is_plain}
+
+    def check_feasible(self, operand: Operand, rank: int) -> None:
+        """Raise unless a model of this rank can meet them all."""
+        combined = self.combinations()
+        for mode, each in combined.items():
+            shape = (operand.shape[mode], rank)
+            like = operand.xp.empty(shape, dtype=operand.dtype, device=operand.device)
+            check_compatible(each, like, mode)
+        free = self.free_modes(len(operand.shape))
+        if all(n in combined and combined[n].rescaling == "none" for n in free):
+            raise ValueError(
+                "constraints fix the scale of every fitted mode, so none can carry the weights; "
+                "leave one mode without Known values, Simplex(rows=True) or a rescaling of 'none'"
+            )
 
     def free_modes(self, ndim: int) -> list[int]:
         """The modes that are fitted."""

@@ -48,7 +48,7 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         update, (equations,) = Updates(problem, model.rank), problem.equations(factors, [mode])
         if np.any(info.ridge) and mode not in info.fixed_modes:
             root = ridge.beside(operand, np.sqrt(info.ridge).reshape(-1, *[1] * (sizes.ndim - 1)))
-            spread = _balanced_length(operand.backend, weights, given, info, mode)
+            spread = balanced_length(operand.backend, weights, given, info, mode)
             equations = update.with_diagonal(
                 equations, ((root * spread / xp.abs(sizes)) ** 2)[..., 0]
             )
@@ -66,7 +66,7 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
     return xp.reshape(rows.mT, (*model.shape[: model.batch_dims], -1, model.rank))
 
 
-def _balanced_length(
+def balanced_length(
     backend: Backend, weights: Array, factors: list[Array], info: FitInfo, mode: int
 ) -> Array:
     """What the columns of `mode` are multiplied by where the ridge is least, as (..., R, 1)."""

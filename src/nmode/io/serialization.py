@@ -22,6 +22,7 @@ import numpy as np
 
 from nmode import constraints, models
 from nmode.constraints.base import Unsaved
+from nmode.losses import LOSSES, Loss, UnsavedLoss
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo
 from nmode.models.info import FitInfo
@@ -52,6 +53,7 @@ _CONSTRAINTS: dict[str, Any] = {
     "smooth_penalty": constraints.Smooth,
     "own_constraint": Unsaved,
 }
+_LOSSES: dict[str, Any] = {**LOSSES, "own_loss": UnsavedLoss}
 # The tag in a file -> the class, and the attributes that its constructor takes by name. Here and in
 # the next table, a subclass comes before its base.
 RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
@@ -62,7 +64,7 @@ RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "sparse": (SparseTensor, ("coords", "values", "shape", "fill_value", *_LABELS)),
     **{
         name: (kind, tuple(field.name for field in dataclasses.fields(kind)))
-        for name, kind in _CONSTRAINTS.items()
+        for name, kind in (_CONSTRAINTS | _LOSSES).items()
     },
     "fit_info": (FitInfo, tuple(field.name for field in dataclasses.fields(FitInfo))),
     "boolean_info": (BooleanInfo, tuple(field.name for field in dataclasses.fields(BooleanInfo))),
@@ -104,6 +106,8 @@ def encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         return [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(value)]
     if isinstance(value, constraints.Constraint) and type(value) not in _CONSTRAINTS.values():
         value = Unsaved(type(value).__name__, value.rescaling, value.keeps_order, value.degree)
+    if isinstance(value, Loss) and type(value) not in _LOSSES.values():
+        value = UnsavedLoss(type(value).__name__)
     for tag, (kind, fields) in RECORDS.items():
         if isinstance(value, kind):
             return {tag: {f: encode(getattr(value, f), f"{name}.{f}", arrays) for f in fields}}

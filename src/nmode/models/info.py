@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nmode.constraints import Constraint
+from nmode.losses import Loss
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,10 @@ class FitInfo:
             chose it; a chosen one is an array for batches.
         fixed_modes: The modes whose factors were not fitted.
         constraints: For each mode, those that were given; () if none were.
+        loss: The loss of a `gcp` fit, with the parameter that it estimated; None for least squares.
+            If the model's entries are log-odds, `error` is that of their probabilities.
+        deviance: The sum of that loss over the observed entries.
+        pseudocount: The strength of the prior that keeps a model of counts positive at its holes.
         route: How the fit found its start, in the words of docs/architecture.md.
     """
 
@@ -39,3 +44,6 @@ class FitInfo:
     fixed_modes: tuple[int, ...] = field(default=(), repr=False)
     constraints: tuple[tuple[Constraint, ...], ...] = field(default=(), repr=False)
     route: str = field(default="", repr=False)
+    loss: Loss | None = field(default=None, repr=False)
+    deviance: float | None = field(default=None, repr=False)
+    pseudocount: float = field(default=0.0, repr=False)

@@ -1,0 +1,18 @@
+"""Generalized CP: a CP model under a loss other than least squares. Start with `quasi_newton`.
+
+api, fit           the public function, and one call of it
+terms, listed      sums of a loss over dense data, and over a list of entries
+intake, zeros      the term that suits the data, and the sample of a sparse tensor's zeros
+objective          the deviance plus the penalties, which a fit minimizes
+starts             starts from least squares, and from EM for the Poisson loss
+descent            what the solvers share
+quasi_newton       L-BFGS on all factors at once
+scoring            Newton steps on one factor at a time, for constraints
+resampling         either of them on ever new samples of zeros
+transform          the factor rows of new slices
+"""
+
+from nmode.generalized import transform  # noqa: F401  (extends CPTensor.transform)
+from nmode.generalized.api import gcp
+
+__all__ = ["gcp"]

@@ -1,0 +1,256 @@
+"""One call of `gcp`: its objective, its starts, and the model that it returns."""
+
+import math
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from nmode import checks
+from nmode.algebra.arrays import nonzero_or_one, real_dot
+from nmode.constraints.combination import checked_constraints
+from nmode.cp import ridge
+from nmode.cp.arrangement import arranged, made_feasible
+from nmode.cp.given import given_start, largest_norm
+from nmode.cp.problem import Constraints, Problem
+from nmode.fitting.driver import Observers, Record, iterate
+from nmode.fitting.life_cycle import Fit, Options
+from nmode.generalized.descent import Descent, Point
+from nmode.generalized.intake import is_sampled, term_of
+from nmode.generalized.objective import Objective
+from nmode.generalized.quasi_newton import QuasiNewton
+from nmode.generalized.resampling import Resampling
+from nmode.generalized.scoring import Scoring
+from nmode.generalized.starts import Starts
+from nmode.generalized.terms import Term
+from nmode.losses import Loss, NegativeBinomial, Poisson
+from nmode.models.cp import CPTensor, normal_form
+from nmode.models.info import FitInfo
+from nmode.operands.intake import Intake
+from nmode.progress import Progress
+from nmode_backends import Array
+
+_TOL = 1e-5
+# The least ridge of a model with signs, over the noise. It keeps components from cancelling.
+_LEAST_STRENGTH = 1e-4
+# The ridge of log-odds and the like. Without one they are infinite wherever the data is separable.
+_LINKED_RIDGE = 3.0
+# Starts whose objectives agree this closely have found the same minimum.
+_SAME = 1e-4
+
+
+class GeneralizedFit(Fit[CPTensor]):
+    """A CP fit under a loss. `restrictions` are the arguments of `Constraints.checked`."""
+
+    def __init__(
+        self,
+        intake: Intake,
+        options: Options,
+        progress: Progress,
+        rank: int,
+        loss: Loss,
+        constraints: Any,
+        **restrictions: Any,
+    ) -> None:
+        (names, labels), shape, init = intake.labels, intake.operand.shape, options.init
+        checks.dense_size((max(shape), rank, 1 if loss.nonnegative else rank), "the factors")
+        if isinstance(init, str) and init not in ("auto", "random"):
+            raise ValueError(f"init must be 'auto', 'random' or a CP model, got {init!r}")
+        super().__init__(intake, options, progress)
+        operand, by_mode = (
+            intake.operand,
+            checked_constraints(constraints, shape, rank, names, labels),
+        )
+        if loss.nonnegative:
+            restrictions["nonnegative"] = True
+        self.limits = Constraints.checked(operand, names=names, constraints=by_mode, **restrictions)
+        self.limits.check_feasible(operand, rank)
+        self.given = given_start(init, intake, rank, self.limits.fixed_modes)
+        self.rank, self.loss, self.xp = rank, loss, operand.xp
+        self.stopping = self.stopping_rule(_TOL, 4 * operand.eps)
+
+    def run(self) -> CPTensor:
+        options, operand, fixed = self.options, self.intake.operand, self.limits.fixed_modes
+        self.term = term_of(operand, self.loss, options.rng)
+        self.unobserved = [s & (n not in fixed) for n, s in enumerate(operand.unobserved_slices())]
+        mean = self.term.total(lambda x, m: x) / operand.count
+        if self.loss._has_link:  # whose value at a mean of 0 or 1 may be infinite
+            mean += (0.5 - mean) / (operand.count + 1)
+        starts = Starts(self.term, self.loss, self.rank, mean, self.limits.nonnegative, options.rng)
+        self.runs: list[tuple[Descent, Record]] = []
+        for number in range((options.starts or 1) if options.max_iter else 1):
+            if self.given:
+                factors = self._given(self.given, starts.random(), keeps_free=number == 0)
+            else:
+                factors = starts.draw(options.init == "auto" and options.starts != 1 and not number)
+            self._descend(self._first_point(factors, starts))
+            if self.interrupted:
+                break
+        model = self._best_model()
+        for mode, each in self.limits.combinations().items():
+            each.check_met(model.factors[mode], mode)
+        return model
+
+    def _descend(self, point: Point) -> None:
+        kind = Scoring if point.objective.problem.constraints else QuasiNewton
+        solver: Descent = kind(point, self._error, self.stopping.tol)
+        if is_sampled(self.term):
+            draw = partial(term_of, self.intake.operand, self.loss, self.options.rng)
+            solver = Resampling(solver, draw)
+        record, callback = Record(1), self.options.callback
+        self.runs.append((solver, record))
+        report = callback and (lambda _: callback(self._model(solver.point, record)))
+        iterate(solver, self.stopping, record, Observers(self.progress, report))
+        self.interrupted = record.interrupted
+
+    def so_far(self) -> CPTensor | None:
+        return self._best_model() if getattr(self, "runs", None) else None
+
+    def _given(self, start: CPTensor, random: list[Array], keeps_free: bool) -> list[Array]:
+        """The user's start or its fixed factors. A zero column would stay so, and is drawn."""
+        xp, factors = self.xp, [factor.mT for factor in start.factors]
+        free = self._problem.free
+        for n, rows in enumerate(factors):
+            if self.loss.nonnegative and n not in free and bool(xp.any(rows < 0)):
+                raise ValueError(f"the {self._name} loss needs fixed factors that are not negative")
+        factors[free[0]] = factors[free[0]] * start.weights[:, None]
+        for n in free:
+            rows = xp.abs(factors[n]) if n in self.limits.nonnegative else factors[n]
+            empty = xp.all(rows == 0, axis=-1, keepdims=True)
+            factors[n] = xp.where(empty, random[n] * 1e-6, rows) if keeps_free else random[n]
+        if self.loss.nonnegative and self.stopping.max_iter and self._zero_rates(factors):
+            for n in free:
+                factors[n] = factors[n] + 1e-2 * xp.mean(factors[n], axis=-1, keepdims=True)
+        return factors
+
+    @property
+    def _name(self) -> str:
+        return type(self.loss).__name__
+
+    def _zero_rates(self, factors: list[Array]) -> bool:
+        return (
+            self.term.total(lambda x, m: self.xp.astype((x > 0) & (m <= 0), m.dtype), factors) > 0
+        )
+
+    @cached_property
+    def _problem(self) -> Problem:
+        """With the free modes that may be rescaled first."""
+        operand, limits = self.intake.operand, self.limits
+        free = limits.free_modes(len(operand.shape))
+        problem = Problem(operand, free, limits.nonnegative, constraints=limits.combinations())
+        return replace(problem, free=sorted(free, key=lambda n: n not in problem.scalable))
+
+    def _first_point(self, factors: list[Array], starts: Starts) -> Point:
+        """A start in the units of the objective, and within the constraints."""
+        xp, problem, term = self.xp, self._problem, self.term
+        loss = term.estimated(self.loss, factors)
+        objective = self.runs[0][0].point.objective if self.runs else self._objective(loss, starts)
+        norms = {
+            n: xp.sqrt(real_dot(xp, factors[n], factors[n]))[:, None] for n in problem.scalable
+        }
+        even = (math.prod(norms.values()) / self._free_scale) ** (1 / len(norms))
+        for n, rows in enumerate(factors):
+            if n in norms:
+                factors[n] = rows / nonzero_or_one(xp, norms[n]) * even
+            elif n not in problem.free:
+                factors[n] = rows / self._fixed_norms[n]
+        if problem.constraints:
+            factors = made_feasible(problem, arranged(problem, factors))
+        if loss.nonnegative and self.stopping.max_iter and self._zero_rates(factors):
+            raise ValueError(
+                f"the constraints or the fixed factors make the model zero where x is positive, "
+                f"which the {self._name} loss does not allow"
+            )
+        return Point.of(replace(objective, loss=loss), factors)
+
+    @cached_property
+    def _fixed_norms(self) -> dict[int, float]:
+        factors, operand = self.given.factors if self.given else (), self.intake.operand
+        return {n: float(largest_norm(operand, factors[n].mT)) for n in self.limits.fixed_modes}
+
+    def _objective(self, loss: Loss, starts: Starts) -> Objective:
+        operand, term, problem, xp = self.intake.operand, self.term, self._problem, self.xp
+        constant = term.ones()
+        constant[0] = loss.link(xp, constant[0] * starts.mean)
+        unit, scale = abs(term.gradients(loss, constant)[0]) or 1.0, float(operand.scale)
+        if not loss.nonnegative:
+            scale *= math.sqrt(term.total(lambda x, m: (starts.targets(x) / scale) ** 2)) or 1
+        self._free_scale = scale / math.prod(self._fixed_norms.values())
+        objective = Objective(term, self.loss, loss, problem, scale, unit)
+        weight = self.limits.ridge
+        weight = _LINKED_RIDGE if weight is None and loss._has_link else weight
+        if weight is not None:
+            weight = weight * self._free_scale ** (2 / len(problem.free)) / unit
+            held = ridge.beside(operand, np.array(weight)) if weight else None
+            return replace(objective, problem=replace(problem, ridge=held))
+        strength = float(ridge.noise_strength(problem, self.rank)) if operand.missing else 0.0
+        if not loss.nonnegative:
+            strength = max(strength, _LEAST_STRENGTH)
+        is_counted = operand.missing and isinstance(loss, Poisson | NegativeBinomial)
+        counted = [n for n in problem.free if is_counted and n not in problem.constraints]
+        return replace(objective, strength=strength or None, counted=counted)
+
+    @cached_property
+    def _unweighted(self) -> Term:
+        operand, plain = self.intake.operand, self.intake.operand.unweighted
+        return self.term if operand is plain else term_of(plain, self.loss, self.options.rng)
+
+    def _error(self, point: Point) -> float:
+        operand, xp, model = (
+            self.intake.operand.unweighted,
+            self.xp,
+            point.objective.model(point.factors),
+        )
+        scale = float(operand.scale)
+        if self.loss._has_link:
+            squares = self._unweighted.total(lambda x, m: (x - self.loss.mean(xp, m)) ** 2, model)
+            return math.sqrt(squares) / scale
+        factors = [(model[0] / scale).mT, *(rows.mT for rows in model[1:])]
+        return math.sqrt(operand.squared_residual(CPTensor(None, factors)))
+
+    def _best_model(self) -> CPTensor:
+        """Starts are compared under one objective, since each has set its own."""
+        first = self.runs[0][0].point
+        values = np.array(
+            [first.value, *(first.objective.evaluate(s.point.factors)[0] for s, _ in self.runs[1:])]
+        )
+        solver, record = self.runs[values.argmin()]
+        reached = values <= values.min() + _SAME * abs(values.min()) + self.intake.operand.eps**0.75
+        return self._model(solver.point, record, int(reached.sum()))
+
+    def _model(self, point: Point, record: Record, at_best: int = 1) -> CPTensor:
+        operand, xp, objective = self.intake.operand, self.xp, point.objective
+        factors = list(point.factors)
+        for n, unseen in enumerate(self.unobserved):
+            if unseen.any() and n not in objective.problem.constraints:
+                factors[n] = xp.where(
+                    operand.backend.from_numpy(unseen, operand.device), 0, factors[n]
+                )
+        info = self._info(point, record, at_best)
+        for n in self._fixed_norms:
+            factors[n] = self.given.factors[n].mT  # type: ignore[union-attr]
+        weights = xp.full_like(factors[0][:, 0], self._free_scale)
+        weights, factors = normal_form(operand.backend, weights, [f.mT for f in factors], info)
+        return CPTensor(weights, factors, info=info, **self.intake.labels._asdict())
+
+    def _info(self, point: Point, record: Record, at_best: int) -> FitInfo:
+        objective, _, _, deviance = point
+        problem, limits = objective.problem, self.limits
+        if limits.ridge is None:
+            units = objective.unit / self._free_scale ** (2 / len(problem.free))
+            limits = limits._replace(
+                ridge=0.0 if problem.ridge is None else float(problem.ridge) * units
+            )
+        return record.info(
+            record.errors if record.sweeps[0] else np.array([self._error(point)]),
+            np.array(0),
+            missing=problem.operand.missing,
+            starts=len(self.runs),
+            starts_at_best=at_best,
+            route="model" if self.given else "em" if self.loss.nonnegative else "least squares",
+            loss=objective.loss,
+            deviance=deviance,
+            pseudocount=objective.pseudocount,
+            **limits._asdict(),
+        )
