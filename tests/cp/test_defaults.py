@@ -283,7 +283,7 @@ def test_three_entries_a_row_predict_better_than_their_mean(rng):
 
 
 def test_a_model_that_the_ridge_has_emptied_is_no_surprise(rng):
-    x = np.where(rng.random((12, 12, 12)) < 0.5, rng.choice([-1.0, 1.0], (12, 12, 12)), np.nan)
+    x = np.where(rng.random((20, 20, 20)) < 0.5, rng.choice([-1.0, 1.0], (20, 20, 20)), np.nan)
     with pytest.warns(UserWarning, match="ridge=0"):
         assert not nmode.cp_als(x, 1).weights.any()
 

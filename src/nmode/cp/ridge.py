@@ -43,13 +43,13 @@ def noise_strength(problem: Problem, rank: int) -> np.ndarray:
     this one shrinks what noise can explain, and little more.
     """
     shape, shares = problem.operand.shape, problem.observed_shares
-    # That bound is loose on tiny tensors.
-    chance = min(sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape)), 0.4)
+    # On small tensors that bound would shrink what a noisy fit predicts in a block of holes.
+    chance = min(sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape)), 0.17)
     power = 2 - 2 / max(len(problem.free), 2)
     strength = _STRENGTH * (chance / np.sqrt(shares)) ** power
     # The error understates the noise by the share of the entries that the parameters can absorb.
     parameters = rank * (sum(shape[n] - 1 for n in problem.free) + 1)
-    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.25)
+    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.17)
     strength = np.minimum(strength / unabsorbed, _STRONGEST) * shares ** (1 - power / 2)
     slices = problem.slice_shares(problem.free)
     holes = 1 - np.min(slices, axis=-1, initial=1, where=slices > 0)  # an empty slice is not fitted
