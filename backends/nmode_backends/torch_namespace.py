@@ -1,5 +1,8 @@
 """The Array API namespace of PyTorch, with products that ignore autocast and copy no tensor."""
 
+from collections.abc import Callable
+from typing import Any
+
 import array_api_compat.torch as compat
 import torch
 
@@ -64,16 +67,22 @@ def _argmax(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
     return torch.max(x, axis, keepdims)[1]  # up to twice as fast
 
 
-def _eigh(x: Array) -> Array:
-    if not x.is_mps:
-        return torch.linalg.eigh(x)
-    on_cpu = torch.linalg.eigh(x.cpu())
-    return type(on_cpu)([part.to(x.device) for part in on_cpu])
+def _off_mps(name: str) -> Callable[..., Any]:
+    """A decomposition that Apple's MPS lacks. Its matrices are small, so the host takes them."""
+    function = getattr(compat.linalg, name)
+
+    def call(x: Array, **options: Any) -> Any:
+        if not x.is_mps:
+            return function(x, **options)
+        result = function(x.cpu(), **options)
+        if isinstance(result, torch.Tensor):
+            return result.to(x.device)
+        return type(result)([part.to(x.device) for part in result])
+
+    return call
 
 
-def _eigvalsh(x: Array) -> Array:
-    return torch.linalg.eigvalsh(x.cpu()).to(x.device) if x.is_mps else torch.linalg.eigvalsh(x)
-
+_SPECTRAL = {name: _off_mps(name) for name in ("eigh", "eigvalsh", "svd", "svdvals", "pinv")}
 
 # Unlike the standard's, these two `take`s want indices that are not negative: wrapping them
 # around would cost three more passes.
@@ -83,7 +92,7 @@ XP = with_functions(
     astype=_astype,
     broadcast_to=torch.broadcast_to,
     eye=torch.eye,
-    linalg=with_functions(compat.linalg, eigh=_eigh, eigvalsh=_eigvalsh),  # MPS has neither
+    linalg=with_functions(compat.linalg, **_SPECTRAL),
     matmul=_matmul,
     moveaxis=torch.movedim,  # which vmap knows
     permute_dims=torch.permute,

@@ -74,6 +74,9 @@ def contract(
         values = backend_of(x).contiguous(product.mT)
     elif left == 1:
         values = xp.matmul(rows, xp.reshape(x, (*batch, size, right)))
+    elif right == 1 and tall and batch:  # CuPy would copy a stack of transposed matrices
+        product = xp.matmul(xp.reshape(x, (*batch, left, size)), rows.mT)
+        values = backend_of(x).contiguous(product.mT)
     elif right == 1:
         values = xp.matmul(rows, xp.reshape(x, (*batch, left, size)).mT)
     else:
