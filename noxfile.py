@@ -86,7 +86,9 @@ def gpu(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the API reference from the docstrings, into site/."""
     install(session, "docs")
-    session.run("pdoc", "-d", "google", "-o", "site", "nmode", "nmode.nn", "nmode.plot")
+    session.run(
+        "pdoc", "-d", "google", "-o", "site", "nmode", "nmode.nn", "nmode.plot", "nmode.sklearn"
+    )
 
 
 @nox.session

@@ -6,6 +6,7 @@ import nmode
 
 def test_importing_loads_no_optional_library():
     optional = {"torch", "cupy", "scipy", "numba", "dask", "matplotlib", "pandas", "narwhals"}
+    optional.add("sklearn")
     script = f"import sys; sys.path[:] = {sys.path!r}; import nmode; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True

@@ -35,22 +35,24 @@ def problem(bench: Bench, name: str) -> tuple[Any, int]:
 
 
 def parafac(x: np.ndarray, rank: int, **options: Any) -> tuple[float, Any]:
-    """TensorLy's fit, with the line search and the tolerance that it needs to converge."""
+    """TensorLy's fit and its error."""
     from tensorly import cp_to_tensor
     from tensorly.decomposition import parafac
 
     seen = ~np.isnan(x)
     options |= {"mask": None if seen.all() else 1.0 * seen, "n_iter_max": 1000}
-    model = parafac(np.nan_to_num(x), rank, linesearch=True, tol=1e-7, **options)
+    model = parafac(np.nan_to_num(x), rank, **options)
     return relative_error(np.nan_to_num(x), cp_to_tensor(model), seen), model
 
 
-def peer_split_half(x: np.ndarray, rank: int, halves: Any) -> tuple[float, float]:
+def peer_split_half(x: np.ndarray, rank: int, halves: Any, **options: Any) -> tuple[float, float]:
     """The mean error of the halves, each the best of several starts, and the mean score."""
     from tlviz.factor_tools import factor_match_score
 
     def best(part: np.ndarray) -> tuple[float, Any]:
-        fits = (parafac(part, rank, init="random", random_state=seed) for seed in range(_STARTS))
+        fits = (
+            parafac(part, rank, init="random", random_state=n, **options) for n in range(_STARTS)
+        )
         return min(fits, key=lambda fit: fit[0])
 
     fits = [[best(x[half]) for half in pair] for pair in halves]
@@ -58,40 +60,68 @@ def peer_split_half(x: np.ndarray, rank: int, halves: Any) -> tuple[float, float
     return float(np.mean([error for pair in fits for error, _ in pair])), float(np.mean(scores))
 
 
-def peer_bootstrap(x: np.ndarray, model: nmode.CPTensor) -> np.ndarray:
-    """The second factor of the first draws that `bootstrap` takes, each from a warm start."""
+def peer_bootstrap(x: np.ndarray, model: nmode.CPTensor, **options: Any) -> float:
+    """The spread of the second factor over the first draws of `bootstrap`, from warm starts."""
     from tlviz.factor_tools import permute_cp_tensor
 
     rng, (first, *others), drawn = np.random.default_rng(0), model.factors, []
     for _ in range(_PEER_DRAWS):
         picks = rng.integers(len(x), size=len(x))
         start = (np.ones(model.rank), [(first * model.weights)[picks], *map(np.copy, others)])
-        fitted = parafac(x[picks], model.rank, init=start)[1]
+        fitted = parafac(x[picks], model.rank, init=start, **options)[1]
         factor = permute_cp_tensor(fitted, reference_cp_tensor=start)[1][1]
         drawn.append(factor / np.linalg.norm(factor, axis=0) * np.sign(sum(factor * others[0])))
-    return np.array(drawn)
+    return float(np.std(drawn, axis=0).mean())
+
+
+def fastest(bench: Bench, study: Any, is_accurate: Any) -> tuple[float, Any, str]:
+    """The time, result and setting of the peer at the loosest tolerance that is accurate.
+
+    It is the faster of with and without line search. If none is accurate, the tightest counts.
+    """
+    for tol in (1e-4, 1e-5, 1e-6, 1e-7):
+        runs = [bench.once(partial(study, tol=tol, linesearch=line)) for line in (False, True)]
+        if accurate := [run for run in runs if is_accurate(run[1])]:
+            return *min(accurate, key=lambda run: run[0]), f"tol {tol:.0e}"
+    return *min(runs, key=lambda run: run[0]), "never as accurate"
 
 
 def studies(bench: Bench) -> Iterator[Row]:
     bench.tensorly()
     for name in ("planted", "covid_serology", "hangzhou_metro", "dorrit_raw", "sugar"):
-        cases = f"split_half {name}, 3 splits", f"bootstrap {name}, {_DRAWS} draws"
-        x, rank = problem(bench, name) if any(map(bench.wants, cases)) else (None, 0)
-        if x is not None and bench.wants(cases[0]):
-            seconds, found = bench.time(partial(nmode.split_half, x, rank))
-            error = float(np.mean([model.info.error for pair in found.models for model in pair]))
-            theirs, (other, score) = bench.once(partial(peer_split_half, x, rank, found.halves))
-            peer = {"tensorly + tlviz": Timing(theirs, other)}
-            note = f"scores {found.score:.3f} and {score:.3f}"
-            yield Row(cases[0], Timing(seconds, error), peer, 10, note)
-        if x is not None and bench.wants(cases[1]):
-            model = nmode.cp_als(x, rank)
-            seconds, bands = bench.time(partial(nmode.bootstrap, x, model, draws=_DRAWS))
-            theirs, drawn = bench.once(partial(peer_bootstrap, x, model))
-            peer = {f"tensorly + tlviz, from {_PEER_DRAWS}": Timing(theirs * _DRAWS / _PEER_DRAWS)}
-            spreads = [each[:_PEER_DRAWS].std(axis=0).mean() for each in (bands.factors[1], drawn)]
-            note = "spreads of the same draws {:.2e} and {:.2e}".format(*spreads)
-            yield Row(cases[1], Timing(seconds), peer, 10, note)
+        rows = {
+            f"split_half {name}, 3 splits": split_half_row,
+            f"bootstrap {name}, {_DRAWS} draws": bootstrap_row,
+        }
+        for case in filter(bench.wants, rows):
+            x, rank = problem(bench, name)
+            if x is not None:
+                yield rows[case](bench, case, x, rank)
+
+
+def split_half_row(bench: Bench, case: str, x: np.ndarray, rank: int) -> Row:
+    """The peer must come within 0.1% of our error, and 0.01 of our score."""
+    seconds, found = bench.time(partial(nmode.split_half, x, rank))
+    error = float(np.mean([model.info.error for pair in found.models for model in pair]))
+    theirs, (other, score), setting = fastest(
+        bench,
+        partial(peer_split_half, x, rank, found.halves),
+        lambda result: result[0] < 1.001 * error and abs(result[1] - found.score) < 0.01,
+    )
+    note = f"{setting}; scores {found.score:.3f} and {score:.3f}"
+    return Row(case, Timing(seconds, error), {"tensorly + tlviz": Timing(theirs, other)}, 10, note)
+
+
+def bootstrap_row(bench: Bench, case: str, x: np.ndarray, rank: int) -> Row:
+    """The peer's draws must spread 95% as far as the same draws of ours."""
+    model = nmode.cp_als(x, rank)
+    seconds, bands = bench.time(partial(nmode.bootstrap, x, model, draws=_DRAWS))
+    spread = bands.factors[1][:_PEER_DRAWS].std(axis=0).mean()
+    theirs, other, setting = fastest(
+        bench, partial(peer_bootstrap, x, model), lambda other: other > 0.95 * spread
+    )
+    peer = {f"tensorly + tlviz, from {_PEER_DRAWS}": Timing(theirs * _DRAWS / _PEER_DRAWS)}
+    return Row(case, Timing(seconds), peer, 10, f"{setting}; spreads {spread:.2e} and {other:.2e}")
 
 
 def regressions(bench: Bench) -> Iterator[Row]:

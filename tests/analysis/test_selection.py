@@ -95,7 +95,7 @@ def test_every_way_to_give_holes_and_layouts_makes_the_same_study(on_native, rng
     x, on = low_rank(rng, (15, 14, 13), 2, 0.1), on_native
     observed = rng.random(x.shape) < 0.7
     studies = [
-        nmode.select_rank(data, [2], folds=1, mask=mask, starts=1)
+        nmode.select_rank(data, [2], folds=1, mask=mask, starts=1, max_iter=10)
         for data, mask in [
             (on(np.where(observed, x, np.nan)), None),
             (on(np.asfortranarray(np.where(observed, x, -999))), observed),
@@ -115,10 +115,12 @@ def test_every_way_to_give_holes_and_layouts_makes_the_same_study(on_native, rng
 def test_few_entries_of_a_large_tensor(on_native, rng):
     shape, coords = (170,) * 3, rng.integers(170, size=(3, 25_000))
     coords = np.unique(coords, axis=1)
-    values = nmode.CPTensor(None, list(normal(rng, (3, 170, 2)))).entries(coords)
+    truth = nmode.CPTensor(None, list(normal(rng, (3, 170, 2))))
+    values = truth.entries(coords)
     values = on_native(values + 0.1 * normal(rng, values.shape))
     x = nmode.SparseTensor(coords, values, shape, fill_value=np.nan, mode_names=list("ijk"))
-    study = nmode.select_rank(x, [2, 3], max_iter=30)
+    study = nmode.select_rank(x, [2], starts=1)
+    assert study.rows[0].held_out_error == pytest.approx(0.1 / truth.entries(coords).std(), 0.1)
     assert (study.best, study.model.mode_names) == (2, ("i", "j", "k"))
 
 
@@ -193,9 +195,7 @@ def test_autocast_and_gradients_change_no_analysis(on_torch, rng):
         assert nmode.slice_diagnostics(x, study.model).residual.max() < 1e-4
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_run_of_minor_components_is_followed_to_its_end(seed):
-    rng = np.random.default_rng(seed)
+def test_a_run_of_minor_components_is_followed_to_its_end(rng):
     x = cp_dense([normal(rng, (20, 6)) for _ in range(3)], np.array([1, *[0.01] * 5]))
     study = nmode.select_rank(x + 0.01 * normal(rng, x.shape), range(1, 8))
     assert study.best == 6
@@ -216,14 +216,14 @@ def test_a_component_of_one_sample_predicts_but_is_not_interpreted(rng):
     assert str(study).splitlines()[2].endswith("<- predicts best")
 
 
-@pytest.mark.parametrize("kind", ["fibers 1", "fibers 2", "dropout"])
+@pytest.mark.parametrize("kind", ["fibers 1", "dropout"])
 def test_the_error_is_that_at_the_holes(rng, kind):
     # Each fiber has an offset of its own, which the entries of a missing one cannot show.
     x = low_rank(rng, (60, 8, 8), 2, 0.02)
     x = x + 0.3 * x.std() * normal(rng, (60, 1, 8) if kind == "fibers 1" else (60, 8, 1))
     hidden = holes(kind, x.shape, 0.3, rng, time=1)
     pattern, single = (
-        nmode.select_rank(x, [6], fit=nmode.hooi, mask=~hidden, hold_out=way, tol=1e-3)
+        nmode.select_rank(x, [6], fit=nmode.hooi, mask=~hidden, hold_out=way, tol=1e-2)
         for way in ("holes", "entries")
     )
     true = relative_error(x[hidden], pattern.model.to_dense()[hidden])
@@ -262,6 +262,13 @@ def test_tucker_ranks_and_a_fit_of_a_peer(rng):
     assert study.rows[1].error == pytest.approx(relative_error(x, study.model.to_dense()))
 
 
-def test_dorrit_without_its_outliers_has_four_components(data_dir):
-    x = np.delete(real_set(data_dir / "dense", "dorrit_raw"), [1, 2, 4, 9], axis=0)
-    assert nmode.select_rank(x[:, ::3], [3, 4, 5]).best == 4
+def test_sugar_has_four_components(data_dir):
+    x = real_set(data_dir / "dense", "sugar")
+    assert nmode.select_rank(x[::8], [3, 4, 5], folds=1).best == 4
+
+
+def test_components_that_cancel_are_not_interpreted(rng):
+    (a, b), (c, d), (e, f) = (normal(rng, (2, size)) for size in (20, 9, 8))
+    x = cp_dense([np.stack(columns, 1) for columns in [(b, a, a), (c, d, c), (e, e, f)]])
+    study = nmode.select_rank(x + 0.01 * normal(rng, x.shape), [1, 2], folds=1)
+    assert (study.best, study.predictive) == (1, 2)

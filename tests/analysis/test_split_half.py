@@ -60,3 +60,14 @@ def test_sparse_data_gives_what_its_dense_form_does(on_native, rng):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nmode.split_half(np.ones((4, 1, 3)), 1, **options)
+
+
+def test_entry_weights_follow_their_entries_in_every_study(rng):
+    x, spoiled = low_rank(rng, (16, 9, 8), 1, 0.02), rng.random((16, 1, 8)) < 0.2
+    x = x + 30 * x.std() * spoiled * normal(rng, x.shape)
+    options = {"entry_weights": np.where(spoiled, 1e-8, 1), "starts": 1}
+    assert nmode.split_half(x, 1, **options).score > 0.99
+    study = nmode.select_rank(x, [1], folds=2, **options)
+    assert study.rows[0].held_out_error == pytest.approx(0.02, rel=0.3)
+    bands = nmode.bootstrap(x, study.model, draws=5, **options)
+    assert np.max(bands.high[1] - bands.low[1]) < 0.03

@@ -57,6 +57,11 @@ def loss_of(model: Any) -> Loss | None:
     return getattr(getattr(model, "info", None), "loss", None)
 
 
+def misfit(model: Any) -> float:
+    """What tells the better of two fits of one kind to the same data."""
+    return float(model.info.deviance if loss_of(model) else model.info.error)
+
+
 def refuse_log_odds(model: Model, name: str) -> None:
     """Check that a model's entries are in the units of its data."""
     if (loss := loss_of(model)) and loss._has_link:

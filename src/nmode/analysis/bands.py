@@ -24,8 +24,9 @@ from nmode.progress import Progress
 from nmode_backends import Array
 
 _MAX_DRAWS = 10**5
-# A refit must go far less wrong than the draws differ, or the bands would be too narrow.
-_REFIT: dict[str, Any] = {"tol": 1e-6, "max_iter": 200}
+# A draw lowers the error by about the share of parameters among the entries. Its fit goes on until
+# a sweep gains this little of that, since stopping sooner would make the bands too narrow.
+_SETTLED, _MAX_SWEEPS = 0.005, 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +92,7 @@ def bootstrap(
     model, level, rng = cp_model(model), checked_level(level), checks.generator(seed)
     if checks.integer(draws, "draws", 2) > _MAX_DRAWS:
         raise ValueError(f"draws must be at most the limit of {_MAX_DRAWS}, got {draws}")
-    data = Dataset.read(read_data(x, "x", mask, model))
+    data = Dataset.read(read_data(x, "x", mask, model), None, options.pop("entry_weights", None))
     backend, device = data.backend, data.values.device
     if data.shape != model.shape:
         raise ValueError(f"model must have the shape of x, {data.shape}, got {model.shape}")
@@ -106,13 +107,13 @@ def bootstrap(
         fitter = Fitter(gcp if fit is cp_als and loss_of(model) else fit, options, seed, bar)
         if "init" not in fitter.open:
             raise TypeError("fit must take an argument init, from which each draw starts")
-        refits = fitter.of_samples(data, model, mode, picks, **_REFIT, **_settings(model, mode))
+        refits = _refits(data, model, mode, picks, fitter)
         modes = [n for n in range(model.ndim) if n != mode]
         stacks = zip(*([cp_model(m).factors[n] for n in modes] for m in refits), strict=True)
         drawn = [backend.to_numpy(backend.xp.stack(stack)) for stack in stacks]
     own = [backend.to_numpy(model.factors[n]) for n in modes]
     drawn = _aligned(drawn, own)
-    ends = [_interval(each, level, size, model.rank) for each in drawn]
+    ends = [_interval(each, level, size) for each in drawn]
 
     def by_mode(arrays: Any) -> tuple[Array | None, ...]:
         moved = [backend.from_numpy(a.astype(own[0].dtype), device) for a in arrays]
@@ -120,6 +121,33 @@ def bootstrap(
 
     low, high = zip(*ends, strict=True)
     return Bands(mode, level, by_mode(low), by_mode(high), by_mode(drawn))
+
+
+def _refits(
+    data: Dataset, model: CPTensor, mode: int, picks: list[np.ndarray], fitter: Fitter
+) -> list[Any]:
+    """The model of each draw.
+
+    In least squares, a slice that was drawn c times is as good as one that is √c times as large,
+    which leaves a third of the data out. Zeros pad the draws to a few sizes, for their batches.
+    """
+    size, wishes = data.shape[mode], _settings(model, mode)
+    entries = data.values.nnz if data.is_sparse else math.prod(data.shape)
+    share = min(model.rank * (sum(data.shape) - size) / entries, 0.02)
+    wishes |= {"tol": _SETTLED * share, "max_iter": _MAX_SWEEPS}
+    is_free = "constraints" in fitter.open and not wishes.get("constraints", {}).get(mode)
+    if fitter.fit is not cp_als or data.is_sparse or not is_free:
+        return list(fitter.of_samples(data, model, mode, picks, **wishes))
+    counts, step = (
+        np.array([np.bincount(p, minlength=size) for p in picks]),
+        math.isqrt(size // 4) or 1,
+    )
+    sizes = -(-np.count_nonzero(counts, axis=1) // step) * step
+    order = np.argsort(sizes, kind="stable")
+    distinct = [np.argsort(counts[n] == 0, kind="stable")[: sizes[n]] for n in order]
+    scales = [np.sqrt(counts[n, slices]) for n, slices in zip(order, distinct, strict=True)]
+    models = list(fitter.of_samples(data, model, mode, distinct, scales, **wishes))
+    return [models[place] for place in np.argsort(order)]
 
 
 def _settings(model: CPTensor, mode: int) -> dict[str, Any]:
@@ -147,7 +175,7 @@ def _aligned(drawn: list[np.ndarray], own: list[np.ndarray]) -> list[np.ndarray]
     return aligned
 
 
-def _interval(draws: np.ndarray, level: float, samples: int, rank: int) -> np.ndarray:
+def _interval(draws: np.ndarray, level: float, samples: int) -> np.ndarray:
     """Percentiles, moved apart by what the bootstrap understates with few samples."""
     upper = (1 + level) / 2
     low, center, high = np.quantile(draws, [1 - upper, 0.5, upper], axis=0, method="weibull")

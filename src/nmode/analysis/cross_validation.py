@@ -23,7 +23,9 @@ _ENOUGH_ENTRIES = 2000
 _PATTERN_FOLDS, _PATTERN_CELLS = 5, 2**21
 
 
-def relative_losses(loss: Loss | None, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+def relative_losses(
+    loss: Loss | None, values: np.ndarray, predicted: np.ndarray, weights: Any
+) -> np.ndarray:
     """The loss of each held-out entry, over the mean loss of zeros or, for `gcp`, of a constant.
 
     This alone says how a prediction is scored. The root of its mean is the held-out error.
@@ -31,10 +33,10 @@ def relative_losses(loss: Loss | None, values: np.ndarray, predicted: np.ndarray
     if loss is not None:
         constant = loss.link(np, np.full_like(predicted, values.mean()))
         losses, null = (np.abs(loss.evaluate(np, values, m)[0]) for m in (predicted, constant))
-        return np.asarray(losses / (null.mean() or 1))
+        return np.asarray(weights * losses / (np.mean(weights * null) or 1))
     unit = np.abs(values).max() or 1
-    losses = np.abs((values - predicted) / unit) ** 2
-    return np.asarray(losses / (np.mean(np.abs(values / unit) ** 2) or 1))
+    losses = weights * np.abs((values - predicted) / unit) ** 2
+    return np.asarray(losses / (np.mean(weights * np.abs(values / unit) ** 2) or 1))
 
 
 class Fold(NamedTuple):
@@ -89,13 +91,14 @@ class Folds:
             raise ValueError(f"holding out {hold_out} would leave slices of x empty")
         self.draws = np.concatenate(draws)
         self.values = np.concatenate([fold.values for fold in self.folds])
+        self.weights = 1 if data.weights is None else np.concatenate([*map(_weights, self.folds)])
 
     def trial(self, fitter: Fitter, rank: Any, **wishes: Any) -> Trial:
         """Fit every fold, and score its predictions."""
         models = list(fitter.each((fold.fitted for fold in self.folds), rank, **wishes))
         predicted = np.concatenate(list(map(self._predicted, models, self.folds)))
         self.loss = self.loss or loss_of(models[0])  # all ranks are scored with one parameter
-        return Trial(relative_losses(self.loss, self.values, predicted), models[0])
+        return Trial(relative_losses(self.loss, self.values, predicted, self.weights), models[0])
 
     def _predicted(self, model: Any, fold: Fold) -> np.ndarray:
         if not hasattr(model, "entries"):
@@ -122,6 +125,11 @@ class Folds:
 def _standard_error(values: np.ndarray, groups: np.ndarray) -> float:
     totals = np.bincount(groups, values - values.mean())
     return math.sqrt(totals @ totals * len(totals) / max(len(totals) - 1, 1)) / len(values)
+
+
+def _weights(fold: Fold) -> np.ndarray:
+    coords = tuple(asarray(fold.coords, "numpy"))
+    return np.asarray(_on_host((fold.new or fold.fitted).weights)[coords])
 
 
 def _on_host(values: Array) -> np.ndarray:

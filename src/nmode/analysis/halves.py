@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from nmode import checks
-from nmode.analysis.arguments import cp_model
+from nmode.analysis.arguments import cp_model, misfit
 from nmode.analysis.matching import factor_match
 from nmode.analysis.refits import Fitter
 from nmode.analysis.subsets import Dataset
@@ -78,7 +77,7 @@ def split_half(
         [True, True, False]
     """
     rank, rng = checks.integer(rank, "rank", 1), checks.generator(seed)
-    data = Dataset.read(x, mask)
+    data = Dataset.read(x, mask, options.pop("entry_weights", None))
     mode = data.mode(mode)
     halves = checked_splits(splits, data.shape[mode], rng)
     with Progress("split_half", 2 * len(halves), progress) as bar:
@@ -127,9 +126,7 @@ def compare_halves(
     models = [cp_model(model, "the result of fit") for model in fits]
     if whole is not None:
         warm = fitter.of_samples(data, whole, mode, halves, **wishes)
-        models = [
-            min(both, key=attrgetter("info.error")) for both in zip(models, warm, strict=True)
-        ]
+        models = [min(both, key=misfit) for both in zip(models, warm, strict=True)]
     pairs, scores = [], []
     for first, second in zip(models, models[len(splits) :], strict=False):
         first = _reordered(first, factor_match(models[0], first, skip=mode).permutation)

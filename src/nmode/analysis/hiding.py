@@ -33,8 +33,21 @@ def random_cells(observed: np.ndarray, rng: np.random.Generator) -> Iterator[np.
 
 
 def has_pattern(observed: np.ndarray) -> bool:
-    """Whether there are enough holes to copy. Slices that are wholly missing do not count."""
-    return bool(np.mean(~observed & ~empty_slices(observed)) >= _FEW_HOLES)
+    """Whether holes are many, and spread over slices or fibers less evenly than by chance.
+
+    Slices that are wholly missing do not count.
+    """
+    cells = ~empty_slices(observed)
+    holes, modes = cells & ~observed, range(observed.ndim)
+    if (share := holes.sum() / cells.sum()) < _FEW_HOLES:
+        return False
+    for axes in [*((n,) for n in modes), *(tuple(m for m in modes if m != n) for n in modes)]:
+        sizes, counts = cells.sum(axes), holes.sum(axes)
+        sizes, counts = sizes[sizes > 0], counts[sizes > 0]
+        dispersion = np.mean((counts - share * sizes) ** 2 / (sizes * share * (1 - share)))
+        if dispersion > 1 + 5 * math.sqrt(2 / len(sizes)):  # five standard errors of chi-square
+            return True
+    return False
 
 
 def like_holes(observed: np.ndarray, mode: int, rng: np.random.Generator) -> Iterator[np.ndarray]:

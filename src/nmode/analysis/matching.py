@@ -74,6 +74,14 @@ def factor_match(a: Any, b: Any, *, skip: Any = (), weights: bool = True) -> Fac
     return FactorMatch(sum(matched) / len(partners), permutation, matched)
 
 
+def least_cosine(model: CPTensor) -> float:
+    """The least cosine between two components, which is near −1 if they cancel each other."""
+    with np.errstate(divide="ignore"):
+        weights = np.sign(model.backend.to_numpy(model.weights))
+        cosines = [rows.conj() @ rows.T for rows in _normalized(model, "model")[0]]
+    return float((np.outer(weights.conj(), weights) * np.prod(cosines, axis=0)).real.min())
+
+
 def _pair_scores(a: CPTensor, b: CPTensor, modes: list[int], weights: bool) -> np.ndarray:
     """The score of every pair. Norms are compared as logarithms, which cannot overflow."""
     host, other = (b, a) if a.backend.name == "numpy" else (a, b)

@@ -44,6 +44,8 @@ class Fitter:
     def __call__(self, data: Dataset, rank: Any, **wishes: Any) -> Any:
         """One model, with the warnings of its fit."""
         granted = {k: v for k, v in (self.defaults | wishes).items() if k in self.open}
+        if data.weights is not None:
+            granted["entry_weights"] = data.weights
         return own_model(self.fit(data.argument, rank, **self.options, **granted))
 
     def each(
@@ -60,12 +62,34 @@ class Fitter:
             yield from models
 
     def of_samples(
-        self, data: Dataset, model: CPTensor, mode: int, picks: Sequence[np.ndarray], **wishes: Any
+        self,
+        data: Dataset,
+        model: CPTensor,
+        mode: int,
+        picks: Sequence[np.ndarray],
+        scales: Sequence[np.ndarray] = (),
+        **wishes: Any,
     ) -> Iterator[Any]:
-        """Go on from a model of all the data, on each of these selections of its slices."""
+        """Go on from a model of all the data, on each selection of slices, times its `scales`."""
         xp, rows = data.backend.xp, model.factors[mode]
-        starts = (with_rows(model, xp.take(rows, data.beside(p), axis=0), mode) for p in picks)
-        return self.each((data.take(p, mode) for p in picks), model.rank, starts, **wishes)
+
+        def scaled(array: Any, n: int, later_axes: int) -> Any:
+            if not scales:
+                return array
+            gains = data.beside(scales[n].reshape(-1, *[1] * later_axes))
+            return array * xp.astype(gains, array.dtype)
+
+        def part(n: int) -> Dataset:
+            taken = data.take(picks[n], mode)
+            return replace(taken, values=scaled(taken.values, n, model.ndim - mode - 1))
+
+        def start(n: int) -> Any:
+            return with_rows(
+                model, scaled(xp.take(rows, data.beside(picks[n]), axis=0), n, 1), mode
+            )
+
+        numbers = range(len(picks))
+        return self.each(map(part, numbers), model.rank, map(start, numbers), **wishes)
 
     def _batches(self, parts: Iterable[Dataset]) -> Iterator[list[Dataset]]:
         for (shape, sparse), run in groupby(parts, lambda part: (part.shape, part.is_sparse)):
@@ -86,7 +110,8 @@ class Fitter:
             wishes = wishes | {"init": CPTensor(weights, factors)}
         stack = xp.stack([part.values for part in batch])
         labels = Labels(names and (" ".join(names), *names), _shared_labels(batch))
-        model = self(Dataset(stack, labels), rank, batch_dims=1, **wishes)
+        each = None if batch[0].weights is None else xp.stack([part.weights for part in batch])
+        model = self(Dataset(stack, labels, each), rank, batch_dims=1, **wishes)
         return [_item(model, n, part) for n, part in enumerate(batch)]
 
 

@@ -3,18 +3,18 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import islice
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from nmode import checks
+from nmode.analysis.arguments import misfit
 from nmode.analysis.consistency import LARGEST_DIRECT_CORE, core_consistency
 from nmode.analysis.cross_validation import HOLD_OUTS, Folds, Trial
 from nmode.analysis.halves import checked_splits, compare_halves
 from nmode.analysis.hiding import MAX_FOLDS
+from nmode.analysis.matching import least_cosine
 from nmode.analysis.refits import Fitter
 from nmode.analysis.residuals import leaves_structure, relative_error
 from nmode.analysis.subsets import Dataset
@@ -30,10 +30,13 @@ _SHORT: dict[str, Any] = {"tol": 1e-5, "max_iter": 60}
 _ROUGH: dict[str, Any] = {"tol": 1e-3, "max_iter": 30}
 # A minor component explains under this share of the data's squares, and of those left before it.
 _MINOR_OF_DATA, _MINOR_OF_REST = 1e-3, 0.5
-# A component is reproducible if its columns in two halves have this cosine, in geometric mean.
-_REPRODUCIBLE = 0.9
+# A component is reproducible if its columns in two halves have this cosine, in geometric mean:
+# the least that is called fair similarity (Lorenzo-Seva and ten Berge 2006).
+_REPRODUCIBLE = 0.85
+# Two components that are this opposite are diverging, and mean nothing apart.
+_CANCELLING = -0.8
 # Halves of fewer samples often lack a real component, so then the longest mode is split instead.
-_ENOUGH_SAMPLES, _SPLITS = 16, 3
+_ENOUGH_SAMPLES, _SPLITS = 16, 4
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,8 @@ class RankSelection:
             such rank, or if it is the last one tried and the next would be better.
         rows: The evidence on each rank.
         predictive: The rank that predicts best: the smallest within a standard error of the least.
-        interpretable: The highest rank up to that one whose components are all reproducible and
-            not minor, or None.
+        interpretable: The highest rank up to that one whose components are all reproducible,
+            and neither minor nor cancelling each other; or None.
     """
 
     best: Any
@@ -154,7 +157,7 @@ def select_rank(
         raise ValueError(f"folds must be at most {MAX_FOLDS}, since each is a tenth, got {folds}")
     if not (isinstance(hold_out, str) and hold_out in HOLD_OUTS):
         raise ValueError(f"hold_out must be one of {HOLD_OUTS}, got {hold_out!r}")
-    data = Dataset.read(x, mask)
+    data = Dataset.read(x, mask, options.pop("entry_weights", None))
     mode, largest = data.mode(mode), max(_sizes(ranks[-1]))
     checks.dense_size((max(data.shape), largest, largest), "the normal matrices")
     with Progress("select_rank", None, progress) as bar:
@@ -207,7 +210,7 @@ class _Study:
         self, data: Dataset, fitter: Fitter, folds: Folds, rng: np.random.Generator
     ) -> None:
         self.data, self.fitter, self.folds = data, fitter, folds
-        self.trials, self.rows = list[Trial](), list[RankRow]()
+        self.trials, self.rows, self.settled = list[Trial](), list[RankRow](), set[int]()
         enough = data.shape[folds.mode] >= _ENOUGH_SAMPLES
         self.split_mode = folds.mode if enough else int(np.argmax(data.shape))
         self.splits = checked_splits(_SPLITS, data.shape[self.split_mode], rng)
@@ -234,7 +237,7 @@ class _Study:
     def _agreement(self, rank: int, splits: int, whole: Any = None, **wishes: Any) -> float:
         arguments = self.fitter, rank, self.split_mode, self.splits[:splits], whole
         found = compare_halves(self.data, *arguments, **wishes)
-        return float(np.median(found.by_split.min(axis=1)))
+        return min(found.scores)
 
     def conclusion(self) -> RankSelection:
         """Choose, and fit the chosen rank to the end."""
@@ -279,9 +282,12 @@ class _Study:
         return major if major < last and leaves_structure(self.data, rows[-1].model) else last
 
     def _reproducible(self, last: Any) -> int | None:
-        """The last row up to that one whose halves agree, by more splits and starts than before."""
+        """The last row up to that one that is sound, and whose halves agree in a closer study."""
         for n in range(last, -1, -1):
+            self._settle(n)
             row = self.rows[n]
+            if isinstance(row.model, CPTensor) and least_cosine(row.model) < _CANCELLING:
+                continue
             whole = row.model if self._is_start(row.model) and row.model.info else None
             agreement = self._agreement(row.rank, _SPLITS, whole, **_SHORT)
             self.rows[n] = replace(row, agreement=agreement)
@@ -289,15 +295,20 @@ class _Study:
                 return n
         return None
 
-    def _finish(self, n: int) -> None:
+    def _settle(self, n: int) -> None:
+        """Give a row the fit that the user would get, unless its short one did better."""
         row = self.rows[n]
-        start = {}
-        if self._is_start(row.model):  # a fold's model, so that all the data may know a better one
-            rivals = row.model, *self.fitter.each([self.data], row.rank, **_SHORT)
-            misfit = partial(relative_error, self.data)
-            start["init"] = min(
-                rivals, key=attrgetter("info.deviance") if self.folds.loss else misfit
-            )
+        if n not in self.settled and self._is_start(row.model):
+            (model,) = self.fitter.each([self.data], row.rank)
+            if model.info and misfit(model) < misfit(row.model):
+                self.rows[n] = replace(row, model=model, error=model.info.error)
+        self.settled.add(n)
+
+    def _finish(self, n: int) -> None:
+        """Fit a row to the end, with the fit's warnings."""
+        self._settle(n)
+        row = self.rows[n]
+        start = {"init": row.model} if self._is_start(row.model) else {}
         model = self.fitter(self.data, row.rank, **start)
         self.rows[n] = replace(row, model=model, error=relative_error(self.data, model))
 

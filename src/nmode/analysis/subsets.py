@@ -8,12 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import moved_to, working_dtype
+from nmode.algebra.arrays import working_dtype
 from nmode.analysis.arguments import loaded
 from nmode.models.base import Model
 from nmode.models.labels import Labels, label_positions, same_labels
 from nmode.operands.coo.tensor import SparseTensor
-from nmode.operands.data import Data, read_data
+from nmode.operands.data import Data, read_data, spread_over
+from nmode.operands.in_memory import checked_mask
+from nmode.operands.weighted import checked_weights
 from nmode_backends import Array, Backend, adopt, backend_of
 
 # A sparse tensor is made dense up to so many cells, where its zeros or its holes are needed.
@@ -26,37 +28,45 @@ class Dataset:
 
     Attributes:
         values: An array of a working type with NaN in its holes, or a `SparseTensor`.
+        weights: None, or the `entry_weights` in the shape of the values.
     """
 
     values: Any
     labels: Labels
+    weights: Any = None
 
     @classmethod
-    def read(cls, x: Any, mask: Any = None, name: str = "x") -> Self:
+    def read(cls, x: Any, mask: Any = None, weights: Any = None) -> Self:
         """Take any data that a fit takes."""
-        x, labels, mask = read_data(x, name, mask)
-        x, mask = loaded(x, name), loaded(mask, "mask")
+        x, labels, mask = read_data(x, "x", mask)
+        x, mask = loaded(x, "x"), loaded(mask, "mask")
         if isinstance(x, SparseTensor):
-            if mask is not None:
-                raise ValueError(f"a sparse {name} takes no mask; use fill_value=nan for its holes")
+            if mask is not None or weights is not None:
+                raise ValueError(
+                    "a sparse x takes no mask or entry_weights; NaN can be its fill_value"
+                )
             return cls(x.detach(), labels)
         if isinstance(x, Model):
-            raise TypeError(f"{name} must be an array, got a {type(x).__name__}; use to_dense()")
+            raise TypeError(f"x must be an array, got a {type(x).__name__}; use to_dense()")
         masks = [] if mask is None else [mask]
         if isinstance(x, np.ma.MaskedArray):
             x, masks = x.data, [*masks, ~np.ma.getmaskarray(x)]
         backend, x = adopt(x)
-        checks.tensor_shape(x.shape, 0, name)
-        xp, dtype = backend.xp, working_dtype(backend, x.dtype, x.device, name)
+        checks.tensor_shape(x.shape)
+        xp, dtype = backend.xp, working_dtype(backend, x.dtype, x.device)
         x = xp.astype(backend.detach(x), dtype, copy=False)
-        for observed in (moved_to(each, backend, x.device) for each in masks):
-            if observed.dtype != xp.bool and not bool(xp.all((observed == 0) | (observed == 1))):
-                raise ValueError("mask must hold only True and False, or 1 and 0")
-            x = xp.where(xp.astype(observed, xp.bool), x, math.nan)
+        if weights is not None:
+            weights = [weights] if np.isscalar(weights) else weights
+            weights = checked_weights(
+                backend, spread_over(x, labels, weights, "x", "entry_weights"), x
+            )
+            masks.append(weights > 0)
+        for observed in masks:
+            x = xp.where(checked_mask(backend, observed, x), x, math.nan)
         if bool(xp.any(xp.isinf(x))):
             index = tuple(int(indices[0]) for indices in xp.nonzero(xp.isinf(x)))
-            raise ValueError(f"{name} has an infinite value at {index}; NaN marks a hole")
-        return cls(x, labels)
+            raise ValueError(f"x has an infinite value at {index}; NaN marks a hole")
+        return cls(x, labels, weights)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -113,10 +123,12 @@ class Dataset:
             for n, part in enumerate(labels)
         )
         if self.is_sparse:
-            values = self._sparse_slices(indices, mode)
-        else:
-            values = self.backend.xp.take(self.values, self.beside(indices), axis=mode)
-        return type(self)(values, Labels(names, labels))
+            return type(self)(self._sparse_slices(indices, mode), Labels(names, labels))
+        values, weights = (
+            array if array is None else self.backend.xp.take(array, self.beside(indices), axis=mode)
+            for array in (self.values, self.weights)
+        )
+        return type(self)(values, Labels(names, labels), weights)
 
     def _sparse_slices(self, indices: np.ndarray, mode: int) -> SparseTensor:
         coords = self.backend.to_numpy(self.values.coords)

@@ -6,7 +6,18 @@ returns them. Names and labels are drawn as plain text.
 
 from nmode.plot.boolean import clusters
 from nmode.plot.boolean_tucker import groups
-from nmode.plot.diagnostics import convergence, rank_choice, residuals
-from nmode.plot.models import factors, spectra
+from nmode.plot.components import factors
+from nmode.plot.diagnostics import convergence, rank_choice
+from nmode.plot.samples import residuals, scores
+from nmode.plot.singular_values import spectra
 
-__all__ = ["clusters", "convergence", "factors", "groups", "rank_choice", "residuals", "spectra"]
+__all__ = [
+    "clusters",
+    "convergence",
+    "factors",
+    "groups",
+    "rank_choice",
+    "residuals",
+    "scores",
+    "spectra",
+]

@@ -1,12 +1,12 @@
 """Boolean models drawn over their data."""
 
-import textwrap
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
+from nmode import checks
 from nmode.models.boolean import BooleanClustering, BooleanCP, as_boolean
 from nmode.models.labels import axis_labels
 from nmode.operands.coo.tensor import SparseTensor
@@ -16,9 +16,10 @@ from nmode_backends import asarray, get_backend
 
 _MAX_PIXELS = 200
 _MAX_NAMED = 24
+_MAX_DETAILED, _MAX_PANELS = 12, 144
 
 
-def clusters(x: Any, model: BooleanCP, *, axes: Any = None) -> np.ndarray:
+def clusters(x: Any, model: BooleanCP, which: Any = None, *, axes: Any = None) -> np.ndarray:
     """Draw each cluster's slices on top of each other, reordered so that its block comes first.
 
     The darker a cell, the more of the slices have a one there. The model's block is outlined.
@@ -28,7 +29,9 @@ def clusters(x: Any, model: BooleanCP, *, axes: Any = None) -> np.ndarray:
     Args:
         x: The data, dense or sparse, of order 3.
         model: Its Boolean model.
-        axes: One for each cluster.
+        which: The clusters to draw; by default all. More than 12 get small panels, on which rows
+            and columns are counted but not named.
+        axes: One for each of them.
 
     Example:
         >>> import nmode
@@ -42,45 +45,68 @@ def clusters(x: Any, model: BooleanCP, *, axes: Any = None) -> np.ndarray:
     ones, factors = _ones(x, model), model.to("numpy").factors
     mode = getattr(model, "mode", 2)
     across = [n for n in range(3) if n != mode]
-    is_new, axes = axes is None, canvas.panels(axes, model.rank, (3.2, 3.0))
-    for c, ax in enumerate(axes):
+    which = range(model.rank) if which is None else checks.one_or_more(which)
+    chosen = [checks.index(c, model.rank, mode, "which") for c in which]
+    if not 1 <= len(chosen) <= _MAX_PANELS:
+        raise ValueError(f"which must name 1 to {_MAX_PANELS} clusters, got {len(chosen)}")
+    is_new, is_small = axes is None, len(chosen) > _MAX_DETAILED
+    axes = canvas.panels(axes, len(chosen), (1.7, 1.75) if is_small else (3.6, 3.4))
+    for c, ax in zip(chosen, axes, strict=True):
         members = factors[mode][:, c]
         cells, count = ones[across][:, members[ones[mode]]], int(members.sum())
         blocks = [factors[n][:, c] for n in across]
         orders = _draw_cluster(ax, cells, blocks, count)
-        for axis, n, order in zip((ax.yaxis, ax.xaxis), across, orders, strict=True):
-            name, labels = axis_labels(model, n)
-            axis.set_label_text(name, **canvas.PLAIN)
-            if len(order) <= _MAX_NAMED:
-                canvas.label_ticks(axis, labels[order])
-            else:
-                axis.set_ticks([])
-                axis.set_label_text(f"{name} ({len(order)})")
-        ax.set_title(_title(model, mode, c, members), fontsize="small", **canvas.PLAIN)
-    if is_new:
+        if is_small:
+            ax.set(xticks=[], yticks=[])
+            ax.spines[:].set(visible=True, color="0.8")
+            sizes = [" × ".join(map(str, s)) for s in (map(np.sum, blocks), map(len, orders))]
+            ax.set_xlabel(" of ".join(sizes), fontsize="small", color="0.3", labelpad=3)
+        else:
+            _name_axes(ax, model, across, orders)
+        title = _title(model, mode, c, members, 22 if is_small else 32)
+        ax.set_title(title, fontsize="small", y=1, pad=4, **canvas.PLAIN)
+    if is_new and is_small:
+        rows, columns = (axis_labels(model, n)[0] for n in across)
+        axes[0].figure.supylabel(rows, **canvas.PLAIN)
+        axes[0].figure.supxlabel(columns, **canvas.PLAIN)
+    elif is_new:
         canvas.make_room(axes)
     return np.asarray(axes)
 
 
-def _title(model: BooleanCP, mode: int, cluster: int, members: np.ndarray) -> str:
+def _name_axes(ax: Axes, model: BooleanCP, modes: list[int], orders: list[np.ndarray]) -> None:
+    for axis, n, order in zip((ax.yaxis, ax.xaxis), modes, orders, strict=True):
+        name, labels = axis_labels(model, n)
+        axis.set_label_text(name, **canvas.PLAIN)
+        if len(order) <= _MAX_NAMED:
+            canvas.label_ticks(axis, labels[order])
+        else:
+            axis.set_ticks([])
+            axis.set_label_text(f"{name} ({len(order)})")
+
+
+def _title(model: BooleanCP, mode: int, cluster: int, members: np.ndarray, width: int) -> str:
     kind = "cluster" if isinstance(model, BooleanClustering) else "component"
     title = f"{kind} {cluster}: {members.sum()} slice{'s' * int(members.sum() != 1)}"
     labels = model.mode_labels and model.mode_labels[mode]
     if labels is None:
         return title
-    names = ", ".join(map(canvas.short, labels[members][:12]))
-    return f"{title}\n{textwrap.shorten(names, 32, placeholder=' …')}"
+    names = ", ".join(map(str, labels[members][:12]))
+    if members.sum() == 1:
+        return f"{title}\n{canvas.short(names, width)}"
+    return f"{title}\n{names if len(names) <= width else names[: width - 1] + '…'}"
 
 
 def _ones(x: Any, model: BooleanCP) -> np.ndarray:
-    """The coordinates of the ones of `x`, on the host."""
+    """The coordinates of the ones of `x`, on the host. A hole is none."""
     x, numpy = in_memory(read_data(x, like=model).values), get_backend("numpy")
+    x = x.filled(0) if isinstance(x, np.ma.MaskedArray) else x
     x = x.to("numpy") if isinstance(x, SparseTensor) else asarray(x, "numpy")
     if x.shape != model.shape:
         raise ValueError(f"x must have the model's shape {model.shape}, got {x.shape}")
-    if not isinstance(x, SparseTensor):
-        return np.array(np.nonzero(as_boolean(numpy, x, "x")))
-    return np.asarray(x.coords[:, as_boolean(numpy, x.values, "x")])
+    values = x.values if isinstance(x, SparseTensor) else x
+    ones = as_boolean(numpy, np.where(values == values, values, False), "x")
+    return np.asarray(x.coords[:, ones] if isinstance(x, SparseTensor) else np.nonzero(ones))
 
 
 def _draw_cluster(
