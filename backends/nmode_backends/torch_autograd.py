@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
+from torch._C import _functorch
+from torch.utils._pytree import tree_map
 
 from nmode_backends.base import Pullback
 from nmode_backends.torch_precision import full_precision
@@ -13,12 +16,40 @@ from nmode_backends.torch_precision import full_precision
 def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, hidden from `torch.compile`: a fit branches on values, so it cannot be traced."""
     if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(
-            "nmode's fits do not run under torch.func; use torch.autograd for their gradients, "
-            "and batch_dims in place of vmap"
-        )
+        return partial(_outside_transforms, function)
     # Nothing is being compiled before dynamo is imported, and importing it takes a second.
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+def _outside_transforms(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Run a fit of what `torch.func` holds constant as if no transform were active."""
+    arguments, options = tree_map(_constant, (arguments, options))
+    stack = []
+    try:
+        while torch._C._are_functorch_transforms_active():
+            stack.append(_functorch.pop_dynamic_layer_stack())
+        return eagerly(function)(*arguments, **options)
+    finally:
+        for layer in reversed(stack):
+            _functorch.push_dynamic_layer_stack(layer)
+
+
+def _constant(value: Any) -> Any:
+    """An argument without the wrappers of transforms, none of which may follow its values."""
+    if not isinstance(value, torch.Tensor):
+        return value._map(_constant) if hasattr(value, "_arrays") else value  # a model as init
+    varies = _functorch.is_batchedtensor(value) or value.requires_grad
+    varies = varies or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    # Only the tangent of the innermost transform can be seen.
+    outer = _functorch.get_interpreter_stack()[:-1]
+    hidden = {layer.level() for layer in outer if layer.key() == _functorch.TransformType.Jvp}
+    if varies or _functorch.maybe_get_level(value) in hidden:
+        raise NotImplementedError(
+            "under torch.func, nmode fits only constants such as x.detach(); use torch.autograd "
+            "for the gradient of a fit, and batch_dims in place of vmap"
+        )
+    wrapped = _functorch.is_gradtrackingtensor(value)
+    return _constant(_functorch.get_unwrapped(value)) if wrapped else value
 
 
 class _Solution(torch.autograd.Function):

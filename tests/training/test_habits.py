@@ -148,6 +148,21 @@ def test_function_transforms_are_refused(fit, weight, transform):
         transform(lambda x: fit(x, 2).to_dense().sum())(weight)
 
 
+@each_fit
+def test_a_detached_fit_is_a_constant_under_function_transforms(fit, weight):
+    def distance(x, scale):
+        return scale * (x - fit(x.detach(), 2).to_dense()).square().sum()
+
+    x, scales = weight.detach(), torch.arange(3).to(weight)
+    gradient = 2 * (x - fit(x, 2).to_dense())
+    found = torch.func.vmap(torch.func.grad(distance), (None, 0))(x, scales)
+    torch.testing.assert_close(found, torch.stack([scale * gradient for scale in scales]))
+    slope = torch.func.jvp(lambda x: distance(x, 1), (x,), (x,))[1]
+    torch.testing.assert_close(slope, (gradient * x).sum())
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.jvp(lambda x: fit(x, 2).to_dense(), (x,), (x,))
+
+
 @each_iterative_fit
 @pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 2e-2), (np.float64, 1e-3)])
 @pytest.mark.parametrize("seed", range(2))
