@@ -67,13 +67,13 @@ def hilbert(*shape):
     return 1 / (1 + sum(np.indices(shape, sparse=True)))
 
 
-def checked_error(on, model, x, observed=True):
+def checked_error(on, model, x, observed=True, warm=False):
     """The true error, after checking the factors, their signs and what `info` reports."""
     eps = float(np.finfo(on.numpy(model.core).dtype).eps)
     for factor in (on.numpy(factor) for factor in model.factors if factor is not None):
         identity = np.eye(factor.shape[1])
         np.testing.assert_allclose(factor.conj().T @ factor, identity, atol=100 * eps)
-        assert np.all(factor.real.max(axis=0) >= 0.999 * np.abs(factor).max(axis=0))
+        assert warm or np.all(factor.real.max(axis=0) >= 0.999 * np.abs(factor).max(axis=0))
     error = relative_error(x, on.numpy(model.to_dense()), observed)
     assert model.info.error == pytest.approx(error, rel=5 * eps**0.5, abs=10 * eps)
     return error

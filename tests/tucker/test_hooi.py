@@ -61,7 +61,7 @@ def test_a_warm_start_takes_one_sweep_whatever_its_basis(on, rng, noise):
     skewed = model.change_basis([normal(rng, (3, 3)), None, normal(rng, (2, 2))])
     again = nmode.hooi(on(noise), init=skewed)
     assert again.info.iterations == 1
-    on.assert_close(again.core, model.core, rtol=1e-3)
+    on.assert_close(again.to_dense(), model.to_dense(), rtol=1e-3)
 
 
 def test_no_sweeps_give_the_start_back_with_its_error(on, rng, noise):

@@ -72,7 +72,7 @@ def test_hooi_follows_the_textbook_iterate_for_iterate(on, rng, shape, ranks, dt
     for model, error in zip(models, last.info.history, strict=True):
         factors = textbook_sweep(x, factors)
         on.assert_close(model.to_dense(), projection(x, factors))
-        assert error == pytest.approx(checked_error(on, model, x))
+        assert error == pytest.approx(checked_error(on, model, x, warm=True))
 
 
 @pytest.mark.parametrize("sweeps", [1, 4])

@@ -178,7 +178,9 @@ class Unfolding:
         """A @ (A^H @ vectors), with both products taken while a block is in cache."""
         xp = self.backend.xp
         rows = self._gained(adjoint(xp, vectors))
-        terms = ((rows @ block) @ adjoint(xp, block) for block in self._blocks(_COLUMNS // 16))
+        # Each block adds a term of the result's size, so it has to be wider than that.
+        parts = self._blocks(_COLUMNS // 16, 6 * vectors.shape[-1])
+        terms = ((rows @ block) @ adjoint(xp, block) for block in parts)
         return adjoint(xp, self._gained(reduce(add, terms)))
 
     def project(self, basis: Array) -> Array:
@@ -192,10 +194,10 @@ class Unfolding:
     def _gained(self, matrices: Array) -> Array:
         return matrices if self.gain is None else matrices * self.gain[..., None, None]
 
-    def _blocks(self, columns: int) -> Iterator[Array]:
+    def _blocks(self, columns: int, least: int = 0) -> Iterator[Array]:
         """Blocks that are views, or for an axis in the middle, small copies."""
         left, size, right = self.x.shape[-3:]
-        fewest = block_entries(self.backend, self.x) // self.rows
+        fewest = max(least, block_entries(self.backend, self.x) // self.rows)
         if fewest >= self.columns:
             yield self._matrix(self.x)
             return

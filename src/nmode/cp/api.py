@@ -70,7 +70,7 @@ def cp_als(
 
     Returns:
         A model with unit columns and non-negative weights in descending order, in the library,
-        device and precision of `x`. With `fixed_modes`, components keep the order of `init`.
+        device and precision of `x`. Components keep the order and signs of a model as `init`.
 
     Warns:
         ConvergenceWarning: If `max_iter` ended the fit.

@@ -78,6 +78,12 @@ class Fit(ABC, Generic[Result]):
             raise ValueError("a fit with max_iter=0 has no gradient; pass x.detach()")
         return stopping.for_gradient(options.init) if tol == default_tol else stopping
 
+    @property
+    def refreshes(self) -> bool:
+        """Whether it is one sweep from the user's model, which nobody expects to converge."""
+        stopping, given = self.stopping, not isinstance(self.options.init, str | None)
+        return given and stopping.max_iter == 1 and stopping.tol > 0 and self.intake.tracked is None
+
     def gradient_obstacle(self) -> str | None:
         """What keeps the fit from carrying a gradient, or None if `with_gradient` works."""
         return self.options.name
@@ -149,7 +155,8 @@ def _attach_progress(interrupt: KeyboardInterrupt, fit: Fit[Any] | None) -> None
 def _warn_if_unfinished(fit: Fit[Any], info: FitInfo) -> None:
     stopping, count = fit.stopping, np.size(info.converged)
     unfinished = count - np.count_nonzero(info.converged)
-    if unfinished and stopping.tol > 0 and stopping.max_iter > 0 and not fit.interrupted:
+    expected = fit.interrupted or fit.refreshes
+    if unfinished and stopping.tol > 0 and stopping.max_iter > 0 and not expected:
         which = f" for {unfinished} of {count} tensors" if np.ndim(info.error) else ""
         goal = (
             "the factors settled, so its gradient may be inexact; raise max_iter"

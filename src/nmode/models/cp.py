@@ -9,6 +9,7 @@ from typing import Any, Self
 from nmode import checks
 from nmode.algebra import trains
 from nmode.algebra.arrays import blocks, conj, is_complex, nonzero_or_one
+from nmode.algebra.columns import take_columns
 from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
@@ -282,15 +283,8 @@ def normal_form(
     if fixed_modes or any(each.keeps_order for each in combined.values()):
         return weights, factors
     order = xp.argsort(-weights, axis=-1)
-    return _take_columns(xp, weights, order), [_take_columns(xp, f, order) for f in factors]
+    return take_columns(xp, weights, order), [take_columns(xp, f, order) for f in factors]
 
 
 def _largest_in_columns(xp: Any, x: Array) -> Array:
     return xp.take_along_axis(x, xp.argmax(xp.abs(x), axis=-2, keepdims=True), axis=-2)
-
-
-def _take_columns(xp: Any, x: Array, order: Array) -> Array:
-    if order.ndim == 1:
-        return xp.take(x, order, axis=-1)
-    order = order if x.ndim == order.ndim else xp.broadcast_to(order[..., None, :], x.shape)
-    return xp.take_along_axis(x, order, axis=-1)

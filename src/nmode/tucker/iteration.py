@@ -35,7 +35,7 @@ from nmode.tucker.point import (
 )
 from nmode.tucker.sketch import finished, sketched
 from nmode.tucker.target import check_reached, searched
-from nmode.tucker.textbook import Start, Sweeps, hosvd_start, recompressed
+from nmode.tucker.textbook import Start, Sweeps, hosvd_start, power_step, recompressed
 from nmode.tucker.truncation import Hosvd
 
 
@@ -69,12 +69,12 @@ def hooi(
         max_error: The relative error to reach with the smallest model that can be found.
             Without `ranks`, that may leave modes whole.
         init: "auto" or "hosvd", "random", a model, or a (core, factors) pair. A model's ranks
-            are the default for `ranks`.
+            are the default for `ranks`, and the result keeps the order and signs of its columns.
         seed: Draws the random start.
         tol: The relative improvement of the error at which to stop; 0 runs `max_iter` exact
             sweeps. The default is 1e-4 in single precision and at most 5e-5 in double, and a fit
             that carries a gradient then goes on until its factors have settled.
-        max_iter: The most sweeps.
+        max_iter: The most sweeps. 1 refreshes a model that is given as `init`.
         mask: True where x is observed.
         shrinkage: With missing entries, the strength of a penalty on components that are weak
             beside the residual, and would fill the holes wildly. It has no effect on an exact
@@ -172,11 +172,7 @@ class _Hooi(Fit[TuckerTensor]):
         within = cache(self._within)
         for route in plan.routes(operand, bounds, self.asked, direct=exact or bool(target)):
             if route == "model":
-                fit = starts.start_from(operand, unit_fit(operand, self.init))
-                if target:
-                    fit = self._canonical(fit)
-                    fit = starts.trimmed(operand, fit, relative_errors(operand, fit), target)
-                yield Start(fit, route)
+                yield self._warm_start()
             elif route == "random":
                 ranks = within(target).ranks if target else bounds
                 yield Start(starts.random_start(operand, ranks, self.options.rng), route)
@@ -192,6 +188,20 @@ class _Hooi(Fit[TuckerTensor]):
                 # The sweeps that `hosvd` would add are HOOI's own, unless that may stop sooner.
                 takes_over = self.stopping.tol <= ACCURACY and self.stopping.max_iter > 0
                 yield start if takes_over else finished(operand, start, ACCURACY)
+
+    def _warm_start(self) -> Start:
+        operand, target, fit = self.operand, self.target, unit_fit(self.operand, self.init)
+        one_basis = len(fit.narrow_modes) == 1 and fit.ranks == self.bounds and not target
+        # An exact sweep would be the whole SVD.
+        if self.refreshes and one_basis and not (operand.missing or plan.is_small(operand)):
+            bases = starts.orthonormal_bases(operand, fit)
+            if start := power_step(operand, bases, *fit.narrow_modes):
+                return start
+        fit = starts.start_from(operand, fit)
+        if target:
+            fit = self._canonical(fit)
+            fit = starts.trimmed(operand, fit, relative_errors(operand, fit), target)
+        return Start(fit, "model")
 
     def _within(self, target: float) -> Point:
         """The smallest fit found that meets the target."""
@@ -268,7 +278,8 @@ class _Hooi(Fit[TuckerTensor]):
         return self.record.info(errors, self.items, missing=missing, route=self.route)
 
     def _model(self, fit: Point, errors: np.ndarray) -> TuckerTensor:
-        return user_model(self.intake, self._canonical(fit), self._info(errors))
+        start = unit_fit(self.operand, self.init) if self.route == "model" else None
+        return user_model(self.intake, self._canonical(fit), self._info(errors), start)
 
 
 def _point(operand: Operand, state: State) -> Point:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import Bases, conj, overlaps, real_dot
+from nmode.algebra.arrays import Bases, conj, is_complex, overlaps, real_dot
+from nmode.algebra.columns import order_like, signs_like, take_columns
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.subspace import column_phases
@@ -130,16 +131,33 @@ def slice_energies(backend: Backend, core: Array, mode: int, batch_dims: int) ->
     return backend.to_numpy(xp.sum(squares, axis=-1))
 
 
-def with_fixed_signs(operand: Operand, fit: Point, scale: Any = 1.0) -> Point:
-    """The fit times `scale`, with the largest entry of each column real and positive."""
+def with_fixed_signs(
+    operand: Operand, fit: Point, scale: Any = 1.0, start: Point | None = None
+) -> Point:
+    """The fit times `scale`, with the signs of `start`, or else each largest entry positive."""
     xp, ndim, bases = operand.xp, len(fit.bases), list(fit.bases)
     for mode, basis in enumerate(fit.bases):
         if basis is not None:
-            phases = column_phases(xp, basis)
+            old = start and start.bases[mode]
+            if old is not None and old.shape == basis.shape and not is_complex(xp, old.dtype):
+                phases = signs_like(xp, basis, old)
+            else:
+                phases = column_phases(xp, basis)
             bases[mode] = basis * conj(xp, phases)
             along_mode = [-1 if n == mode else 1 for n in range(ndim)]
             scale = scale * xp.reshape(phases, (*operand.batch, *along_mode))
     return Point(operand.backend.contiguous(fit.core * scale), bases)
+
+
+def _in_order_of(operand: Operand, fit: Point, start: Point) -> Point:
+    """The same model, with the columns of each basis that kept its width in their old order."""
+    xp, core, bases = operand.xp, fit.core, list(fit.bases)
+    for mode, (new, old) in enumerate(zip(fit.bases, start.bases, strict=True)):
+        if new is not None and old is not None and new.shape == old.shape:
+            order, axis = order_like(operand.backend, [new], [old]), len(operand.batch) + mode
+            core = xp.moveaxis(take_columns(xp, xp.moveaxis(core, axis, -1), order), -1, axis)
+            bases[mode] = take_columns(xp, new, order)
+    return Point(core, bases)
 
 
 def core_scale(operand: Operand) -> Array:
@@ -147,10 +165,13 @@ def core_scale(operand: Operand) -> Array:
     return operand.xp.astype(operand.scale, operand.dtype)[(..., *[None] * len(operand.shape))]
 
 
-def user_model(intake: Intake, fit: Point, info: FitInfo) -> TuckerTensor:
-    """The fit with the data's scale, batch axes and labels, and with its signs fixed."""
+def user_model(
+    intake: Intake, fit: Point, info: FitInfo, start: Point | None = None
+) -> TuckerTensor:
+    """The fit with the data's scale, batch axes and labels, and the order and signs of `start`."""
     operand, batch = intake.operand, intake.batch_shape
-    fit = with_fixed_signs(operand, fit, core_scale(operand))
+    fit = fit if start is None else _in_order_of(operand, fit, start)
+    fit = with_fixed_signs(operand, fit, core_scale(operand), start)
     if len(batch) > 1:
         fit = fit.map(lambda array: operand.xp.reshape(array, (*batch, *array.shape[1:])))
     return labelled(intake, Point(fit.core, intake.with_all_rows(fit.bases)), info)

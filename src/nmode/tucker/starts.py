@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import is_complex, moved_to
+from nmode.algebra.arrays import Bases, adjoint, is_complex, moved_to
 from nmode.algebra.subspace import orthonormal, random_columns
 from nmode.checks import is_sequence
 from nmode.models.cp import CPTensor
@@ -52,7 +52,7 @@ def _beside(operand: Operand, array: Any) -> Array:
     if is_complex(xp, array.dtype) and not is_complex(xp, operand.dtype):
         raise ValueError("init is complex and x is real; make x complex, or give a real start")
     array = xp.astype(array, operand.dtype, copy=False)
-    if not xp.all(xp.isfinite(array)):
+    if 0 not in array.shape and not xp.isfinite(xp.max(xp.abs(array))):
         raise ValueError("init must be finite, but it holds NaN or inf")
     return array
 
@@ -72,9 +72,20 @@ def checked_bounds(ranks: Any, model: TuckerTensor, target: float | None) -> Ran
 
 def start_from(operand: Operand, model: Point) -> Point:
     """A given model, with orthonormal bases and ranks that the shape allows."""
-    bases = [u if u is None else orthonormal(operand.backend, u) for u in model.bases]
+    bases = orthonormal_bases(operand, model)
     core = model.project(operand.backend, bases) if operand.missing else operand.project(bases)
     return _with_lowered_ranks(operand, Point(core, bases))
+
+
+def orthonormal_bases(operand: Operand, model: Point) -> Bases:
+    """Those of a given model, which are most often a fit's, and so orthonormal already."""
+    xp, bases = operand.xp, list(model.bases)
+    for mode, u in enumerate(model.bases):
+        if u is not None:
+            identity = xp.eye(u.shape[-1], dtype=u.dtype, device=operand.device)
+            if not xp.max(xp.abs(adjoint(xp, u) @ u - identity)) < 16 * operand.eps:
+                bases[mode] = orthonormal(operand.backend, u)
+    return bases
 
 
 def trimmed(operand: Operand, fit: Point, errors: np.ndarray, target: float) -> Point:

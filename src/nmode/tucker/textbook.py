@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import Bases, only, without
-from nmode.algebra.subspace import leading_subspace
+from nmode.algebra.arrays import Bases, adjoint, only, without
+from nmode.algebra.subspace import leading_subspace, needs_qr, orthonormal
 from nmode.fitting.driver import State
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
@@ -89,6 +89,7 @@ class Start(NamedTuple):
         contraction: A bound, from gaps in the spectra, on the gain of a sweep over that of the one
             before it. It spares the sweep that only confirms that nothing is left to gain.
         errors: The errors, if they have been taken from the residual because norms are too coarse.
+        swept: Whether `fit` has had the first sweep already. `errors` are then those before it.
     """
 
     fit: Point
@@ -96,6 +97,7 @@ class Start(NamedTuple):
     fresh: int | None = None
     contraction: float = 1.0
     errors: np.ndarray | None = None
+    swept: bool = False
 
     @property
     def modes(self) -> list[int]:
@@ -105,7 +107,8 @@ class Start(NamedTuple):
     @property
     def first_modes(self) -> list[int]:
         """Those of the first sweep."""
-        return [mode for mode in self.modes if mode != self.fresh] or self.modes
+        stale = [mode for mode in self.modes if mode != self.fresh]
+        return [] if self.swept else stale or self.modes
 
 
 def hosvd_start(
@@ -124,6 +127,19 @@ def hosvd_start(
     return Start(fit, "hosvd", narrowed[-1] if small and narrowed else None)
 
 
+def power_step(x: Operand, bases: Bases, mode: int) -> Start | None:
+    """Replace the only narrow basis U by that of X Xᴴ U; None if squares would lose its digits."""
+    backend, bases = x.backend, list(bases)
+    old: Array = bases[mode]
+    image = x.gram_product(mode, old)
+    squares = backend.to_numpy(x.xp.linalg.eigvalsh(adjoint(x.xp, old) @ image))[..., ::-1]
+    lost = backend.to_numpy(x.energy) - squares.sum(axis=-1, dtype=np.float64)
+    if np.any(lost < noise_level(x, rough=True)) or needs_qr(old.shape[-1], x.eps, squares):
+        return None
+    bases[mode] = orthonormal(backend, image)
+    return Start(Point(x.project(bases), bases), "model", errors=np.sqrt(lost), swept=True)
+
+
 class Sweeps:
     """Sweeps over complete data, each to the `accuracy` of `hooi_sweep`."""
 
@@ -140,7 +156,8 @@ class Sweeps:
         operand, before = self.operand, self.errors
         if self.modes:
             project = partial(projected, operand)
-            self.fit = hooi_sweep(project, self.fit.bases, self.due, self.accuracy)
+            if self.due:
+                self.fit = hooi_sweep(project, self.fit.bases, self.due, self.accuracy)
             self.errors, self.due = relative_errors(operand, self.fit, rough=True), self.modes
         # Rounding in errors that come from norms must not pass for improvement.
         rounding = 3 * operand.eps * (before**2 > noise_level(operand, rough=True))
