@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint
+from nmode.algebra.arrays import adjoint, real_dot
 from nmode.algebra.products import multiply_modes
 from nmode.cp import overfactoring, starts
 from nmode.cp.accelerated import AcceleratedALS
@@ -39,8 +39,8 @@ _SPARE_SWEEPS, _MENDING_SWEEPS, _HEAT_SWEEPS, _FINAL_SWEEPS, _SWEEPS_ON_DATA = 1
 _TOL, _PLAIN_SWEEPS, _POWER_SWEEPS = 3e-5, 3, 6
 # Beside components of about the data's norm, a heat may overlook those lighter than this.
 _UNNOTICED = 3e-3
-# With under this share of holes a core is tried, and kept if each component gains that many shares.
-_STRAY, _MARGIN = 0.01, 4
+# With under this share of holes, starts first race on a core of the data with zeros in them.
+_STRAY = 0.01
 # Each start sees the singular values to its own power, from these over the order. At -1,
 # orthogonal components would all weigh the same. Weak ones are found best a little beyond that.
 _WHITENING = (-1.35, -0.9)
@@ -98,8 +98,7 @@ class Race:
             return Outcome(factors, max(theirs.starts, others.starts), agreed)
         if not data.batch and holes < _STRAY and (core := leading_core(data, self.rank)):
             outcome = zero_filled._on_core(core)
-            # The zeros take their share of the energy, so they cannot have made heavier components.
-            if read([overfactoring.losses(problem, outcome.factors)]).min() > _MARGIN * holes:
+            if _most_in_holes(problem, outcome.factors) < 2 * _STRAY:  # the zeros made none
                 return outcome
         return self._on_data()
 
@@ -268,6 +267,14 @@ class _Entrants(AcceleratedALS):
     """Starts that are looked at as seldom on the host as on a device, so that the same one wins."""
 
     interval = 5
+
+
+def _most_in_holes(problem: Problem, factors: list[Array]) -> float:
+    """The largest share that a component has of its squared norm in the holes."""
+    xp, units = problem.operand.xp, [starts.unit_rows(problem.operand, rows) for rows in factors]
+    (grams,) = problem.operand.normal_matrices(units, [0])
+    seen = real_dot(xp, units[0], xp.linalg.diagonal(grams).mT * units[0])
+    return float(1 - read([seen]).min())
 
 
 def _for_each_tensor(operand: Operand, values: np.ndarray, dtype: DType) -> Array:
