@@ -1,7 +1,7 @@
 """Predict held-out facts of a knowledge graph, with the Bernoulli loss and with least squares.
 
-The file has one fact a line: subject, relation and object, separated by tabs. Its last tenth is the
-test set and the tenth before that is left out, as in the usual split of UMLS.
+The file has one fact a line: subject, relation and object, separated by tabs. The first lines are
+for training and the last for testing, by default as many as in the usual split of UMLS.
 """
 
 import argparse
@@ -36,10 +36,11 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path)
     parser.add_argument("--rank", type=int, default=40)
+    parser.add_argument("--train", type=int, default=5216)
+    parser.add_argument("--test", type=int, default=661)
     options = parser.parse_args(arguments)
     facts, shape = read_facts(options.path)
-    count = facts.shape[1]
-    train, tests = facts[:, : int(0.799 * count)], facts[:, int(0.899 * count) :]
+    train, tests = facts[:, : options.train], facts[:, -options.test :]
     x = nmode.SparseTensor(train, np.ones(train.shape[1], dtype=np.float32), shape)
     models = {
         "least squares": nmode.cp_als(x, options.rank),

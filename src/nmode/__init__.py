@@ -73,7 +73,7 @@ from nmode.models.tucker import TuckerTensor
 from nmode.notices import ConvergenceWarning, DegeneracyWarning
 from nmode.operands.coo.tensor import SparseTensor
 from nmode.tt import tt_als, tt_cross, tt_svd
-from nmode.tucker import hooi, hosvd
+from nmode.tucker import hooi, hosvd, nonnegative_tucker
 from nmode_backends import Backend, asarray, available_backends, register_backend
 
 __version__ = "0.1.0"
@@ -137,6 +137,7 @@ __all__ = [
     "mttkrp",
     "multi_mode_product",
     "multilinear_rank",
+    "nonnegative_tucker",
     "norm",
     "outer",
     "read_tensor",

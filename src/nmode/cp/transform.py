@@ -55,7 +55,7 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         if equations.by_row and info.error is not None and not _was_fit_to_holes(model, info):
             factors[mode] = factors[mode] * (sizes / peak(backend, sizes, (-2,)))
             equations = _with_prior(update, equations, factors, mode, info.error)
-        rows = _solved(update, equations, mode in info.nonnegative)
+        rows = update.solved(equations, mode in info.nonnegative)
         units = xp.astype(operand.scale, rows.dtype, copy=False)[..., None, None] / sizes
         rows = rows * units
         parts = [
@@ -125,30 +125,3 @@ def _with_prior(
     ill = doubt(equations.gram) > xp.clip(_INFLATION * doubt(whole[..., None, :, :]), min=_DOUBTFUL)
     added = xp.where(ill[..., None, None], prior[..., None, :, :], xp.zeros_like(update.eye))
     return Equations(equations.gram + added, equations.mttkrp)
-
-
-def _solved(update: Updates, equations: Equations, nonnegative: bool) -> Array:
-    xp, zeros = update.xp, update.xp.zeros_like(equations.mttkrp)
-    if nonnegative:
-        equations = update.on_support(equations, _nonnegative_rows(update, equations))
-    # Each pass removes the regularization's share of the last.
-    rows = update.least_squares(equations, zeros, passes=3)
-    return xp.where(rows > 0, rows, zeros) if nonnegative else rows
-
-
-def _nonnegative_rows(update: Updates, equations: Equations) -> Array:
-    """Non-negative least squares: HALS frees entries, and Newton steps settle the free ones."""
-    backend, xp = update.backend, update.xp
-    equations = Equations(*map(backend.detach, equations))
-    rows = xp.zeros_like(equations.mttkrp)
-    for _ in range(_MAX_ROUNDS):
-        before, rows = rows, update.hals(equations, rows)
-        step = update.least_squares(update.on_support(equations, rows), rows) - rows
-        # Go as far towards the Newton point as keeps every entry non-negative.
-        room = xp.where(rows + step < 0, rows / nonzero_or_one(xp, -step), xp.ones_like(rows))
-        length = xp.min(room, axis=-2, keepdims=True)
-        rows = xp.where((room == length) & (length < 1), xp.zeros_like(rows), rows + length * step)
-        change, size = (real_dot(xp, part.mT, part.mT) for part in (rows - before, rows))
-        if bool(xp.all((change <= update.problem.operand.eps * size) & (length[..., 0, :] == 1))):
-            break
-    return rows

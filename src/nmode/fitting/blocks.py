@@ -5,11 +5,12 @@ Factors are rank-first, (..., R, I).
 
 from typing import Any, NamedTuple
 
-from nmode.algebra.arrays import real_dot
+from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.constraints.combination import Combination
 from nmode_backends import Array, Backend, Device, DType, backend_of
 
 _LONG = 2048
+_MAX_ROUNDS = 200
 # Proximal steps on a whole factor, and passes over its columns, between two sets of equations.
 _STEPS, _PASSES = 10, 2
 
@@ -148,6 +149,34 @@ class BlockSolver:
         return xp.where(
             xp.sum((solved - factor) * slopes, axis=-2, keepdims=True) > 0, solved, factor
         )
+
+    def solved(self, equations: Equations, nonnegative: bool) -> Array:
+        """The exact solution from no start, as a differentiable function of the equations."""
+        xp, zeros = self.xp, self.xp.zeros_like(equations.mttkrp)
+        if nonnegative:
+            equations = self.on_support(equations, self._nonnegative_rows(equations))
+        # Each pass removes the regularization's share of the last.
+        rows = self.least_squares(equations, zeros, passes=3)
+        return xp.where(rows > 0, rows, zeros) if nonnegative else rows
+
+    def _nonnegative_rows(self, equations: Equations) -> Array:
+        """Non-negative least squares: HALS frees entries, and Newton steps settle the free ones."""
+        backend, xp = self.backend, self.xp
+        equations = Equations(*map(backend.detach, equations))
+        rows = xp.zeros_like(equations.mttkrp)
+        for _ in range(_MAX_ROUNDS):
+            before, rows = rows, self.hals(equations, rows)
+            step = self.least_squares(self.on_support(equations, rows), rows) - rows
+            # Go as far towards the Newton point as keeps every entry non-negative.
+            room = xp.where(rows + step < 0, rows / nonzero_or_one(xp, -step), xp.ones_like(rows))
+            length = xp.min(room, axis=-2, keepdims=True)
+            rows = xp.where(
+                (room == length) & (length < 1), xp.zeros_like(rows), rows + length * step
+            )
+            change, size = (real_dot(xp, part.mT, part.mT) for part in (rows - before, rows))
+            if bool(xp.all((change <= self.eps * size) & (length[..., 0, :] == 1))):
+                break
+        return rows
 
     def constrained(
         self, equations: Equations, factor: Array, constraints: Combination, sizes: Array = None

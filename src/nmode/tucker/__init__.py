@@ -9,12 +9,14 @@ imputation, holes       the solver and the start for data with missing entries
 shrinkage               the penalty that keeps their fills sane
 gradient, tangents      gradients, and the Hessian that they need
 masked_hessian          the same with missing entries
+nonnegative, hals       `nonnegative_tucker`, and its sweeps
 transform               the factor rows of new slices
 point, modes            small operations that the others share
 """
 
 from nmode.tucker import transform  # noqa: F401  (registers TuckerTensor.transform)
 from nmode.tucker.iteration import hooi
+from nmode.tucker.nonnegative import nonnegative_tucker
 from nmode.tucker.truncation import hosvd
 
-__all__ = ["hooi", "hosvd"]
+__all__ = ["hooi", "hosvd", "nonnegative_tucker"]

@@ -93,11 +93,11 @@ def hooi(
     options = Options.checked("hooi", init, 1, seed, tol, max_iter, callback, progress)
     shrinkage = float(max_error is None) if shrinkage is None else shrinkage
     shrinkage = checks.non_negative(shrinkage, "shrinkage")
-    planned = partial(_Hooi, ranks=ranks, max_error=max_error, shrinkage=shrinkage)
+    planned = partial(HooiFit, ranks=ranks, max_error=max_error, shrinkage=shrinkage)
     return fitted(options, partial(take_in, x, mask=mask, batch_dims=batch_dims), planned)
 
 
-class _Hooi(Fit[TuckerTensor]):
+class HooiFit(Fit[TuckerTensor]):
     """It tries each route of its plan until one reaches `max_error`, and keeps the last record."""
 
     route: Route = "model"

@@ -14,6 +14,7 @@ from nmode.algebra.implicit import inverse_where
 from nmode.algebra.norms import peak
 from nmode.algebra.products import multiply_modes
 from nmode.algebra.subspace import eigenpairs
+from nmode.fitting.blocks import BlockSolver, Equations
 from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
@@ -33,13 +34,16 @@ def fit_tucker_rows(model: TuckerTensor, x_new: Any, mode: int, mask: Any) -> Ar
     backend, xp = operand.backend, operand.xp
     fit = Point(model.core, list(model.factors)).map(lambda a: moved_to(a, backend, operand.device))
     error = np.reshape(model.info.error, operand.batch) if model.info else None
+    nonnegative = bool(model.info and mode in model.info.nonnegative)
     with backend.computing(operand.device):
         fit = fit.map(lambda array: operand.stacked(array, model.batch_dims))
-        rows = _least_squares(operand, fit, mode, error)
+        rows = _least_squares(operand, fit, mode, error, nonnegative)
     return xp.reshape(rows, (*model.shape[: model.batch_dims], *rows.shape[-2:]))
 
 
-def _least_squares(operand: Operand, fit: Point, mode: int, error: np.ndarray | None) -> Array:
+def _least_squares(
+    operand: Operand, fit: Point, mode: int, error: np.ndarray | None, nonnegative: bool
+) -> Array:
     """`error` is that of the model on its own data, if it was fitted."""
     backend, xp, rest = operand.backend, operand.xp, Point(fit.core, without(fit.bases, mode))
     bases = [None if factor is None else xp.linalg.qr(factor)[0] for factor in rest.bases]
@@ -48,9 +52,16 @@ def _least_squares(operand: Operand, fit: Point, mode: int, error: np.ndarray | 
     white = Point(multiply_modes(backend, core, only(whitener, mode, len(bases))), bases)
     inner = Modes(operand).contract(operand.project(bases), white.core, mode)
     matrices = _normal_matrices(operand, white, inner, mode)
+    whitened = Modes(operand).contract(core, white.core, mode)  # rows times this are the unknowns
     if operand.missing and error is not None:
-        known = fit.bases[mode] @ Modes(operand).contract(core, white.core, mode)
+        known = fit.bases[mode] @ whitened
         matrices = matrices + _ridges(operand, fit, backend.detach(known), mode, error)
+    if nonnegative:
+        size = peak(backend, whitened, (-2, -1))
+        whitened, scale = whitened / size, xp.astype(operand.scale, operand.dtype) / size
+        solver = BlockSolver(backend, operand.dtype, operand.device, inner.shape[-1])
+        equations = Equations(whitened @ matrices @ whitened.mT, whitened @ inner.mT)
+        return solver.solved(equations, nonnegative=True).mT * scale
     inverses = xp.linalg.pinv(matrices, rtol=256 * operand.eps)
     rows = (inner[..., None, :] @ inverses)[..., 0, :] if operand.missing else inner @ inverses
     return rows @ (whitener * xp.astype(operand.scale, operand.dtype)[..., None, None])
