@@ -19,6 +19,7 @@ _STARTS, _DRAWS, _PEER_DRAWS = 5, 200, 20
 def run(bench: Bench) -> Iterator[Row]:
     yield from studies(bench)
     yield from regressions(bench)
+    yield from coverage(bench)
     yield from held_out_errors(bench)
 
 
@@ -149,6 +150,24 @@ def regressions(bench: Bench) -> Iterator[Row]:
         times, gap = bench.times(works), np.abs(works["nmode"]() - works["tensorly"]()).max()
         peer = {"tensorly": Timing(times["tensorly"])}
         yield Row(case, Timing(times["nmode"]), peer, 2, f"predictions differ by {gap:.0e}")
+
+
+def coverage(bench: Bench) -> Iterator[Row]:
+    """How many true entries lie in their 95% bands, over 12 planted problems of rank 3."""
+    for samples, share in [(12, 0.0), (30, 0.0), (30, 0.2), (100, 0.0)]:
+        if not bench.wants(case := f"coverage, {samples} samples, {share:.0%} holes"):
+            continue
+        rng, covered, total = np.random.default_rng(7), [], 0.0
+        for _ in range(12):
+            truth = measurements.positive_model((samples, 20, 15), 3, rng).normalize()
+            x = measurements.noisy(truth, 0.1, rng)
+            x[rng.random(x.shape) < share] = np.nan
+            model = nmode.cp_als(x, 3)
+            seconds, bands = bench.once(partial(nmode.bootstrap, x, model))
+            order, total = nmode.factor_match(model, truth).permutation, total + seconds
+            for low, high, true in [*zip(bands.low, bands.high, truth.factors, strict=True)][1:]:
+                covered += [*((low <= true[:, order]) & (true[:, order] <= high)).flat]
+        yield Row(case, Timing(total), note=f"{np.mean(covered):.1%}")
 
 
 def held_out_errors(bench: Bench) -> Iterator[Row]:

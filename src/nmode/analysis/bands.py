@@ -112,11 +112,11 @@ def bootstrap(
         stacks = zip(*([cp_model(m).factors[n] for n in modes] for m in refits), strict=True)
         drawn = [backend.to_numpy(backend.xp.stack(stack)) for stack in stacks]
     own = [backend.to_numpy(model.factors[n]) for n in modes]
-    drawn = _aligned(drawn, own)
+    precision, drawn = drawn[0].dtype, _aligned(drawn, own)
     ends = [_interval(each, level, size) for each in drawn]
 
     def by_mode(arrays: Any) -> tuple[Array | None, ...]:
-        moved = [backend.from_numpy(a.astype(own[0].dtype), device) for a in arrays]
+        moved = [backend.from_numpy(a.astype(precision), device) for a in arrays]
         return (*moved[:mode], None, *moved[mode:])
 
     low, high = zip(*ends, strict=True)

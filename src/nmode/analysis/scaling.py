@@ -70,11 +70,10 @@ class Scaling:
         return _like(x, _scaled(data.values, *found), data.labels, self.center)
 
     def undo(self, y: Any) -> Any:
-        """Return scaled data, or the tensor of a model of it, in the original units."""
+        """Return scaled data in the original units. A model gives an array, as `to_dense` does."""
         y = own_model(y)
-        if isinstance(y, Model) and not isinstance(y, SparseTensor):
-            y = Data(y.to_dense(), labels_of(y))
-        data, new = self._matched(y, None)
+        is_model = isinstance(y, Model) and not isinstance(y, SparseTensor)
+        data, new = self._matched(Data(y.to_dense(), labels_of(y)) if is_model else y, None)
         if new is not None and self._varies_along(new):
             raise ValueError(
                 f"this scaling has means or scales for each slice of mode {new}, and so cannot be "
@@ -82,7 +81,7 @@ class Scaling:
             )
         scales, offsets = self._beside(data.values)
         values = sum(offsets.values(), start=data.values) * math.prod(scales.values())
-        return _like(y, values, data.labels, self.center)
+        return values if is_model else _like(y, values, data.labels, self.center)
 
     def _varies_along(self, mode: int) -> bool:
         return mode in self.scale or any(n != mode for n in self.center)
