@@ -61,7 +61,7 @@ def parafac(bench: Bench, x: Any, rank: int, **options: Any) -> tuple[float, Any
 
 def rank_studies(bench: Bench) -> Iterator[Row]:
     for name, rank in [("40^3", 5), ("amino", 3)]:
-        case = f"select_rank {name}, 8 ranks, 5 starts"
+        case = f"select_rank {name}, 8 ranks"
         if not bench.wants(case):
             continue
         if name != "amino":

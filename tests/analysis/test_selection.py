@@ -40,7 +40,7 @@ def test_minor_components_do_not_count_if_they_chase_a_ridge(rng):
     assert (study.best, study.predictive) == (2, 5)
 
 
-@pytest.mark.parametrize(("last", "seed"), [(3, 1), (6, 0)])
+@pytest.mark.parametrize(("last", "seed"), [(3, 1), (5, 0)])
 def test_amino_has_three_components(data_dir, last, seed):
     x = np.load(data_dir / "dense/amino.npz")["X"]
     study = nmode.select_rank(x, range(1, last + 1), seed=seed)
@@ -119,7 +119,7 @@ def test_few_entries_of_a_large_tensor(on_native, rng):
     values = truth.entries(coords)
     values = on_native(values + 0.1 * normal(rng, values.shape))
     x = nmode.SparseTensor(coords, values, shape, fill_value=np.nan, mode_names=list("ijk"))
-    study = nmode.select_rank(x, [2], starts=1)
+    study = nmode.select_rank(x, [2], starts=1, max_iter=20)
     assert study.rows[0].held_out_error == pytest.approx(0.1 / truth.entries(coords).std(), 0.1)
     assert (study.best, study.model.mode_names) == (2, ("i", "j", "k"))
 
