@@ -32,7 +32,7 @@ CONVOLUTIONS = [(16, 64, 56, 32), (16, 256, 14, 96), (4, 16, 8, 4)]
 def run(bench: Bench) -> Iterator[Row]:
     bench.tensorly()
     torch.manual_seed(0)
-    for rows in (_fits, _convolutions, _linear, _from_module, _compress):
+    for rows in (_fits, _entries, _refresh, _convolutions, _linear, _from_module, _compress):
         yield from rows(bench)
 
 
@@ -47,6 +47,36 @@ def _saved_megabytes(work) -> float:
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         work()
     return sum(storages.values()) / 1e6
+
+
+def _entries(bench: Bench) -> Iterator[Row]:
+    if not bench.wants(case := "backward through 65,536 entries of tables with 200,000 rows"):
+        return
+    tables = [torch.randn(size, 64, requires_grad=True) for size in (200_000, 100, 200_000)]
+    coords = torch.stack([torch.randint(len(table), (65536,)) for table in tables])
+
+    def lookups() -> None:
+        a, b, c = map(nn.functional.embedding, coords, tables)
+        (a * b * c).sum(1).sum().backward()
+
+    def ours() -> None:
+        nmode.CPTensor(None, tables).entries(coords).sum().backward()
+
+    times = bench.times({"ours": ours, "lookups": lookups}, 1)
+    yield Row(case, Timing(times["ours"]), {"three lookups": Timing(times["lookups"])})
+
+
+def _refresh(bench: Bench) -> Iterator[Row]:
+    if not bench.wants(case := "refresh a rank-128 basis of 3072x768"):
+        return
+    old, change = torch.randn(2, 3072, 768) / torch.arange(1, 769).sqrt()
+    x, model = old + 0.1 * change, nmode.hooi(old, (128, None))
+    works = {
+        "ours": partial(nmode.hooi, x, init=model, max_iter=1),
+        "bare": lambda: torch.linalg.qr(x @ (x.T @ model.factors[0])),
+    }
+    times = bench.times(works, 1)
+    yield Row(case, Timing(times["ours"]), {"bare power step": Timing(times["bare"])}, 0.5)
 
 
 def _peer_fit(name: str, rank):

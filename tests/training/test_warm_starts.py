@@ -1,5 +1,7 @@
 """Fits from a model: the order and signs of their columns, and the refresh by one sweep."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -34,13 +36,14 @@ def test_a_warm_start_keeps_the_order_and_signs_of_init(on, fit, kind, batch):
     np.testing.assert_allclose(model.to_dense(), x, atol=0.01)
 
 
-def test_constrained_modes_keep_their_signs():
+@pytest.mark.parametrize("fit", [nmode.cp_als, partial(nmode.gcp, loss="huber")])
+def test_constrained_modes_keep_their_signs(fit):
     rng = np.random.default_rng(0)
     peaks = np.exp(-((np.arange(9)[:, None] - [1, 4, 7]) ** 2) / 4)
     factors = [peaks, rng.normal(size=(8, 3)), rng.normal(size=(7, 3))]
     x = nmode.CPTensor([30, 10, 3], factors).to_dense()
     start = shuffled(factors[:1], 1) + shuffled(factors[1:])
-    model = nmode.cp_als(x, 3, init=([3, 30, 10], start), constraints={0: Unimodal()})
+    model = fit(x, 3, init=([3, 30, 10], start), constraints={0: Unimodal()})
     for new, old in zip(model.factors, start, strict=True):
         assert cosines(new, old / np.linalg.norm(old, axis=0)).min() > 0.99
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
+from nmode.algebra.columns import order_like, signs_like, take_columns
 from nmode.algebra.norms import safe_norm
 from nmode.checks import is_sequence
-from nmode.cp.problem import Problem
+from nmode.cp.problem import Constraints, Problem
 from nmode.cp.updates import Updates
 from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
@@ -116,6 +117,22 @@ def unweighted(problem: Problem, start: CPTensor, gains: Array, random: list[Arr
         gain = xp.where((gain * size > 0.25) & (gain * size < 4), gain, 1 / size)
     factors[first] = factors[first] * gain[..., None, None]
     return factors
+
+
+def following(
+    operand: Operand, limits: Constraints, weights: Array, factors: list[Array], init: CPTensor
+) -> tuple[Array, list[Array]]:
+    """The same model in the order and with the signs of `init`, as far as constraints allow."""
+    backend, xp, combined = operand.backend, operand.xp, limits.combinations()
+    if not (limits.fixed_modes or any(each.keeps_order for each in combined.values())):
+        order = order_like(backend, factors, init.factors)
+        weights, *factors = (take_columns(xp, array, order) for array in (weights, *factors))
+    free = limits.free_modes(len(factors))
+    signed = [n for n in free if n not in combined or combined[n].rescaling == "any"]
+    for mode in signed[1:]:
+        signs = signs_like(xp, factors[mode], init.factors[mode])
+        factors[mode], factors[signed[0]] = factors[mode] * signs, factors[signed[0]] * signs
+    return weights, factors
 
 
 def largest_norm(operand: Operand, rows: Array) -> Array:

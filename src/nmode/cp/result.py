@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from nmode.algebra.arrays import real_dot
-from nmode.algebra.columns import order_like, signs_like, take_columns
+from nmode.cp.given import following
 from nmode.cp.multistart import Multistart, Runs
-from nmode.cp.problem import Constraints
 from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor, normal_form
 from nmode.models.info import FitInfo
@@ -110,7 +109,7 @@ def _model(
     else:
         weights, factors = normalized(fit, factors)
         if isinstance(init, CPTensor):
-            weights, factors = _following(operand, fit.plan.constraints, weights, factors, init)
+            weights, factors = following(operand, fit.plan.constraints, weights, factors, init)
     if len(batch_shape) > 1:
         weights, *factors = (
             xp.reshape(a, (*batch_shape, *a.shape[1:])) for a in (weights, *factors)
@@ -134,22 +133,6 @@ def normalized(fit: Multistart, rows: Sequence[Array]) -> tuple[Array, list[Arra
         factors = _orthogonal(backend, *factors)
     weights, factors = normal_form(backend, weights, factors, fit.plan.constraints)
     return weights * xp.astype(fit.scale, weights.dtype)[..., None], factors
-
-
-def _following(
-    operand: Operand, limits: Constraints, weights: Array, factors: list[Array], init: CPTensor
-) -> tuple[Array, list[Array]]:
-    """The same model in the order and with the signs of `init`, as far as constraints allow."""
-    backend, xp, combined = operand.backend, operand.xp, limits.combinations()
-    if not (limits.fixed_modes or any(each.keeps_order for each in combined.values())):
-        order = order_like(backend, factors, init.factors)
-        weights, *factors = (take_columns(xp, array, order) for array in (weights, *factors))
-    free = limits.free_modes(len(factors))
-    signed = [n for n in free if n not in combined or combined[n].rescaling == "any"]
-    for mode in signed[1:]:
-        signs = signs_like(xp, factors[mode], init.factors[mode])
-        factors[mode], factors[signed[0]] = factors[mode] * signs, factors[signed[0]] * signs
-    return weights, factors
 
 
 def _orthogonal(backend: Backend, left: Array, right: Array) -> list[Array]:

@@ -12,7 +12,7 @@ from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.constraints.combination import checked_constraints
 from nmode.cp import ridge
 from nmode.cp.arrangement import arranged, made_feasible
-from nmode.cp.given import given_start, largest_norm
+from nmode.cp.given import following, given_start, largest_norm
 from nmode.cp.problem import Constraints, Problem
 from nmode.fitting.driver import Observers, Record, iterate
 from nmode.fitting.life_cycle import Fit, Options
@@ -232,6 +232,8 @@ class GeneralizedFit(Fit[CPTensor]):
             factors[n] = self.given.factors[n].mT  # type: ignore[union-attr]
         weights = xp.full_like(factors[0][:, 0], self._free_scale)
         weights, factors = normal_form(operand.backend, weights, [f.mT for f in factors], info)
+        if self.given is not None:
+            weights, factors = following(operand, self.limits, weights, factors, self.given)
         return CPTensor(weights, factors, info=info, **self.intake.labels._asdict())
 
     def _info(self, point: Point, record: Record, at_best: int) -> FitInfo:
