@@ -198,7 +198,7 @@ def planted(bench: Bench) -> Iterator[Row]:
     rows, cases = [], itertools.product(PLANTED, (3, 4), (False, False, True))
     for n, ((kind, share), rank, nonnegative) in enumerate(cases):
         if bench.wants(case := f"planted: {share:.0%} {kind}, rank {rank}, set {n}"):
-            rng = np.random.default_rng(SEED + n)
+            rng = np.random.default_rng(2 * SEED + n)
             truth = measurements.positive_model((50, 45, 40), 3, rng)
             hidden = measurements.holes(kind, truth.shape, share, rng)
             x = np.where(hidden, np.nan, measurements.noisy(truth, 0.1, rng))

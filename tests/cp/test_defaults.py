@@ -72,6 +72,15 @@ def test_the_chosen_ridge_is_the_one_reported_in_any_units(on):
     assert scaled.info.ridge == pytest.approx(1e8 * model.info.ridge, rel=1e-4)
 
 
+@pytest.mark.parametrize("seed", [6030, 6035])
+def test_times_that_one_subject_reaches_are_not_shrunk_away(seed):
+    rng = np.random.default_rng(seed)
+    truth = measurements.positive_model((50, 45, 40), 3, rng)
+    hidden = measurements.holes("dropout", truth.shape, 0.45, rng)
+    model = nmode.cp_als(measurements.noisy(truth, 0.1, rng), 3, mask=~hidden)
+    assert true_error(truth.to_dense(), model, hidden) < 0.03
+
+
 @pytest.mark.parametrize("mean", [0, 1e3])
 def test_stray_holes_in_large_data_make_no_component(rng, mean):
     x = low_rank(rng, (120, 110, 100), 3 + (not mean)) + mean

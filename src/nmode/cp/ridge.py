@@ -19,6 +19,8 @@ from nmode_backends import Array
 _STRENGTH = 0.55
 # On scarcely observed data, a stronger one would remove even a component that explains most of it.
 _STRONGEST = 0.45
+# A slice observed less than this share of the average weakens the ridge, down to the second share.
+_SCARCE, _LEAST_SHARE, _ENTRIES_A_COMPONENT = 0.17, 0.2, 5
 # If no slice has this share of holes, the ridge fades to that of complete data, which is none.
 FEW_HOLES = 0.04
 # Weights are brought below this many times the norm of the whole tensor.
@@ -52,7 +54,15 @@ def noise_strength(problem: Problem, rank: int) -> np.ndarray:
     unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.17)
     strength = np.minimum(strength / unabsorbed, _STRONGEST) * shares ** (1 - power / 2)
     slices = problem.slice_shares(problem.free)
-    holes = 1 - np.min(slices, axis=-1, initial=1, where=slices > 0)  # an empty slice is not fitted
+    slices = np.where(slices > 0, slices, np.inf)  # an empty slice is not fitted
+    scarcest = np.minimum(slices.min(axis=-1), 1)
+    # All rows share the ridge, which would crush one that has few entries and yet enough.
+    cells = np.concatenate([np.full(shape[n], math.prod(shape) / shape[n]) for n in problem.free])
+    enough = np.min(slices * cells, axis=-1) >= _ENTRIES_A_COMPONENT * rank
+    strength = strength * np.where(
+        enough, np.clip(scarcest / (_SCARCE * shares), _LEAST_SHARE, 1), 1
+    )
+    holes = 1 - scarcest
     return np.asarray(strength * holes**2 / (holes**2 + FEW_HOLES**2))
 
 
