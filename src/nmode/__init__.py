@@ -61,17 +61,21 @@ from nmode.boolean import (
     hypercube_segmentation,
     saboteur,
 )
+from nmode.coupled import coupled_cp
 from nmode.cp import cp_als
 from nmode.generalized import gcp
 from nmode.io import factor_table, from_table, load, read_tensor, save, write_tensor
 from nmode.losses import Loss
 from nmode.measures import inner, mttkrp, norm
+from nmode.models.coupled import CoupledModels
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
+from nmode.models.parafac2 import Parafac2Tensor
 from nmode.models.train import TTTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.notices import ConvergenceWarning, DegeneracyWarning
 from nmode.operands.coo.tensor import SparseTensor
+from nmode.shifted import parafac2
 from nmode.tt import tt_als, tt_cross, tt_svd
 from nmode.tucker import hooi, hosvd, nonnegative_tucker
 from nmode_backends import Backend, asarray, available_backends, register_backend
@@ -87,11 +91,13 @@ __all__ = [
     "BooleanTucker",
     "CPTensor",
     "ConvergenceWarning",
+    "CoupledModels",
     "DegeneracyWarning",
     "ExplainedVariance",
     "FactorMatch",
     "FitInfo",
     "Loss",
+    "Parafac2Tensor",
     "RankEstimate",
     "RankRow",
     "RankSelection",
@@ -110,6 +116,7 @@ __all__ = [
     "bootstrap",
     "constraints",
     "core_consistency",
+    "coupled_cp",
     "cp_als",
     "diagonal_tensor",
     "estimate_rank",
@@ -140,6 +147,7 @@ __all__ = [
     "nonnegative_tucker",
     "norm",
     "outer",
+    "parafac2",
     "read_tensor",
     "register_backend",
     "saboteur",

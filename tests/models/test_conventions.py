@@ -99,7 +99,43 @@ def assert_like(on, other, model, dense, rtol=1e-12):
 def test_every_public_class_is_here(on):
     public = {getattr(nmode, name) for name in nmode.__all__}
     classes = {kind for kind in public if isinstance(kind, type) and issubclass(kind, Model)}
-    assert {type(built(on, kind)[0]) for kind in SAVED} == classes
+    assert {type(built(on, kind)[0]) for kind in SAVED} | {type(ragged(on)[0])} == classes
+
+
+def ragged(on):
+    """A PARAFAC2 model, which has three modes, and its slices with zeros past their ends."""
+    rng, lengths, dense = np.random.default_rng(0), (3, 5, 2), np.zeros((3, 5, 4))
+    (weights,), a, c, *b = (rng.standard_normal((size, 2)) for size in (1, 3, 4, *lengths))
+    for i, length in enumerate(lengths):
+        dense[i, :length] = b[i] @ np.diag(weights * a[i]) @ c.T
+    notes = {"mode_names": NAMES[:3], "mode_labels": ([*"xyz"], None, None)}
+    notes |= {"row_labels": [*"abcdefghij"], "info": nmode.FitInfo(0.5, True, 2)}
+    return nmode.Parafac2Tensor(on(weights), (on(a), [*map(on, b)], on(c)), **notes), dense
+
+
+def test_a_ragged_model(on, rng, tmp_path):
+    model, dense = ragged(on)
+    assert (model.shape, model.nbytes, model.device) == (dense.shape, 8 * 2 * 18, on.device)
+    coords = np.array([rng.integers(-size, size, 19) for size in dense.shape])
+    assert_entries(on, model.entries(coords), dense[tuple(coords)])
+    other = rng.standard_normal(dense.shape)
+    on.assert_close(nmode.norm(model), np.linalg.norm(dense))
+    on.assert_close(nmode.inner(model, on(other)), np.sum(dense * other))
+    for key in [np.s_[::-1, 1:, -1], np.s_[:, [4, 0]], np.s_[[2, 0], 3], np.s_[:, :0], dense > 0]:
+        assert_entries(on, model[key], dense[key])
+    assert_entries(on, model[-1], dense[2, :2])  # one slice has its own rows
+    assert_entries(on, model[0, -1, 1:], dense[0, 2, 1:])
+    with pytest.raises(AttributeError, match="immutable"):
+        model.shape = ()
+    copies = [copy.deepcopy(model), model.detach(), model.to("numpy").to(on.backend, on.device)]
+    if not on.name.startswith("strict"):
+        nmode.save(tmp_path / "model", model)
+        copies.append(nmode.load(tmp_path / "model", on.backend, device=on.device))
+        copies.append(pickle.loads(pickle.dumps(model)))
+    for other in copies:
+        assert_entries(on, other.to_dense(), dense)
+        assert (other.mode_names, repr(other.info)) == (model.mode_names, repr(model.info))
+        assert (other.lengths.tolist(), "".join(other.row_labels)) == ([3, 5, 2], "abcdefghij")
 
 
 @pytest.mark.parametrize("kind", KINDS)

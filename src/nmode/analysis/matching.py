@@ -11,6 +11,7 @@ from nmode.algebra.arrays import moved_to
 from nmode.algebra.assignment import best_assignment
 from nmode.analysis.arguments import cp_model
 from nmode.models.cp import CPTensor
+from nmode.models.foreign import with_factors
 from nmode.models.labels import Labels
 from nmode.operands.alignment import check_same_order
 
@@ -39,7 +40,8 @@ def factor_match(a: Any, b: Any, *, skip: Any = (), weights: bool = True) -> Fac
     times the ratio of the smaller to the larger component's norm.
 
     Args:
-        a: A `CPTensor` or a `(weights, factors)` pair.
+        a: A `CPTensor` or a `(weights, factors)` pair; coupled models; or a PARAFAC2 model, whose
+            profiles count as one long column.
         b: Another, of the same shape and any rank.
         skip: Modes to leave out, which may differ in size and labels: the samples, if the models
             were fitted to different ones. The norms depend on those, so they are left out too.
@@ -53,7 +55,7 @@ def factor_match(a: Any, b: Any, *, skip: Any = (), weights: bool = True) -> Fac
         >>> match.score, match.permutation
         (1.0, [1, 2, 0])
     """
-    a, b = cp_model(a, "a"), cp_model(b, "b")
+    a, b = cp_model(with_factors(a), "a"), cp_model(with_factors(b), "b")
     skipped = checks.modes(skip, a.ndim, "skip", a.mode_names or b.mode_names)
     kept = [n for n in range(a.ndim) if n not in skipped]
     if not kept:

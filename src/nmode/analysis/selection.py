@@ -17,8 +17,10 @@ from nmode.analysis.hiding import MAX_FOLDS
 from nmode.analysis.matching import least_cosine
 from nmode.analysis.refits import Fitter
 from nmode.analysis.residuals import leaves_structure, relative_error
+from nmode.analysis.several import data_and_folds
 from nmode.analysis.subsets import Dataset
 from nmode.cp import cp_als
+from nmode.models.coupled import CoupledModels
 from nmode.models.cp import CPTensor
 from nmode.notices import warn
 from nmode.progress import Progress
@@ -130,6 +132,7 @@ def select_rank(
         x: A dense, sparse or labelled tensor that fits in memory. NaN marks a hole.
         ranks: The ranks to compare, such as `range(1, 9)`, or tuples for `hooi`.
         fit: Any function `fit(x, rank, **options)` that takes holes and returns a model.
+            With `parafac2` or `coupled_cp`, `x` is what those take, and entries are held out.
         hold_out: What to hide. "holes" copies the pattern of the real holes to observed entries,
             and is "entries" if there are none. "fibers" hides whole fibers along `mode`, and
             "samples" whole slices, each of which is then predicted from half of its entries.
@@ -157,12 +160,14 @@ def select_rank(
         raise ValueError(f"folds must be at most {MAX_FOLDS}, since each is a tenth, got {folds}")
     if not (isinstance(hold_out, str) and hold_out in HOLD_OUTS):
         raise ValueError(f"hold_out must be one of {HOLD_OUTS}, got {hold_out!r}")
-    data = Dataset.read(x, mask, options.pop("entry_weights", None))
+    several = data_and_folds(fit, x, mask, options, hold_out, folds, rng)
+    data = several[0] if several else Dataset.read(x, mask, options.pop("entry_weights", None))
     mode, largest = data.mode(mode), max(_sizes(ranks[-1]))
     checks.dense_size((max(data.shape), largest, largest), "the normal matrices")
     with Progress("select_rank", None, progress) as bar:
         fitter = Fitter(fit, options, seed, bar)
-        study = _Study(data, fitter, Folds(data, hold_out, mode, folds, rng), rng)
+        hidden = several[1] if several else Folds(data, hold_out, mode, folds, rng)
+        study = _Study(data, fitter, hidden, rng)
         for rank in ranks:
             study.add(rank)
         return study.conclusion()
@@ -248,7 +253,7 @@ class _Study:
             best = interpretable = self._reproducible(best)
             if best is None and count > 1:
                 warn("no rank is best: none has components that both halves of the data share")
-        if 0 < count - 1 == best:
+        if 0 < count - 1 == best and self.rows[-1].rank != self.data.highest_rank:
             self.add(_next_rank(self.rows[-1].rank), evidence=False)
             if self._without_minor(self._predictive()) == count:
                 best = None
@@ -274,6 +279,8 @@ class _Study:
     def _without_minor(self, last: int) -> int:
         """The first row to which the others add only minor components, if those chase structure."""
         if self.folds.loss:  # squares do not tell which components matter to another loss
+            return last
+        if isinstance(self.rows[0].model, CoupledModels):  # minor in all may be major in one
             return last
         rows = self.rows[: last + 1]
         major = next(

@@ -73,6 +73,11 @@ class Dataset:
         return tuple(self.values.shape)
 
     @property
+    def highest_rank(self) -> int | None:
+        """That which a fit of this data can have, if there is one."""
+        return None
+
+    @property
     def is_sparse(self) -> bool:
         return isinstance(self.values, SparseTensor)
 

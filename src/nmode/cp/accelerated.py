@@ -105,8 +105,7 @@ class AcceleratedALS(ALS):
         xp, problem, guess = self.xp, self.problem, list(self.factors)
         momentum = (self.streak / (self.streak + (5 if newton else 1.5)))[..., None, None]
         steps = newton and newton.steps(problem, guess, self.damping, _RESTRAINT * self.gain)
-        # Least squares would discard a guess of the first free factor.
-        for n in problem.free[0 if problem.nonnegative or problem.constraints else 1 :]:
+        for n in problem.guessed:
             guess[n] = self.factors[n] - self.previous[n]
             guess[n] *= momentum  # in place: on a long mode, fresh memory costs most
             guess[n] += self.factors[n]
@@ -114,7 +113,7 @@ class AcceleratedALS(ALS):
                 guess[n] += steps[n]
             if n in problem.nonnegative:
                 guess[n] = xp.maximum(guess[n], self.update.zero)
-        due = self.sweeps % _RESCALE_EVERY == 1 and (problem.ridge is None or problem.constraints)
+        due = self.sweeps % _RESCALE_EVERY == 1 and (problem.ridge is None or problem.is_scale_free)
         return self._rescaled(guess) if due else guess
 
     def _rescaled(self, guess: list[Array]) -> list[Array]:
@@ -128,8 +127,7 @@ class AcceleratedALS(ALS):
             lengths = xp.sqrt(nonzero_or_one(xp, real_dot(xp, factors[n], factors[n])))[..., None]
             guess[n], factors[n], scale = guess[n] / lengths, factors[n] / lengths, scale * lengths
         factors[first] = factors[first] * scale
-        guessed = self.problem.nonnegative or self.problem.constraints
-        guess[first] = guess[first] * scale if guessed else factors[first]
+        guess[first] = guess[first] * scale if first in self.problem.guessed else factors[first]
         self.factors = factors
         return guess
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import conj, is_complex, nonzero_or_one, real, real_dot
+from nmode.constraints.base import Constraint
 from nmode.constraints.combination import ByMode, Combination, check_compatible, combinations
 from nmode.fitting.blocks import Equations
 from nmode.models.cp import CPTensor
@@ -110,6 +111,16 @@ class Problem:
         return [mode for mode in self.free if mode not in held]
 
     @property
+    def guessed(self) -> Sequence[int]:
+        """The factors that a sweep starts from. Least squares discards the first free one."""
+        return self.free[0 if self.nonnegative or self.constraints else 1 :]
+
+    @property
+    def is_scale_free(self) -> bool:
+        """Whether penalties count whole components, so that `seen_from` gives each mode's ridge."""
+        return bool(self.constraints)
+
+    @property
     def is_dense(self) -> bool:
         """Whether a pass costs as much as the cells, so that Gram matrices are cheap beside it."""
         return self.operand.pass_cost >= math.prod(self.operand.shape)
@@ -180,18 +191,22 @@ class Problem:
         """The squared error plus the penalty."""
         if not self.is_penalized:
             return squared_error
-        xp, penalties = self.operand.xp, []
+        xp, squares, penalties = self.operand.xp, self._ridged_squares(factors), []
         if self.constraints:
-            lengths = self._lengths(factors)
-            squares = len(self.free) * xp.sum(self._balanced_squares(lengths), axis=-1)
-            penalties = [xp.sum(p, axis=-1) for _, _, p in self._penalties(factors, lengths)]
-        else:
-            squares = sum(real_dot(xp, factors[n], factors[n], axes=2) for n in self.free)
+            parts = self._penalties(factors, self._lengths(factors))
+            penalties = [xp.sum(values, axis=-1) for _, _, values in parts]
         if self.strength is not None:
             squared_error = squared_error * xp.exp(xp.clip(self.strength * squares, max=50.0))
         if self.ridge is not None:
             squared_error = squared_error + self.ridge * squares
         return sum(penalties, squared_error)
+
+    def _ridged_squares(self, factors: Sequence[Array]) -> Array:
+        """What the ridge multiplies."""
+        xp = self.operand.xp
+        if self.is_scale_free:
+            return len(self.free) * xp.sum(self._balanced_squares(self._lengths(factors)), axis=-1)
+        return sum(real_dot(xp, factors[n], factors[n], axes=2) for n in self.free)
 
     @property
     def is_penalized(self) -> bool:
@@ -233,17 +248,20 @@ class Problem:
         for n, each in self.constraints.items():
             for part in each.penalties:
                 sizes = self._sizes(lengths, n) ** part.degree
-                yield n, part.degree, part.penalty(factors[n].mT) * sizes
+                yield n, part.degree, self._penalty(n, part, factors[n]) * sizes
 
-    def at(self, squared_error: Array) -> "Problem":
+    def _penalty(self, mode: int, part: Constraint, rows: Array) -> Array:
+        return part.penalty(rows.mT)
+
+    def at(self, squared_error: Array) -> Self:
         """The problem whose ridge is fixed at its value for this error."""
         if self.strength is None:
             return self
         ridge = self.strength * self.operand.xp.astype(squared_error, self.strength.dtype)
         ridge = ridge if self.ridge is None else ridge + self.ridge
-        return Problem(self.operand, self.free, self.nonnegative, ridge, None, (), self.constraints)
+        return replace(self, ridge=ridge, strength=None)
 
-    def unpenalized(self) -> "Problem":
+    def unpenalized(self) -> Self:
         """The problem without any ridge."""
         return replace(self, ridge=None, strength=None)
 

@@ -37,12 +37,12 @@ STRONG = 0.01
 _INFLATED = 1.3
 
 
-def noise_strength(problem: Problem, rank: int) -> np.ndarray:
+def noise_strength(problem: Problem, rank: int, fades: bool = True) -> np.ndarray:
     """For each tensor, the ridge over the squared error. It depends on the shape and the holes.
 
     White noise of norm e on n entries holds rank-one terms of norm up to about e Σ√I_n / √n. A
     ridge removes the components whose norm, to the power 2 − 2/N, is below about the ridge. So
-    this one shrinks what noise can explain, and little more.
+    this one shrinks what noise can explain, and little more. If it `fades`, it is for holes only.
     """
     shape, shares = problem.operand.shape, problem.observed_shares
     # On small tensors that bound would shrink what a noisy fit predicts in a block of holes.
@@ -53,6 +53,8 @@ def noise_strength(problem: Problem, rank: int) -> np.ndarray:
     parameters = rank * (sum(shape[n] - 1 for n in problem.free) + 1)
     unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.17)
     strength = np.minimum(strength / unabsorbed, _STRONGEST) * shares ** (1 - power / 2)
+    if not fades:
+        return np.asarray(strength)
     slices = problem.slice_shares(problem.free)
     slices = np.where(slices > 0, slices, np.inf)  # an empty slice is not fitted
     scarcest = np.minimum(slices.min(axis=-1), 1)

@@ -23,7 +23,7 @@ class Updates(BlockSolver):
     ) -> Array:
         """The new factor of `mode`, in place of one that may be a `raw` start."""
         problem, factor = self.problem, factors[mode]
-        if problem.constraints:
+        if problem.is_scale_free:
             ridges, sizes = problem.seen_from(mode, factors)
             equations = self.with_diagonal(equations, ridges)
             if mode in problem.constraints:
@@ -43,7 +43,7 @@ class Updates(BlockSolver):
     def balanced(self, factors: Sequence[Array]) -> list[Array]:
         """The same model with the least penalty: each weight spread evenly over the free modes."""
         xp, free, factors = self.xp, self.problem.free, list(factors)
-        if self.problem.ridge is None or self.problem.constraints:
+        if self.problem.ridge is None or self.problem.is_scale_free:
             return factors
         norms = xp.sqrt(xp.stack([real_dot(xp, factors[n], factors[n]) for n in free]))
         gains = xp.prod(norms ** (1 / len(free)), axis=0) / nonzero_or_one(xp, norms)

@@ -75,9 +75,10 @@ class BlockSolver:
         return gram * self._boost + self._floor
 
     def with_diagonal(self, equations: Equations, values: Array) -> Equations:
-        """The equations with a ridge (..., R) on each component."""
+        """The equations with a ridge on each component: (..., R), or (..., I, R) by row."""
         ridge = values[..., None, :] * self.eye
-        ridge = ridge[..., None, :, :] if equations.by_row else ridge
+        if equations.by_row and ridge.ndim < equations.gram.ndim:
+            ridge = ridge[..., None, :, :]
         return Equations(equations.gram + ridge, equations.mttkrp)
 
     def least_squares(self, equations: Equations, factor: Array, passes: int = 1) -> Array:

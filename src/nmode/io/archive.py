@@ -13,6 +13,7 @@ import numpy.lib.format as npy
 from nmode.io.atomic import PathLike, checked_path, replacing
 from nmode.io.serialization import decode, encode
 from nmode.models.base import Model
+from nmode.models.coupled import CoupledModels
 from nmode.models.foreign import own_model
 from nmode_backends import Device, backend_of
 
@@ -21,7 +22,7 @@ FORMAT = 2
 _HEADER = "nmode"
 
 
-def save(path: PathLike, model: Model) -> None:
+def save(path: PathLike, model: Model | CoupledModels) -> None:
     """Save a model or a `SparseTensor`, with its info and labels, to exactly `path`.
 
     The file is a .npz archive with no pickle in it, and replaces any old one atomically.
@@ -35,7 +36,7 @@ def save(path: PathLike, model: Model) -> None:
         ('day', 'site')
     """
     path, model = checked_path(path), own_model(model)
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | CoupledModels):
         raise TypeError(
             f"model must be an nmode model or a SparseTensor, got {type(model).__name__}; "
             "save an array with numpy.save or nmode.write_tensor"
@@ -123,6 +124,6 @@ def _contents(file: BinaryIO) -> tuple[int | None, Any]:
     if header["format"] > FORMAT:
         return header["format"], None
     model = decode(header["model"], array)
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | CoupledModels):
         raise ValueError("it holds no model")
     return header["format"], model

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from nmode.models.base import Model
-from nmode.models.foreign import own_model
+from nmode.models.foreign import with_factors
 from nmode.models.labels import axis_labels, mode_index
+from nmode.models.parafac2 import Parafac2Tensor
 from nmode_backends import asarray
 
 
@@ -17,10 +18,11 @@ def factor_table(
     """Return one factor as a data frame, with a row for each label and a column per component.
 
     The labels are the index of a pandas frame, and the first column of a Polars frame. Batch axes
-    add theirs in front. The weights of a CP model are not multiplied in.
+    add theirs in front, as do the slices of PARAFAC2's profiles.
+    The weights of a CP model are not multiplied in.
 
     Args:
-        model: A CP, Tucker or Boolean model, of any backend.
+        model: A CP, Tucker, PARAFAC2 or Boolean model, or coupled ones, of any backend.
         mode: Its number or its name.
         library: "pandas" or "polars". By default the first of them that is installed.
 
@@ -31,7 +33,8 @@ def factor_table(
         >>> nmode.factor_table(model, "site").to_dict()
         {'component 0': {'east': 0.6, 'west': 0.8}}
     """
-    if not (isinstance(model := own_model(model), Model) and hasattr(model, "factors")):
+    given, model = model, with_factors(model)
+    if not (isinstance(model, Model) and hasattr(model, "factors")):
         raise TypeError(f"model must be a CP, Tucker or Boolean model, got {type(model).__name__}")
     if library is None:
         library = "pandas" if importlib.util.find_spec("pandas") else "polars"
@@ -46,6 +49,12 @@ def factor_table(
         axes = dict(
             zip(axes, map(np.ravel, np.meshgrid(*axes.values(), indexing="ij")), strict=True)
         )
+    if isinstance(given, Parafac2Tensor) and index == 1:
+        name, labels = axis_labels(model, 0)
+        axes = {
+            name: np.repeat(labels, given.lengths),
+            axis_labels(model, 1)[0]: given._row_names(),
+        }
     rows = factor.reshape(-1, factor.shape[-1])
     columns = [f"component {r}" for r in range(rows.shape[1])]
     return (_in_pandas if library == "pandas" else _in_polars)(axes, rows, columns)

@@ -25,6 +25,7 @@ from nmode.constraints.base import Unsaved
 from nmode.losses import LOSSES, Loss, UnsavedLoss
 from nmode.models.base import Model
 from nmode.models.boolean import BooleanInfo
+from nmode.models.coupled import CoupledModels
 from nmode.models.info import FitInfo
 from nmode.operands.coo.tensor import SparseTensor
 from nmode_backends import Array, find_backend
@@ -61,6 +62,7 @@ RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
         tag: (kind, (*kind._arrays, *kind._settings, "info", *_LABELS))
         for tag, kind in _model_classes().items()
     },
+    "coupled": (CoupledModels, ("models", "modes", "gains", "noise", "info")),
     "sparse": (SparseTensor, ("coords", "values", "shape", "fill_value", *_LABELS)),
     **{
         name: (kind, tuple(field.name for field in dataclasses.fields(kind)))
@@ -100,7 +102,7 @@ _SCALARS: dict[str, tuple[str, str, Callable[[Any], tuple[Any, ...]]]] = {
 
 def encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     """Return `value` as JSON data, and put its arrays in `arrays` under names that begin `name`."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and not isinstance(value, CoupledModels):
         if name.endswith(".history") and value and np.ndim(value[0]):  # one member for all sweeps
             return {"rows": encode(np.stack(value), name, arrays)}
         return [encode(item, f"{name}.{n}", arrays) for n, item in enumerate(value)]

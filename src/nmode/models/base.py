@@ -356,6 +356,6 @@ class Model(Measurable):
 
 
 @singledispatch
-def fit_rows(model: Model, x_new: Any, mode: int, mask: Any) -> Array:
+def fit_rows(model: Any, x_new: Any, mode: Any, mask: Any) -> Array:
     """The work of `transform`. It is a fit, so each algorithm registers it for its model."""
     raise TypeError(f"a {type(model).__name__} cannot transform new data")

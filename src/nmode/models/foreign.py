@@ -21,3 +21,8 @@ def own_model(x: Any) -> Any:
         case "pyttb", "ttensor":
             return TuckerTensor(x.core.double(), x.factor_matrices)
     return x
+
+
+def with_factors(x: Any) -> Any:
+    """`own_model`, but PARAFAC2 and coupled models as a CP model that has their components."""
+    return x._as_cp() if hasattr(x, "_as_cp") else own_model(x)

@@ -170,3 +170,12 @@ def positions_of(model: Any, coords: Any) -> Any:
     if len({row.shape for row in rows} - {()}) > 1:
         raise ValueError(f"coords must have rows of one length, got {[r.shape for r in rows]}")
     return np.stack(np.broadcast_arrays(*rows))
+
+
+def united_labels(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Every label once, in the order in which they first appear."""
+    firsts: dict[Any, int] = {}
+    for position, key in enumerate(key for part in parts for key in _keys(part)):
+        firsts.setdefault(key, position)
+    alike = len({part.dtype.kind for part in parts}) == 1
+    return np.concatenate(parts, dtype=None if alike else object)[list(firsts.values())]

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from nmode.models.foreign import own_model
+from nmode.models.foreign import with_factors
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _COLUMNS = 4
@@ -135,7 +135,7 @@ def side_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], title: 
 
 def checked_model(model: Any, *kinds: type) -> Any:
     """Return one model of these kinds, and refuse anything else."""
-    model = own_model(model)
+    model = with_factors(model)
     if not isinstance(model, kinds):
         names = " or a ".join(kind.__name__ for kind in kinds)
         raise TypeError(f"model must be a {names}, got {type(model).__name__}")

@@ -10,6 +10,7 @@ from nmode.analysis import Bands, explained_variance
 from nmode.models.boolean import BooleanModel
 from nmode.models.cp import CPTensor
 from nmode.models.labels import mode_index
+from nmode.models.parafac2 import Parafac2Tensor
 from nmode.models.tucker import TuckerTensor
 from nmode.plot import canvas
 from nmode.plot.classes import Classes
@@ -32,13 +33,14 @@ class _Factor(NamedTuple):
     ruler: Ruler
     bands: np.ndarray | None
     classes: Classes | None
+    lengths: np.ndarray | None = None  # of the profiles that the values are made of
 
     @property
     def is_crowded(self) -> bool:
         rank = self.values.shape[1]
         if rank == 1 or self.values.dtype == bool:
             return False
-        if rank > _MAX_OVERLAID or self.classes:
+        if rank > _MAX_OVERLAID or self.classes or self.lengths is not None:
             return True
         if not self.ruler.is_ordered:
             return self.values.size > _MAX_BARS
@@ -64,7 +66,7 @@ def factors(
     or crosses, and a Boolean factor is an image. The weights of a CP model are not multiplied in.
 
     Args:
-        model: A CP, Tucker or Boolean model.
+        model: A CP, Tucker, PARAFAC2 or Boolean model, or coupled ones.
         modes: Numbers or names. By default all modes that have a factor.
         x: The data, to label each component of a CP model with the variance that it explains.
         bands: What `bootstrap` found for the model.
@@ -85,12 +87,16 @@ def factors(
         >>> [ax.get_xlabel() for ax in nmode.plot.factors(model)]
         ['site', 'day']
     """
-    model = canvas.checked_model(model, CPTensor, TuckerTensor, BooleanModel)
+    whole, model = model, canvas.checked_model(model, CPTensor, TuckerTensor, BooleanModel)
     present = [mode for mode, factor in enumerate(model.factors) if factor is not None]
     chosen = present if modes is None else _modes(model, modes)
     if not chosen or not set(chosen) <= set(present):
         raise ValueError(f"modes must be among those with a factor, {present}, got {chosen}")
     columns = [_factor(model, mode, bands, classes, ordered, log) for mode in chosen]
+    if isinstance(whole, Parafac2Tensor):
+        columns = [
+            _by_slice(c, whole) if n == 1 else c for n, c in zip(chosen, columns, strict=True)
+        ]
     rank = max(column.values.shape[1] for column in columns)
     names, is_new = _names(model, x, rank), axes is None
     if separate is None and not is_new:
@@ -127,6 +133,15 @@ def _factor(model: Any, mode: int, bands: Any, classes: Any, *choices: Modes | N
     if given is not None and mode_index(model, key) == mode:
         own, flags[0] = Classes.of(given, model, mode), False
     return _Factor(values, Ruler.of(model, mode, values, *flags), ends, own)
+
+
+def _by_slice(factor: _Factor, model: Parafac2Tensor) -> _Factor:
+    """Stacked profiles as curves that lie over each other, if their rows have an order."""
+    if not (factor.ruler.is_ordered and factor.ruler.is_numbered):
+        return factor
+    return factor._replace(
+        ruler=factor.ruler._replace(places=model._row_names()), lengths=model.lengths
+    )
 
 
 def _names(model: Any, x: Any, rank: int) -> list[str]:
@@ -206,6 +221,11 @@ def _draw(ax: Axes, factor: _Factor, components: Sequence[int], palette: list[An
 
 
 def _line(ax: Axes, factor: _Factor, r: int, color: Any) -> Any:
+    if factor.lengths is not None:
+        cuts = np.cumsum(factor.lengths)[:-1]
+        places = np.insert(factor.ruler.places, cuts, factor.ruler.places[cuts])
+        values = np.insert(factor.values[:, r], cuts, np.nan)  # lifts the pen
+        return ax.plot(places, values, color=color, linewidth=0.7, alpha=0.6)[0]
     order = np.argsort(factor.ruler.places)
     places, values = factor.ruler.places[order], factor.values[order, r]
     if factor.bands is not None:

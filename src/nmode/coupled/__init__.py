@@ -1,0 +1,12 @@
+"""CP of several tensors that share modes.
+
+api        `coupled_cp`, the public function
+inputs     names the inputs' modes, and joins them by label
+problem    the algorithm: a shared mode's equations are the sum of those of its tensors
+fit        one call: the race, the sweeps and the models
+transform  the rows of samples that are new, or that an input lacks
+"""
+
+from nmode.coupled.api import coupled_cp
+
+__all__ = ["coupled_cp"]

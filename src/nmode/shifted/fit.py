@@ -1,0 +1,293 @@
+"""One call of `parafac2`, from its options to its model."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nmode import checks
+from nmode.algebra.arrays import nonzero_or_one
+from nmode.constraints import NonNegative, Simplex
+from nmode.constraints.combination import (
+    Combination,
+    check_compatible,
+    combinations,
+)
+from nmode.cp import ridge
+from nmode.cp.als import Start
+from nmode.cp.arrangement import arranged, made_feasible
+from nmode.cp.degeneracy import warn_if_degenerate
+from nmode.cp.knockout import Field, Knockout
+from nmode.cp.plan import default_tol
+from nmode.cp.problem import Constraints
+from nmode.fitting.driver import Observers, Record, State, iterate, read
+from nmode.fitting.life_cycle import Fit, Options
+from nmode.models.cp import CPTensor, normal_form
+from nmode.models.info import FitInfo
+from nmode.models.parafac2 import Parafac2Tensor
+from nmode.progress import Progress
+from nmode.shifted import signs, starts
+from nmode.shifted.direct import DirectProblem, SliceProblem
+from nmode.shifted.given import given_start
+from nmode.shifted.newton import NewtonALS
+from nmode.shifted.profiles import Coupling, ProfileProblem
+from nmode.shifted.reduction import reduced
+from nmode.shifted.slices import Stack
+from nmode_backends import Array
+
+# A slow default fit ends when its sweeps move the error by less than this share each.
+_SETTLED, _SETTLED_WITH_HOLES, _SETTLED_WITH_MULTIPLIERS = 2e-6, 1e-5, 1e-6
+_SAME_ERROR = 1e-4
+# Of the ridge that the stack would get as a matrix. On three factors the whole takes components.
+_RIDGE_SHARE = 0.5
+
+
+class Parafac2Fit(Fit[Parafac2Tensor]):
+    """A PARAFAC2 fit of stacked slices under checked constraints."""
+
+    def __init__(
+        self, stack: Stack, options: Options, progress: Progress, rank: int, limits: Constraints
+    ) -> None:
+        super().__init__(stack.intake, options, progress)
+        self.stack, self.rank, self.limits, data = stack, rank, limits, stack.intake.operand
+        self.combined = combinations(limits.constraints, limits.nonnegative)
+        self._check_constraints()
+        self.given = given_start(options.init, stack, rank)
+        self.count = options.starts or 1
+        checks.dense_size((self.count, max(data.shape), rank), "the factors")
+        self.races = self.given is None and options.init == "auto" and options.starts != 1
+        self.races &= options.tol != 0 and options.max_iter > 0
+        settled = _SETTLED_WITH_HOLES if data.missing else _SETTLED
+        self.stopping = self.stopping_rule(default_tol(data), 4 * data.eps, settled)
+        self.stopping = replace(self.stopping, window=6)
+        if 1 in self.combined and self.stopping.settled:  # there a resting error is not enough
+            tol = max(self.stopping.tol, settled, _SETTLED_WITH_MULTIPLIERS)
+            self.stopping = replace(self.stopping, tol=tol, settled=0.0)
+        self.record, self.diverged = Record(self.count), False
+        if data.missing:
+            none = [np.zeros(1, bool)] * 2
+            self.unobserved = [*none, data.unobserved_slices()[1]]
+
+    def _check_constraints(self) -> None:
+        data, layout = self.intake.operand, self.stack.layout
+        sizes = layout.count, int(layout.lengths.min()), data.shape[1]
+        for mode, each in self.combined.items():
+            like = data.xp.empty((sizes[mode], self.rank), dtype=data.dtype, device=data.device)
+            check_compatible(each, like, mode)
+        if len(self._held) == 3:
+            raise ValueError(
+                "constraints fix the scale of every mode, so none can carry the weights"
+            )
+        if 1 in self.combined and self.combined[1].sums_columns and self.limits.constraints[0]:
+            raise ValueError(
+                "with Simplex() on mode 1, mode 0 takes up the profiles' sums, and so can have no "
+                "constraints; nonnegative= works"
+            )
+
+    @property
+    def _held(self) -> list[int]:
+        return [n for n, each in self.combined.items() if each.rescaling == "none"]
+
+    def _problems(self) -> tuple[DirectProblem, DirectProblem]:
+        """The problem without constraints on the profiles: of the data, and of its stand-in."""
+        data, layout = self.intake.operand, self.stack.layout
+        free = sorted(range(3), key=lambda n: n != 1 and n in self._held)
+        others = {n: each for n, each in self.combined.items() if n != 1 and not each.is_plain}
+        nonnegative = [n for n in self.limits.nonnegative if n != 1]
+        whole = DirectProblem(data, free, nonnegative, constraints=others, layout=layout)
+        if self.limits.ridge:
+            root = math.sqrt(self.limits.ridge) * read([data.scale])[0, 0] ** (-2 / 3)
+            whole = replace(whole, ridge=ridge.beside(data, np.minimum(root, 1e3) ** 2))
+        elif self.limits.ridge is None and data.missing:
+            strength = _RIDGE_SHARE * ridge.noise_strength(whole.matrix, self.rank)
+            whole = replace(whole, strength=ridge.beside(data, strength))
+        operand, layout = reduced(self.stack, self.rank)
+        return whole, replace(whole, operand=operand, layout=layout)
+
+    def run(self) -> Parafac2Tensor:
+        self.whole, small = self._problems()
+        self.problem: SliceProblem = small
+        with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
+            factors = self._starts(small)
+            algorithm: Any = NewtonALS
+            if 1 in self.combined:
+                factors, algorithm = self._with_profiles(small, factors), Coupling
+            if self.count == 1:
+                factors = [rows[0, ...] for rows in factors]
+            start = Start.NEAR if self.races or self.given else Start.RAW
+            callback = self.options.callback
+            observers = Observers(self.progress, callback and (lambda s: callback(self._model(s))))
+            factors = self._fitted(algorithm, factors, start, observers)
+        self.interrupted = self.record.interrupted
+        model = self._model(factors)
+        for mode, each in self.combined.items():
+            if mode != 1:
+                each.check_met(model.stacked[mode], mode)
+        return model
+
+    def _fitted(
+        self, algorithm: Any, factors: list[Array], start: Start, observers: Observers
+    ) -> list[Array]:
+        """Sweep to the end. While components run away, a default fit goes on with a ridge."""
+        record, stopping, data = self.record, self.stopping, self.intake.operand
+        bounded = self.limits.ridge is None and algorithm is NewtonALS
+        ceiling = [2 * ridge.LARGEST_WEIGHT] * bounded
+        while True:
+            solver = algorithm(self.problem, factors, stopping.tol, start, *ceiling)
+            factors = iterate(solver, stopping, record, observers)
+            if not (bounded and record.converged.all()) or record.interrupted:
+                return factors
+            best = int(record.errors.argmin())
+            weight = ridge.component_weights(self.problem, factors[:3])[best].max()
+            if weight <= ridge.LARGEST_WEIGHT or record.errors[best] < data.eps**0.4:
+                return factors
+            now = ridge.parts(self.problem, record.errors).sum(axis=0)
+            stronger = ridge.beside(data, ridge.raised(now, record.errors)[best])
+            self.problem, start, self.diverged = (
+                replace(self.problem, ridge=stronger),
+                Start.NEAR,
+                True,
+            )
+
+    def _starts(self, small: DirectProblem) -> list[Array]:
+        """[A, H, C, P] for each start."""
+        xp, found, self.agreed = small.operand.xp, list[Array](), 1
+        self.matrix: list[Array] = []
+        if wanted := self.count - (self.given is not None):
+            knockout = Knockout(starts.Entrants, self.options.max_iter, self.progress)
+            singular = self.given is None and self.options.init != "random"
+            found, self.agreed, self.matrix = starts.find(
+                small, self.rank, self.options.rng, knockout, wanted, self.races, singular
+            )
+            if 1 not in self.combined:
+                found = arranged(small, found)
+            found = self._rotated(small, found)
+        if self.given is None:
+            return found
+        given = [xp.astype(rows, small.operand.dtype)[None, ...] for rows in self.given]
+        if small.operand is not self.whole.operand:
+            given = self._rotated(small, given)
+        return [xp.concat(pair) for pair in zip(given, found, strict=True)] if found else given
+
+    def _rotated(self, problem: DirectProblem, factors: list[Array]) -> list[Array]:
+        """A, H and C with the P that suits them. Holes are filled by the low-rank fit."""
+        xp, dtype = problem.operand.xp, problem.operand.dtype
+        a, h, c = (xp.astype(rows, dtype, copy=False) for rows in factors[:3])
+        if problem.operand.missing:
+            products = (c @ self.matrix[1].mT) @ self.matrix[0]
+        else:
+            products = problem.of_scores(c).mttkrp
+        return [a, h, c, problem.procrustes([a, h], products)]
+
+    def _with_profiles(self, small: DirectProblem, factors: list[Array]) -> list[Array]:
+        """Turn to the problem in which the profiles are constrained."""
+        whole, xp = self.whole, self.whole.operand.xp
+        if small.operand is not whole.operand:
+            factors = self._rotated(whole, factors)
+        self.problem = problem = ProfileProblem(
+            whole.operand,
+            sorted(range(3), key=self._held.__contains__),
+            self.limits.nonnegative,
+            whole.ridge,
+            whole.strength,
+            constraints={**whole.constraints, 1: self.combined[1]},
+            layout=whole.layout,
+        )
+        each = [problem.entered(start) for start in zip(*map(xp.unstack, factors), strict=True)]
+        return [xp.stack(parts) for parts in zip(*each, strict=True)]
+
+    def so_far(self) -> Parafac2Tensor | None:
+        return self._model(self.record.latest()) if self.record.latest else None
+
+    def _model(self, state: State) -> Parafac2Tensor:
+        """The best start, in normal form and in the user's units."""
+        problem, record, stack, data = self.problem, self.record, self.stack, self.intake.operand
+        factors, best, xp = list[Array](state), 0, data.xp
+        count, agreed = (max(starts.STARTS, self.count), self.agreed) if self.races else (1, 1)
+        if self.count > 1 and record.sweeps.all():
+            field = Field.ranked(problem, factors, record.errors)
+            best, count, agreed = int(field.order[0]), self.count, field.agreed(_SAME_ERROR)
+        factors = [rows[best, ...] if rows.ndim > 2 else rows for rows in factors]
+        if not record.sweeps.all():
+            factors = self._feasible(factors)
+        if problem.operand is not data:
+            problem, factors = self.whole, self._rotated(self.whole, factors)
+        factors = [factors[0], problem.profiles(factors), factors[2]]
+        error = SliceProblem(data, (), layout=stack.layout).error(factors) * float(data.energy)
+        limits = self.limits._replace(ridge=self._ridge(error))
+        init = "model" if self.given else self.options.init
+        info = record.info(
+            np.full(self.count, error),
+            np.array(best),
+            100 * data.eps,
+            missing=stack.missing,
+            starts=count,
+            starts_at_best=agreed,
+            route=("race" if self.races else init) + ", roots" * (self.problem.operand is not data),
+            **limits._asdict(),
+        )
+        weights, (a, b, c) = self._normalized(factors, info)
+        lengths = stack.slices.lengths
+        b = stack.layout.picked(b.mT, stack.layout.places(lengths)).mT
+        return Parafac2Tensor(
+            weights * xp.astype(data.scale * data.energy, data.dtype),
+            stacked=(a, b, c),
+            lengths=lengths,
+            row_labels=stack.slices.row_labels,
+            info=info,
+            **stack.slices.labels._asdict(),
+        )
+
+    def _feasible(self, factors: list[Array]) -> list[Array]:
+        """The nearest factors that meet the constraints, for a model that got no sweep."""
+        others = {n: each for n, each in self.combined.items() if n != 1}
+        factors = made_feasible(replace(self.problem, constraints=others), factors)
+        if each := self.combined.get(1):
+            groups = self.stack.layout.split(factors[1])
+            factors[1] = self.stack.layout.joined(
+                [each.prox(b.mT, b[..., :1, :1] * 0 + 1).mT for b in groups]
+            )
+        return factors
+
+    def _ridge(self, error: float) -> float:
+        """The ridge in the user's units."""
+        if self.limits.ridge is not None:
+            return float(self.limits.ridge)
+        chosen, scale = (
+            ridge.parts(self.problem, np.array([error])),
+            read([self.intake.operand.scale]),
+        )
+        with np.errstate(over="ignore"):
+            return float(min((chosen.sum() ** 0.75 * scale[0, 0]) ** (4 / 3), np.finfo(float).max))
+
+    def _normalized(self, factors: list[Array], info: FitInfo) -> tuple[Array, list[Array]]:
+        """Unit columns in A, C and every B_i, and amounts that are positive where they can be."""
+        backend, layout, (a, b, c) = self.intake.operand.backend, self.stack.layout, factors
+        xp, of_b = backend.xp, self.combined.get(1, Combination(()))
+        if all(n not in self.combined for n in (0, 1)):
+            turns = signs.of_slices(xp, a, a)
+            a, b = a * turns, layout.scaled(turns, b)
+        if of_b.sums_columns:
+            sums = layout.sums(b)
+            a, b = a * sums, layout.scaled(1 / nonzero_or_one(xp, sums), b)
+        # The profiles come first, so that they take the signs.
+        by_mode = info.constraints or ((),) * 3
+        parts = [NonNegative() if part == Simplex() else part for part in by_mode[1]]
+        limits = replace(
+            info,
+            nonnegative=tuple((1, 0, 2)[n] for n in info.nonnegative),
+            constraints=(tuple(parts), by_mode[0], by_mode[2]),
+        )
+        weights, (b, a, c) = normal_form(backend, xp.ones_like(a[:, 0]), [b.mT, a.mT, c.mT], limits)
+        if of_b.rescaling != "none":
+            gain: Any = math.sqrt(layout.count)
+            if of_b.sums_columns:
+                gain = 1 / nonzero_or_one(xp, xp.max(layout.sums(b.mT), axis=-1))
+            weights, b = weights / gain, b * gain
+        return weights, [a, b, c]
+
+    def review(self, model: Parafac2Tensor) -> None:
+        if not self.limits.ridge:
+            cp = CPTensor(model.weights, model.stacked, info=model.info)
+            warn_if_degenerate(cp, self.diverged or bool(self.record.slow.any()))
