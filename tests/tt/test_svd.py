@@ -16,6 +16,7 @@ from tests.tt.helpers import dense, distance, random_cores, smooth, textbook
 def as_if_large(monkeypatch):
     monkeypatch.setattr(svd, "_SMALL", 64)
     monkeypatch.setattr(svd, "_FEW_ROWS", 32)
+    monkeypatch.setattr(svd, "_ROWS_PER_RANK", 3)
     monkeypatch.setattr(sketch, "_LARGE", 64)
 
 

@@ -156,7 +156,8 @@ class TTLinear(_TTLayer):
         return plain_linear(weight, bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if isinstance(input, torch.Tensor) and input.shape[-1:] != (self.in_features,):
+        is_plain = isinstance(input, torch.Tensor) and not torch.jit.is_tracing()
+        if is_plain and input.shape[-1:] != (self.in_features,):
             raise ValueError(
                 f"input must have {self.in_features} features, got shape {tuple(input.shape)}"
             )

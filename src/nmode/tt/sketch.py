@@ -67,10 +67,17 @@ class Sketch(NamedTuple):
         return missed <= weakest / 2 and missed * following <= _EXCESS * weakest * error**2
 
 
+def is_near_rounding(share: float | None, x: Operand) -> bool:
+    """Whether a bond may discard so little that the rounding of a shortcut would raise its rank."""
+    return share is not None and share < (16 * x.eps) ** 2
+
+
 def sketch_of(x: Operand, budget: Budget) -> Sketch | None:
     """The sketch, unless the rows that are drawn show that it would fail."""
     xp, cells, rng = x.xp, math.prod(x.shape), np.random.default_rng(0)
-    if cells < _LARGE or not (isinstance(x, DenseOperand) and is_matrix_view(x)):
+    if cells < _LARGE or is_near_rounding(budget.share, x):
+        return None
+    if not (isinstance(x, DenseOperand) and is_matrix_view(x)):
         return None
     sizes = [math.prod(x.shape[:n]) for n in range(1, len(x.shape))]
     bond = min(range(len(sizes)), key=lambda n: sizes[n] + cells // sizes[n])

@@ -27,7 +27,7 @@ from nmode.operands.data import read_data
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import take_in, untraced
 from nmode.progress import Progress
-from nmode.tt.sketch import sketch_of
+from nmode.tt.sketch import is_near_rounding, sketch_of
 from nmode.tt.unfoldings import (
     Merged,
     is_matrix_view,
@@ -36,19 +36,19 @@ from nmode.tt.unfoldings import (
     merged_in_storage,
 )
 from nmode.tucker import hosvd
-from nmode.tucker.target import allowance
 from nmode_backends import Array
 
 Unfold = Callable[[int], Merged]
 
-# Modes are merged until a step leaves at most this share, so that two in a row fit half the data.
-_SHRINK = 0.36
+# Modes are merged until a step leaves at most the first share of what it reads, and the two
+# together take at most the second share of the data.
+_SHRINK, _MEMORY = 0.43, 0.48
 # Up to this many entries, a pass costs less than the calls that merging adds.
 _SMALL = 2**16
 # With a target, the rank that is expected at first.
 _FIRST_GUESS = 12
-# Up to this many rows, and three times the rank, all singular values cost less than some.
-_FEW_ROWS = 128
+# Up to this many rows, in all and for each rank, all singular values cost less than some.
+_FEW_ROWS, _ROWS_PER_RANK = 256, 12
 # The share by which an iterated subspace may raise the squared error.
 _ACCURACY = 1e-4
 
@@ -129,7 +129,7 @@ def _fit(
     x: Operand, bounds: list[int], target: float | None, merge: bool, stored: Unfold | None
 ) -> tuple[list[Array], float]:
     """The cores and their error, from a sketch if that passes its test."""
-    allowed = target and allowance(target, x.eps) - (4 * x.eps) ** 2
+    allowed = target and (target * (1 - x.eps**0.5)) ** 2 - (3 * x.eps) ** 2
     budget = Budget(bounds, allowed)
     if merge and (sketch := sketch_of(x, budget)):
         cores, basis = _cores_of_factor(x, sketch.factor, range(1, sketch.modes), budget)
@@ -143,7 +143,7 @@ def _fit(
         error = _error(x, cores)
         if not (target and allowed) or error <= target or budget.spent > allowed:
             break
-        allowed = budget.spent / 8
+        allowed = max(budget.spent - 2 * (error**2 - target**2), budget.spent / 8) * 0.9
     return cores, error
 
 
@@ -163,11 +163,14 @@ def _sweep(
         stored: Merges the first modes of `x`, if that is not in memory.
         unseen: The energy that `x` lacks, which counts as discarded at its last bond.
     """
-    xp, cores = x.xp, list[Array]()
+    xp, cores, memory = x.xp, list[Array](), _MEMORY * math.prod(x.shape)
     while len(x.shape) > first:
         unfold = stored or partial(merged_in_memory, cast(DenseOperand, x))
         if merge:
-            count, matrix, found = _shrinking_unfolding(x, unfold, first, budget)
+            cells = math.prod(x.shape)
+            most = min(_SHRINK * cells, x.memory_budget if stored else memory - cells * bool(cores))
+            most = most if most > 0 else _SHRINK * cells
+            count, matrix, found = _shrinking_unfolding(x, unfold, first, budget, most)
         else:
             count, matrix = first, unfold(first)
             found = _leading(matrix.operand, budget.bounds[0], budget.share, math.inf)
@@ -197,12 +200,11 @@ def _cores_of_factor(
 
 
 def _shrinking_unfolding(
-    x: Operand, unfold: Unfold, first: int, budget: Budget
+    x: Operand, unfold: Unfold, first: int, budget: Budget, most: float
 ) -> tuple[int, Merged, tuple[Spectrum, float]]:
-    """The first unfolding whose truncation shrinks `x` enough: its modes, itself, its spectrum."""
+    """The first unfolding that leaves at `most` so many entries, with its modes and spectrum."""
     cells, share = math.prod(x.shape), budget.share
     guess = x.shape[0] if first > 1 else _FIRST_GUESS
-    most = min(_SHRINK * cells, x.memory_budget) if x.streamed else _SHRINK * cells
     for count in range(first, len(x.shape)):
         rows, bound = math.prod(x.shape[:count]), budget.bounds[count - first]
         columns = cells // rows
@@ -218,26 +220,33 @@ def _shrinking_unfolding(
 
 def _leading(x: Operand, bound: int, share: float | None, guess: float) -> tuple[Spectrum, float]:
     """Enough of the spectrum of X_(0) to choose a rank, and the energy beyond it."""
-    rows, others = x.shape[0], [None] * (len(x.shape) - 1)
-    side = min(rows, math.prod(x.shape[1:]))
+    side = min(x.shape[0], math.prod(x.shape[1:]))
     bound = min(bound, side)
-    blurred = partial(is_too_coarse, bound, share, x.eps)
+    coarse = partial(is_too_coarse, bound, share, x.eps)
     rank = bound if share is None else min(bound, 1.5 * guess + 4)
-    while side > max(_FEW_ROWS, 3 * rank) or not has_spectrum(x, 0):
-        basis = leading_subspace(x, 0, int(rank), _ACCURACY)
-        part = DenseOperand.part_of(x, core := x.project([basis, *others]))
-        x.forget()
-        squares, rotation = spectrum(part, 0, blurred)
-        unseen = 0.0
-        if share is not None:
-            unseen = float(x.squared_residual(TuckerTensor(core, [basis, *others])))
-        if rank == bound or unseen + squares[-2:].sum() <= cast(float, share):
-            return Spectrum(squares, lambda r: basis @ rotation(r)), unseen  # noqa: B023
+    few = math.inf if is_near_rounding(share, x) else _FEW_ROWS
+    while side > max(few, _ROWS_PER_RANK * rank) or not has_spectrum(x, 0):
+        found, unseen = _part_of_spectrum(x, int(rank), coarse, measured=share is not None)
+        if rank == bound or unseen + found.squares[-2:].sum() <= cast(float, share):
+            return found, unseen
         rank = min(bound, 2 * rank)
-    squares, vectors = spectrum(x, 0, blurred)
+    squares, vectors = spectrum(x, 0, coarse)
     if share is None:  # values that are only rounding would disturb the bonds before this one
         squares = squares[: max(bound, int(np.sum(squares > 16 * x.eps * squares[0])))]
     return Spectrum(squares[:side], vectors), 0.0
+
+
+def _part_of_spectrum(
+    x: Operand, rank: int, coarse: Callable[..., bool], measured: bool
+) -> tuple[Spectrum, float]:
+    """The leading part of the spectrum of X_(0), and if it is to be `measured`, what that lacks."""
+    bases = [leading_subspace(x, 0, rank, _ACCURACY), *[None] * (len(x.shape) - 1)]
+    core = x.project(bases)
+    x.forget()
+    squares, rotation = spectrum(DenseOperand.part_of(x, core), 0, coarse)
+    vectors = bases[0] @ rotation(rank)
+    unseen = float(x.squared_residual(TuckerTensor(core, bases))) if measured else 0.0
+    return Spectrum(squares, lambda count: vectors[:, :count]), unseen
 
 
 def _error(x: Operand, cores: list[Array], projected: bool = True) -> float:
