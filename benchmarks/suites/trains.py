@@ -97,8 +97,8 @@ def rounding_rows(bench):
             works = {
                 "ours": lambda x=x, e=target: x.round(max_error=e).cores,
                 "teneva": lambda x=x, e=target: teneva.truncate(list(x.cores), e),
-                "tntorch": lambda t=tensors, e=target: (
-                    tntorch.round_tt(tntorch.Tensor(list(t)), eps=e).cores
+                "tntorch": lambda t=tensors, e=target, way="eig" if target > 1e-7 else "svd": (
+                    tntorch.round_tt(tntorch.Tensor(list(t)), eps=e, algorithm=way).cores
                 ),
                 "torchtt": lambda t=tensors, e=target: torchtt.TT(list(t)).round(e).cores,
             }

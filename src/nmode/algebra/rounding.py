@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint
+from nmode.algebra.arrays import adjoint, real
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import Unfolding
 from nmode.algebra.subspace import Tensor, is_too_coarse, orthonormal, spectrum, tails
@@ -190,11 +190,11 @@ def _right_grams(backend: Backend, chain: Sequence[_Blocks]) -> list[_Gram] | No
     grams = [(gram, 0.0)]
     for blocks in reversed(chain[1:]):
         table: list[list[Array]] = []
+        adjoints = [(theirs, adjoint(xp, _wide(xp, b))) for _, theirs, b in blocks]
         for n, (_, ours, a) in enumerate(blocks):
-            table.append([adjoint(xp, row[n]) for row in table])
-            for _, theirs, b in blocks[n:]:
-                half = xp.matmul(xp.reshape(a, (-1, a.shape[2])), gram[ours, theirs])
-                table[n].append(xp.reshape(half, (a.shape[0], -1)) @ adjoint(xp, _wide(xp, b)))
+            tall, rows, shape = xp.reshape(a, (-1, a.shape[2])), gram[ours, :], (a.shape[0], -1)
+            upper = [xp.reshape(tall @ rows[:, theirs], shape) @ b for theirs, b in adjoints[n:]]
+            table.append([*(adjoint(xp, row[n]) for row in table), *upper])
         gram, step = in_units(backend, xp.concat([xp.concat(row, axis=1) for row in table]))
         if not bool(xp.all(xp.isfinite(gram))):
             return None
@@ -215,25 +215,25 @@ def _range(
 ) -> tuple[Array, float]:
     """Orthonormal columns for a core, and a bound on the train's energy that they miss."""
     xp, most = backend.xp, min(matrix.shape) // 2
-    if gram is not None and width <= most and (root := _root(xp, gram[0])) is not None:
-        rest, basis = xp.matmul(matrix, root), matrix[:, :0]
-        allowed = share * float(squared_norm(backend, rest))
-        while width := min(width, most - basis.shape[1]):
-            draws = backend.from_numpy(rng.standard_normal((rest.shape[1], width)), rest.device)
-            sketch = xp.matmul(rest, xp.astype(draws, rest.dtype))
-            basis = orthonormal(backend, xp.concat([basis, sketch], axis=1))
-            rest -= xp.matmul(basis, xp.matmul(adjoint(xp, basis), rest))
-            lost, width = float(squared_norm(backend, rest)), basis.shape[1] // 2
-            if lost <= allowed:
-                return basis, lost
+    if gram is None or width > most:
+        return orthonormal(backend, matrix), 0.0
+    weights, rest, basis = gram[0], matrix, matrix[:, :0]
+    lengths = xp.sqrt(xp.abs(xp.linalg.diagonal(weights)))
+
+    def energy(rows: Array) -> float:
+        return abs(float(real(xp, backend.dot(rows, xp.matmul(rows, weights)))))
+
+    while width := min(width, most - basis.shape[1]):
+        draws = backend.from_numpy(rng.standard_normal((rest.shape[1], width)), rest.device)
+        sketch = xp.matmul(rest, weights @ xp.astype(draws / lengths[:, None], rest.dtype))
+        basis = orthonormal(backend, xp.concat([basis, sketch], axis=1))
+        kept = xp.matmul(adjoint(xp, basis), matrix)
+        rest = xp.matmul(basis, kept)
+        rest -= matrix
+        allowed, width = share * energy(kept), basis.shape[1] // 2
+        # By Cauchy and Schwarz, which spares the product with the Gram matrix.
+        bound = float(xp.sum(xp.sqrt(backend.sum_of_squares(rest.mT)) * lengths)) ** 2
+        lost = bound if bound <= allowed else energy(rest)
+        if lost <= allowed:
+            return basis, lost
     return orthonormal(backend, matrix), 0.0
-
-
-def _root(xp: Any, gram: Array) -> Array | None:
-    """A Cholesky factor, or None if rounding has left the matrix indefinite after all."""
-    try:
-        root = xp.linalg.cholesky(gram)
-    except (np.linalg.LinAlgError, RuntimeError):
-        return None
-    lengths = xp.sum(xp.abs(root) ** 2, axis=1)  # CuPy does not raise
-    return root if bool(xp.all(xp.abs(lengths / xp.linalg.diagonal(gram) - 1) < 1e-3)) else None
