@@ -1,4 +1,9 @@
-"""Fits of tensor trains: `svd` from all entries, `als` from some, and `cross` from a function."""
+"""Fits of tensor trains and rings.
+
+svd         `tt_svd`, from all entries; `unfoldings` merges modes for it, and `sketch` is a shortcut
+als         `tt_als`, from some; its `starts`, the `equations` of a core, and the `sweeps`
+cross       `tt_cross`, from a function
+"""
 
 from nmode.tt.als import tt_als
 from nmode.tt.cross import tt_cross
