@@ -156,7 +156,7 @@ class TTLinear(_TTLayer):
         return plain_linear(weight, bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        is_plain = isinstance(input, torch.Tensor) and not torch.jit.is_tracing()
+        is_plain = isinstance(input, torch.Tensor) and not torch._C._get_tracing_state()
         if is_plain and input.shape[-1:] != (self.in_features,):
             raise ValueError(
                 f"input must have {self.in_features} features, got shape {tuple(input.shape)}"
