@@ -77,12 +77,21 @@ def planted(kind, rng):
             [Known(windows), Unimodal(), NonNegative()],
             lambda f: is_unimodal(f) and f.min() >= 0 and not f[..., peaks < 0.05].any(),
         ),
+        "summed": (
+            free / free.sum(0),
+            [Simplex(), Known(values / free.sum(0))],
+            lambda f: (
+                f.min() >= 0
+                and np.allclose(f.sum(-2), 1)
+                and np.all(f[..., seen] == (values / free.sum(0))[seen].astype(f.dtype))
+            ),
+        ),
         "own": (free, Fraction(), lambda f: f.min() >= 0 and f.max() <= 1),
     }[kind]
 
 
 KINDS = ["unimodal", "peak", "rising", "falling", "columns", "rows", "orthogonal", "disjoint"]
-KINDS += ["known", "windows", "own"]
+KINDS += ["known", "windows", "summed", "own"]
 
 
 def noisy_case(kind, rng, noise=0.05):
@@ -136,7 +145,7 @@ def test_constraints_survive(rng, kind, tmp_path):
     if kind == "own":
         with pytest.raises(ValueError, match="Fraction"):
             loaded.transform(measured.swapaxes(0, 1))
-    elif kind not in ("orthogonal", "disjoint", "known", "windows"):  # those bind the old rows
+    elif kind not in ("orthogonal", "disjoint", "known", "windows", "summed"):  # for old rows
         rows = loaded.transform(measured.swapaxes(0, 1))
         assert is_met(rows) or kind == "columns"
         np.testing.assert_allclose(rows, model.factors[1], atol=1e-4)
@@ -230,6 +239,8 @@ def test_every_mode_may_be_constrained(rng):
         ({1: [Orthogonal(), Monotone()]}, "Orthogonal and Monotone of mode 1"),
         ({1: [Known(-np.ones((14, 3))), NonNegative()]}, "NonNegative and Known of mode 1"),
         ({1: [Known(np.eye(14, 3)), Monotone()]}, "Monotone and Known"),
+        ({1: [Known(np.ones((14, 3))), Simplex()]}, "Simplex and Known"),
+        ({1: [Known(np.zeros((14, 3))), Simplex()]}, "Simplex and Known"),
         ({1: Known(np.ones((3, 3)))}, r"shape \(14, 3\)"),
         (dict.fromkeys(range(3), Simplex(rows=True)), "carry the weights"),
         ({1: Unimodal}, r"write Unimodal\(\)"),
@@ -243,5 +254,105 @@ def test_what_cannot_be_met_is_named(rng, constraints, message):
 
 
 def test_a_gradient_is_refused_by_name(on_torch, rng):
-    with pytest.raises(ValueError, match="Unimodal has no gradient"):
-        nmode.cp_als(on_torch(rng.random(SHAPE)).requires_grad_(), 1, constraints={0: Unimodal()})
+    with pytest.raises(ValueError, match="Smooth has no gradient"):
+        nmode.cp_als(on_torch(rng.random(SHAPE)).requires_grad_(), 1, constraints={0: Smooth(1)})
+
+
+@pytest.mark.parametrize("kind", ["peak", "rising", "columns", "known", "windows"])
+def test_gradients_against_finite_differences(on_torch, rng, kind):
+    _, x, constraints, is_met = noisy_case(kind, rng, noise=0.2)
+    options = {"constraints": constraints, "tol": 1e-15, "ridge": 0.01}
+    model = nmode.cp_als(tracked := on_torch(x).requires_grad_(), 3, **options)
+    probes = [rng.standard_normal(a.shape) for a in (model.weights, *model.factors)]
+
+    def loss(model, on=np.asarray):
+        arrays = model.weights, *model.factors
+        return sum((on(p) * a).sum() for p, a in zip(probes, arrays, strict=True))
+
+    loss(model, on_torch).backward()
+    start, step = model.detach().to("numpy"), 1e-4 * rng.standard_normal(SHAPE)
+    up, down = (loss(nmode.cp_als(x + s, 3, init=start, **options)) for s in (step, -step))
+    assert is_met(start.factors[1])
+    assert np.sum(host(tracked.grad) * step) == pytest.approx((up - down) / 2, rel=0.01, abs=3e-6)
+
+
+@pytest.mark.parametrize("penalty", [Sparse(0.1), Smooth(1)])
+def test_transform_gives_back_the_rows_of_a_penalized_fit(on, rng, penalty, tmp_path):
+    x = 1e3 * noisy_case("peak", rng)[1]
+    x = on(np.stack([x, 5 * np.where(rng.random(SHAPE) < 0.5, x, 1.1 * x)]))
+    model = nmode.cp_als(x, 3, constraints={1: penalty}, tol=1e-13, batch_dims=1)
+    nmode.save(tmp_path / "model.npz", model)
+    for mode in 0, 1:
+        rows = nmode.load(tmp_path / "model.npz").transform(x, mode)
+        np.testing.assert_allclose(host(rows), host(model.factors[mode]), atol=1e-4)
+
+
+def test_a_sparse_code_does_not_depend_on_the_other_rows(rng):
+    x = noisy_case("peak", rng)[1]
+    model = nmode.cp_als(x, 3, constraints={0: Sparse(0.1)}, tol=1e-13)
+    np.testing.assert_allclose(model.transform(x[:2]), model.factors[0][:2], atol=1e-4)
+
+
+@pytest.mark.parametrize("signs", [[], [NonNegative()]])
+def test_components_without_use_are_orthonormal_too(on, rng, signs):
+    x = nmode.outer([rng.random(9), rng.random(14) * (np.arange(14) < 9), rng.random(8)])
+    model = nmode.cp_als(on(x), 3, constraints={1: [Orthogonal(), *signs]}, ridge=0.3)
+    factor = host(model.normalize().factors[1])
+    assert host(model.weights)[-1] == 0
+    np.testing.assert_allclose(factor.T @ factor, np.eye(3), atol=1e-6)
+
+
+def test_a_distribution_without_use_keeps_its_known_zeros():
+    zeros = np.where(np.eye(14, 3), 0, np.nan)
+    factor = nmode.cp_als(np.zeros(SHAPE), 3, constraints={1: [Simplex(), Known(zeros)]}).factors[1]
+    assert not factor.diagonal().any()
+    np.testing.assert_allclose(factor.sum(axis=0), 1)
+
+
+def test_clusters_beside_fixed_modes_are_the_best_for_each_row(rng):
+    a, b, c = (rng.random((size, 3)) for size in SHAPE)
+    x, weights = cp_dense([a, b, c]), rng.random(SHAPE)
+    options = {"init": (None, [a, b[::-1], c]), "fixed_modes": [0, 2], "entry_weights": weights}
+    model = nmode.cp_als(x, 3, constraints={1: [Orthogonal(), NonNegative()]}, **options)
+    overlaps = np.einsum("ijk,ir,kr->jr", weights * x, a, c)
+    gains = overlaps**2 / np.einsum("ijk,ir,kr->jr", weights, a**2, c**2)
+    assert np.array_equal((model.factors[1] * model.weights).argmax(axis=1), gains.argmax(axis=1))
+
+
+@pytest.mark.parametrize("kind", ["falling", "rows", "known", "windows", "summed"])
+def test_a_fit_without_the_constraints_is_a_good_start(rng, kind):
+    x, measured, constraints, _ = noisy_case(kind, rng)
+    free = nmode.cp_als(measured, 3)
+    for order in [0, 1, 2], [1, 2, 0]:
+        init = free.weights[order], [factor[:, order] for factor in free.factors]
+        model = nmode.cp_als(measured, 3, constraints=constraints, init=init)
+        assert np.std(model.to_dense() - x) < 0.03 * x.std()
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_known_values_may_have_any_units_and_other_columns_have_length_1(rng, unit):
+    x, measured, _, _ = noisy_case("peak", rng)
+    values = np.full((14, 3), np.nan)
+    values[[1, 3, 6], 0] = unit * planted("peak", rng)[0][[1, 3, 6], 0]
+    model = nmode.cp_als(measured, 3, constraints={1: [Known(values), Unimodal(), NonNegative()]})
+    assert np.std(model.to_dense() - x) < 0.03 * x.std()
+    np.testing.assert_allclose(np.linalg.norm(model.factors[1][:, 1:], axis=0), 1)
+
+
+def test_known_values_with_labels_must_be_in_the_order_of_the_data(rng):
+    xr = pytest.importorskip("xarray")
+    x = xr.DataArray(rng.random(SHAPE), dims=["a", "b", "c"], coords={"b": np.arange(14) + 300})
+    values = xr.DataArray(np.where(np.eye(14, 1), 1, np.nan), {"b": x.b}, ["b", "component"])
+    frame = values.to_pandas().convert_dtypes()
+    for known in values, frame:
+        assert nmode.cp_als(x, 1, constraints={"b": Known(known)}).factors[1][0, 0] == 1
+        with pytest.raises(ValueError, match="labels"):
+            nmode.cp_als(x, 1, constraints={"b": Known(known[::-1])})
+
+
+@pytest.mark.parametrize(
+    ("kind", "argument"), [(Monotone, "increasing"), (Simplex, "columns"), (Known, [[1j]])]
+)
+def test_an_argument_that_would_be_misread_is_refused(kind, argument):
+    with pytest.raises(TypeError, match=kind.__name__):
+        kind(argument)

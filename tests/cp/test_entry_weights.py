@@ -74,3 +74,11 @@ def test_bad_weights_are_named(case):
         nmode.cp_als(x, 2, entry_weights=np.ones(5))
     with pytest.raises(TypeError, match="SparseTensor"):
         nmode.cp_als(nmode.SparseTensor([[0], [0], [0]], [1.0], SHAPE), 2, entry_weights=np.ones(7))
+
+
+def test_each_tensor_of_a_batch_has_its_own_scale_of_weights(rng):
+    x, weights = rng.random((2, 6, 5, 4))
+    both = np.stack([x, x]).astype(np.float32), np.stack([1e-30 * weights, 1e30 * weights])
+    model = nmode.cp_als(both[0], 1, entry_weights=both[1], batch_dims=1)
+    expected = nmode.cp_als(x, 1, entry_weights=weights).info.error
+    np.testing.assert_allclose(model.info.error, expected, rtol=1e-4)

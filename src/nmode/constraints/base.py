@@ -82,7 +82,13 @@ class Unsaved(Constraint):
     degree: int = 0
 
     def prox(self, factor: Array, curvature: Array) -> Array:
-        raise ValueError(
+        raise self._refusal()
+
+    def penalty(self, factor: Array) -> Array:
+        raise self._refusal()
+
+    def _refusal(self) -> ValueError:
+        return ValueError(
             f"files hold no code, so this loaded model cannot impose its constraint {self.name}; "
             "fit the new data with it, from this model and with the other modes fixed"
         )

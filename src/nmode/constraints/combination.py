@@ -7,7 +7,16 @@ import numpy as np
 
 from nmode import checks
 from nmode.constraints.base import Constraint, Rescaling
-from nmode.constraints.hard import Known, NonNegative, Orthogonal, Simplex, pinned
+from nmode.constraints.hard import (
+    Known,
+    Monotone,
+    NonNegative,
+    Orthogonal,
+    Simplex,
+    Summed,
+    Unimodal,
+    pinned,
+)
 from nmode.constraints.penalties import Smooth
 from nmode_backends import Array, backend_of
 
@@ -25,7 +34,12 @@ class Combination:
         self.parts = list(parts)
         if nonnegative and not any(isinstance(p, NonNegative | Simplex) for p in self.parts):
             self.parts.append(NonNegative())
+        if any(isinstance(part, Known) and part.rescaling == "none" for part in self.parts):
+            self.parts = [Summed() if part == Simplex() else part for part in self.parts]
+        if any(isinstance(part, Monotone) for part in self.parts):  # which implies one peak
+            self.parts = [part for part in self.parts if part != Unimodal()]
         self.parts.sort(key=lambda part: part._stage)
+        self.orthogonal = Orthogonal() in self.parts
         self.nonnegative = any(isinstance(p, NonNegative | Simplex) for p in self.parts)
         self.sums_columns = Simplex() in self.parts
         self.by_column = all(part.by_column for part in self.parts)
@@ -41,7 +55,8 @@ class Combination:
         self._columns: dict[int, Combination] = {}
 
     def __repr__(self) -> str:
-        return " and ".join(type(part).__name__ for part in self.parts)
+        parts = (Simplex() if isinstance(part, Summed) else part for part in self.parts)
+        return " and ".join(type(part).__name__ for part in parts)
 
     @property
     def is_plain(self) -> bool:
@@ -52,6 +67,14 @@ class Combination:
     def is_soft(self) -> bool:
         """Whether there are only penalties, and perhaps signs."""
         return Combination(part for part in self.parts if not part.degree).is_plain
+
+    @property
+    def scaled_columns(self) -> np.ndarray | None:
+        """Which columns have a scale of their own, if only known values give any one."""
+        held = [part for part in self.parts if part.rescaling == "none"]
+        if not held or not all(isinstance(part, Known) for part in held):
+            return None
+        return np.asarray(np.any([np.nan_to_num(k.values) for k in self.known], axis=(0, 1)))
 
     def column(self, index: int) -> "Combination":
         """The constraints of one column."""
@@ -99,6 +122,29 @@ class Combination:
                 factor = part.prox(factor, curvature / sizes**part.degree)
         return factor
 
+    def filled(self, factor: Array) -> Array:
+        """The factor with a stand-in for each zero column, where zero does not meet them.
+
+        Only non-negative orthogonal columns may have none: if the others use every row.
+        """
+        backend, xp = backend_of(factor), backend_of(factor).xp
+        empty = xp.all(factor == 0, axis=-2, keepdims=True)
+        if not (self.sums_columns or self.orthogonal) or not backend.to_numpy(xp.any(empty)):
+            return factor
+        ones = xp.ones_like(factor)
+        if not self.orthogonal:
+            return xp.where(empty, self.prox(ones, ones), factor)
+        if not self.nonnegative:  # the nearest orthonormal matrix keeps the other columns
+            left, _, right = xp.linalg.svd(backend.detach(factor), full_matrices=False)
+            return xp.where(empty, left @ right, factor)
+        unused = xp.all(factor == 0, axis=-1, keepdims=True)
+        rows, columns = (
+            xp.cumulative_sum(xp.astype(a, xp.int32), axis=axis)
+            for a, axis in ((unused, -2), (empty, -1))
+        )
+        spare = xp.astype(unused & empty & (rows == columns), factor.dtype)
+        return factor + self.prox(spare, ones)
+
     def check_met(self, factor: Array, mode: int) -> None:
         """Raise if a factor that took every step does not meet every hard constraint."""
         hard = [part for part in self._chain if not part.degree]
@@ -107,7 +153,14 @@ class Combination:
         for part in hard[:-1]:
             miss = xp.max(xp.abs(part.prox(factor, one) - factor))
             if backend.to_numpy(miss > 1000 * xp.finfo(factor.dtype).eps * size):
-                raise ValueError(f"the constraints {self} of mode {mode} cannot be met together")
+                raise self.refusal(mode)
+
+    def refusal(self, mode: int) -> ValueError:
+        """The error for constraints that no step of this class meets."""
+        return ValueError(
+            f"the constraints {self} of mode {mode} contradict each other, "
+            "or are among those that cannot share a mode"
+        )
 
 
 def combinations(constraints: ByMode, nonnegative: Sequence[int]) -> dict[int, Combination]:
@@ -145,10 +198,19 @@ def checked_constraints(
 def check_compatible(combination: Combination, like: Array, mode: int) -> None:
     """Refuse constraints that cannot be met together, by trying them on a factor `like` this."""
     parts = combination.parts
-    coupled = any(isinstance(part, Orthogonal) for part in parts) and not combination.nonnegative
+    coupled = combination.orthogonal and not combination.nonnegative
     sparse = any(part.degree == 1 for part in parts)
-    if (combination.sums_columns and combination.rescaling == "none") or (coupled and sparse):
-        raise ValueError(f"the constraints {combination} of mode {mode} cannot be met together")
-    backend, draw = backend_of(like), np.random.default_rng(0).random(like.shape[-2:])
+    shaped = any(not (p.degree or isinstance(p, Known | NonNegative | Summed)) for p in parts)
+    rescaled = combination.sums_columns and combination.rescaling == "none"
+    if rescaled or (coupled and sparse) or (Summed() in parts and shaped):
+        raise combination.refusal(mode)
+    draw, known = np.random.default_rng(0).random(like.shape[-2:]), combination.known
+    if combination.scaled_columns is not None:  # as large as a fit's, beside the known values
+        sizes = np.max([np.abs(np.nan_to_num(part.values)) for part in known], axis=(0, 1))
+        draw = draw * np.where(sizes > 0, sizes, sizes.max())
+    backend = backend_of(like)
     trial = backend.from_numpy(draw, like.device, like.dtype)
-    combination.check_met(combination.prox(trial, trial[:1, :1] * 0 + 1), mode)
+    trial = combination.prox(trial, trial[:1, :1] * 0 + 1)
+    combination.check_met(trial, mode)
+    if combination.sums_columns and any((part.values == 0).all(axis=0).any() for part in known):
+        raise combination.refusal(mode)

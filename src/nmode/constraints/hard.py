@@ -71,6 +71,9 @@ class Monotone(_OnColumns):
 
     decreasing: bool = False
 
+    def __post_init__(self) -> None:
+        _check_flag(self, "decreasing")
+
     def prox(self, factor: Array, curvature: Array) -> Array:
         sign = -1.0 if self.decreasing else 1.0
         return sign * sequences.each_column(sequences.rising, sign * factor, curvature)
@@ -92,23 +95,44 @@ class Simplex(Constraint):
     keeps_order = False
 
     def __post_init__(self) -> None:
+        _check_flag(self, "rows")
         # A weight takes up a column's sum, so until the end that needs only its sign constrained.
         rescaling = "none" if self.rows else "positive"
         vars(self).update(rescaling=rescaling, by_column=not self.rows, _stage=3)
 
     def prox(self, factor: Array, curvature: Array) -> Array:
         xp = backend_of(factor).xp
-        if self.rows:
-            # Entries move by a multiplier over their curvature, until they reach zero.
-            give = 1 / (curvature * xp.ones_like(factor))
-            order = xp.argsort(-factor / give, axis=-1)
-            sums, gives = (
-                xp.cumulative_sum(xp.take_along_axis(a, order, axis=-1), axis=-1)
-                for a in (factor, give)
-            )
-            factor = factor - give * xp.max((sums - 1) / gives, axis=-1, keepdims=True)
-        factor = xp.where(factor > 0, factor, 0.0)
-        return factor / xp.sum(factor, axis=-1, keepdims=True) if self.rows else factor
+        return (
+            _on_simplex(factor, curvature, -1) if self.rows else xp.where(factor > 0, factor, 0.0)
+        )
+
+
+class Summed(Simplex):
+    """`Simplex()` beside known values, where no weight can take up the sum of a column."""
+
+    def __post_init__(self) -> None:
+        vars(self).update(rescaling="none", by_column=True, _stage=3)
+
+    def prox(self, factor: Array, curvature: Array) -> Array:
+        return _on_simplex(factor, curvature, -2)
+
+
+def _on_simplex(factor: Array, curvature: Array, axis: int) -> Array:
+    """Entries move by a multiplier over their curvature, until they reach zero."""
+    xp = backend_of(factor).xp
+    give = 1 / (curvature * xp.ones_like(factor))
+    order = xp.argsort(-factor / give, axis=axis)
+    sums, gives = (
+        xp.cumulative_sum(xp.take_along_axis(a, order, axis=axis), axis=axis)
+        for a in (factor, give)
+    )
+    factor = factor - give * xp.max((sums - 1) / gives, axis=axis, keepdims=True)
+    factor = xp.where(factor > 0, factor, 0.0)
+    # What rounding left over goes to the entries that may move, and only then to all.
+    loose = factor * give
+    loose = loose / nonzero_or_one(xp, xp.sum(loose, axis=axis, keepdims=True))
+    factor = xp.clip(factor + loose * (1 - xp.sum(factor, axis=axis, keepdims=True)), min=0.0)
+    return factor / nonzero_or_one(xp, xp.sum(factor, axis=axis, keepdims=True))
 
 
 @dataclass(frozen=True)
@@ -150,14 +174,15 @@ class _Disjoint(Orthogonal):
     def prox(self, factor: Array, curvature: Array) -> Array:
         xp = backend_of(factor).xp
         columns = xp.arange(factor.shape[-1], device=factor.device)
-        return xp.where(columns == xp.argmax(factor, axis=-1, keepdims=True), factor, 0.0)
+        best = xp.argmax(factor * xp.sqrt(curvature + factor * 0), axis=-1, keepdims=True)
+        return xp.where(columns == best, factor, 0.0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Known(Constraint):
     """Some entries have given values, such as a pure spectrum or the zeros of an absent compound.
 
-    Components keep their order. Unless all the values are zero, the factor is in their units.
+    Components keep their order. A column with a value other than zero is in the values' units.
 
     Args:
         values: An array of the factor's shape, with NaN where an entry is free.
@@ -174,7 +199,14 @@ class Known(Constraint):
 
     def __post_init__(self) -> None:
         given = self.values
+        labels = None
+        if hasattr(given, "columns") and hasattr(given, "index"):
+            labels, given = given.index, given.to_numpy(na_value=np.nan)
+        elif getattr(given, "dims", None) and hasattr(given, "indexes"):
+            labels = given.indexes.get(given.dims[0])
         values = given if np.ma.isMaskedArray(given) else backend_of(given).to_numpy(given)
+        if np.iscomplexobj(values):
+            raise TypeError("Known needs real values, got complex ones")
         values = np.ma.filled(np.ma.array(values, dtype=np.float64, copy=True), np.nan)
         if values.ndim != 2 or np.isinf(values).any():
             raise ValueError(
@@ -182,7 +214,6 @@ class Known(Constraint):
                 f"got {'an infinite one' if values.ndim == 2 else f'shape {values.shape}'}"
             )
         values.flags.writeable = False
-        labels = given.index if hasattr(given, "columns") and hasattr(given, "index") else None
         rescaling = "none" if np.nan_to_num(values).any() else "any"
         vars(self).update(values=values, rescaling=rescaling, _labels=labels, _parts={})
 
@@ -216,6 +247,12 @@ class Known(Constraint):
 
     def _for_new_rows(self) -> None:
         return None
+
+
+def _check_flag(constraint: Constraint, name: str) -> None:
+    """Any text is true, so `Monotone("increasing")` would mean the opposite."""
+    if not isinstance(value := getattr(constraint, name), bool | np.bool):
+        raise TypeError(f"{name} of {type(constraint).__name__} must be a bool, got {value!r}")
 
 
 def pinned(where: Array, curvature: Array) -> Array:

@@ -11,15 +11,20 @@ from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.algebra.assignment import best_assignment
 from nmode.constraints import Simplex
 from nmode.constraints.combination import Combination
+from nmode.constraints.hard import Summed
 from nmode.cp.problem import Problem
 from nmode_backends import Array
 
 # A component that hardly shows at the known entries is not scaled up by more than this.
 _LARGEST_GAIN = 100
+_NEAR = 0.01
 
 
-def arranged(problem: Problem, factors: list[Array]) -> list[Array]:
-    """The same models, with factors as near to meeting the constraints as they can be brought."""
+def arranged(problem: Problem, factors: list[Array], given: bool = False) -> list[Array]:
+    """The same models, with factors as near to meeting the constraints as they can be brought.
+
+    Components that the user has `given` change places only if known values call for it.
+    """
     if not problem.constraints:
         return factors
     backend, xp, factors = problem.operand.backend, problem.operand.xp, list(factors)
@@ -30,7 +35,7 @@ def arranged(problem: Problem, factors: list[Array]) -> list[Array]:
         factors[n], weights = factors[n] / nonzero_or_one(xp, lengths), weights * lengths
     first = problem.free[0]
     if len(problem.free) == len(factors) and any(c.known for c in problem.constraints.values()):
-        order = backend.from_numpy(_order(problem, factors, weights)[..., None], device)
+        order = backend.from_numpy(_order(problem, factors, weights, given)[..., None], device)
         weights, *factors = (
             xp.take_along_axis(a, xp.broadcast_to(order, a.shape), axis=-2)
             for a in (weights, *factors)
@@ -55,7 +60,16 @@ def made_feasible(problem: Problem, factors: list[Array]) -> list[Array]:
     return factors
 
 
-def _order(problem: Problem, factors: list[Array], weights: Array) -> np.ndarray:
+def is_feasible(problem: Problem, factors: list[Array]) -> bool:
+    """Whether a start is so near to meeting the constraints that it was made for them."""
+    xp, nearest = problem.operand.xp, made_feasible(problem, factors)
+    return all(
+        bool(xp.all(real_dot(xp, a - b, a - b) <= _NEAR**2 * real_dot(xp, a, a)))
+        for a, b in ((factors[n], nearest[n]) for n in problem.constraints)
+    )
+
+
+def _order(problem: Problem, factors: list[Array], weights: Array, given: bool) -> np.ndarray:
     """For each place, the component that misses its known entries least."""
     to_numpy = problem.operand.backend.to_numpy
     misses = np.zeros((*weights.shape[:-2], weights.shape[-2], weights.shape[-2]))
@@ -71,6 +85,7 @@ def _order(problem: Problem, factors: list[Array], weights: Array) -> np.ndarray
     )
     heavy = to_numpy(weights).astype(float).swapaxes(-1, -2)
     misses -= 1e-3 * places[:, None] * heavy / (heavy.max(axis=-1, keepdims=True) + 1e-300)
+    misses -= given * _NEAR * np.eye(misses.shape[-1])
     flat = misses.reshape(-1, *misses.shape[-2:])
     return np.reshape([best_assignment(-item) for item in flat], misses.shape[:-1])
 
@@ -109,6 +124,8 @@ def _sized(each: Combination, rows: np.ndarray, signs: np.ndarray) -> np.ndarray
         scales = np.linalg.pinv(rows.astype(float).swapaxes(-1, -2)).sum(axis=-1)
         scales = np.maximum(scales, np.abs(scales).max(axis=-1, keepdims=True) / _LARGEST_GAIN)
         scales = np.where(scales > 0, scales, 1.0)
+    if Summed() in each.parts:
+        return np.asarray(1 / np.maximum(np.abs(rows).sum(axis=-1), 1))
     for known in each.known:
         overlaps, squares, sizes = _on_known(known.values, rows)
         overlaps, squares = (np.diagonal(a, axis1=-2, axis2=-1) for a in (overlaps, squares))

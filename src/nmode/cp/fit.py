@@ -9,6 +9,7 @@ import numpy as np
 from nmode import checks
 from nmode.constraints.combination import checked_constraints
 from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
+from nmode.cp.faces import obstacles
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
 from nmode.cp.multistart import Multistart, Runs
@@ -87,7 +88,7 @@ class CPFit(Fit[CPTensor]):
 
     def gradient_obstacle(self) -> str | None:
         by_mode = self.plan.constraints.constraints
-        names = {type(part).__name__ for parts in by_mode for part in parts} - {"NonNegative"}
+        names = {name for parts in by_mode for name in obstacles(parts)}
         return f"cp_als with {' and '.join(sorted(names))}" if names else None
 
     def with_gradient(self, model: CPTensor) -> CPTensor:

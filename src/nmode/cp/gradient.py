@@ -35,6 +35,7 @@ from nmode.algebra.implicit import (
 )
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import safe_norm
+from nmode.cp.faces import Face, in_own_units, with_unit_columns
 from nmode.cp.ridge import beside
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
@@ -59,6 +60,7 @@ def with_gradient(
     If it chose its ridge, `chosen` has the fixed part of that and the part that follows the error.
     """
     info, following = cast(FitInfo, model.info), None
+    returned, model = model, with_unit_columns(model)
     if chosen is not None and np.any(info.ridge):
         following = chosen[1] / np.maximum(chosen.sum(axis=0), np.finfo(float).tiny)
     free = [n for n in range(len(model.factors)) if n not in info.fixed_modes]
@@ -72,6 +74,7 @@ def with_gradient(
     outputs = [model.weights, *(model.factors[n] for n in free)]
     weights, *tracked = model.backend.with_gradient(intake.tracked, outputs, x_bar)
     factors = [tracked.pop(0) if n in free else factor for n, factor in enumerate(model.factors)]
+    weights, factors = in_own_units(returned, weights, factors)
     return CPTensor(weights, factors, info=info, **intake.labels._asdict())
 
 
@@ -84,6 +87,7 @@ class _Solution:
         backend, xp = operand.backend, operand.xp
         self.backend, self.xp, self.model, self.free = backend, xp, model, free
         self.modes, self.nonnegative = range(len(model.factors)), info.nonnegative
+        self.is_constrained = bool(info.nonnegative or info.constraints)
         self.rows = [backend.contiguous(factor.mT) for factor in model.factors]
         sizes = model.weights
         for n in info.fixed_modes:
@@ -115,7 +119,10 @@ class _Solution:
             self.observed = xp.reshape(observed, model.shape)
             self.residual *= self.observed
         self.residual += self._data()
-        self.movable = [self._movable(n) for n in free]
+        self.faces = [
+            Face(self.rows[n], self._movable(n), info.constraints and info.constraints[n])
+            for n in free
+        ]
         self.tree = DimensionTree(xp, self.residual, self.modes)
         self.pairs = self._contract_pairs()
 
@@ -148,8 +155,8 @@ class _Solution:
         inverses = [self.backend.inverse(self.grams_but[n, n] + ridge) for n in self.free]
 
         def preconditioner(steps: Sequence[Array]) -> list[Array]:
-            parts = zip(inverses, steps, self.movable, strict=True)
-            return [movable * (inverse @ (movable * step)) for inverse, step, movable in parts]
+            parts = zip(inverses, steps, self.faces, strict=True)
+            return [face.along(inverse @ face.along(step)) for inverse, step, face in parts]
 
         pull = [self.ridge * self.shares[..., None] * self.rows[n] for n in self.free]
         neighbours = ((n, (n + 1) % len(self.modes)) for n in self.free)
@@ -204,7 +211,7 @@ class _Solution:
             bar + (along - xp.vecdot(u, bar))[..., None] * u
             for u, bar in zip(rows, bars, strict=True)
         ]
-        if len(self.modes) == len(self.free) == 2 and not self.nonnegative:
+        if len(self.modes) == len(self.free) == 2 and not self.is_constrained:
             bars = self._through_svd(bars)
         return [bar * self._inverse(self.sizes)[..., None] for bar in bars]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from nmode.cp import overfactoring, starts
 from nmode.cp.als import Start
-from nmode.cp.arrangement import arranged, made_feasible
+from nmode.cp.arrangement import arranged, is_feasible, made_feasible
 from nmode.cp.core import leading_core
 from nmode.cp.given import is_warm
 from nmode.cp.plan import Plan
@@ -43,7 +43,8 @@ class Initialization:
         # Starts are found with no more than their signs constrained, and then arranged to suit.
         self.constrained, self.problem = problem, replace(problem, constraints={})
         self.plan, self.unobserved, self.progress = plan, unobserved, progress
-        self.warm = plan.accelerate and is_warm(problem, given)
+        self.is_suited = given is not None and is_feasible(problem, given)
+        self.warm = plan.accelerate and self.is_suited and is_warm(problem, given)
         constrained = problem.nonnegative or problem.constraints or len(problem.free) < order
         plain = problem.is_dense and not (data.is_uneven or constrained)
         cold = plan.accelerate and plan.stopping.max_iter > 0 and not self.warm
@@ -99,14 +100,15 @@ class Initialization:
         problem, sweeps = self.constrained, range(overfactoring.SWEEPS)
         if problem.strength is not None:
             sweeps = sweeps[_GIVEN_IS_WORTH if self.given else 0 :]
-        elif problem.constraints and not self.given:
+        elif problem.constraints and not self.is_suited:
             sweeps = sweeps[-_GIVEN_IS_WORTH:]
         else:
             return factors
         sweeps = sweeps[: self.plan.stopping.max_iter]
-        if self.given:  # its components are in the user's order
+        if self.is_suited:
             return overfactoring.damped(problem, factors, sweeps, self._watch)
-        return arranged(problem, overfactoring.damped(self.problem, factors, sweeps, self._watch))
+        factors = overfactoring.damped(self.problem, factors, sweeps, self._watch)
+        return arranged(problem, factors, given=bool(self.given))
 
     def _is_placed(self) -> bool:
         """Whether the start is warm, and has no component of weight zero."""

@@ -68,6 +68,9 @@ def _best(intake: Intake, fit: Multistart, runs: Runs) -> tuple[np.ndarray, FitI
         starts_at_best=at_best if batch_shape else int(at_best),
         **constraints._asdict(),
     )
+    if any(each.penalties for each in fit.problem.constraints.values()):
+        norms = read([operand.scale])[0].reshape(batch_shape)
+        info = replace(info, data_norm=norms if batch_shape else float(norms))
     if operand is not operand.unweighted:
         errors = _unweighted_errors(operand, runs.factors, items).reshape(batch_shape)
         info = replace(info, error=errors if batch_shape else float(errors))

@@ -1,12 +1,13 @@
 """Scores new slices with a CP model: one mode's update, solved to the end."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, conj, moved_to, nonzero_or_one, real, real_dot
 from nmode.algebra.norms import peak
+from nmode.constraints import Constraint, Sparse
 from nmode.constraints.combination import Combination
 from nmode.cp import ridge
 from nmode.cp.problem import Problem
@@ -15,6 +16,7 @@ from nmode.fitting.blocks import Equations
 from nmode.models.base import fit_rows
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
+from nmode.operands.base import Operand
 from nmode.operands.intake import take_new_slices
 from nmode_backends import Array, Backend
 
@@ -52,17 +54,25 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
             equations = update.with_diagonal(
                 equations, ((root * spread / xp.abs(sizes)) ** 2)[..., 0]
             )
+        norm, shares = operand.scale, None
+        if info.data_norm is not None:
+            norm = ridge.beside(operand, np.reshape(info.data_norm, operand.batch))
+            pull, shares = _penalties_on(mode, operand, model, weights / norm[..., None], given)
+            equations = update.with_diagonal(
+                equations, pull * (norm[..., None] / sizes[..., 0]) ** 2
+            )
         if equations.by_row and info.error is not None and not _was_fit_to_holes(model, info):
             factors[mode] = factors[mode] * (sizes / peak(backend, sizes, (-2,)))
             equations = _with_prior(update, equations, factors, mode, info.error)
         rows = update.solved(equations, mode in info.nonnegative)
         units = xp.astype(operand.scale, rows.dtype, copy=False)[..., None, None] / sizes
         rows = rows * units
-        parts = [
-            part._for_new_rows() for part in (info.constraints[mode] if info.constraints else ())
-        ]
-        if not (hard := Combination(filter(None, parts), mode in info.nonnegative)).is_plain:
-            rows = _constrained_rows(update, equations, rows, units, hard)
+        growth = rows.shape[-1] / given[mode].shape[-2]
+        parts = [_imposed(part, growth) for part in info.constraints and info.constraints[mode]]
+        if not (own := Combination(filter(None, parts), mode in info.nonnegative)).is_plain:
+            gains = xp.astype(operand.scale / norm, rows.dtype)[..., None, None]
+            equations = Equations(equations.gram, equations.mttkrp * gains)
+            rows = _constrained_rows(update, equations, rows, units / gains, own, shares)
     return xp.reshape(rows.mT, (*model.shape[: model.batch_dims], -1, model.rank))
 
 
@@ -77,8 +87,36 @@ def balanced_length(
     return (norms ** (1 / len(free)) / own)[..., None]
 
 
+def _penalties_on(
+    mode: int, operand: Operand, model: CPTensor, weights: Array, factors: list[Array]
+) -> tuple[Array, Array]:
+    """`Problem.seen_from` as it was in the model's fit. `weights` are relative to its data."""
+    xp, info = operand.xp, cast(FitInfo, model.info)
+    lengths = [nonzero_or_one(xp, xp.linalg.vector_norm(f, axis=-2)) for f in factors]
+    observed = 1 - info.missing / math.prod(model.shape)
+    norms = xp.abs(weights) * math.prod(lengths) * math.sqrt(observed)
+    pull = norms * 0
+    for n, parts in enumerate(info.constraints):
+        for part in (part for part in parts if part.degree and n != mode):
+            unit = factors[n] / lengths[n][..., None, :]
+            pull = pull + part.degree / 2 * part.penalty(unit) * norms**part.degree
+    return pull / lengths[mode] ** 2, norms / lengths[mode]
+
+
+def _imposed(part: Constraint, growth: float) -> Constraint | None:
+    """What binds new rows, of which there are `growth` times as many as the model has."""
+    if isinstance(part, Sparse):  # a row's threshold must not depend on how many come with it
+        return Sparse(part.strength * math.sqrt(growth))
+    return part if part.degree else part._for_new_rows()
+
+
 def _constrained_rows(
-    update: Updates, equations: Equations, rows: Array, units: Array, constraints: Combination
+    update: Updates,
+    equations: Equations,
+    rows: Array,
+    units: Array,
+    constraints: Combination,
+    sizes: Array,
 ) -> Array:
     """The best `rows` that meet the constraints. They are the equations' unknowns times `units`."""
     xp, pairs = update.xp, units * units.mT
@@ -89,7 +127,7 @@ def _constrained_rows(
     pairs = pairs[..., None, :, :] if equations.by_row else pairs
     equations = Equations(equations.gram / pairs, equations.mttkrp / units)
     for _ in range(_MAX_ROUNDS):
-        before, rows = rows, update.constrained(equations, rows, constraints)
+        before, rows = rows, update.constrained(equations, rows, constraints, sizes)
         if bool(xp.max(xp.abs(rows - before)) <= update.eps**0.7 * xp.max(xp.abs(rows))):
             break
     return rows

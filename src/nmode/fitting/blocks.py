@@ -206,6 +206,10 @@ class BlockSolver:
         """FISTA (Beck and Teboulle), unless its first step, which is safe, is better."""
         xp, gram = self.xp, equations.gram + self._floor
         gram = gram if equations.by_row else gram[..., None, :, :]
+        if constraints.orthogonal and constraints.nonnegative:
+            # A row has one component, so nothing couples them and one projection is exact.
+            curvature = xp.linalg.diagonal(gram)
+            return constraints.step(factor.mT, equations.mttkrp.mT / curvature, curvature, sizes).mT
         units = xp.ones_like(sizes)
         if constraints.rescaling != "none":  # give every column the same curvature
             units = xp.sqrt(xp.mean(xp.linalg.diagonal(gram), axis=-2, keepdims=True))

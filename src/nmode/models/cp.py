@@ -274,12 +274,16 @@ def normal_form(
     for mode, divisor in zip(free, divisors, strict=True):
         factors[mode] = factors[mode] / divisor
     weights = xp.abs(weights)
-    for mode in [n for n, each in combined.items() if each.sums_columns]:
-        weights = weights * xp.sum(factors[mode], axis=-2)
-        filled = factors[mode] + xp.astype(
-            xp.all(factors[mode] == 0, axis=-2, keepdims=True), weights.dtype
-        )
-        factors[mode] = filled / xp.sum(filled, axis=-2, keepdims=True)
+    for mode, each in combined.items():
+        factor = each.filled(factors[mode])
+        if each.sums_columns:
+            sizes = xp.sum(factor, axis=-2)
+        elif (scaled := each.scaled_columns) is not None:
+            lengths = xp.linalg.vector_norm(factor, axis=-2)
+            sizes = xp.where(backend.from_numpy(scaled, factor.device), 1.0, lengths)
+        else:
+            sizes = xp.ones_like(weights)
+        weights, factors[mode] = weights * sizes, factor / nonzero_or_one(xp, sizes)[..., None, :]
     if fixed_modes or any(each.keeps_order for each in combined.values()):
         return weights, factors
     order = xp.argsort(-weights, axis=-1)

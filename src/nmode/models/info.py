@@ -25,6 +25,7 @@ class FitInfo:
             chose it; a chosen one is an array for batches.
         fixed_modes: The modes whose factors were not fitted.
         constraints: For each mode, those that were given; () if none were.
+        data_norm: If there are penalties, the norm of the data, to which strengths are relative.
         loss: The loss of a `gcp` fit, with the parameter that it estimated; None for least squares.
             If the model's entries are log-odds, `error` is that of their probabilities.
         deviance: The sum of that loss over the observed entries.
@@ -47,3 +48,4 @@ class FitInfo:
     loss: Loss | None = field(default=None, repr=False)
     deviance: float | None = field(default=None, repr=False)
     pseudocount: float = field(default=0.0, repr=False)
+    data_norm: Any = field(default=None, repr=False)

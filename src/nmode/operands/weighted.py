@@ -26,9 +26,8 @@ class WeightedOperand(MaskedOperand):
         means = xp.sum(real(xp, weights), axis=modes, dtype=wide, keepdims=True) / xp.clip(
             counts, 1
         )
-        weights = xp.astype(weights, plain.dtype) / xp.astype(
-            nonzero_or_one(xp, means), plain.dtype
-        )
+        weights = weights / xp.astype(nonzero_or_one(xp, means), weights.dtype)
+        weights = xp.astype(weights, plain.dtype)  # only now, or a light tensor's would underflow
         values = plain._gained(plain.data)
         data = plain.backend.contiguous(values * weights)
         squares = xp.sum(real_dot(xp, values, data), axis=modes[1:], dtype=wide)
