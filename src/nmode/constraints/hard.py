@@ -126,6 +126,7 @@ def _on_simplex(factor: Array, curvature: Array, axis: int) -> Array:
         xp.cumulative_sum(xp.take_along_axis(a, order, axis=axis), axis=axis)
         for a in (factor, give)
     )
+    give = xp.where(give > sequences.NEGLIGIBLE * xp.max(give, axis=axis, keepdims=True), give, 0.0)
     factor = factor - give * xp.max((sums - 1) / gives, axis=axis, keepdims=True)
     factor = xp.where(factor > 0, factor, 0.0)
     # What rounding left over goes to the entries that may move, and only then to all.

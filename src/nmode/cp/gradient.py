@@ -120,7 +120,7 @@ class _Solution:
             self.residual *= self.observed
         self.residual += self._data()
         self.faces = [
-            Face(self.rows[n], self._movable(n), info.constraints and info.constraints[n])
+            Face(self.rows[n], self._movable(n), info.constraints[n] if info.constraints else ())
             for n in free
         ]
         self.tree = DimensionTree(xp, self.residual, self.modes)

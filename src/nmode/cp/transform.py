@@ -68,7 +68,9 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         units = xp.astype(operand.scale, rows.dtype, copy=False)[..., None, None] / sizes
         rows = rows * units
         growth = rows.shape[-1] / given[mode].shape[-2]
-        parts = [_imposed(part, growth) for part in info.constraints and info.constraints[mode]]
+        parts = [
+            _imposed(part, growth) for part in (info.constraints[mode] if info.constraints else ())
+        ]
         if not (own := Combination(filter(None, parts), mode in info.nonnegative)).is_plain:
             gains = xp.astype(operand.scale / norm, rows.dtype)[..., None, None]
             equations = Equations(equations.gram, equations.mttkrp * gains)
