@@ -356,3 +356,11 @@ def test_known_values_with_labels_must_be_in_the_order_of_the_data(rng):
 def test_an_argument_that_would_be_misread_is_refused(kind, argument):
     with pytest.raises(TypeError, match=kind.__name__):
         kind(argument)
+
+
+def test_a_long_run_of_entries_does_not_move_a_known_one():
+    values = np.full((400, 1), np.nan)
+    values[[300, -1], 0] = 1e-3, 9
+    x = np.outer(np.r_[np.linspace(2, 1, 300), np.linspace(0, 9, 100)], [1.0, 2.0])
+    factor = nmode.cp_als(x, 1, constraints={0: [Monotone(), Known(values)]}).factors[0]
+    assert np.all(factor[:301] == 1e-3)

@@ -259,5 +259,5 @@ def _check_flag(constraint: Constraint, name: str) -> None:
 def pinned(where: Array, curvature: Array) -> Array:
     """Curvatures so large at some entries that a `prox` does not move them."""
     xp = backend_of(curvature).xp
-    largest = nonzero_or_one(xp, xp.max(curvature, axis=-2, keepdims=True))
-    return xp.where(where, largest * (10 / sequences.NEGLIGIBLE), curvature)
+    total = nonzero_or_one(xp, xp.sum(curvature, axis=-2, keepdims=True))  # all may pull at once
+    return xp.where(where, total * (10 / sequences.NEGLIGIBLE), curvature)
