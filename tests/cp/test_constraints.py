@@ -364,3 +364,10 @@ def test_a_long_run_of_entries_does_not_move_a_known_one():
     x = np.outer(np.r_[np.linspace(2, 1, 300), np.linspace(0, 9, 100)], [1.0, 2.0])
     factor = nmode.cp_als(x, 1, constraints={0: [Monotone(), Known(values)]}).factors[0]
     assert np.all(factor[:301] == 1e-3)
+
+
+def test_profiles_with_known_values_are_distributions_too(rng):
+    factors = [rng.dirichlet(np.ones(6), 2).T for _ in range(3)]
+    values = np.where(np.eye(6, 2) * [1, 0], factors[1], np.nan)
+    model = nmode.parafac2(cp_dense(factors), 2, constraints={1: [Simplex(), Known(values)]})
+    np.testing.assert_allclose(np.sum(model.factors[1], axis=1), 1)

@@ -273,7 +273,7 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
             a, b = a * sums, layout.scaled(1 / nonzero_or_one(xp, sums), b)
         # The profiles come first, so that they take the signs.
         by_mode = info.constraints or ((),) * 3
-        parts = [NonNegative() if part == Simplex() else part for part in by_mode[1]]
+        parts = [NonNegative() if of_b.sums_columns and p == Simplex() else p for p in by_mode[1]]
         limits = replace(
             info,
             nonnegative=tuple((1, 0, 2)[n] for n in info.nonnegative),
