@@ -13,6 +13,11 @@ class Squares(nmode.Loss):
         return (m - x) ** 2, 2 * (m - x)
 
 
+class Halved(nmode.Loss):
+    def evaluate(self, xp, x, m):
+        return (m - x) ** 2, m - x
+
+
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loaded_model_gives_its_data_its_own_rows(on_native, rng, tmp_path, name):
     x, _ = planted(name)
@@ -52,6 +57,9 @@ def test_data_outside_the_domain_is_located(on, name, value):
         ({"loss": "normal"}, ValueError, "one of .*poisson"),
         ({"loss": nmode.losses.Huber}, TypeError, "instance"),
         ({"x": np.ones((3, 3), complex)}, (TypeError, ValueError), "real data"),
+        ({"loss": Halved(), "x": np.eye(3)}, ValueError, "changes 2 times as fast"),
+        ({"x": np.full((3, 3), 1e-20, np.float32)}, ValueError, "float64"),
+        ({"x": nmode.SparseTensor([[9000], [5]], [-1], (9999, 9))}, ValueError, r"\(9000, 5\)"),
         ({"init": "svd"}, ValueError, "init must be"),
         ({"batch_dims": 1}, TypeError, "batch_dims"),
         ({"constraints": {0: c.Known([[0.0], [np.nan], [np.nan]])}}, ValueError, "zero where x"),

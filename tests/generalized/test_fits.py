@@ -64,6 +64,17 @@ def test_storage_does_not_change_the_answer(on_native, rng, name):
         assert other.info.deviance == pytest.approx(dense.info.deviance, rel=1e-3)
 
 
+@pytest.mark.parametrize("name", ["poisson", "bernoulli"])
+def test_sweeps_in_single_precision_leave_no_trace(name):
+    x, _ = planted(name, (40, 30, 30))
+    reports = []
+    model = nmode.gcp(x, 2, name, init="random", callback=reports.append)
+    for each in (reports[0], model):
+        assert each.info.deviance == pytest.approx(deviances(name, x, each.to_dense()).sum(), 1e-11)
+    ours, least = least_objective_near(model, name, x, ridge=model.info.ridge)
+    assert ours <= least * (1 + 1e-6)
+
+
 def test_rank_one_counts_are_the_product_of_their_margins(on, rng):
     x = rng.poisson(0.1, (8, 6, 5)) * 1.0
     margins = [x.sum(axis=axes) for axes in [(1, 2), (0, 2), (0, 1)]]
@@ -73,8 +84,8 @@ def test_rank_one_counts_are_the_product_of_their_margins(on, rng):
 
 
 def test_sparse_counts_never_meet_their_zeros(rng):
-    shape = (3000,) * 6
-    x = nmode.SparseTensor(rng.integers(3000, size=(6, 500)), rng.integers(1, 9, 500), shape)
+    shape = (30000,) * 6
+    x = nmode.SparseTensor(rng.integers(30000, size=(6, 500)), rng.integers(1, 9, 500), shape)
     model = nmode.gcp(x, 2, "poisson", starts=1)
     rates, total = (
         model.entries(x.coords),

@@ -4,6 +4,7 @@ api, fit           the public function, and one call of it
 terms, listed      sums of a loss over dense data, and over a list of entries
 intake, zeros      the term that suits the data, and the sample of a sparse tensor's zeros
 objective          the deviance plus the penalties, which a fit minimizes
+defaults           the penalties that it gets unless the user sets a ridge
 starts             starts from least squares, and from EM for the Poisson loss
 descent            what the solvers share
 quasi_newton       L-BFGS on all factors at once

@@ -13,8 +13,6 @@ from nmode_backends import Array
 
 # A fit goes on while the ridge or the loss's parameter moves by more than this share in a sweep.
 _SETTLED = 1e-2
-# A step is not worth its pass if it promises less than this share of the tolerance.
-_NEGLIGIBLE = 1e-3
 
 
 class Point(NamedTuple):
@@ -24,6 +22,7 @@ class Point(NamedTuple):
     factors: list[Array]
     value: float
     deviance: float
+    is_rough: bool = False  # whether those two were summed in single precision
 
     @classmethod
     def of(cls, objective: Objective, factors: list[Array]) -> "Point":
@@ -42,7 +41,7 @@ class Descent(ABC):
     is_at_rest = False  # whether the last sweep ended where not even the gradient promised a gain
 
     def __init__(self, point: Point, error: Callable[[Point], float], tol: float) -> None:
-        self.negligible = _NEGLIGIBLE * tol
+        self.tol = tol
         self.point, self.error, self.xp = point, error, point.objective.term.xp
         self._next = point.objective.at(point.factors, point.deviance)
 

@@ -8,23 +8,22 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import nonzero_or_one, real_dot
+from nmode.algebra.arrays import nonzero_or_one
 from nmode.constraints.combination import checked_constraints
-from nmode.cp import ridge
 from nmode.cp.arrangement import arranged, made_feasible
 from nmode.cp.given import following, given_start, largest_norm
 from nmode.cp.problem import Constraints, Problem
 from nmode.fitting.driver import Observers, Record, iterate
 from nmode.fitting.life_cycle import Fit, Options
+from nmode.generalized.defaults import chosen_objective
 from nmode.generalized.descent import Descent, Point
 from nmode.generalized.intake import is_sampled, term_of
-from nmode.generalized.objective import Objective
 from nmode.generalized.quasi_newton import QuasiNewton
 from nmode.generalized.resampling import Resampling
 from nmode.generalized.scoring import Scoring
 from nmode.generalized.starts import Starts
 from nmode.generalized.terms import Term
-from nmode.losses import Loss, NegativeBinomial, Poisson
+from nmode.losses import Loss, Poisson
 from nmode.models.cp import CPTensor, normal_form
 from nmode.models.info import FitInfo
 from nmode.operands.intake import Intake
@@ -32,10 +31,6 @@ from nmode.progress import Progress
 from nmode_backends import Array
 
 _TOL = 1e-5
-# The least ridge of a model with signs, over the noise. It keeps components from cancelling.
-_LEAST_STRENGTH = 1e-4
-# The ridge of log-odds and the like. Without one they are infinite wherever the data is separable.
-_LINKED_RIDGE = 3.0
 # Starts whose objectives agree this closely have found the same minimum.
 _SAME = 1e-4
 
@@ -57,11 +52,13 @@ class GeneralizedFit(Fit[CPTensor]):
         checks.dense_size((max(shape), rank, 1 if loss.nonnegative else rank), "the factors")
         if isinstance(init, str) and init not in ("auto", "random"):
             raise ValueError(f"init must be 'auto', 'random' or a CP model, got {init!r}")
+        by_mode = checked_constraints(constraints, shape, rank, names, labels)
+        if type(loss) is Poisson and isinstance(init, str) and not by_mode:
+            whole, intake = intake, intake.compacted([rank] * len(shape))
+            if intake.kept:  # an entry outside the domain must be named by its own position
+                term_of(whole.operand, loss, options.rng)
         super().__init__(intake, options, progress)
-        operand, by_mode = (
-            intake.operand,
-            checked_constraints(constraints, shape, rank, names, labels),
-        )
+        operand = intake.operand
         if loss.nonnegative:
             restrictions["nonnegative"] = True
         self.limits = Constraints.checked(operand, names=names, constraints=by_mode, **restrictions)
@@ -75,6 +72,7 @@ class GeneralizedFit(Fit[CPTensor]):
         self.term = term_of(operand, self.loss, options.rng)
         self.unobserved = [s & (n not in fixed) for n, s in enumerate(operand.unobserved_slices())]
         mean = self.term.total(lambda x, m: x) / operand.count
+        self._check_range(mean)
         if self.loss._has_link:  # whose value at a mean of 0 or 1 may be infinite
             mean += (0.5 - mean) / (operand.count + 1)
         starts = Starts(self.term, self.loss, self.rank, mean, self.limits.nonnegative, options.rng)
@@ -83,7 +81,8 @@ class GeneralizedFit(Fit[CPTensor]):
             if self.given:
                 factors = self._given(self.given, starts.random(), keeps_free=number == 0)
             else:
-                factors = starts.draw(options.init == "auto" and options.starts != 1 and not number)
+                init = "random" if number else options.init
+                factors = starts.draw(init, race=init == "auto" and options.starts != 1)
             self._descend(self._first_point(factors, starts))
             if self.interrupted:
                 break
@@ -91,6 +90,17 @@ class GeneralizedFit(Fit[CPTensor]):
         for mode, each in self.limits.combinations().items():
             each.check_met(model.factors[mode], mode)
         return model
+
+    def _check_range(self, mean: float) -> None:
+        """A loss sees the data in its own units, and its curvature holds their squares."""
+        operand = self.intake.operand
+        size = mean if self.loss.nonnegative else float(operand.scale) / math.sqrt(operand.count)
+        least = 1e4 * float(self.xp.finfo(operand.dtype).smallest_normal) ** 0.4
+        if size and not least < size < 1e2 / least:
+            raise ValueError(
+                f"x has entries of about {size:.1e} on average, and gcp needs {least:.0e} to "
+                f"{1e2 / least:.0e} in this precision; rescale x, or convert it to float64"
+            )
 
     def _descend(self, point: Point) -> None:
         kind = Scoring if point.objective.problem.constraints else QuasiNewton
@@ -129,9 +139,10 @@ class GeneralizedFit(Fit[CPTensor]):
         return type(self.loss).__name__
 
     def _zero_rates(self, factors: list[Array]) -> bool:
-        return (
-            self.term.total(lambda x, m: self.xp.astype((x > 0) & (m <= 0), m.dtype), factors) > 0
-        )
+        def is_zero(x: Array, m: Array) -> Array:
+            return self.xp.astype((x > 0) & (m <= 0), m.dtype)
+
+        return self.term.total(is_zero, factors) > 0
 
     @cached_property
     def _problem(self) -> Problem:
@@ -145,11 +156,13 @@ class GeneralizedFit(Fit[CPTensor]):
         """A start in the units of the objective, and within the constraints."""
         xp, problem, term = self.xp, self._problem, self.term
         loss = term.estimated(self.loss, factors)
-        objective = self.runs[0][0].point.objective if self.runs else self._objective(loss, starts)
-        norms = {
-            n: xp.sqrt(real_dot(xp, factors[n], factors[n]))[:, None] for n in problem.scalable
-        }
-        even = (math.prod(norms.values()) / self._free_scale) ** (1 / len(norms))
+        if self.runs:
+            objective = self.runs[0][0].point.objective
+        else:
+            fixed_norm = math.prod(self._fixed_norms.values())
+            objective = chosen_objective(starts, loss, problem, self.limits.ridge, fixed_norm)
+        norms = {n: xp.linalg.vector_norm(factors[n], axis=-1)[:, None] for n in problem.scalable}
+        even = (math.prod(norms.values()) / objective.free_scale) ** (1 / len(norms))
         for n, rows in enumerate(factors):
             if n in norms:
                 factors[n] = rows / nonzero_or_one(xp, norms[n]) * even
@@ -169,40 +182,14 @@ class GeneralizedFit(Fit[CPTensor]):
         factors, operand = self.given.factors if self.given else (), self.intake.operand
         return {n: float(largest_norm(operand, factors[n].mT)) for n in self.limits.fixed_modes}
 
-    def _objective(self, loss: Loss, starts: Starts) -> Objective:
-        operand, term, problem, xp = self.intake.operand, self.term, self._problem, self.xp
-        constant = term.ones()
-        constant[0] = loss.link(xp, constant[0] * starts.mean)
-        unit, scale = abs(term.gradients(loss, constant)[0]) or 1.0, float(operand.scale)
-        if not loss.nonnegative:
-            scale *= math.sqrt(term.total(lambda x, m: (starts.targets(x) / scale) ** 2)) or 1
-        self._free_scale = scale / math.prod(self._fixed_norms.values())
-        objective = Objective(term, self.loss, loss, problem, scale, unit)
-        weight = self.limits.ridge
-        weight = _LINKED_RIDGE if weight is None and loss._has_link else weight
-        if weight is not None:
-            weight = weight * self._free_scale ** (2 / len(problem.free)) / unit
-            held = ridge.beside(operand, np.array(weight)) if weight else None
-            return replace(objective, problem=replace(problem, ridge=held))
-        strength = float(ridge.noise_strength(problem, self.rank)) if operand.missing else 0.0
-        if not loss.nonnegative:
-            strength = max(strength, _LEAST_STRENGTH)
-        is_counted = operand.missing and isinstance(loss, Poisson | NegativeBinomial)
-        counted = [n for n in problem.free if is_counted and n not in problem.constraints]
-        return replace(objective, strength=strength or None, counted=counted)
-
     @cached_property
     def _unweighted(self) -> Term:
         operand, plain = self.intake.operand, self.intake.operand.unweighted
         return self.term if operand is plain else term_of(plain, self.loss, self.options.rng)
 
     def _error(self, point: Point) -> float:
-        operand, xp, model = (
-            self.intake.operand.unweighted,
-            self.xp,
-            point.objective.model(point.factors),
-        )
-        scale = float(operand.scale)
+        operand, model = self.intake.operand.unweighted, point.objective.model(point.factors)
+        xp, scale = self.xp, float(operand.scale)
         if self.loss._has_link:
             squares = self._unweighted.total(lambda x, m: (x - self.loss.mean(xp, m)) ** 2, model)
             return math.sqrt(squares) / scale
@@ -221,29 +208,28 @@ class GeneralizedFit(Fit[CPTensor]):
 
     def _model(self, point: Point, record: Record, at_best: int = 1) -> CPTensor:
         operand, xp, objective = self.intake.operand, self.xp, point.objective
+        point = Point.of(objective, point.factors) if point.is_rough else point
         factors = list(point.factors)
         for n, unseen in enumerate(self.unobserved):
             if unseen.any() and n not in objective.problem.constraints:
-                factors[n] = xp.where(
-                    operand.backend.from_numpy(unseen, operand.device), 0, factors[n]
-                )
+                unseen = operand.backend.from_numpy(unseen, operand.device)
+                factors[n] = xp.where(unseen, 0, factors[n])
         info = self._info(point, record, at_best)
         for n in self._fixed_norms:
             factors[n] = self.given.factors[n].mT  # type: ignore[union-attr]
-        weights = xp.full_like(factors[0][:, 0], self._free_scale)
+        weights = xp.full_like(factors[0][:, 0], objective.free_scale)
         weights, factors = normal_form(operand.backend, weights, [f.mT for f in factors], info)
         if self.given is not None:
             weights, factors = following(operand, self.limits, weights, factors, self.given)
+        factors = self.intake.with_all_rows(factors)
         return CPTensor(weights, factors, info=info, **self.intake.labels._asdict())
 
     def _info(self, point: Point, record: Record, at_best: int) -> FitInfo:
-        objective, _, _, deviance = point
+        objective, deviance = point.objective, point.deviance
         problem, limits = objective.problem, self.limits
         if limits.ridge is None:
-            units = objective.unit / self._free_scale ** (2 / len(problem.free))
-            limits = limits._replace(
-                ridge=0.0 if problem.ridge is None else float(problem.ridge) * units
-            )
+            chosen = 0.0 if problem.ridge is None else float(problem.ridge) * objective.ridge_unit
+            limits = limits._replace(ridge=chosen)
         return record.info(
             record.errors if record.sweeps[0] else np.array([self._error(point)]),
             np.array(0),

@@ -35,6 +35,7 @@ class Objective:
         strength: If not None, the ridge is this times the noise's share of the deviance.
         pseudocount: The α of a Dirichlet prior on each column a of the `counted` modes, which adds
             −2α Σ log(a / mean(a)) to the deviance, and so keeps every rate above zero.
+        fixed_norm: What the fixed factors were divided by, in all.
     """
 
     term: Term
@@ -46,6 +47,17 @@ class Objective:
     strength: float | None = None
     counted: Sequence[int] = ()
     pseudocount: float = 0.0
+    fixed_norm: float = 1.0
+
+    @property
+    def free_scale(self) -> float:
+        """The `scale` that goes with the user's own fixed factors."""
+        return self.scale / self.fixed_norm
+
+    @property
+    def ridge_unit(self) -> float:
+        """The user's `ridge` that is 1 in these units."""
+        return float(self.unit / self.free_scale ** (2 / len(self.problem.free)))
 
     def model(self, factors: Sequence[Array]) -> list[Array]:
         """The factors of the model itself."""

@@ -7,6 +7,7 @@ are no bounds, and a rate cannot step to zero.
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -15,11 +16,14 @@ from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.fitting.blocks import times
 from nmode.generalized.descent import Descent, Point
 from nmode.generalized.objective import Objective
+from nmode.losses import LOSSES
 from nmode_backends import Array
 
 # The steps of a sweep, which share a preconditioner, and the steps that are remembered.
 _STEPS, _MEMORY = 10, 8
 _BACKTRACKS, _SUFFICIENT = 12, 1e-4
+# A step is not worth its pass if it promises less than this share of the tolerance.
+_NEGLIGIBLE = 1e-3
 # The share that is added to the diagonal of a row's Hessian.
 _DAMPING = 1e-2
 # An entry that should grow is lifted to this share of its column's mean, or it would take long to.
@@ -48,9 +52,20 @@ class QuasiNewton(Descent):
             [xp.full_like(factors[n][:1, :], n in problem.nonnegative) for n in self.free]
         )
         self.squared, self.has_squares = self.squared > 0, bool(problem.nonnegative)
+        term, is_own = point.objective.term, type(point.objective.loss) not in LOSSES.values()
+        self.is_rough = self.may_be_rough = not is_own and term.rough is not term
         self.memory = deque[tuple[Array, Array, Array]](maxlen=_MEMORY)
 
     def sweep(self, objective: Objective, factors: list[Array]) -> tuple[Point, float]:
+        """In single precision where that is quicker, until it gains too little to go on with."""
+        if self.is_rough:
+            point, fall = self._steps(replace(objective, term=objective.term.rough), factors)
+            if not self.is_at_rest and fall > self.tol * abs(point.value):
+                return point._replace(objective=objective, is_rough=True), fall
+            self.is_rough, factors = False, point.factors
+        return self._steps(objective, factors)
+
+    def _steps(self, objective: Objective, factors: list[Array]) -> tuple[Point, float]:
         first = self._iterate(
             objective, factors, self._unknowns(self._balanced(objective, factors))
         )
@@ -86,9 +101,9 @@ class QuasiNewton(Descent):
 
     def _line_search(self, start: _Iterate, direction: Array) -> _Iterate | None:
         """Backtrack to the minimum of a parabola, until the objective falls enough (Armijo)."""
-        objective, factors, value, _ = start.point
+        objective, factors, value, *_ = start.point
         length, slope = 1.0, float(self.dot(start.gradient, direction))
-        least = max(objective.problem.operand.eps / 16, self.negligible) * abs(value)
+        least = max(objective.problem.operand.eps / 16, _NEGLIGIBLE * self.tol) * abs(value)
         for _ in range(_BACKTRACKS):
             if not length * slope > least:
                 break
@@ -131,7 +146,8 @@ class QuasiNewton(Descent):
             # H ≤ diag(H a / a), as in Lee and Seung's updates, and stretch² / a is 4.
             diagonal = diagonal + 4 * self._joined(objective.hessian_products(factors, self.free))
             return lambda gradient: gradient / diagonal
-        hessians = xp.concat(objective.hessians(factors, self.free))
+        rough = replace(objective, term=term.rough) if self.may_be_rough else objective
+        hessians = xp.concat(rough.hessians(factors, self.free))
         if self.has_squares:
             hessians = hessians * (stretch.mT[:, :, None] * stretch.mT[:, None, :])
         eye = xp.eye(rank, dtype=term.dtype, device=term.device)
@@ -157,7 +173,7 @@ class QuasiNewton(Descent):
         """Free the entries that are stuck at zero, where a square has no gradient."""
         if not self.has_squares:
             return start
-        xp, (objective, factors, value, _) = self.xp, start.point
+        xp, (objective, factors, value, *_) = self.xp, start.point
         means = [xp.mean(xp.abs(factors[n]), axis=-1, keepdims=True) for n in self.free]
         pairs = zip(means, self.free, strict=True)
         least = self._joined([xp.broadcast_to(mean, factors[n].shape) for mean, n in pairs])

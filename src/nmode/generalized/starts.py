@@ -41,15 +41,15 @@ class Starts(NamedTuple):
     nonnegative: Sequence[int]
     rng: np.random.Generator
 
-    def draw(self, race: bool) -> list[Array]:
-        """A start, which with `race` is the best of several."""
+    def draw(self, init: str, race: bool) -> list[Array]:
+        """A start by the method "auto" or "random". With `race` it is the best of several."""
         if not self.loss.nonnegative:
-            return self._from_least_squares(race)
-        if race and isinstance(self.term, DenseTerm):  # least squares races on a small core
-            xp, factors = self.term.xp, self._from_least_squares(race)
+            return self._from_least_squares(init, race)
+        if init == "auto" and isinstance(self.term, DenseTerm):  # least squares is far quicker
+            xp, factors = self.term.xp, self._from_least_squares(init, race)
             factors = [xp.maximum(f, _LIFT * xp.mean(f, axis=-1, keepdims=True)) for f in factors]
-            return EM(self.term, factors).advance(_EM_STEPS, 10 * _EM_TOL).factors
-        runs = [EM(self.term, self.random()) for _ in range(_RACE[0][0] if race else 1)]
+            return EM(self.term.rough, factors).advance(_EM_STEPS, 10 * _EM_TOL).factors
+        runs = [EM(self.term.rough, self.random()) for _ in range(_RACE[0][0] if race else 1)]
         for count, steps in _RACE if race else ():
             runs = sorted((run.advance(steps) for run in runs[:count]), key=lambda r: r.deviance)
         return runs[0].advance(_EM_STEPS, _EM_TOL).factors
@@ -61,22 +61,24 @@ class Starts(NamedTuple):
         draws = [size * self.rng.uniform(0.4, 1.6, (self.rank, n)) for n in term.shape]
         return [term.backend.from_numpy(rows, term.device, term.dtype) for rows in draws]
 
-    def _from_least_squares(self, race: bool) -> list[Array]:
+    def _from_least_squares(self, init: str, race: bool) -> list[Array]:
         """A rough least-squares fit of the values that the model should have."""
         term, xp, values = self.term, self.term.xp, self.targets(self.term.x)
         if isinstance(term, DenseTerm):
             values = (
                 values if term.weights is None else xp.where(term.weights > 0, values, math.nan)
             )
-            return self._least_squares(permute_modes(xp, values, inverse_order(term.order)), race)
+            return self._least_squares(
+                permute_modes(xp, values, inverse_order(term.order)), init, race
+            )
         assert isinstance(term, ListedTerm)
         if not is_sampled(term):
             data = SparseTensor(term.cells, values, term.shape, fill_value=math.nan)
-            return self._least_squares(data, race)
+            return self._least_squares(data, init, race)
         # One component gives the zeros their value, and what is left is sparse.
         (stored,), offset = xp.nonzero(term.x), float(self.targets(xp.zeros_like(term.x[:1]))[0])
         cells, values = xp.take(term.cells, stored, axis=1), xp.take(values, stored) - offset
-        factors = self._least_squares(SparseTensor(cells, values, term.shape), race)
+        factors = self._least_squares(SparseTensor(cells, values, term.shape), init, race)
         if offset:
             level = abs(offset) ** (1 / len(factors))
             signs = [math.copysign(level, offset)] + [level] * (len(factors) - 1)
@@ -96,9 +98,9 @@ class Starts(NamedTuple):
         reach = _OUTLYING * (float(np.median(np.abs(sample - middle))) or abs(middle))
         return xp.where(x == 0, x, xp.clip(x, middle - reach, middle + reach))
 
-    def _least_squares(self, data: Array, race: bool) -> list[Array]:
-        init, progress = "auto" if race else "random", Progress("gcp", None, show=False)
-        options = Options("gcp", init, None, self.rng, _ROUGH_TOL, _ROUGH_SWEEPS, None, False)
+    def _least_squares(self, data: Array, init: str, race: bool) -> list[Array]:
+        starts, progress = None if race else 1, Progress("gcp", None, show=False)
+        options = Options("gcp", init, starts, self.rng, _ROUGH_TOL, _ROUGH_SWEEPS, None, False)
         limits = {"nonnegative": list(self.nonnegative), "ridge": None, "fixed": ()}
         fit = CPFit(take_in(data, progress), options, progress, self.rank, True, None, **limits)
         model, xp = fit.run(), self.term.xp

@@ -25,6 +25,8 @@ Entrywise = Callable[[Array, Array], tuple[Array | None, Array | None]]
 _SAMPLE = 2**13
 # The entries that a loss is given at once: its temporaries stay in cache, or fill an accelerator.
 _HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24
+# Single precision is used from this many entries on, for data whose size is within this range.
+_WORTH_SINGLE, _SINGLE_RANGE = 2**15, 1e6
 
 
 class Term(ABC):
@@ -59,6 +61,11 @@ class Term(ABC):
         shares = np.concatenate([np.full(len(p), len(whole) / (len(p) or 1)) for whole, p in pairs])
         shares = shares if weights is None else shares * weights[places]
         return self.coords(places), x[places].astype(np.float64), shares
+
+    @cached_property
+    def rough(self) -> "Term":
+        """A quicker term whose sums have fewer digits, or this one."""
+        return self
 
     @cached_property
     def nonzeros(self) -> float:
@@ -155,3 +162,31 @@ class DenseTerm(Term):
     def coords(self, places: np.ndarray) -> Array:
         stored = np.stack(np.unravel_index(places, self.x.shape))
         return self.backend.from_numpy(stored[list(inverse_order(self.order))], self.device)
+
+    @cached_property
+    def rough(self) -> Term:
+        if self.x.dtype != self.xp.float64 or math.prod(self.shape) < _WORTH_SINGLE:
+            return self
+        largest = max(float(self.xp.max(self.x)), -float(self.xp.min(self.x)))
+        return _InSingle(self) if 1 / _SINGLE_RANGE < largest < _SINGLE_RANGE else self
+
+
+class _InSingle(DenseTerm):
+    """Sums in single precision for factors in double. Logarithms then take a third of the time."""
+
+    def __init__(self, term: DenseTerm) -> None:
+        self.xp = term.xp
+        x, weights = self._narrowed([term.x, term.weights])
+        super().__init__(term.backend, x, weights, term.order)
+        self.dtype = term.dtype
+
+    def sums(
+        self, function: Entrywise, factors: Sequence[Array], vectors: Any = (), modes: Any = ()
+    ) -> tuple[float, list[Array]]:
+        total, parts = super().sums(
+            function, self._narrowed(factors), self._narrowed(vectors), modes
+        )
+        return total, [self.xp.astype(part, self.dtype) for part in parts]
+
+    def _narrowed(self, arrays: Sequence[Array | None]) -> list[Array]:
+        return [a if a is None else self.xp.astype(a, self.xp.float32) for a in arrays]

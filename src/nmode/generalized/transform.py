@@ -1,7 +1,7 @@
 """Scores new slices with a model of `gcp`: one mode's Newton steps, taken to the end."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -59,30 +59,16 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         factors[mode - 1] = factors[mode - 1] * weights[:, None]
         factors[mode] = xp.mean(known, axis=-1, keepdims=True) * term.ones()[mode]
 
-        parts = (
-            [part._for_new_rows() for part in info.constraints[mode]] if info.constraints else []
-        )
+        parts = [part._for_new_rows() for part in info.constraints and info.constraints[mode]]
         nonnegative = [mode] if loss.nonnegative or mode in info.nonnegative else []
         hard = Combination(filter(None, parts), bool(nonnegative))
-        problem = Problem(
-            operand, [mode], nonnegative, constraints={} if hard.is_plain else {mode: hard}
-        )
+        constraints = {} if hard.is_plain else {mode: hard}
+        problem = Problem(operand, [mode], nonnegative, constraints=constraints)
         ridges = info.ridge * balanced_length(backend, weights, given, info, mode) ** 2
-        ridges = ridges * (mode not in info.fixed_modes)
         unit = abs(term.gradients(loss, factors)[0]) or 1.0
-        objective = _NewRows(
-            term,
-            loss,
-            loss,
-            problem,
-            1.0,
-            unit,
-            None,
-            [mode],
-            info.pseudocount,
-            known,
-            ridges / unit,
-        )
+        ridges = ridges * (mode not in info.fixed_modes) / unit
+        objective = _NewRows(term, loss, loss, problem, unit=unit, known=known, ridges=ridges)
+        objective = replace(objective, counted=[mode], pseudocount=info.pseudocount)
         point = Point.of(objective, made_feasible(problem, factors))
         solver: Descent = Scoring(point, lambda _: math.nan, 0.0)
         solver = Resampling(solver, draw) if is_sampled(term) else solver

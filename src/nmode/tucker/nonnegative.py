@@ -61,7 +61,7 @@ def nonnegative_tucker(
         seed: Fixes the random starts.
         tol: The relative improvement of the error in a sweep at which to stop; by default 1e-5.
             Errors below 1e-3 count as that.
-        max_iter: The most sweeps on x itself.
+        max_iter: The most sweeps on x itself. Up to ten times as many, or 1000, come before them.
         mask: True where x is observed.
         shrinkage: With holes, the fit is drawn weakly to that of `hooi` with this `shrinkage`,
             which decides what the observed entries leave open. 0 gives plain least squares.
@@ -150,7 +150,8 @@ class _NonnegativeFit(Fit[TuckerTensor]):
         rng = None if options.init == "auto" and not number else options.rng
         start = anchored_start(operand.backend, guide, rng)
         solver = Hals(operand, Goal(None, guide, floor=self._guide[1]), start)
-        stopping = Stopping(self.stopping.tol or _TOL, _MOST_SWEEPS_ON_GUIDE, self.stopping.floor)
+        sweeps = min(10 * options.max_iter, _MOST_SWEEPS_ON_GUIDE)
+        stopping = Stopping(self.stopping.tol or _TOL, sweeps, self.stopping.floor)
         iterate(solver, stopping, Record(1), Observers(Progress("", None, show=False)))
         return solver.fit.map(lambda array: xp.astype(array, operand.dtype, copy=False))
 
