@@ -21,7 +21,7 @@ from nmode.tucker.hals import Goal, Hals, anchored_start
 from nmode.tucker.iteration import HooiFit
 from nmode.tucker.point import Point, core_scale, labelled, slice_energies, unit_fit
 
-_TOL = 1e-5
+_TOL = 5e-5
 _MOST_SWEEPS_ON_GUIDE = 1000
 # The guide's weight over that of the observed entries, if nearly all are holes.
 _PULL = 0.1
@@ -59,7 +59,7 @@ def nonnegative_tucker(
         starts: How many starts to fit to the end; the best is returned. All but the first are
             random.
         seed: Fixes the random starts.
-        tol: The relative improvement of the error in a sweep at which to stop; by default 1e-5.
+        tol: The relative improvement of the error in a sweep at which to stop; by default 5e-5.
             Errors below 1e-3 count as that.
         max_iter: The most sweeps on x itself. Up to ten times as many, or 1000, come before them.
         mask: True where x is observed.
