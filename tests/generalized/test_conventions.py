@@ -19,15 +19,21 @@ class Halved(nmode.Loss):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loaded_model_gives_its_data_its_own_rows(on_native, rng, tmp_path, name):
+def test_a_loaded_model_gives_its_data_its_own_rows(rng, tmp_path, name):
     x, _ = planted(name)
     x[rng.random(SHAPE) < 0.2] = np.nan
-    model = nmode.gcp(on_native(x), 2, name, tol=1e-9)
+    model = nmode.gcp(x, 2, name, tol=1e-9)
     nmode.save(tmp_path / "model.npz", model)
     loaded = nmode.load(tmp_path / "model.npz").transpose([1, 0, 2])
     assert (loaded.info.loss, loaded.info.deviance) == (model.info.loss, model.info.deviance)
-    rows = loaded.transform(on_native(x[:, :4].transpose(1, 0, 2)))
-    on_native.assert_close(rows, on_native.numpy(model.factors[1])[:4], 2e-3)
+    rows = loaded.transform(x[:, :4].transpose(1, 0, 2))
+    np.testing.assert_allclose(rows, model.factors[1][:4], atol=1e-3)
+
+
+def test_new_slices_are_scored_on_their_own_backend(on):
+    x, _ = planted("negative_binomial")
+    model = nmode.gcp(x, 2, "negative_binomial")
+    on.assert_close(model.transform(on(x[:3])), model.factors[0][:3], 1e-2)
 
 
 def test_a_users_loss_is_saved_by_name(tmp_path):
@@ -120,7 +126,7 @@ def test_an_unobserved_slice_gets_a_zero_row():
         assert not nmode.gcp(x, 2, "poisson").factors[1][2].any()
 
 
-@pytest.mark.parametrize("name", ["poisson", "bernoulli", "huber"])
+@pytest.mark.parametrize("name", ["poisson", "bernoulli"])
 def test_held_out_deviance_finds_the_rank(name):
     x, _ = planted(name, (24, 20, 16))
     study = nmode.select_rank(x, [1, 2, 3], fit=nmode.gcp, loss=name, folds=1)

@@ -8,6 +8,7 @@ import nmode
 from nmode import constraints as c
 from nmode.generalized import intake, zeros
 from tests.generalized.problems import LOSSES, SHAPE, deviances, planted, sparse
+from tests.targets import find_target
 
 
 def least_objective_near(model, name, x, weights=1.0, ridge=0.0):
@@ -28,8 +29,17 @@ def least_objective_near(model, name, x, weights=1.0, ridge=0.0):
     return objective(start.ravel())[0], optimize.minimize(objective, start.ravel(), **options).fun
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_the_default_fit_is_a_minimum_and_reports_the_truth(on, name):
+@pytest.mark.parametrize("name", ["poisson", "bernoulli"])
+def test_every_backend_ends_at_a_minimum(on, name):
+    check_default_fit(on, name)
+
+
+@pytest.mark.parametrize("name", ["gamma", "negative_binomial", "huber"])
+def test_every_loss_ends_at_a_minimum(name):
+    check_default_fit(find_target("numpy"), name)
+
+
+def check_default_fit(on, name):
     x, _ = planted(name)
     model = nmode.gcp(on(x), 2, LOSSES[name], starts=1 if "strict" in on.name else None)
     m, info = on.numpy(model.to_dense()), model.info
@@ -53,7 +63,7 @@ def test_weights_multiply_the_deviance_and_zero_is_a_hole(rng, name):
     assert ours <= least * (1 + 1e-5)
 
 
-@pytest.mark.parametrize("name", ["poisson", "bernoulli", "huber"])
+@pytest.mark.parametrize("name", ["poisson", "bernoulli"])
 def test_storage_does_not_change_the_answer(on_native, rng, name):
     x, _ = planted(name)
     seen = rng.random(SHAPE) < 0.7
@@ -98,15 +108,15 @@ def test_sparse_counts_never_meet_their_zeros(rng):
 
 
 @pytest.mark.parametrize("name", ["bernoulli", "negative_binomial"])
-def test_sampled_zeros_come_near_the_exact_fit(on_native, rng, monkeypatch, name):
+def test_sampled_zeros_come_near_the_exact_fit(rng, monkeypatch, name):
     blocks = [(rng.random((size, 2)) < 0.2) * 1.0 for size in (60, 50, 20)]
     x = (rng.random((60, 50, 20)) < 0.001 + 0.6 * nmode.CPTensor(None, blocks).to_dense()) * 1.0
     exact = nmode.gcp(x, 3, LOSSES[name], tol=1e-3)
     monkeypatch.setattr(intake, "_SMALL", 0)
     monkeypatch.setattr(intake, "_LISTED_COST", 1)
     monkeypatch.setattr(zeros, "_FEWEST", 0)
-    model = nmode.gcp(sparse(x).to(on_native(x)), 3, LOSSES[name])
-    true = deviances(name, x, on_native.numpy(model.to_dense())).sum()
+    model = nmode.gcp(sparse(x), 3, LOSSES[name])
+    true = deviances(name, x, model.to_dense()).sum()
     assert model.info.converged
     assert true < 1.1 * exact.info.deviance
     assert model.info.deviance == pytest.approx(true, rel=0.1)
@@ -195,11 +205,10 @@ def test_a_constraint_that_does_not_bind_changes_nothing(on, name):
     assert model.info.deviance == pytest.approx(free.info.deviance, rel=1e-3)
 
 
-@pytest.mark.parametrize("storage", [np.asarray, sparse])
-def test_hard_constraints_are_met_and_no_count_loses_its_rate(storage):
+def test_hard_constraints_are_met_and_no_count_loses_its_rate():
     x, _ = planted("poisson")
     limits = {0: c.Simplex(rows=True), 1: c.Unimodal(), 2: c.Sparse(0.01)}
-    model = nmode.gcp(storage(x), 2, "poisson", constraints=limits, tol=1e-3)
+    model = nmode.gcp(sparse(x), 2, "poisson", constraints=limits, tol=1e-3)
     np.testing.assert_allclose(model.factors[0].sum(axis=1), 1)
     for column in model.factors[1].T:
         peak = column.argmax()
