@@ -59,14 +59,15 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         factors[mode - 1] = factors[mode - 1] * weights[:, None]
         factors[mode] = xp.mean(known, axis=-1, keepdims=True) * term.ones()[mode]
 
-        parts = [part._for_new_rows() for part in info.constraints and info.constraints[mode]]
+        own = info.constraints[mode] if info.constraints else ()
+        parts = [part._for_new_rows() for part in own]
         nonnegative = [mode] if loss.nonnegative or mode in info.nonnegative else []
         hard = Combination(filter(None, parts), bool(nonnegative))
         constraints = {} if hard.is_plain else {mode: hard}
         problem = Problem(operand, [mode], nonnegative, constraints=constraints)
         ridges = info.ridge * balanced_length(backend, weights, given, info, mode) ** 2
         unit = abs(term.gradients(loss, factors)[0]) or 1.0
-        ridges = ridges * (mode not in info.fixed_modes) / unit
+        ridges = ridges * float(mode not in info.fixed_modes) / unit
         objective = _NewRows(term, loss, loss, problem, unit=unit, known=known, ridges=ridges)
         objective = replace(objective, counted=[mode], pseudocount=info.pseudocount)
         point = Point.of(objective, made_feasible(problem, factors))
