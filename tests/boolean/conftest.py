@@ -9,6 +9,7 @@ from nmode_backends.kernels import bits
 def short_search(monkeypatch):
     """End the search of Boolean Tucker at its first failure."""
     monkeypatch.setattr(tucker_search, "_MOST_PATIENCE", 1)
+    monkeypatch.setattr(tucker_search, "_RELAXED_PATIENCE", 1)
 
 
 @pytest.fixture(params=["bytes", "bits", "coordinates"])

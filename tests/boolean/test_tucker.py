@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nmode
-from nmode.boolean import tucker_counts, tucker_search
+from nmode.boolean import tucker_counts, tucker_relaxation, tucker_search
 from tests.boolean.definitions import checked, cost, sparse, tucker
 from tests.targets import find_target
 
@@ -20,6 +20,7 @@ def planted(rng, shape, ranks, noise=0.02):
 @pytest.fixture(autouse=True)
 def _less_patience(monkeypatch):
     monkeypatch.setattr(tucker_search, "_MOST_PATIENCE", min(tucker_search._MOST_PATIENCE, 4))
+    monkeypatch.setattr(tucker_search, "_RELAXED_PATIENCE", 1)
 
 
 def all_binary(*shape):
@@ -53,6 +54,51 @@ def test_recovers_a_planted_model(rng, shape, ranks, hidden):
     x, clean = planted(rng, shape, ranks)
     model = nmode.boolean_tucker(x, ranks, mask=rng.random(shape) >= hidden)
     np.testing.assert_array_equal(model.to_dense(), clean)
+
+
+def test_recovers_groups_that_are_never_seen_alone(monkeypatch, short_search):
+    monkeypatch.setattr(tucker_search, "_RELAXED_PATIENCE", 2)
+    monkeypatch.setattr(tucker_search, "_RELAXED_CELLS", 45**3)
+    rng = np.random.default_rng(0)
+    clean = tucker(rng.random((5, 5, 5)) < 0.5, [rng.random((n, 5)) < 0.3 for n in (40, 40, 90)])
+    flips = rng.random(clean.shape) < 0.03
+    assert nmode.boolean_tucker(clean ^ flips, 5).info.mismatches <= flips.sum()
+
+
+@pytest.mark.parametrize("hidden", [0, 0.2, 0.8])
+def test_the_relaxation_sees_the_data(on, monkeypatch, short_search, rng, hidden):
+    x, mask = rng.random((4, 5, 3)) < 0.6, rng.random((4, 5, 3)) >= hidden
+    x[0], mask[0], seen = False, True, []
+    monkeypatch.setattr(tucker_search, "_FEW_CELLS", 1)
+    monkeypatch.setattr(tucker_search, "_MOST_PATIENCE", 0)
+
+    def spy(signs, ranks, *_):
+        seen.append(signs)
+        return [np.ones(ranks, bool), *(np.ones((1, n), bool) for n in signs.shape)]
+
+    monkeypatch.setattr(tucker_search, "relaxed", spy)
+    nmode.boolean_tucker(on(x), 1, mask=on(mask), mode=0)
+    expected = ((2 * x - 1) * mask)[np.ix_(*map(np.unique, (x & mask).nonzero()))]
+    for others in itertools.combinations(range(3), 2):  # the indices come in any order
+        for value in (-1, 0, 1):
+            assert sorted((seen[0] == value).sum(others)) == sorted((expected == value).sum(others))
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (3, 4, 2, 3)])
+def test_the_relaxation_descends_its_likelihood(rng, shape):
+    signs, ranks = rng.integers(-1, 2, shape), rng.integers(1, 4, len(shape))
+    parts = [rng.random(size) / 2 for size in (ranks, *zip(ranks, shape, strict=True))]
+
+    def loss(core, *factors):
+        depth = 5 * nmode.TuckerTensor(core, [factor.T for factor in factors]).to_dense()
+        one = 0.95 - 0.9 * np.exp(-depth)
+        of_zeros, of_ones = 0.1 * depth - np.log(1 - one), -3 * np.log(one)
+        return (of_zeros[signs < 0].sum() + of_ones[signs > 0].sum()) / 2
+
+    slopes = tucker_relaxation.gradients(signs, parts[0], parts[1:], 3, 0.1)
+    moves = [1e-7 * rng.standard_normal(part.shape) for part in parts]
+    change = loss(*map(np.add, parts, moves)) - loss(*map(np.subtract, parts, moves))
+    assert change == pytest.approx(2 * sum(map(np.vdot, slopes, moves)), rel=1e-5)
 
 
 def test_mdl_finds_the_planted_ranks_and_nothing_in_noise(rng):

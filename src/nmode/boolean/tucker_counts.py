@@ -6,7 +6,8 @@ So the data's device counts its points by class, and the host decides from those
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
+from operator import and_
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +98,26 @@ class Counter:
         """Look up each point's `index` in a table of the host."""
         return self._slices.xp.take(self._slices.beside(table), index)
 
+    def ones_by_index(self, mode: int) -> np.ndarray:
+        """The number of ones in each slice of `mode`."""
+        return self._counts(self.coords[mode][: self.ones], len(self.repeats[mode]))
+
+    def signs(self, indices: Sequence[np.ndarray]) -> np.ndarray:
+        """The data where these indices meet: 1 for a one, -1 for a zero and 0 for a hole."""
+        holes, sizes, places = self.objective.holes, [len(index) for index in indices], []
+        for index, repeats, coords in zip(indices, self.repeats, self.coords, strict=True):
+            table = np.full(len(repeats), -1)
+            table[index] = np.arange(len(index))
+            places.append(self.at_points(table, coords))
+        inside = reduce(and_, (place >= 0 for place in places))
+        cells = self._slices.backend.to_numpy(flat_positions([p[inside] for p in places], sizes))
+        ones = int(self._slices.xp.count_nonzero(inside[: self.ones]))
+        unlisted, listed = (0, -1) if holes is not None and holes.lists_observed else (-1, 0)
+        signs = np.full(math.prod(sizes), unlisted, np.int8)
+        signs[cells[ones:]] = listed
+        signs[cells[:ones]] = 1
+        return signs.reshape(sizes)
+
     def covered(self, model: Tucker) -> tuple[Array, int, int]:
         """Whether each point is covered; the ones, and the observed cells, that are."""
         xp, holes, factor = self._slices.xp, self.objective.holes, model.factors[model.richest]
@@ -139,15 +160,12 @@ class Counter:
         return _Unfolded(patterns.T.copy(), np.bincount(numbers, widths), of_points)
 
     def _gains(self, rows: Array, columns: Array, heights: np.ndarray, widths: np.ndarray) -> Gains:
-        backend, xp, holes = self._slices.backend, self._slices.xp, self.objective.holes
+        backend, holes = self._slices.backend, self.objective.holes
         keys, size, cells = rows * len(widths) + columns, len(heights) * len(widths), None
         if size > 4 * keys.shape[0] > 0:  # a sort then costs less than a table of all cells
             keys, cells = numbered(backend, keys, size)
             size = cells.shape[0]
-
-        def counts(keys: Array) -> Array:
-            return backend.to_numpy(backend.sparse.segment_sum(keys, xp.ones_like(keys), size))
-
+        counts = partial(self._counts, size=size)
         # A covered one gains 1 + weight, and each covered cell that is observed loses 1.
         values, base = (1 + self.objective.weight) * counts(keys[: self.ones]), -1.0
         if holes is not None and holes.lists_observed:
@@ -158,6 +176,10 @@ class Counter:
         places = used if cells is None else backend.to_numpy(cells)[used]
         row = places // len(widths)
         return Gains(row, places - row * len(widths), values[used], base, heights, widths)
+
+    def _counts(self, keys: Array, size: int) -> np.ndarray:
+        backend = self._slices.backend
+        return backend.to_numpy(backend.sparse.segment_sum(keys, backend.xp.ones_like(keys), size))
 
 
 def _check_table(*sizes: int) -> None:

@@ -2,9 +2,12 @@
 
 Alternating updates stall at groups that are unions of better ones. So each round cuts groups along
 a block of false ones, adds groups for a block of missed ones, and then drops the least useful.
+Where that is not enough, in data with many ones, a real-valued fit finds the groups.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +18,7 @@ from nmode.boolean.description_length import error_bits, factor_bits, subset_bit
 from nmode.boolean.intake import Intake
 from nmode.boolean.overlapping import SEEDS, fit_blocks, missed_blocks
 from nmode.boolean.tucker_counts import Counter, Tucker
+from nmode.boolean.tucker_relaxation import MAX_RELAXED_CORE, relaxed, shrunk
 from nmode.progress import Progress
 from nmode_backends import Array
 
@@ -32,6 +36,10 @@ _SPREAD = 0.3
 # The groups that a round adds to a mode that is full.
 SPARE_GROUPS = 2
 MAX_CORE_SIZE = 2**22
+# Real-valued fits see at most so many cells, and end once so many in a row have failed.
+_RELAXED_CELLS, _RELAXED_PATIENCE = 2**21, 8
+# With fewer cells, or more of them for each one, the rounds do as well alone.
+_FEW_CELLS, _CELLS_PER_ONE = 2**12, 64
 
 
 class Fit(NamedTuple):
@@ -65,7 +73,8 @@ class Search:
                     model = self._without_weakest(model, mode)
             return self._measured(self._descended(model))
 
-        return self._best(self._from_cp(min(ranks)), self._cost, lacking, reduced)
+        start = self._relaxed(self._from_cp(min(ranks), self._cost), ranks, self._cost, reduced)
+        return self._best(start, self._cost, lacking, reduced)
 
     def shortest(self) -> Fit:
         """A model, of any ranks, with a short description of the data."""
@@ -84,17 +93,68 @@ class Search:
                     fit = rival
             return min(tidied(self._descended(fit.model)), fit, key=self._bits)
 
-        return self._best(self._from_cp(1), self._bits, lambda shape: max(shape) // 4, reduced)
+        rounds = partial(
+            self._best, cost=self._bits, lacking=lambda s: max(s) // 4, reduced=reduced
+        )
+        best = rounds(self._from_cp(1, self._bits))
+        rival = self._relaxed(best, best.model.core.shape, self._bits, reduced)
+        return best if rival is best else rounds(rival)
+
+    def _relaxed(
+        self,
+        best: Fit,
+        ranks: Sequence[int],
+        cost: Callable[[Fit], float],
+        reduced: Callable[[Fit], Fit],
+    ) -> Fit:
+        """The best of a model and of real-valued fits, each from the last one while that helps."""
+        indices = self._sample()
+        signs = self._counter.signs(indices)
+        ranks = np.minimum(ranks, signs.shape).tolist()
+        is_thin = _CELLS_PER_ONE * np.count_nonzero(signs > 0) <= np.count_nonzero(signs)
+        if is_thin or signs.size < _FEW_CELLS or math.prod(ranks) > MAX_RELAXED_CORE:
+            return best
+        start: list[np.ndarray] = []
+        last, failures = math.inf, 0
+        while cost(best) and failures < _RELAXED_PATIENCE:
+            weight = self._objective.weight
+            core, *sides = relaxed(signs, ranks, weight, start, self._rng, self._progress)
+            factors = []
+            for side, index, repeats in zip(sides, indices, self._counter.repeats, strict=True):
+                factors.append(np.zeros((len(side), len(repeats)), dtype=bool))
+                factors[-1][:, index] = side
+            rival = reduced(self._measured(self._descended(self._counter.model(core, factors))))
+            if not start and cost(rival) == cost(best):  # found twice, from unrelated starts
+                break
+            failures = 0 if cost(rival) < (1 - _LEAST_GAIN) * cost(best) else failures + 1
+            best = min(best, rival, key=cost)
+            if cost(rival) < last:
+                sides = [f.members[:, i] for f, i in zip(rival.model.factors, indices, strict=True)]
+                start, last = [rival.model.core, *sides], cost(rival)
+            else:
+                start, last = [], math.inf
+        return best
+
+    def _sample(self) -> list[np.ndarray]:
+        """For each mode, the indices with ones; if those are too many, some drawn by their ones."""
+        ones = [self._counter.ones_by_index(n) for n in range(len(self._counter.coords))]
+        used = [np.flatnonzero(counts) for counts in ones]
+        if not self._counter.ones:
+            return used
+        sizes = shrunk([len(index) for index in used], _RELAXED_CELLS)
+        return [
+            self._rng.choice(index, size, replace=False, p=counts[index] / counts.sum())
+            for index, size, counts in zip(used, sizes, ones, strict=True)
+        ]
 
     def _best(
         self,
-        start: Tucker,
+        best: Fit,
         cost: Callable[[Fit], float],
         lacking: Callable[[Sequence[int]], int],
         reduced: Callable[[Fit], Fit],
     ) -> Fit:
         """Grow and reduce the model, and keep what costs no more, until that fails too often."""
-        best = min(map(self._measured, (self._descended(start), start)), key=cost)
         failures: list[int] = []
         while cost(best) and sum(failures) < self._patience(best.model):
             rival, growths = best, 1 + len(failures) % _MAX_GROWTHS
@@ -120,12 +180,13 @@ class Search:
     def _measured(self, model: Tucker) -> Fit:
         return Fit(model, *self._counter.covered(model))
 
-    def _from_cp(self, rank: int) -> Tucker:
+    def _from_cp(self, rank: int, cost: Callable[[Fit], float]) -> Fit:
         fits = SliceFits(self._objective, self._progress)
         factors = fit_blocks(self._data, fits, rank, self._samples, self._rng).factors
         core = np.zeros((rank,) * len(factors), dtype=bool)
         np.fill_diagonal(core, True)
-        return self._counter.model(core, [*map(self._objective.slices.backend.to_numpy, factors)])
+        start = self._counter.model(core, [*map(self._objective.slices.backend.to_numpy, factors)])
+        return min(map(self._measured, (self._descended(start), start)), key=cost)
 
     def _descended(self, model: Tucker, sweeps: int = _MAX_SWEEPS) -> Tucker:
         """Refit the core and each factor in turn, until each is the best for the rest."""
