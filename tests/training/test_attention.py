@@ -79,3 +79,12 @@ def test_skip_takes_an_attention_or_its_projections():
     small, report = compress(encoder(), ratio=1.7, calibration=batches, skip=skip)
     assert type(small.layers[0].self_attn) is nn.MultiheadAttention
     assert report["layers.1.self_attn.k_proj"].note == "skipped"
+
+
+def test_attention_that_stays_dense_is_frozen_as_it_was():
+    block = nn.TransformerEncoderLayer(16, 2, 64)
+    block.self_attn.in_proj_weight.requires_grad = block.self_attn.out_proj.bias.requires_grad = (
+        False
+    )
+    small, _ = compress(block, ranks={"linear1": 2}, calibration=[torch.randn(4, 2, 16)])
+    assert [p.requires_grad for p in small.self_attn.parameters()] == [False, True, True, False]

@@ -130,8 +130,76 @@ def test_max_error_bounds_the_outputs_with_little_to_spare():
     for max_error in (0.02, 0.05):
         small, report = compress(network, max_error=max_error, calibration=x.split(16))
         assert 0.7 * max_error < error(small, network, x[48:]) <= max_error
-        assert error(small, network, images()) < 1.2 * max_error
         assert report.ratio > 1
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.Linear(64, 10))
+
+
+def vectors(count):
+    return torch.randn(count, 32) * 0.85 ** torch.arange(32)
+
+
+def test_max_error_holds_on_data_that_the_search_has_not_seen():
+    for _ in range(6):
+        network = perceptron()
+        small, _ = compress(network, max_error=0.1, calibration=vectors(32).split(16))
+        assert error(small, network, vectors(1000)) <= 0.1
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1e-25), (torch.float64, 1e100)])
+def test_the_error_is_measured_at_any_scale(dtype, scale):
+    network, x = nn.Linear(32, 32, bias=False, dtype=dtype), vectors(40).to(dtype) * scale
+    small, report = compress(network, ratio=2, calibration=[x])
+    expected = error(small.double(), network.double(), x.double())
+    assert report.output_error == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_generator_may_fill_one_buffer_again_and_again():
+    network, batches, buffer = perceptron(), vectors(24).split(8), torch.empty(8, 32)
+    _, report = compress(network, ratio=2, calibration=([buffer.copy_(x)] for x in batches))
+    assert report == compress(network, ratio=2, calibration=batches)[1]
+
+
+def test_noise_in_a_network_is_no_error_and_leaves_the_random_state_alone():
+    network, x = nn.Sequential(nn.Linear(32, 32)), vectors(40)
+    network[0].weight.data = LowRankLinear(32, 32, 3).weight.detach()
+    network.register_forward_hook(lambda module, x, y: y + torch.randn_like(y))
+    random_state = torch.get_rng_state()
+    assert compress(network, ranks={"0": 3}, calibration=[x])[1].output_error < 1e-4
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("max_norm", [1.0, None])
+def test_a_forward_that_writes_to_its_parameters_and_inputs_changes_neither(max_norm):
+    class Clipped(nn.Sequential):
+        def forward(self, parts):
+            if not max_norm:
+                self[0].weight.data.clamp_(-1, 1)
+            return super().forward(parts[0].clamp_(max=40))
+
+    network = Clipped(nn.Embedding(50, 32, max_norm=max_norm), perceptron())
+    batches = [{"parts": [torch.randint(50, (30,))]}]
+    before = copy.deepcopy([network.state_dict(), batches])
+    compress(network, ratio=1.5, calibration=batches)
+    torch.testing.assert_close([network.state_dict(), batches], before, rtol=0, atol=0)
+
+
+def test_the_work_of_recurrent_bilinear_and_vector_products_counts():
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.pairs = nn.LSTM(6, 8, bidirectional=True), nn.Bilinear(16, 6, 9)
+            self.out = nn.Linear(9, 9)
+
+        def forward(self, x):
+            y = self.out(self.pairs(self.lstm(x)[0], x)).flatten(0, 1)
+            return (y @ y[0]) @ y[:, 0]
+
+    _, report = compress(Network(), ranks={"out": 2}, calibration=[torch.randn(5, 2, 6)])
+    per_position = 2 * 4 * 8 * (6 + 8) + 9 * (16 * 6 + 6) + 9 * 9 + 9 + 1
+    assert report.multiply_adds_before == 10 * per_position
 
 
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])

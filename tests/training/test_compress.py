@@ -279,6 +279,39 @@ def test_max_error_spares_a_small_layer_unless_it_loses_nothing():
     assert report[2].error > 0.55
 
 
+def test_max_error_gives_the_ranks_of_ratio_at_the_same_size():
+    network = nn.Sequential(*(nn.Linear(size, size) for size in (32, 96, 96, 96)))
+    for layer, decay in zip(network, (0.8, 0.97, 0.9, 0.7), strict=True):
+        left, right = torch.linalg.qr(torch.randn(2, *layer.weight.shape))[0]
+        layer.weight.data = left * decay ** torch.arange(len(left)) @ right
+    _, report = compress(network, max_error=0.5)
+    assert 0.48 < report[1].error <= 0.5
+    assert report[3].error < 0.2  # more would save only a rank or two
+    assert report == compress(network, ratio=report.ratio - 1e-9)[1]
+
+
+def test_hooks_write_to_the_new_network():
+    class Features(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.seen = nn.Sequential(low_rank_linear(), nn.ReLU()), {}
+            self.body[1].register_forward_hook(lambda module, x, y: self.seen.update(last=y))
+
+        def forward(self, x):
+            self.body(x)
+            return self.seen["last"]
+
+    network, x = Features(), torch.randn(5, 24)
+    first = network(-x)
+    small, _ = compress(network, max_error=0.01, calibration=[x, x])
+    result = small(x)
+    assert network.seen["last"] is first
+    torch.testing.assert_close(result, network(x), atol=1e-3, rtol=0)
+    small.body[0].register_forward_hook(lambda module, x, y: 2 * y)
+    with pytest.raises(ValueError, match=r"'body\.0' has hooks"):
+        to_plain(small)
+
+
 class Conv1D(nn.Module):
     def __init__(self, gain):
         super().__init__()

@@ -265,6 +265,9 @@ def test_the_shape_and_type_of_a_weight_cost_nothing(kind):
         "nn.init.xavier_uniform_(layer.weight)",
         "nn.init.zeros_(layer.weight)",
         "torch.mul(values, 2, out=layer.weight)",
+        "layer.weight.data.chunk(2)[0].zero_()",
+        "for row in layer.weight: row.zero_()",
+        "layer.weight.register_hook(abs)",
     ],
 )
 def test_writing_to_a_weight_is_an_error(write):
@@ -280,6 +283,7 @@ def test_a_weight_can_be_read_in_any_way():
     assert torch.equal(torch.cat([layer.weight, layer.weight])[48:], product)
     assert torch.equal(layer.weight.clone().mul_(2), 2 * product)
     assert np.array_equal(layer.weight.data.numpy(), product)
+    assert not layer.weight.data.numpy().flags.writeable
     assert torch.equal(pickle.loads(pickle.dumps(layer.weight)), product)
     assert torch.equal(copy.deepcopy(layer.weight), product)
     layer.weight.T.sum().backward()

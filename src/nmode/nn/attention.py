@@ -76,13 +76,24 @@ class SplitAttention(nn.Module):
         settings = {name: getattr(self, name) for name in _SETTINGS}
         settings["bias"] = any(layer.bias is not None for layer in layers)
         new = nn.MultiheadAttention(**settings, device="meta", dtype=like.dtype)
-        new.to_empty(device=like.device).requires_grad_(like.requires_grad)
+        new.to_empty(device=like.device)
+        for name, parameter in new.named_parameters():
+            parameter.requires_grad_(self._learns(name))
         with torch.no_grad():
             for (weight, bias), layer in zip(_projections(new), layers, strict=True):
                 weight.copy_(layer.weight)
                 if bias is not None:
                     bias[:] = 0 if layer.bias is None else layer.bias
         return new.train(self.training)
+
+    def _learns(self, name: str) -> bool:
+        """Whether any part of a parameter of `MultiheadAttention` needs a gradient."""
+        layers = ("q_", "k_", "v_") if name.startswith("in_") else name[:2]
+        return any(
+            p.requires_grad
+            for own, p in self.named_parameters()
+            if own.startswith(layers) and own.endswith("bias") == name.endswith("bias")
+        )
 
 
 def split_attention(network: Network, wanted: Callable[[nn.Module], bool]) -> Network:

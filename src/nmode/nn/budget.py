@@ -82,6 +82,34 @@ def share(frontiers: dict[str, Frontier], budget: float) -> dict[str, Ranks]:
     return {name: ranks for name, ranks in chosen.items() if any(ranks)}
 
 
+def share_within(frontiers: dict[str, Frontier], limit: float) -> dict[str, Ranks]:
+    """The ranks of the weights to factorize, none with a loss above `limit`.
+
+    As in `share`, all weights pay one price in loss for a unit of cost. It is the price at which
+    the first of them would pass the limit.
+    """
+    firsts = {name: int(np.argmax(line.losses <= limit)) for name, line in frontiers.items()}
+    lines = {name: line for name, line in frontiers.items() if any(line.ranks[firsts[name]])}
+    price = min((_price_to_pass(line, firsts[name]) for name, line in lines.items()), default=0.0)
+    chosen = {}
+    for name, (ranks, costs, losses) in lines.items():
+        first = firsts[name]
+        # Measured from the cheapest, so that a tie at the very price goes to it.
+        gains = (losses[first] - losses[first + 1 :]) / (costs[first + 1 :] - costs[first])
+        step = (
+            first if gains.max() <= price else first + np.argmin((losses + price * costs)[first:])
+        )
+        chosen[name] = ranks[step]
+    return {name: ranks for name, ranks in chosen.items() if any(ranks)}
+
+
+def _price_to_pass(line: Frontier, step: int) -> float:
+    """The least price at which a weight has come down to `step`, and would go further."""
+    with np.errstate(invalid="ignore"):  # at the step itself
+        slopes = (line.losses[step] - line.losses) / (line.costs - line.costs[step])
+    return float(max(slopes[step + 1 :].max(), slopes[:step].min(initial=np.inf)))
+
+
 def budget_for(
     frontiers: dict[str, Frontier], total: int, dense: int, goal: str, factor: float
 ) -> float:

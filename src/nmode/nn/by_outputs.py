@@ -12,7 +12,7 @@ from torch import nn
 from nmode.nn.balancing import BalancedWeight, modes_to_balance
 from nmode.nn.budget import Frontier, Ranks, budget_for, cost_table, frontier, share
 from nmode.nn.by_weights import Fits
-from nmode.nn.calibration import Batches, Change, change, survey
+from nmode.nn.calibration import Batches, Change, Unwritten, WritesParametersError, change, survey
 from nmode.nn.channels import checked_ranks
 from nmode.nn.copying import copy_with
 from nmode.nn.gramians import Gramians, SkippedPositions, collect, random_probe
@@ -41,9 +41,16 @@ class Calibrated:
     ) -> None:
         self.network, self.selection, self.batches, self.bar = network, selection, batches, bar
         self.weights = {name: selection.weight(name) for name in selection.groups}
+        self.borrow = True
         self.twin = self._twin({})
         names = [member for group in selection.groups.values() for member in group]
-        self.survey = survey(self.twin, names, batches, bar)
+        try:
+            with Unwritten(network):
+                self.survey = survey(self.twin, names, batches, bar)
+        except WritesParametersError:
+            self.borrow = False
+            self.twin = self._twin({})
+            self.survey = survey(self.twin, names, batches, bar)
         for name, group in list(selection.groups.items()):
             if self.survey.borrowed.intersection(group):
                 selection.leave(name, "its weight is used outside its forward")
@@ -54,10 +61,10 @@ class Calibrated:
         self.balanced: dict[str, BalancedWeight] = {}
 
     def _twin(self, layers: Mapping[str, nn.Module]) -> nn.Module:
-        """A network to run in evaluation mode, on the memory of the original's parameters."""
+        """A network in evaluation mode, on the original's parameters if it only reads them."""
         new = {id(self.selection.layers[name]): layer for name, layer in layers.items()}
         twin = copy_with(self.network, new, borrow=True)
-        twin = copy_with(twin, {}, borrow=True).eval()  # the new layers keep their own mode
+        twin = copy_with(twin, {}, borrow=self.borrow).eval()  # the new layers keep their own mode
         for parameter in twin.parameters():
             parameter.requires_grad = False
         return twin
@@ -161,14 +168,14 @@ class Calibrated:
         return share(frontiers, budget_for(frontiers, total, dense, goal, factor))
 
     def _ranks_within(self, max_error: float) -> dict[str, Ranks]:
-        """The cheapest ranks that a bisection finds to meet `max_error` on the held-out batches."""
+        """The cheapest ranks that a bisection finds to meet `max_error`, with a margin."""
         frontiers = {name: self._frontier(name, False) for name in self.balanced}
         low, high = (float(sum(line.costs[end] for line in frontiers.values())) for end in (0, -1))
         best: dict[str, Ranks] = {}
         for _ in range(_BISECTIONS):
             ranks = share(frontiers, middle := (low + high) / 2)
             layers = self.selection.replacements(self.fits(ranks, release=False))
-            if self._change(layers).error <= max_error:
+            if self._change(layers).bound <= max_error:
                 best, high = ranks, middle
             else:
                 low = middle
@@ -192,7 +199,7 @@ class Calibrated:
 
     def measure(self, layers: Mapping[str, Any]) -> dict[str, Any]:
         """The fields of the report that need data, for these new layers."""
-        error, divergence = self._change(layers)
+        error, divergence, _ = self._change(layers)
         total = self.survey.multiply_adds
         for name in self.selection.groups.keys() & layers.keys():
             ranks, shape = layers[name].ranks, self.weights[name].shape

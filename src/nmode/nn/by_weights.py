@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nmode.nn.budget import budget_for, frontier, share
+from nmode.nn.budget import Frontier, budget_for, frontier, share, share_within
 from nmode.nn.channels import Fit, checked_ranks, fit_channels
 from nmode.nn.rank_table import RankTable
 
@@ -21,18 +21,14 @@ def fit_ranks(weights: Weights, ranks: Mapping[str, Any]) -> Fits:
 
 
 def fit_error(weights: Weights, max_error: float) -> Fits:
-    """Fit each weight within `max_error`, and a small one more closely.
+    """Fit the weights as `fit_ratio` does, at the ratio where the first one reaches `max_error`.
 
-    An error harms as much in a small layer as in a large one, and saves less. So below the size
-    of the weight that holds the median parameter, the squared error shrinks with the size.
+    The same error in all would ruin those that save few parameters by it.
     """
-    sizes = np.sort([weight.numel() for weight in weights.values()])
-    typical = sizes[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)]
-    for name, weight in weights.items():
-        allowed = max_error * min(1.0, weight.numel() / typical) ** 0.5
-        table = RankTable(weight, allowed)
-        if any(ranks := table.smallest(allowed)):
-            yield name, fit_channels(weight, ranks, table)
+    tables = {name: RankTable(weight, max_error) for name, weight in weights.items()}
+    frontiers = {name: _frontier(table) for name, table in tables.items()}
+    for name, ranks in share_within(frontiers, float(_loss(max_error))).items():
+        yield name, fit_channels(weights[name], ranks, tables[name])
 
 
 def fit_ratio(weights: Weights, ratio: float, total: int) -> Fits:
@@ -42,11 +38,18 @@ def fit_ratio(weights: Weights, ratio: float, total: int) -> Fits:
     spares small layers, which cost little, and never gives up a layer for the sake of the others.
     """
     tables = {name: RankTable(weight) for name, weight in weights.items()}
-    frontiers = {}
-    for name, table in tables.items():
-        line = frontier(table.parameters, table.errors)
-        frontiers[name] = line._replace(losses=-np.log(np.maximum(1 - line.losses**2, 1e-12)))
+    frontiers = {name: _frontier(table) for name, table in tables.items()}
     dense = sum(weight.numel() for weight in weights.values())
     budget = budget_for(frontiers, total, dense, "ratio", ratio)
     for name, ranks in share(frontiers, budget).items():
         yield name, fit_channels(weights[name], ranks, tables[name])
+
+
+def _frontier(table: RankTable) -> Frontier:
+    line = frontier(table.parameters, table.errors)
+    return line._replace(losses=_loss(line.losses))
+
+
+def _loss(error: Any) -> Any:
+    """Minus the logarithm of the share of its squared norm that a weight keeps."""
+    return -np.log1p(-np.minimum(error**2, 1 - 1e-12))

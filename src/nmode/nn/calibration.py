@@ -2,30 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from nmode.nn.work import work_counter
 from nmode.progress import Progress
 
 # One batch in so many is kept from the fit, to measure the result on.
 _HOLD_OUT = 8
 # What a Hugging Face model returns beside its logits, and is not judged by.
 _BY_PRODUCTS = ("loss", "hidden_state", "hidden_states", "attentions", "past_key_values")
-# torch counts the work of fused attention on a GPU only.
-_ATTENTION = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
-        lambda query, key, value, *_, **__: (
-            2 * math.prod(query[:-1]) * key[-2] * (key[-1] + value[-1])
-        )
-    )
-}
+# The search for `max_error` allows for so many standard errors of the held-out examples' mean.
+_STANDARD_ERRORS = 3
 
 
 class Output(NamedTuple):
@@ -36,10 +31,17 @@ class Output(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The relative error of the outputs, and the mean Kullback-Leibler divergence of any logits."""
+    """How far a network's outputs have moved.
+
+    Attributes:
+        error: Relative to their norm.
+        divergence: The mean Kullback-Leibler divergence of any logits.
+        bound: An error that further data like these is unlikely to exceed.
+    """
 
     error: float
     divergence: float | None
+    bound: float
 
 
 class Survey(NamedTuple):
@@ -66,7 +68,9 @@ class Batches:
                 f"calibration must be a list of batches, got a {type(calibration).__name__}; "
                 "write [batch] for one batch, or x.split(8) to cut a tensor into several"
             )
-        self.all = list(calibration)
+        # A generator may fill the same memory again for its next batch.
+        stored = isinstance(calibration, Sequence)
+        self.all = list(calibration if stored else map(_copied, calibration))
         if not self.all:
             raise ValueError("calibration holds no batches")
         for batch in self.all:
@@ -98,13 +102,44 @@ class _Unfused(TorchFunctionMode):
         return result
 
 
+class WritesParametersError(Exception):
+    """The network was about to change a parameter, as an embedding with `max_norm` does."""
+
+
+class Unwritten(TorchDispatchMode):
+    """Stops a run before it writes to the memory of the parameters of `network`."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.addresses = _addresses(network.parameters())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = tree_leaves(kwargs.get("out", args[:1])) if func._schema.is_mutable else ()
+        if self.addresses & _addresses(written):
+            raise WritesParametersError
+        return func(*args, **kwargs)
+
+
+def _addresses(values: Iterable[Any]) -> set[int]:
+    plain = (x for x in values if type(x) in (torch.Tensor, nn.Parameter))
+    return {x.untyped_storage().data_ptr() for x in plain if x.layout is torch.strided}
+
+
+def rewound(network: nn.Module) -> AbstractContextManager[Any]:
+    """A context that takes back the random numbers that `network` draws in it."""
+    devices = list({p.device for p in network.parameters() if not (p.is_cpu or p.is_meta)})
+    fork: Any = torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda")
+    return fork  # type: ignore[no-any-return]
+
+
 def run(network: nn.Module, batch: Any, watch: Callable[[Any], None] | None = None) -> list[Output]:
     """The floating-point outputs for a batch."""
     args, kwargs = ((), batch) if isinstance(batch, Mapping) else (batch, {})
     args = [args] if isinstance(args, torch.Tensor) else args
     try:
         with _Unfused(watch):  # on copies, since a network may start with an operation in place
-            result = network(*map(_copied, args), **{k: _copied(v) for k, v in kwargs.items()})
+            result = network(*_copied(args), **_copied(kwargs))
     except Exception as error:
         error.add_note(
             "compress ran the network on a batch of calibration: a tensor is its one argument, "
@@ -136,8 +171,9 @@ def _unpadded(x: torch.Tensor, keywords: Mapping[str, Any]) -> torch.Tensor:
     return x[mask.to(x.device, torch.bool)] if x.ndim > 2 and x.shape[:2] == mask.shape else x
 
 
-def _copied(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+def _copied(batch: Any) -> Any:
+    batch = dict(batch) if isinstance(batch, Mapping) else batch
+    return tree_map_only(torch.Tensor, lambda x: x.detach().clone(), batch)
 
 
 @contextmanager
@@ -190,10 +226,10 @@ def survey(network: nn.Module, names: Iterable[str], batches: Batches, bar: Prog
     total = 0
     with hooked(layers, before, lambda _, y: count(running.pop(), 0, y)):
         for number, batch in enumerate(batches.all):
-            with FlopCounterMode(display=False, custom_mapping=_ATTENTION) as counter:
+            with work_counter() as counter:
                 outputs = run(network, batch, watch)
             total += counter.get_total_flops() // 2
-            if not all(math.isfinite(x.sum(dtype=torch.float32)) for x, _ in outputs):
+            if not all(x.isfinite().all() for x, _ in outputs):
                 raise ValueError(f"batch {number} of calibration gives NaN or infinite outputs")
             bar.update(1, "surveying")
     return Survey(total, dict(positions), borrowed)
@@ -202,17 +238,35 @@ def survey(network: nn.Module, names: Iterable[str], batches: Batches, bar: Prog
 @torch.no_grad()
 def change(original: nn.Module, new: nn.Module, batches: Iterable[Any]) -> Change:
     """How far the outputs of `new` are from those of `original`, over all these batches."""
-    lost = total = divergence = predictions = 0.0
+    squares, divergence, predictions = [], 0.0, 0
     for batch in batches:
-        for (y, is_logits), (z, _) in zip(run(original, batch), run(new, batch), strict=True):
+        with rewound(original):  # so that both networks meet the same noise
+            outputs = run(original, batch)
+        for (y, is_logits), (z, _) in zip(outputs, run(new, batch), strict=True):
             y, z = widened(y), widened(z)
-            lost, total = lost + float((y - z).square().sum()), total + float(y.square().sum())
+            squares.append(torch.stack([_row_squares(y - z), _row_squares(y)]).cpu())
             if is_logits:
                 y, z = y.log_softmax(-1), z.log_softmax(-1)
                 divergence += float((y.exp() * (y - z)).sum())
                 predictions += math.prod(y.shape[:-1])
-    error = math.sqrt(lost / total) if total else math.inf if lost else 0.0
-    return Change(error, max(0.0, divergence / predictions) if predictions else None)
+    error, bound = _relative_error(*torch.cat(squares, 1))
+    return Change(error, max(0.0, divergence / predictions) if predictions else None, bound)
+
+
+def _row_squares(x: torch.Tensor) -> torch.Tensor:
+    """The squared norm of each example, or of each part of the only one."""
+    rows = torch.atleast_1d(x.squeeze())[..., None].flatten(1)
+    return rows.double().square().sum(1)
+
+
+def _relative_error(lost: torch.Tensor, total: torch.Tensor) -> tuple[float, float]:
+    """From the examples' squares: the error, and a bound by the variance of a ratio of means."""
+    if not total.any():
+        return (math.inf, math.inf) if lost.any() else (0.0, 0.0)
+    lost, total = lost / total.sum(), total / total.sum()
+    square, count = float(lost.sum()), len(lost)
+    spread = float((lost - square * total).norm()) * math.sqrt(count / max(1, count - 1))
+    return math.sqrt(square), math.sqrt(square + _STANDARD_ERRORS * spread)
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from nmode.nn.attention import SplitAttention, split_attention
 from nmode.nn.base import FactorizedLayer
 from nmode.nn.by_outputs import Calibrated
 from nmode.nn.by_weights import Fits, fit_error, fit_ranks, fit_ratio
-from nmode.nn.calibration import Batches
+from nmode.nn.calibration import Batches, rewound
 from nmode.nn.channels import checked_error
 from nmode.nn.copying import Network, copy_with
 from nmode.nn.dense import grouped_weight
@@ -52,8 +52,8 @@ def compress(
     Args:
         ratio: How many times fewer parameters the whole network must have.
         flops: How many times fewer multiply-adds it must take on `calibration`.
-        max_error: The largest relative error of the outputs on the held-out batches, or without
-            `calibration` that of each layer's weight.
+        max_error: The largest relative error of the outputs on data like the held-out batches,
+            or without `calibration` that of any layer's weight.
         ranks: The ranks of the layers to replace, by their names in `named_modules()`.
         calibration: Batches like those that the network will meet, each a tensor, a tuple of
             arguments or a dict of keywords. The last, and every eighth before it, is held out.
@@ -87,7 +87,7 @@ def compress(
         raise _nothing_compressed(network, selection, goal)
 
     measured: dict[str, Any] = {}
-    with Progress("compress", None, progress) as bar, torch.inference_mode(False):
+    with Progress("compress", None, progress) as bar, torch.inference_mode(False), rewound(network):
         if batches is None:
             layers = selection.replacements(_by_weights(network, selection, goal, value, bar))
         else:

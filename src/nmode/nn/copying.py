@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from nmode.nn.dense import hook_tables
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -38,16 +41,14 @@ def copy_with(
             copies[key] = nn.Parameter(copy.deepcopy(p.data, copies), p.requires_grad)
     copies.update(_tied_biases(network, replacements, shared))
     for module in network.modules():
-        for value in vars(module).values():
-            # Pruning and weight_norm keep computed tensors on a module, which deepcopy refuses.
+        for value in tree_leaves(vars(module)):
+            # Hooks and pruning keep computed tensors on a module, which deepcopy refuses.
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 copies[id(value)] = value.detach().clone()
     new = copy.deepcopy(network, copies)
     inserted = set(replacements.values())
     for module in new.modules():
-        for name, value in vars(module).items():
-            if isinstance(value, FunctionType) and value.__closure__:
-                vars(module)[name] = _rebound(value, copies)
+        _rebind_functions(module, copies)
         _declare_ties(module, inserted)
         _adapt(module, inserted)
     return new
@@ -92,8 +93,15 @@ def _declare_ties(module: nn.Module, new: set[nn.Module]) -> None:
             setattr(module, attribute, [key for key in declared if key not in stale] + list(ties))
 
 
+def _rebind_functions(module: nn.Module, copies: Mapping[int, Any]) -> None:
+    for table in (vars(module), *hook_tables(module)):
+        for key, value in list(table.items()):
+            if isinstance(value, FunctionType) and value.__closure__:
+                table[key] = _rebound(value, copies)
+
+
 def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:
-    """An attribute like `lambda x: self.layer(x)`, which would still run the original network."""
+    """A hook, or an attribute like `lambda x: self.layer(x)`, that refers to the new network."""
 
     def moved(cell: CellType) -> CellType:
         old = cell != CellType() and cell.cell_contents

@@ -23,9 +23,14 @@ def is_dense(module: object) -> bool:
     return isinstance(module, kinds) or is_transposed_linear(module)
 
 
+def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts in which a module keeps the functions that run around its `forward`."""
+    return [getattr(module, hooks) for hooks in _HOOKS]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a module does more than its `forward`, which a replacement would not."""
-    return any(getattr(module, hooks) for hooks in _HOOKS)
+    return any(hook_tables(module))
 
 
 def channels(dense: Any) -> tuple[int, int]:

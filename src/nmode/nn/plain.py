@@ -10,6 +10,7 @@ from torch import nn
 from nmode.nn.attention import SplitAttention
 from nmode.nn.base import FactorizedLayer
 from nmode.nn.copying import Network, copy_with
+from nmode.nn.dense import has_hooks
 from nmode.nn.selection import checked_network
 
 _TENSORS = frozenset({"weight", "bias"})
@@ -32,6 +33,11 @@ def to_plain(network: Network) -> Network:
         )
     """
     modules = list(checked_network(network).modules())
+    for name, module in network.named_modules():
+        if isinstance(module, FactorizedLayer | SplitAttention) and has_hooks(module):
+            raise ValueError(
+                f"{name or 'the network'!r} has hooks, which a plain layer would lose; remove them"
+            )
     read = {child for parent in modules for child in _read_by(parent)}
     layers = [module for module in modules if isinstance(module, FactorizedLayer)]
     # Tied layers stay tied, so one that must be dense takes the others with it.

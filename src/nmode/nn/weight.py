@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,7 +15,7 @@ _METADATA = frozenset({
 })  # fmt: skip
 _ASSIGNMENTS = frozenset({
     "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__",
-    "__ifloordiv__", "__imod__", "__ipow__",
+    "__ifloordiv__", "__imod__", "__ipow__", "register_hook",
 })  # fmt: skip
 
 READ_ONLY = (
@@ -50,9 +51,11 @@ class ReadOnly(torch.Tensor):
             raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor._values(), (args, kwargs))
         result = func(*args, **kwargs)
-        if isinstance(first, ReadOnly) and args and name != "detach" and _views(result, args[0]):
-            return result.as_subclass(ReadOnly)
-        return result
+        if not (isinstance(first, ReadOnly) and args) or name == "detach":
+            return result
+        if type(result) in (tuple, list) and name != "tolist":
+            return type(result)(_locked(part, args[0]) for part in result)
+        return _locked(result, args[0])
 
 
 class LazyWeight(ReadOnly):
@@ -80,5 +83,9 @@ class LazyWeight(ReadOnly):
         raise RuntimeError(f"{func} needs the weight's values; pass layer.weight.clone()")
 
 
-def _views(result: Any, source: torch.Tensor) -> bool:
-    return type(result) is torch.Tensor and torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
+def _locked(result: Any, source: torch.Tensor) -> Any:
+    """A result that refuses writes, if it is a view of `source`."""
+    if isinstance(result, np.ndarray) and result.base is not None:
+        result.flags.writeable = False
+    views = type(result) is torch.Tensor and torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
+    return result.as_subclass(ReadOnly) if views else result
