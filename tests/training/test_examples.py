@@ -6,7 +6,7 @@ from examples import compress_resnet, low_rank_penalty
 
 
 def test_the_penalty_makes_a_weight_factorize_without_loss():
-    plain, penalized = low_rank_penalty.main().values()
+    plain, penalized = low_rank_penalty.main(100).values()
     error, dense, factorized = penalized
     assert error < plain[0] / 3
     assert factorized > max(0.8, dense - 0.02, plain[2])

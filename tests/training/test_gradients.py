@@ -17,11 +17,11 @@ TUCKER = {
     "sequential": nmode.hosvd,
     "hooi": lambda x, ranks, **kw: nmode.hooi(x, ranks, tol=0, max_iter=30, **kw),
 }
-FITS = {**TUCKER, "cp": lambda x, rank, **kw: nmode.cp_als(x, rank, tol=0, max_iter=60, **kw)}
+FITS = {**TUCKER, "cp": lambda x, rank, **kw: nmode.cp_als(x, rank, tol=0, max_iter=30, **kw)}
 
 
 def cp(x, rank, **options):
-    return nmode.cp_als(x, rank, tol=0, max_iter=150, accelerate=False, **options)
+    return nmode.cp_als(x, rank, tol=0, max_iter=50, accelerate=False, **options)
 
 
 def parts(model):

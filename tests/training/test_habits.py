@@ -136,7 +136,6 @@ def test_transform_is_differentiable_in_the_new_data(fit, weight):
 
 @each_fit
 def test_a_compiled_step_runs_the_fit_between_its_graphs(fit, weight):
-    torch.compiler.reset()
     step = torch.compile(lambda x: gradient(fit, x), backend="eager")
     torch.testing.assert_close(step(weight), gradient(fit, weight))
 

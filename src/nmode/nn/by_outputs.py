@@ -12,7 +12,7 @@ from torch import nn
 from nmode.nn.balancing import BalancedWeight, modes_to_balance
 from nmode.nn.budget import Frontier, Ranks, budget_for, cost_table, frontier, share
 from nmode.nn.by_weights import Fits
-from nmode.nn.calibration import Batches, Change, Unwritten, WritesParametersError, change, survey
+from nmode.nn.calibration import Batches, Unwritten, WritesParametersError, change, survey
 from nmode.nn.channels import checked_ranks
 from nmode.nn.copying import copy_with
 from nmode.nn.gramians import Gramians, SkippedPositions, collect, random_probe
@@ -26,6 +26,8 @@ _SMALL_BYTES = 2**26
 _STATISTICS = 0.8
 # Halvings in the search for `max_error`, which then finds the size to 0.4% of the weights'.
 _BISECTIONS = 8
+# So many fitted batches must meet `max_error` too, since a few held-out examples may be easy.
+_SECOND_SAMPLE = 4
 # For `flops`, larger ranks are multiples of this, which fill a processor's vectors.
 _LANES = 16
 
@@ -172,14 +174,16 @@ class Calibrated:
         frontiers = {name: self._frontier(name, False) for name in self.balanced}
         low, high = (float(sum(line.costs[end] for line in frontiers.values())) for end in (0, -1))
         best: dict[str, Ranks] = {}
+        samples = self.batches.held_out, self.batches.fitted[:_SECOND_SAMPLE]
         for _ in range(_BISECTIONS):
             ranks = share(frontiers, middle := (low + high) / 2)
             layers = self.selection.replacements(self.fits(ranks, release=False))
-            if self._change(layers).bound <= max_error:
+            new = self._twin(layers)
+            if all(change(self.twin, new, part).bound <= max_error for part in samples):
                 best, high = ranks, middle
             else:
                 low = middle
-            del layers
+            del layers, new
             self.bar.update(1, "searching")
         return best
 
@@ -193,13 +197,10 @@ class Calibrated:
                 fit = balanced.fit(ranks[name])
             yield name, fit
 
-    def _change(self, layers: Mapping[str, nn.Module]) -> Change:
-        """What these new layers do to the outputs, on the held-out batches if there are any."""
-        return change(self.twin, self._twin(layers), self.batches.held_out or self.batches.fitted)
-
     def measure(self, layers: Mapping[str, Any]) -> dict[str, Any]:
         """The fields of the report that need data, for these new layers."""
-        error, divergence, _ = self._change(layers)
+        batches = self.batches.held_out or self.batches.fitted
+        error, divergence, _ = change(self.twin, self._twin(layers), batches)
         total = self.survey.multiply_adds
         for name in self.selection.groups.keys() & layers.keys():
             ranks, shape = layers[name].ranks, self.weights[name].shape
