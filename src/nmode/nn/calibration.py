@@ -255,7 +255,7 @@ def change(original: nn.Module, new: nn.Module, batches: Iterable[Any]) -> Chang
 
 def _row_squares(x: torch.Tensor) -> torch.Tensor:
     """The squared norm of each example, or of each part of the only one."""
-    rows = torch.atleast_1d(x.squeeze())[..., None].flatten(1)
+    rows: torch.Tensor = torch.atleast_1d(x.squeeze())[..., None].flatten(1)
     return rows.double().square().sum(1)
 
 
