@@ -1,6 +1,7 @@
 """Budgets for host reads and copies, counted on CPU tensors that nmode takes for a GPU's."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -121,3 +122,24 @@ def test_sparse_sweeps_seldom_read(rng, dtype, fill_value, count):
 
     dense = (rng.random((30, 25, 20)) * (rng.random((30, 25, 20)) < 0.3)).astype(dtype)
     assert fit(60) - fit(20) <= 0.25 * 40
+
+
+SHARES = {0: nmode.constraints.Simplex(rows=True), 1: nmode.constraints.Sparse(0.01)}
+# Each fit, and how often a sweep may read from the device and make an array of the data's size.
+BUDGETS = {
+    "constraints": (lambda x, **k: nmode.cp_als(x, 2, constraints=SHARES, **k), 0.2, 0),
+    "entry_weights": (lambda x, **k: nmode.cp_als(x, 2, entry_weights=x + 1, **k), 0.2, 0),
+    "coupled": (lambda x, **k: nmode.coupled_cp([x, x[:, 0]], 2, modes=["ijk", "il"], **k), 0.5, 0),
+    "parafac2": (lambda x, **k: nmode.parafac2(x, 2, **k), 1.2, 0),
+    "nonnegative_tucker": (lambda x, **k: nmode.nonnegative_tucker(x, 2, **k), 2, 0),
+    "tt_als": (lambda x, **k: nmode.tt_als(x, 2, **k), 2, 3),
+}
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+@pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
+def test_sweeps_keep_to_their_budgets(count, rng, name):
+    (fit, reads, copies), x = BUDGETS[name], rng.poisson(3, (20, 25, 30)).astype(float)
+    short, long = (count(partial(fit, tol=0, max_iter=n, starts=1), x) for n in (10, 20))
+    assert long["reads"] - short["reads"] <= 10 * reads
+    assert long["copies"] - short["copies"] <= 10 * copies

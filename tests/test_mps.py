@@ -63,7 +63,12 @@ FITS = {
     "hosvd": lambda x: nmode.hosvd(x, max_error=0.06),
     "hooi": lambda x: nmode.hooi(x, 2),
     "hooi with holes": lambda x: nmode.hooi(holed(x), 2),
+    "nonnegative_tucker": lambda x: nmode.nonnegative_tucker(x * x, 1),
+    "gcp": lambda x: nmode.gcp(x * x, 1, "poisson"),
+    "parafac2": lambda x: nmode.parafac2(x, 1),
+    "coupled_cp": lambda x: nmode.coupled_cp([x, x[:, 0]], 2, modes=["ijk", "il"])[0],
     "tt_svd": lambda x: nmode.tt_svd(x, 2),
+    "tt_als": lambda x: nmode.tt_als(holed(x), 2),
 }
 
 
