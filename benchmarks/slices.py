@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import nmode
+
 
 def _noisy(parts: list[np.ndarray], noise: float, rng: np.random.Generator) -> list[np.ndarray]:
     level = noise * np.sqrt(sum(np.sum(x**2) for x in parts) / sum(x.size for x in parts))
@@ -43,3 +45,17 @@ def tensor_and_matrix(shape, columns, rank, noise=0.1, seed=0, cosine=0.5):
     clean = np.einsum("ir,jr,kr->ijk", a, b, c, optimize=True), a @ d.T
     noisy = [_noisy([x], noise, rng)[0] for x in clean]
     return [x / np.linalg.norm(x) for x in noisy], factors
+
+
+def sparse_slices(count, rows, columns, rank, per_row=10, seed=0):
+    """Counts of cells by genes: each cell has one type, whose genes it draws `per_row` times."""
+    rng = np.random.default_rng(seed)
+    programs, slices = rng.dirichlet(np.full(columns, 0.1), rank).cumsum(axis=1), []
+    for shares in rng.dirichlet(np.full(rank, 3.0), count):
+        types = rng.choice(rank, rows, p=shares).repeat(per_row)
+        genes = np.ravel(programs + np.arange(rank)[:, None]).searchsorted(
+            types + rng.random(len(types))
+        )
+        coords = np.arange(rows).repeat(per_row), genes % columns
+        slices.append(nmode.SparseTensor(coords, np.ones(len(types)), (rows, columns)))
+    return slices

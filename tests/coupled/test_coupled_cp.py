@@ -179,3 +179,12 @@ def test_labels_that_cannot_be_joined_are_refused():
     for index, message in [(["1", "2", "3"], "nothing couples"), ([1, 1, 2], "repeated")]:
         with pytest.raises(ValueError, match=message):
             nmode.coupled_cp([first, first.set_axis(index)], 1)
+
+
+def test_the_example(data_dir):
+    pytest.importorskip("xarray")
+    from examples import two_instruments
+
+    models, held_out_error = two_instruments.main(data_dir / "dense/dorrit_raw.npz")
+    assert held_out_error < 0.15
+    assert sorted(models[1].factors[1].argmax(axis=0)) == [0, 1, 2, 3]  # one for each analyte

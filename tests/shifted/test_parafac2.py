@@ -296,3 +296,19 @@ def test_each_slice_is_a_curve_in_the_plot():
     assert places.max() == max(map(len, SLICES)) - 1
     assert np.isnan(values).sum() == len(SLICES) - 1
     np.testing.assert_array_equal(values[: len(SLICES[0])], model.factors[1][0][:, 1])
+
+
+def test_a_column_that_is_never_observed_is_named():
+    with pytest.warns(UserWarning, match="slice 3 of mode 2"):
+        model = nmode.parafac2(SLICES, 2, mask=np.arange(8) != 3)
+    assert np.abs(model.factors[2][3]).max() < 1e-9
+
+
+def test_the_bikes_example():
+    pytest.importorskip("matcouply")
+    from examples import bikes
+
+    model, peaks = bikes.main(bikes.load())
+    assert model.info.converged
+    assert model.info.error < 0.56734  # MatCoupLy's
+    assert min(peaks) <= 9 < 15 <= max(peaks)  # to work, and home again

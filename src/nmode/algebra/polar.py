@@ -18,8 +18,10 @@ def polar(backend: Backend, matrices: Array) -> Array:
     if not backend.on_host(matrices):
         return _by_svd(backend, matrices)
     wide = widened(backend, matrices)
-    squares, vectors = xp.linalg.eigh(xp.clip(wide @ wide.mT, -1e300, 1e300))
-    good = squares[..., :1] > float(xp.finfo(wide.dtype).eps) ** _LOST_DIGITS * squares[..., -1:]
+    limits = xp.finfo(wide.dtype)
+    largest = float(limits.max) ** 0.9  # a product may overflow
+    squares, vectors = xp.linalg.eigh(xp.clip(wide @ wide.mT, -largest, largest))
+    good = squares[..., :1] > float(limits.eps) ** _LOST_DIGITS * squares[..., -1:]
     roots = xp.sqrt(xp.where(good, squares, 1.0))[..., None, :]
     result = xp.astype((vectors / roots) @ vectors.mT @ wide, matrices.dtype, copy=False)
     bad = np.flatnonzero(~backend.to_numpy(good))

@@ -17,7 +17,6 @@ from nmode.coupled.problem import CoupledALS, CoupledProblem, Term
 from nmode.cp import ridge, starts
 from nmode.cp.als import Start
 from nmode.cp.core import core_shape
-from nmode.cp.given import METHODS
 from nmode.cp.knockout import Field, Knockout
 from nmode.cp.problem import Problem
 from nmode.fitting.driver import read
@@ -26,7 +25,7 @@ from nmode.operands.dense import DenseOperand
 from nmode.tucker.truncation import compress
 from nmode_backends import Array
 
-STARTS = 6
+METHODS, STARTS = ("auto", "random"), 6
 # The most sweeps under damping, in the heat, and in the final of the best few.
 _DAMPED, _HEAT, _FINAL, _FINALISTS, _TOL = 10, 20, 60, 3, 1e-5
 # Leaders whose components' norms differ by more than this, in data of norm 1, disagree.

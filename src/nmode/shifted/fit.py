@@ -66,8 +66,7 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
             self.stopping = replace(self.stopping, tol=tol, settled=0.0)
         self.record, self.diverged = Record(self.count), False
         if data.missing:
-            none = [np.zeros(1, bool)] * 2
-            self.unobserved = [*none, data.unobserved_slices()[1]]
+            self.unobserved = [np.zeros(1, bool), np.zeros(1, bool), stack.unobserved_columns()]
 
     def _check_constraints(self) -> None:
         data, layout = self.intake.operand, self.stack.layout

@@ -57,6 +57,17 @@ class Stack(NamedTuple):
     intake: Intake
     missing: int
 
+    def unobserved_columns(self) -> np.ndarray:
+        """Those of a stack with holes in which only padding is observed."""
+        data, layout = self.intake.operand, self.layout
+        is_real = layout.sources(layout.lengths) < layout.lengths.sum()
+        rows, ones = (
+            data.backend.from_numpy(x[None], data.device, data.dtype)
+            for x in (is_real * 1.0, np.ones(data.shape[1]))
+        )
+        (counts,) = data.normal_matrices([rows, ones], [1])
+        return np.asarray(data.backend.to_numpy(counts)[:, 0, 0] < 0.5)
+
 
 def read_slices(given: Any, mask: Any = None, columns: Labels | None = None) -> Slices:
     """Take a list or a dict of matrices, or a tensor. Labelled columns get one order.
@@ -214,7 +225,7 @@ def stacked(slices: Slices, rank: int, progress: Progress, padded: bool = True) 
 
 def _check_rows(slices: Slices, counts: np.ndarray, rank: int, what: str) -> None:
     if len(short := np.flatnonzero(counts < rank)):
-        more = f", and so have {len(short) - 1} more" if len(short) > 1 else ""
+        more = f", as have {len(short) - 1} more" if len(short) > 1 else ""
         raise ValueError(
             f"{slices.name(short[0])} has {counts[short[0]]} {what}, fewer than the rank, {rank}"
             f"{more}; leave such slices out, or lower the rank"

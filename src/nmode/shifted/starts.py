@@ -1,4 +1,4 @@
-"""The race that gives a PARAFAC2 fit its start, and the signs of the amounts.
+"""The race that gives a PARAFAC2 fit its start.
 
 Starts run on a core: the slices within the leading subspace of their columns, each replaced by a
 small root. With holes, that core comes from a low-rank fit of the stacked slices.
