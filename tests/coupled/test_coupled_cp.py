@@ -188,3 +188,16 @@ def test_the_example(data_dir):
     models, held_out_error = two_instruments.main(data_dir / "dense/dorrit_raw.npz")
     assert held_out_error < 0.15
     assert sorted(models[1].factors[1].argmax(axis=0)) == [0, 1, 2, 3]  # one for each analyte
+
+
+@pytest.mark.parametrize("options", [{}, {"starts": 3}, {"nonnegative": ["k"]}])
+def test_a_warm_start_keeps_its_order_and_signs(on_native, rng, options):
+    on = on_native
+    a, b, c, d = (rng.standard_normal((size, 3)) for size in (9, 6, 5, 4))
+    a, c = a * [1, 3, 2], np.abs(c)
+    tensors = [on(cp(a, b, c)), on(cp(a, d))]
+    rough = a + 0.1 * rng.standard_normal(a.shape)
+    init = [nmode.CPTensor(None, own) for own in ([rough, b, c], [rough, d])]
+    models = nmode.coupled_cp(tensors, 3, modes=["ijk", "il"], init=init, **options).to("numpy")
+    for new, old in zip([*models[0].factors, models[1].factors[1]], [a, b, c, d], strict=True):
+        np.testing.assert_allclose(new, old / np.linalg.norm(old, axis=0), atol=1e-5)

@@ -312,3 +312,28 @@ def test_the_bikes_example():
     assert model.info.converged
     assert model.info.error < 0.56734  # MatCoupLy's
     assert min(peaks) <= 9 < 15 <= max(peaks)  # to work, and home again
+
+
+@pytest.mark.parametrize(
+    ("options", "of_a", "of_c"),
+    [
+        ({}, [-1, 1, 1], [1, -1, 1]),
+        ({"starts": 2}, 1, [1, -1, 1]),
+        ({"nonnegative": [0]}, 1, [-1, -1, 1]),
+        ({"nonnegative": [2]}, [-1, -1, 1], 1),
+    ],
+)
+def test_a_warm_start_keeps_its_order_and_signs(on_native, options, of_a, of_c):
+    on = on_native
+    slices, (a, b, c) = planted_slices(6, (4, 30), 5, 3, noise=0, positive=True)
+    for order in ([0, 1, 2], [2, 0, 1]):
+        start = [
+            (a * of_a)[:, order],
+            [(x * of_a * of_c)[:, order] for x in b],
+            (c * of_c)[:, order],
+        ]
+        init = nmode.Parafac2Tensor(None, start)
+        model = nmode.parafac2([*map(on, slices)], 3, init=init, max_iter=20, **options)
+        for new, old in zip(model.to("numpy").stacked, init.stacked, strict=True):
+            cosines = np.vecdot(new.T, old.T) / np.linalg.norm([new, old], axis=1).prod(axis=0)
+            assert cosines.min() > 0.9

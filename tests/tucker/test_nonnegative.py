@@ -103,3 +103,12 @@ def test_stopping_starts_and_refusals():
         nmode.nonnegative_tucker(x * 1j, RANKS)
     with pytest.raises(ValueError, match="has no gradient"):
         nmode.nonnegative_tucker(pytest.importorskip("torch").tensor(x, requires_grad=True), RANKS)
+
+
+def test_a_warm_start_keeps_its_order(on_native):
+    x = planted(0.01)
+    first = nmode.nonnegative_tucker(x, RANKS)
+    init = nmode.TuckerTensor(np.flip(first.core), [f[:, ::-1].copy() for f in first.factors])
+    model = nmode.nonnegative_tucker(on_native(x), init=(init.core.copy(), init.factors))
+    for new, old in zip(model.factors, init.factors, strict=True):
+        np.testing.assert_allclose(on_native.numpy(new), old, atol=0.05)

@@ -44,7 +44,8 @@ def coupled_cp(
             are shared. By default the data's own names, and unnamed data shares its first mode.
         importance: A positive number for each tensor; by default all are equal.
         nonnegative: True, or the modes whose factors must not be negative.
-        init: "auto" (the winner of a race of several starts), "random", or earlier models.
+        init: "auto" (the winner of a race of several starts), "random", or earlier models,
+            whose order and signs of components the result keeps.
         starts: How many starts to fit to the end; the best is returned. With 1 there is no race.
         seed: Fixes the random draws, which are the same on every backend.
         tol: The relative improvement of the error at which to stop, as in `cp_als`.

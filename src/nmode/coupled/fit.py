@@ -7,6 +7,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import real_dot
+from nmode.algebra.columns import order_like, signs_like, take_columns
 from nmode.coupled import starts
 from nmode.coupled.inputs import Joined, check_overlap
 from nmode.coupled.problem import CoupledALS, CoupledProblem
@@ -16,6 +17,7 @@ from nmode.cp.als import Start
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.knockout import Field, Knockout
 from nmode.cp.plan import default_tol, settled_share
+from nmode.cp.starts import unit_rows
 from nmode.fitting.driver import Observers, Record, State, iterate, read
 from nmode.fitting.life_cycle import Fit, Options
 from nmode.models.coupled import CoupledModels
@@ -142,6 +144,11 @@ class CoupledFit(Fit[CoupledModels]):
             route="race" if self.races else "model" if self.given else "random",
         )
         scales, ridges = read([x.scale for x in operands])[:, 0], self._ridges(info.error)
+        if self.given and best:  # only another start has an order of its own
+            new = [unit_rows(problem.operand, rows).mT for rows in factors[:-1]]
+            old = [rows[0, ...].mT for rows in self.given[:-1]]
+            order = order_like(problem.operand.backend, new, old)
+            factors = [take_columns(problem.operand.xp, rows.mT, order).mT for rows in factors]
         *factors, weights = self._normalized(factors)
         models = []
         for t, (intake, modes, _) in enumerate(data.inputs):
@@ -189,7 +196,8 @@ class CoupledFit(Fit[CoupledModels]):
     def _normalized(self, factors: list[Array]) -> list[Array]:
         """Unit columns (I_n, R) and weights (T, R), with the heaviest component first.
 
-        The largest entry of a column is positive, unless its sign keeps a weight positive.
+        The largest entry of a column is positive, unless its sign keeps a weight positive. A given
+        start sets the order and the signs instead.
         """
         problem, operand, xp = self.problem, self.problem.operand, self.problem.operand.xp
         *factors, weights = factors
@@ -198,6 +206,9 @@ class CoupledFit(Fit[CoupledModels]):
             xp.take_along_axis(f, xp.argmax(xp.abs(f), axis=-1, keepdims=True), axis=-1)
             for f in factors
         ]
+        for n, old in enumerate(self.given[:-1] if self.given else ()):
+            if n not in self.nonnegative:
+                peaks[n] = signs_like(xp, factors[n].mT, old[0, ...].mT).mT
         sizes = read([(x * xp.sign(p))[:, 0] for x, p in zip(lengths, peaks, strict=True)])
         values, uses = read(xp.unstack(weights.mT)), read(xp.unstack(problem.uses)) > 0
         values = values * [np.prod(sizes[own], axis=0) for own in uses.T]
@@ -211,7 +222,11 @@ class CoupledFit(Fit[CoupledModels]):
             for n in free[:1]:
                 turns = np.where(values[t] < 0, -1, 1)
                 sizes[n], values[uses[n]] = sizes[n] * turns, values[uses[n]] * turns
-        order = np.argsort(-(self.shares @ values**2), kind="stable")
+        order = (
+            np.arange(self.rank)
+            if self.given
+            else np.argsort(-(self.shares @ values**2), kind="stable")
+        )
         columns = operand.backend.from_numpy(order, operand.device)
         divisors = xp.unstack(ridge.beside(operand, sizes))
         units = [xp.take(f.mT / d, columns, axis=1) for f, d in zip(factors, divisors, strict=True)]

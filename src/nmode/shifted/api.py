@@ -45,7 +45,8 @@ def parafac2(
             1 for the profiles B_i, and 2 for C.
         constraints: For each mode, one or several of `nmode.constraints`. Those of mode 1 hold
             exactly in every slice, and B_iᵀB_i is then the same to about five digits.
-        init: "auto" (the winner of a race of several starts), "svd", "random", or a model.
+        init: "auto" (the winner of a race of several starts), "svd", "random", or a model,
+            whose order and signs of components the result keeps.
         starts: How many starts to fit to the end; the best is returned. With 1 there is no race.
         seed: Fixes the random draws, which are the same on every backend.
         tol: The relative improvement of the error at which to stop, as in `cp_als`.

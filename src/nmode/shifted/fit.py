@@ -18,13 +18,13 @@ from nmode.cp import ridge
 from nmode.cp.als import Start
 from nmode.cp.arrangement import arranged, made_feasible
 from nmode.cp.degeneracy import warn_if_degenerate
+from nmode.cp.given import following
 from nmode.cp.knockout import Field, Knockout
 from nmode.cp.plan import default_tol
 from nmode.cp.problem import Constraints
 from nmode.fitting.driver import Observers, Record, State, iterate, read
 from nmode.fitting.life_cycle import Fit, Options
 from nmode.models.cp import CPTensor, normal_form
-from nmode.models.info import FitInfo
 from nmode.models.parafac2 import Parafac2Tensor
 from nmode.progress import Progress
 from nmode.shifted import signs, starts
@@ -226,7 +226,7 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
             route=("race" if self.races else init) + ", roots" * (self.problem.operand is not data),
             **limits._asdict(),
         )
-        weights, (a, b, c) = self._normalized(factors, info)
+        weights, (a, b, c) = self._normalized(factors)
         lengths = stack.slices.lengths
         b = stack.layout.picked(b.mT, stack.layout.places(lengths)).mT
         return Parafac2Tensor(
@@ -260,7 +260,7 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
         with np.errstate(over="ignore"):
             return float(min((chosen.sum() ** 0.75 * scale[0, 0]) ** (4 / 3), np.finfo(float).max))
 
-    def _normalized(self, factors: list[Array], info: FitInfo) -> tuple[Array, list[Array]]:
+    def _normalized(self, factors: list[Array]) -> tuple[Array, list[Array]]:
         """Unit columns in A, C and every B_i, and amounts that are positive where they can be."""
         backend, layout, (a, b, c) = self.intake.operand.backend, self.stack.layout, factors
         xp, of_b = backend.xp, self.combined.get(1, Combination(()))
@@ -271,14 +271,17 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
             sums = layout.sums(b)
             a, b = a * sums, layout.scaled(1 / nonzero_or_one(xp, sums), b)
         # The profiles come first, so that they take the signs.
-        by_mode = info.constraints or ((),) * 3
+        by_mode = self.limits.constraints or ((),) * 3
         parts = [NonNegative() if of_b.sums_columns and p == Simplex() else p for p in by_mode[1]]
-        limits = replace(
-            info,
-            nonnegative=tuple((1, 0, 2)[n] for n in info.nonnegative),
+        limits = self.limits._replace(
+            nonnegative=tuple((1, 0, 2)[n] for n in self.limits.nonnegative),
             constraints=(tuple(parts), by_mode[0], by_mode[2]),
         )
         weights, (b, a, c) = normal_form(backend, xp.ones_like(a[:, 0]), [b.mT, a.mT, c.mT], limits)
+        if self.given:
+            old_a, h, old_c, p = self.given
+            init = CPTensor._of(weights, [(h @ p).mT, old_a.mT, old_c.mT])
+            weights, (b, a, c) = following(self.intake.operand, limits, weights, [b, a, c], init)
         if of_b.rescaling != "none":
             gain: Any = math.sqrt(layout.count)
             if of_b.sums_columns:

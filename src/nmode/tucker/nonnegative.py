@@ -19,7 +19,7 @@ from nmode.progress import Progress
 from nmode.tucker import plan, starts
 from nmode.tucker.hals import Goal, Hals, anchored_start
 from nmode.tucker.iteration import HooiFit
-from nmode.tucker.point import Point, core_scale, labelled, slice_energies, unit_fit
+from nmode.tucker.point import Point, core_scale, in_order_of, labelled, slice_energies, unit_fit
 
 _TOL = 5e-5
 _MOST_SWEEPS_ON_GUIDE = 1000
@@ -55,7 +55,8 @@ def nonnegative_tucker(
         ranks: One rank for all modes, or one for each, where None leaves a mode whole. Ranks that
             the shape does not allow are lowered. By default, those of `init`.
         init: "auto" (from the most distinct slices of each mode), "random" (from other slices),
-            a model, or a (core, factors) pair, of which the absolute values are taken.
+            a model, or a (core, factors) pair, of which the absolute values are taken. The result
+            keeps the order of its columns.
         starts: How many starts to fit to the end; the best is returned. All but the first are
             random.
         seed: Fixes the random starts.
@@ -174,7 +175,7 @@ class _NonnegativeFit(Fit[TuckerTensor]):
         return labelled(self.intake, Point(fit.core * core_scale(operand), fit.bases), info)
 
     def _normal_form(self, fit: Point) -> Point:
-        """Zero rows for unobserved slices, unit columns, and core slices of descending norm."""
+        """Zero rows for unobserved slices, and unit columns, by weight or in the start's order."""
         backend, xp, device = self.operand.backend, self.operand.xp, self.operand.device
         core, factors = fit.core, list(fit.bases)
         for n in fit.modes:
@@ -186,6 +187,9 @@ class _NonnegativeFit(Fit[TuckerTensor]):
             lengths = xp.linalg.vector_norm(factor, axis=0)
             factors[n] = factor / nonzero_or_one(xp, lengths)
             core = core * lengths[(..., *[None] * (core.ndim - n - 1))]
+        if self.given:
+            start = unit_fit(self.operand, self.given).map(xp.abs)
+            return in_order_of(self.operand, Point(core, factors), start)
         for n in fit.modes:
             order = np.argsort(-slice_energies(backend, core, n, 0)[0], kind="stable")
             order = backend.from_numpy(order, device)

@@ -149,7 +149,7 @@ def with_fixed_signs(
     return Point(operand.backend.contiguous(fit.core * scale), bases)
 
 
-def _in_order_of(operand: Operand, fit: Point, start: Point) -> Point:
+def in_order_of(operand: Operand, fit: Point, start: Point) -> Point:
     """The same model, with the columns of each basis that kept its width in their old order."""
     xp, core, bases = operand.xp, fit.core, list(fit.bases)
     for mode, (new, old) in enumerate(zip(fit.bases, start.bases, strict=True)):
@@ -170,7 +170,7 @@ def user_model(
 ) -> TuckerTensor:
     """The fit with the data's scale, batch axes and labels, and the order and signs of `start`."""
     operand, batch = intake.operand, intake.batch_shape
-    fit = fit if start is None else _in_order_of(operand, fit, start)
+    fit = fit if start is None else in_order_of(operand, fit, start)
     fit = with_fixed_signs(operand, fit, core_scale(operand), start)
     if len(batch) > 1:
         fit = fit.map(lambda array: operand.xp.reshape(array, (*batch, *array.shape[1:])))
