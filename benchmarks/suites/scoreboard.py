@@ -54,7 +54,7 @@ def tensorlab_fit(x, rank: int):
 
 def compared(bench: Bench, case: str, x, rank: int, score, nonnegative=False, tensorlab=False):
     """The row of one default call of each library, judged by `score`, and our model."""
-    seed = SEED + rank
+    seed = 2 * SEED + rank
     seconds, model = bench.time(
         lambda: nmode.cp_als(x, rank, nonnegative=nonnegative, seed=seed), 0
     )

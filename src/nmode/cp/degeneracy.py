@@ -41,7 +41,8 @@ def warn_if_degenerate(model: CPTensor, stopped: np.ndarray | bool = False) -> N
     alone = np.where(stopped, _HEAVY_AND_GROWING, _HEAVY_ALONE).reshape(-1, 1, 1)
     cancels = ((cosines < _OPPOSITE) & (lighter > _HEAVY)) | ((cosines < 0) & (lighter > alone))
     # An exact fit has reached its minimum, so nothing diverges.
-    cancels &= np.reshape(info.error, (-1, 1, 1)) > float(xp.finfo(model.dtype).eps) ** 0.72
+    exact = np.logical_and(info.converged, info.error <= float(xp.finfo(model.dtype).eps) ** 0.72)
+    cancels &= ~np.reshape(exact, (-1, 1, 1))
     if not cancels.any():
         return
     item, r, s = np.unravel_index(np.where(cancels, cosines, 0).argmin(), cancels.shape)

@@ -31,7 +31,7 @@ from nmode_backends import Array, DType
 
 # There are as many starts as make this many multiplications a pass, where Python's overhead ends.
 _WORK = 10**7
-_FEWEST, _MOST_ON_DATA, _MOST_ON_CORE, _FINALISTS = 3, 8, 32, 4
+_FEWEST, _MOST_ON_DATA, _MOST_ON_CORE, _FINALISTS = 3, 8, 32, 8
 _FOR_EACH_COMPONENT = 4  # more components have more local minima
 _ROW_COST = 100  # of a row's own solve, in entries of the data
 # The most sweeps with spare components, after dropping each, in the heat and in the final.
