@@ -9,7 +9,8 @@ import numpy as np
 import nmode
 from nmode_backends import backend_of
 
-NAMES = ("numpy", "torch", "strict", "strict-device1", "torch-cuda", "cupy")
+# array-api-strict runs on a device other than its default, which catches a forgotten `device=`.
+NAMES = ("numpy", "torch", "strict-device1", "torch-cuda", "cupy")
 # CPU tensors that nmode takes for a GPU's, and so sends down its routes. Run only on request.
 IMITATED_GPU = "torch-as-gpu"
 
