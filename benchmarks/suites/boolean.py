@@ -95,18 +95,30 @@ def graph_rows(bench: Bench) -> Iterator[Row]:
 
 
 def planted_tucker(seed, members=0.2, ones=0.25):
-    """100^3 cells at ranks from 4 to 8, with 3% flipped; the ranks; and the number of flips."""
-    rng = np.random.default_rng(seed)
-    ranks = rng.integers(4, 9, 3)
-    core, factors = rng.random(ranks) < ones, [rng.random((100, r)) < members for r in ranks]
-    flips = rng.random((100,) * 3) < 0.03
-    return nmode.BooleanTucker(core, factors).to_dense() ^ flips, ranks, flips.sum()
+    """100^3 cells at ranks from 4 to 8, with 3% flipped; the ranks; and the number of flips.
+
+    With `members=0` the groups are disjoint. A model that is over 90% ones is drawn again.
+    """
+    rng, clean = np.random.default_rng(seed), np.ones(1)
+
+    def factor(rank):
+        if members:
+            return rng.random((100, rank)) < members
+        return np.eye(rank, dtype=bool)[rng.integers(rank, size=100)]
+
+    while clean.mean() > 0.9:
+        ranks = rng.integers(4, 9, 3)
+        clean = nmode.BooleanTucker(rng.random(ranks) < ones, [*map(factor, ranks)]).to_dense()
+    flips = rng.random(clean.shape) < 0.03
+    return clean ^ flips, ranks, flips.sum()
 
 
 def tucker_rows(bench: Bench) -> Iterator[Row]:
     """The baseline is boolean_cp, which is faster and has more mismatches."""
-    for members, ones in [(0.2, 0.1), (0.2, 0.25), (0.3, 0.5)]:
-        case = f"boolean_tucker, planted 100^3, factors {members:.0%} and core {ones:.0%} full"
+    light = [(0, 0.3), (0.1, 0.1), (0.2, 0.1), (0.2, 0.25), (0.4, 0.1), (0.4, 0.25)]
+    for members, ones in [*light, (0.1, 0.5), (0.2, 0.5), (0.3, 0.5), (0.4, 0.5)]:
+        groups = f"factors {members:.0%} full" if members else "disjoint groups"
+        case = f"boolean_tucker, planted 100^3, {groups}, core {ones:.0%} full"
         if bench.wants(case):
             times, found = [], 0
             for x, ranks, flips in (planted_tucker(100 + n, members, ones) for n in range(10)):

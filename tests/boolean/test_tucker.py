@@ -153,7 +153,7 @@ def test_a_huge_sparse_tensor_is_never_built():
     assert nmode.inner(nmode.boolean_cp(x, 3), model) == 7
 
 
-def test_beats_cp_on_knowledge_graphs(data_dir):
+def test_beats_cp_on_knowledge_graphs(data_dir, short_search):
     from examples.knowledge_graph import read_graph
 
     for name in ("nations", "umls"):
@@ -161,7 +161,9 @@ def test_beats_cp_on_knowledge_graphs(data_dir):
         assert nmode.boolean_tucker(x, 10).info.mismatches < nmode.boolean_cp(x, 10).info.mismatches
 
 
-@pytest.mark.parametrize("ranks", [0, 2.0, True, "auto", None, [2], (2, 2), (2, None, 2), 1000])
+@pytest.mark.parametrize(
+    "ranks", [0, 2.0, True, "auto", None, [2], (2, 2), (2, None, 2), 1000, {2: 1}, {2}]
+)
 def test_bad_ranks_are_named(ranks):
     with pytest.raises((TypeError, ValueError), match=r"^ranks must"):
         nmode.boolean_tucker(np.ones((2, 2, 2)), ranks)

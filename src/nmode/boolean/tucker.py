@@ -76,9 +76,9 @@ def _checked_ranks(ranks: Any, ndim: int) -> list[int] | None:
         if ranks != "mdl":
             raise ValueError(f"ranks must be integers or 'mdl', got {ranks!r}")
         return None
-    given = [checks.integer(rank, "ranks", 1) for rank in checks.one_or_more(ranks)]
-    if not (checks.is_sequence(ranks) or getattr(ranks, "ndim", 0) > 0):
-        given *= ndim
+    for_each = checks.is_sequence(ranks) or getattr(ranks, "ndim", 0) > 0
+    listed = checks.one_or_more(ranks) if for_each else [ranks] * ndim
+    given = [checks.integer(rank, "ranks", 1) for rank in listed]
     if len(given) != ndim:
         raise ValueError(f"ranks must be one integer, or one for each of {ndim} modes, got {given}")
     if math.prod(rank + SPARE_GROUPS for rank in given) > MAX_CORE_SIZE:

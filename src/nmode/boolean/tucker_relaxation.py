@@ -21,6 +21,8 @@ _SPARE_GROUPS = 6
 _FREE_STEPS, _LAST_STEPS = 300, 100
 _STEP_SIZE = 0.1
 _FIRST_PRICE, _INFLATION = 0.1, 1.01
+# While a mode has spare groups its members pay this, so that groups outlast their unions.
+_MEMBER_PRICE = 0.5
 # What a number between 0 and 1 pays, as a share of that price, and at most.
 _DOUBT, _MOST_DOUBT = 0.15, 0.75
 # The depth of a block whose numbers are all 1, and the share of cells that are taken to be flipped.
@@ -79,11 +81,12 @@ def relaxed(
             values = factor.values
             gradient = doubt * (1 - 2 * values)
             gradient[:, chosen[mode]] += of_sides[mode]
-            if too_many := price and len(values) > ranks[mode]:
+            if too_many := len(values) > ranks[mode]:
+                gradient += _MEMBER_PRICE * min(1.5 * step / _FREE_STEPS, 1)
                 # The price is on the log of a group's norm, which counts groups and not members.
                 gradient += price * values / ((values * values).sum(axis=1, keepdims=True) + 1e-3)
             factor.step(gradient, size)
-            if too_many and (tops := factor.values.max(axis=1)).min() < 0.02:
+            if too_many and price and (tops := factor.values.max(axis=1)).min() < 0.02:
                 factor.drop(tops.argmin(), 0)
                 core.drop(tops.argmin(), mode)
         if step > _FREE_STEPS:

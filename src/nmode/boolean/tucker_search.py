@@ -126,7 +126,7 @@ class Search:
             rival = reduced(self._measured(self._descended(self._counter.model(core, factors))))
             if not start and cost(rival) == cost(best):  # found twice, from unrelated starts
                 break
-            failures = 0 if cost(rival) < (1 - _LEAST_GAIN) * cost(best) else failures + 1
+            failures = 0 if cost(rival) < cost(best) else failures + 1
             best = min(best, rival, key=cost)
             if cost(rival) < last:
                 sides = [f.members[:, i] for f, i in zip(rival.model.factors, indices, strict=True)]
