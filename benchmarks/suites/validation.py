@@ -3,6 +3,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -172,10 +173,11 @@ def coverage(bench: Bench) -> Iterator[Row]:
 
 def held_out_errors(bench: Bench) -> Iterator[Row]:
     """With 30% of each kind of holes, the reported error over the true one at those holes."""
-    for name in ("planted", *sorted(set(measurements.SETS) - {"indian_pines", "nyc_taxi"})):
-        if not bench.wants(case := f"held-out error {name}"):
+    names = "planted", *sorted(set(measurements.SETS) - {"indian_pines", "nyc_taxi"})
+    for seed, name in product((7, 11), names):
+        if not bench.wants(case := f"held-out error {name}, seed {seed}"):
             continue
-        (x, rank), rng, ratios, total = problem(bench, name), np.random.default_rng(7), {}, 0.0
+        (x, rank), rng, ratios, total = problem(bench, name), np.random.default_rng(seed), {}, 0.0
         for kind in measurements.HOLES if x is not None else ():
             time = measurements.SETS.get(name, (0, 2))[1]
             try:

@@ -18,7 +18,8 @@ _FEW_HOLES = 0.005
 # They are copied along a mode if this share of them is observed in some other slice of it.
 _VARYING = 0.25
 # Copies leave each slice this share of what the emptiest has, or they would be harder to fill.
-_SPARED = 0.6
+# It is above two thirds, since two samples cannot tell apart the components that three can.
+_SPARED = 0.7
 
 
 def random_cells(observed: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
@@ -88,7 +89,20 @@ def _copies(
                 total += int(np.count_nonzero(hidden[taker]))
             if total >= wanted:
                 break
+        hidden = _rationed(hidden, seen, rng)
         yield sparing_slices(np.moveaxis(hidden, 0, mode), observed, _SPARED)
+
+
+def _rationed(hidden: np.ndarray, seen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The copies along axis 0, which take in random order what each other slice can spare."""
+    order = rng.permutation(len(seen))
+    for n in (n for n in range(1, seen.ndim) if seen.shape[n] > 1):
+        others = tuple(m for m in range(1, seen.ndim) if m != n)
+        taken = hidden.sum(others, keepdims=True)
+        taken[order] = taken[order].cumsum(0)
+        counts = seen.sum((0, *others), keepdims=True)
+        hidden = hidden & (counts - taken > _SPARED * counts[counts > 0].min())
+    return hidden
 
 
 def _shuffled(items: np.ndarray, rng: np.random.Generator) -> Iterator[int]:
