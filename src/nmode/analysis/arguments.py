@@ -12,7 +12,7 @@ from nmode.losses import Loss
 from nmode.models.base import Model
 from nmode.models.cp import CPTensor
 from nmode.models.foreign import own_model
-from nmode.models.tucker import TuckerTensor
+from nmode.models.multilinear import MultilinearModel
 from nmode.operands.chunked import storage
 from nmode.operands.data import read_data
 from nmode_backends import Array, Backend, adopt, ready_backend
@@ -34,11 +34,16 @@ def cp_model(model: Any, name: str = "model") -> CPTensor:
     return model
 
 
-def multilinear_model(model: Any) -> CPTensor | TuckerTensor:
+def multilinear_model(model: Any) -> MultilinearModel:
     """Return one Tucker model, or one CP model as `cp_model` does."""
     model = own_model(model)
-    if not isinstance(model, TuckerTensor):
+    if isinstance(model, list | tuple) and len(model) == 2:
         return cp_model(model)
+    if not isinstance(model, MultilinearModel):
+        raise TypeError(
+            "model must be a CPTensor, a TuckerTensor or a (weights, factors) pair, "
+            f"got {type(model).__name__}"
+        )
     refuse_batch(model, "model")
     return model
 

@@ -56,6 +56,8 @@ def explained_variance(
     data = observe(read_data(x, "x", mask, model), None)
     index = checks.mode(mode, model.ndim, names=model.mode_names or data.labels.mode_names)
     operand = data.operand
+    if not operand.energy:
+        raise ValueError("x is zero wherever it is observed, so there is nothing to explain")
     with operand.backend.fitting(operand.device):
         scaled = operand.scaled(model)
         shares = sum(_overlaps(y, scaled, index) for y in (operand, operand.residual(scaled)))
