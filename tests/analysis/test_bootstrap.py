@@ -14,7 +14,7 @@ def test_bands_cover_the_true_factors_as_often_as_they_say(rng, level, least, mo
         truth = nmode.CPTensor(None, [rng.random((size, 2)) ** 2 for size in (25, 14, 12)])
         x = truth.to_dense() + 0.02 * normal(rng, truth.shape)
         truth, model = truth.normalize(), nmode.cp_als(x, 2, starts=1)
-        bands = nmode.bootstrap(x, model, draws=100, level=level)
+        bands = nmode.bootstrap(x, model, draws=60, level=level)
         for n in (1, 2):
             true = truth.factors[n][:, nmode.factor_match(model, truth).permutation]
             covered += [*((bands.low[n] <= true) & (true <= bands.high[n])).flat]

@@ -9,7 +9,6 @@ from scipy import stats
 from scipy.linalg import orth
 
 import nmode
-from nmode.analysis.observations import SMALL_CELLS
 from tests.reference import cp_dense, normal
 
 
@@ -106,8 +105,9 @@ def test_residuals_of_a_tensor_of_many_blocks(rng):
 
 
 @pytest.mark.parametrize("fill", [0, np.nan])
-@pytest.mark.parametrize("shape", [(8, 7, 6), (8, 7, SMALL_CELLS // 56 + 1)])
-def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, shape, fill):
+@pytest.mark.parametrize("shape", [(8, 7, 6), (8, 7, 20)], ids=["made dense", "kept sparse"])
+def test_sparse_tensors_give_what_their_dense_forms_do(on_native, rng, monkeypatch, shape, fill):
+    monkeypatch.setattr("nmode.analysis.observations.SMALL_CELLS", 1000)
     coords = rng.integers(6, size=(3, 200))
     values = on_native(normal(rng, 200, np.complex128))
     x = nmode.SparseTensor(coords, values, shape, fill_value=fill, repeated="sum")
@@ -245,6 +245,14 @@ def test_explained_variance_is_the_mean_gain_over_all_orders(on, rng, dtype):
         found = nmode.explained_variance(on(x), each, 1)
         np.testing.assert_allclose(found.components, gains)
         assert found.total == pytest.approx(1 - left[-1] / left[0])
+
+
+def test_zeros_and_other_kinds_of_model_are_refused(on, rng):
+    x, pair = noisy(rng)
+    with pytest.raises(ValueError, match="nothing to explain"):
+        nmode.explained_variance(on(0 * x), pair)
+    with pytest.raises(TypeError, match=r"a TuckerTensor .* got TTTensor"):
+        nmode.slice_diagnostics(x, nmode.tt_svd(x, 2))
 
 
 def test_the_models_of_peers(rng):

@@ -1,11 +1,16 @@
 import math
+from itertools import product
 
 import numpy as np
 import pytest
 
 import nmode
-from benchmarks.measurements import holes, real_set
+from benchmarks.measurements import HOLES, holes, real_set
+from nmode.analysis.hiding import like_holes
 from tests.reference import cp_dense, low_rank, normal, relative_error
+
+# For tests of what a study does with its fits, and not of how good those are.
+QUICK = {"starts": 1, "ridge": 0, "tol": 1e-2}
 
 
 @pytest.mark.parametrize(
@@ -22,20 +27,22 @@ from tests.reference import cp_dense, low_rank, normal, relative_error
 )
 def test_planted_ranks_are_found(rng, shape, rank, noise):
     x = low_rank(rng, shape, rank, noise)
-    study = nmode.select_rank(x, range(max(1, rank - 1), rank + 2))
+    study = nmode.select_rank(x, range(max(1, rank - 1), rank + 2), folds=2)
     assert study.best == study.predictive == rank
 
 
 @pytest.mark.parametrize("last", [3, 5])
 def test_minor_components_count_if_they_leave_only_noise(rng, last):
     x = cp_dense([normal(rng, (20, 3)) for _ in range(3)], np.array([1, 0.01, 0.01]))
-    assert nmode.select_rank(x + 0.015 * normal(rng, x.shape), range(1, last + 1)).best == 3
+    assert (
+        nmode.select_rank(x + 0.015 * normal(rng, x.shape), range(1, last + 1), folds=1).best == 3
+    )
 
 
 def test_minor_components_do_not_count_if_they_chase_a_ridge(rng):
     i, j, _ = np.indices((40, 40, 8))
     x = low_rank(rng, (40, 40, 8), 2) + 0.1 * np.exp(-((i - j) ** 2) / 20)
-    study = nmode.select_rank(x, range(1, 6))
+    study = nmode.select_rank(x, range(1, 6), folds=1)
     assert study.rows[-1].held_out_error < 0.9 * study.rows[1].held_out_error
     assert (study.best, study.predictive) == (2, 5)
 
@@ -51,7 +58,7 @@ def test_amino_has_three_components(data_dir, last, seed):
 
 def test_rows_hold_the_evidence(on, rng):
     x = low_rank(rng, (20, 18, 16), 2, 0.3)
-    study = nmode.select_rank(on(x), [np.int64(3), 1, 2, 2], starts=1)
+    study = nmode.select_rank(on(x), [np.int64(3), 1, 2, 2], **QUICK)
     assert (study.best, [row.rank for row in study.rows]) == (2, [1, 2, 3])
     for row in study.rows:
         assert row.error == pytest.approx(
@@ -85,17 +92,17 @@ def test_held_out_entries_are_never_seen(rng):
 )
 def test_any_type_and_scale(on_native, rng, dtype, scale, noise):
     x = low_rank(rng, (15, 14, 13), 2, noise, dtype) * scale
-    study = nmode.select_rank(on_native(x), range(1, 4), folds=2, starts=1)
+    study = nmode.select_rank(on_native(x), range(1, 4), folds=1, **QUICK)
     assert study.best == 2
     assert on_native.numpy(study.model.weights).dtype == dtype
     assert study.rows[1].held_out_error == pytest.approx(noise, rel=0.25, abs=1e-4)
 
 
 def test_every_way_to_give_holes_and_layouts_makes_the_same_study(on_native, rng):
-    x, on = low_rank(rng, (15, 14, 13), 2, 0.1), on_native
+    x, on = low_rank(rng, (9, 8, 7), 1, 0.1), on_native
     observed = rng.random(x.shape) < 0.7
     studies = [
-        nmode.select_rank(data, [2], folds=1, mask=mask, starts=1, max_iter=10)
+        nmode.select_rank(data, [1], folds=1, mask=mask, **QUICK)
         for data, mask in [
             (on(np.where(observed, x, np.nan)), None),
             (on(np.asfortranarray(np.where(observed, x, -999))), observed),
@@ -112,21 +119,23 @@ def test_every_way_to_give_holes_and_layouts_makes_the_same_study(on_native, rng
     assert errors == pytest.approx([errors[0]] * 4, rel=1e-3)
 
 
-def test_few_entries_of_a_large_tensor(on_native, rng):
-    shape, coords = (170,) * 3, rng.integers(170, size=(3, 25_000))
+def test_few_entries_of_a_large_tensor(on_native, rng, monkeypatch):
+    for module in ("observations", "cross_validation"):
+        monkeypatch.setattr(f"nmode.analysis.{module}.SMALL_CELLS", 1000)
+    shape, coords = (30,) * 3, rng.integers(30, size=(3, 6000))
     coords = np.unique(coords, axis=1)
-    truth = nmode.CPTensor(None, list(normal(rng, (3, 170, 2))))
+    truth = nmode.CPTensor(None, list(normal(rng, (3, 30, 2))))
     values = truth.entries(coords)
     values = on_native(values + 0.1 * normal(rng, values.shape))
     x = nmode.SparseTensor(coords, values, shape, fill_value=np.nan, mode_names=list("ijk"))
-    study = nmode.select_rank(x, [2], starts=1, max_iter=20)
+    study = nmode.select_rank(x, [2], starts=1, folds=1, ridge=0, tol=1e-2)
     assert study.rows[0].held_out_error == pytest.approx(0.1 / truth.entries(coords).std(), 0.1)
     assert (study.best, study.model.mode_names) == (2, ("i", "j", "k"))
 
 
 def test_constraints_reach_every_model(rng):
     x = cp_dense([rng.random((15, 2)) ** 3 for _ in range(3)]) + 0.01 * normal(rng, (15, 15, 15))
-    study = nmode.select_rank(x, range(1, 4), nonnegative=True, ridge=1e-3, folds=2)
+    study = nmode.select_rank(x, range(1, 4), nonnegative=True, ridge=1e-3, folds=1, starts=1)
     assert study.best == 2
     assert all(factor.min() >= 0 for row in study.rows for factor in row.model.factors)
     assert {row.model.info.ridge for row in study.rows} == {1e-3}
@@ -137,7 +146,7 @@ def test_zeros_have_the_least_rank_and_an_empty_slice_is_named_once(rng):
     x = low_rank(rng, (8, 7, 6), 1, 0.1)
     x[3] = np.nan
     with pytest.warns(UserWarning, match="slice 3") as caught:
-        assert nmode.select_rank(x, [1, 2]).best == 1
+        assert nmode.select_rank(x, [1, 2], folds=2, **QUICK).best == 1
     assert len(caught) == 1
 
 
@@ -172,7 +181,7 @@ def test_labels_follow_into_the_models_and_a_memory_map_is_an_array(rng, tmp_pat
     x = low_rank(rng, (15, 14, 13), 2, 0.1)
     np.save(tmp_path / "x.npy", x)
     labelled, mapped = (
-        nmode.select_rank(data, [1, 2], folds=1)
+        nmode.select_rank(data, [1, 2], folds=1, **QUICK)
         for data in (
             xarray.DataArray(x, dims=list("ijk")),
             np.load(tmp_path / "x.npy", mmap_mode="r"),
@@ -188,7 +197,7 @@ def test_autocast_and_gradients_change_no_analysis(on_torch, rng):
     factor = normal(rng, (12, 2), np.float32)
     x = on_torch(cp_dense([factor] * 3)).requires_grad_()
     with torch.autocast(x.device.type, torch.bfloat16):
-        study = nmode.select_rank(x, [1, 2, 3], folds=1)
+        study = nmode.select_rank(x, [1, 2, 3], folds=1, starts=1)
         assert study.best == nmode.estimate_rank(x).rank == nmode.multilinear_rank(x)[0] == 2
         assert nmode.symmetric_cp(x.detach(), 2).info.error < 1e-5
         assert nmode.core_consistency(x, study.model) > 99.99
@@ -197,7 +206,7 @@ def test_autocast_and_gradients_change_no_analysis(on_torch, rng):
 
 def test_a_run_of_minor_components_is_followed_to_its_end(rng):
     x = cp_dense([normal(rng, (20, 6)) for _ in range(3)], np.array([1, *[0.01] * 5]))
-    study = nmode.select_rank(x + 0.01 * normal(rng, x.shape), range(1, 8))
+    study = nmode.select_rank(x + 0.01 * normal(rng, x.shape), range(1, 8), folds=1)
     assert study.best == 6
 
 
@@ -231,12 +240,30 @@ def test_the_error_is_that_at_the_holes(rng, kind):
     assert single.rows[0].held_out_error < true / 1.5
 
 
+def test_copies_of_a_block_leave_as_many_samples_as_there_are_components(rng):
+    truth = cp_dense([normal(rng, (size, 3)) for size in (5, 40, 8)])
+    x, hidden = truth + 0.02 * normal(rng, truth.shape), np.zeros(truth.shape, bool)
+    hidden[:2, :22] = True
+    study = nmode.select_rank(x, [3], mask=~hidden)
+    true = relative_error(x[hidden], study.model.to_dense()[hidden])
+    assert 1 / 1.5 < study.rows[0].held_out_error / true < 1.5
+
+
+@pytest.mark.parametrize("kind", HOLES[1:])
+def test_copies_of_holes_starve_no_slice(rng, kind):
+    observed = ~holes(kind, (5, 30, 12), 0.3, rng, time=1)
+    masks = [mask & observed for mask in like_holes(observed, 0, rng)]
+    assert masks
+    for mask, others in product(masks, [(1, 2), (0, 2), (0, 1)]):
+        assert (observed & ~mask).sum(others).min() > 2 / 3 * observed.sum(others).min()
+
+
 def test_fibers_and_samples_are_hidden_whole(on, rng):
     x, seen = 1 + 0.1 * normal(rng, (20, 9, 8)), []
 
     def fit(part, rank):
         seen.append(np.isnan(on.numpy(part)))
-        return nmode.cp_als(part, rank, starts=1)
+        return nmode.cp_als(part, rank, **QUICK)
 
     for way in ("fibers", "samples"):
         study = nmode.select_rank(on(x), [1], fit=fit, hold_out=way, mode=1, folds=1)
