@@ -75,10 +75,15 @@ def _order(problem: Problem, factors: list[Array], weights: Array, given: bool) 
     misses = np.zeros((*weights.shape[:-2], weights.shape[-2], weights.shape[-2]))
     for n, each in problem.constraints.items():
         for known in each.known:
-            overlaps, squares, sizes = _on_known(known.values, to_numpy(factors[n]))
-            tiny = np.finfo(float).tiny
-            sines = 1 - overlaps**2 / (squares * sizes + tiny)
-            misses += np.where(sizes > 0, sines, squares)
+            rows, tiny = to_numpy(factors[n]).astype(float), np.finfo(float).tiny
+            overlaps, squares, sizes = _on_known(known.values, rows)
+            apart = 1 - overlaps**2 / (squares * sizes + tiny)
+            if (scales := _summing(each, rows)) is not None:
+                # Sums fix the scale, so even one known value tells the components apart.
+                scales = scales[..., None, :]
+                apart = 1 - 2 * scales * overlaps / (scales**2 * squares + sizes + tiny)
+                apart = np.sqrt(np.abs(apart))
+            misses += np.where(sizes > 0, apart, squares)
     # Of components that miss about as much, a known place should get the heavier one.
     places = np.sum(
         [(~np.isnan(k.values)).any(0) for c in problem.constraints.values() for k in c.known], 0
@@ -88,6 +93,16 @@ def _order(problem: Problem, factors: list[Array], weights: Array, given: bool) 
     misses -= given * _NEAR * np.eye(misses.shape[-1])
     flat = misses.reshape(-1, *misses.shape[-2:])
     return np.reshape([best_assignment(-item) for item in flat], misses.shape[:-1])
+
+
+def _summing(each: Combination, rows: np.ndarray) -> np.ndarray | None:
+    """The multiples (..., R) that best give the sums of a `Simplex`, if there is one."""
+    if Simplex(rows=True) in each.parts:
+        return np.asarray(np.linalg.pinv(rows.astype(float).swapaxes(-1, -2)).sum(axis=-1))
+    if any(isinstance(part, Simplex) for part in each.parts):
+        sums = rows.sum(axis=-1)
+        return np.asarray(1 / np.where(sums, sums, 1))
+    return None
 
 
 def _on_known(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -120,9 +135,8 @@ def _distances(problem: Problem, each: Combination, rows: Array) -> np.ndarray:
 def _sized(each: Combination, rows: np.ndarray, signs: np.ndarray) -> np.ndarray:
     """The multiples with which rows sum to about 1, and known entries are about right."""
     scales = signs
-    if Simplex(rows=True) in each.parts:
-        scales = np.linalg.pinv(rows.astype(float).swapaxes(-1, -2)).sum(axis=-1)
-        scales = np.maximum(scales, np.abs(scales).max(axis=-1, keepdims=True) / _LARGEST_GAIN)
+    if Simplex(rows=True) in each.parts and (summing := _summing(each, rows)) is not None:
+        scales = np.maximum(summing, np.abs(summing).max(axis=-1, keepdims=True) / _LARGEST_GAIN)
         scales = np.where(scales > 0, scales, 1.0)
     if Summed() in each.parts:
         return np.asarray(1 / np.maximum(np.abs(rows).sum(axis=-1), 1))
