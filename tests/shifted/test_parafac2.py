@@ -337,3 +337,24 @@ def test_a_warm_start_keeps_its_order_and_signs(on_native, options, of_a, of_c):
         for new, old in zip(model.to("numpy").stacked, init.stacked, strict=True):
             cosines = np.vecdot(new.T, old.T) / np.linalg.norm([new, old], axis=1).prod(axis=0)
             assert cosines.min() > 0.9
+
+
+def test_a_mask_of_no_slice_and_a_lazy_collection_are_refused():
+    slices = dict(zip("ab", planted_slices(2, (4, 6), 3, 2)[0], strict=True))
+    with pytest.raises(ValueError, match="mask has the key 'B'"):
+        nmode.parafac2(slices, 2, mask={"B": slices["b"] > 0})
+    with pytest.raises(TypeError, match="a list or a dict of matrices"):
+        nmode.parafac2(slices.items(), 2)
+
+
+@pytest.mark.parametrize(("fit", "rows"), [(nmode.parafac2, False), (nmode.cp_als, True)])
+def test_one_known_share_finds_its_component(fit, rows):
+    _, (a, b, c) = planted_slices(8, (6, 6), 5, 3, noise=0)
+    a = a / a.sum(axis=int(rows), keepdims=True)
+    b = b if fit is nmode.parafac2 else [b[0]] * 8
+    x = np.stack([b_i * a_i @ c.T for a_i, b_i in zip(a, b, strict=True)])
+    for r in range(3):
+        known = np.full(a.shape, np.nan)
+        known[0, 0] = a[0, r]
+        model = fit(x, 3, constraints={0: [Simplex(rows=rows), Known(known)]})
+        np.testing.assert_allclose(model.factors[0][:, 0], a[:, r], atol=1e-4)

@@ -39,8 +39,6 @@ from nmode_backends import Array
 # A slow default fit ends when its sweeps move the error by less than this share each.
 _SETTLED, _SETTLED_WITH_HOLES, _SETTLED_WITH_MULTIPLIERS = 2e-6, 1e-5, 1e-6
 _SAME_ERROR = 1e-4
-# Of the ridge that the stack would get as a matrix. On three factors the whole takes components.
-_RIDGE_SHARE = 0.5
 
 
 class Parafac2Fit(Fit[Parafac2Tensor]):
@@ -99,7 +97,8 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
             root = math.sqrt(self.limits.ridge) * read([data.scale])[0, 0] ** (-2 / 3)
             whole = replace(whole, ridge=ridge.beside(data, np.minimum(root, 1e3) ** 2))
         elif self.limits.ridge is None and data.missing:
-            strength = _RIDGE_SHARE * ridge.noise_strength(whole.matrix, self.rank)
+            # That of the stack as a matrix. Twice as much predicts better, but takes components.
+            strength = ridge.noise_strength(whole.matrix, self.rank)
             whole = replace(whole, strength=ridge.beside(data, strength))
         operand, layout = reduced(self.stack, self.rank)
         return whole, replace(whole, operand=operand, layout=layout)

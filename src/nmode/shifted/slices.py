@@ -1,7 +1,7 @@
 """Reads the slices of a PARAFAC2 fit, and stacks them into one matrix."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -81,6 +81,11 @@ def read_slices(given: Any, mask: Any = None, columns: Labels | None = None) -> 
     if getattr(given, "dtype", None) == np.dtype(object) and given.size in given.shape:
         given = list(np.ravel(given))  # a cell array of MATLAB's
     if not isinstance(given, list | tuple | dict):
+        if isinstance(given, Iterable) and not hasattr(given, "shape"):  # such as a groupby
+            raise TypeError(
+                "slices must be a list or a dict of matrices, or a tensor, got a "
+                f"{type(given).__name__}"
+            )
         return _of_tensor(given, mask, columns)
     names = [f"slices[{key!r}]" for key in (range(len(given)) if keys is None else given)]
     if not names:
@@ -121,6 +126,8 @@ def of_matrices(labels: Labels) -> Labels:
 def _masks(mask: Any, given: Any) -> list[Any]:
     """A mask for each slice, from one for each or one for all."""
     if isinstance(mask, dict) and isinstance(given, dict):
+        if unknown := [key for key in mask if key not in given]:
+            raise ValueError(f"mask has the key {unknown[0]!r}, which no slice has")
         return [mask.get(key) for key in given]
     is_list = isinstance(mask, list | tuple) and any(m is None or np.ndim(m) for m in mask)
     if not (is_list or getattr(mask, "ndim", 0) == 3):
