@@ -358,3 +358,12 @@ def test_one_known_share_finds_its_component(fit, rows):
         known[0, 0] = a[0, r]
         model = fit(x, 3, constraints={0: [Simplex(rows=rows), Known(known)]})
         np.testing.assert_allclose(model.factors[0][:, 0], a[:, r], atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", [1, 4, 5])
+def test_a_trace_keeps_its_sign(seed):
+    rng = np.random.default_rng(seed)
+    a, c = rng.dirichlet([1] * 6, 3).T, rng.standard_normal((7, 3))
+    h = np.eye(3) + 0.3 * rng.random((3, 3))
+    slices = [np.linalg.qr(rng.standard_normal((9, 3)))[0] @ h * a_i @ c.T for a_i in a]
+    assert error(slices, nmode.parafac2(slices, 3)) < 1e-7

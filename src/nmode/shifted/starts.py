@@ -85,6 +85,7 @@ def find(
         field = knockout.heat(sample, factors, _HEAT, _TOL, Start.RAW)
         if field.agreed() < 2:
             field = knockout.heat(sample, field.factors, _FINAL, _TOL)
+        field = _without_strays(sample, field, knockout)
         if 0 not in problem.nonnegative and (rivals := _mixed(sample, field, rng, knockout)):
             field, mixed = rivals, True
         factors, agreed = field.factors, field.agreed()
@@ -161,6 +162,16 @@ def _nonnegative(problem: DirectProblem, factors: Sequence[Array]) -> list[Array
     if 0 in problem.nonnegative:
         h, a = h * signs.sign(xp, xp.sum(a, axis=-1, keepdims=True)), xp.abs(a)
     return [a, h, c, p]
+
+
+def _without_strays(core: DirectProblem, field: Field, knockout: Knockout) -> Field:
+    """Turn amounts that strayed below zero, if that fits better. Each sign is a local minimum."""
+    xp, (a, *others) = core.operand.xp, field.factors
+    turned = xp.abs(a) * signs.sign(xp, xp.sum(a, axis=-1, keepdims=True))
+    if bool(xp.all(turned[0, ...] == a[0, ...])):
+        return field
+    rivals = knockout.heat(core, [turned, *others], _HEAT, _TOL)
+    return rivals if rivals.errors[0] < field.errors[0] else field
 
 
 def _mixed(
