@@ -92,7 +92,8 @@ def race(bench: Bench, case: str, x, rank: int, sweeps: int, seed: int, nonnegat
         name: next((p for p in trace if p.error <= goal), Timing(math.inf, trace[-1].error))
         for name, trace in traces.items()
     }
-    options = {"init": (None, start), "nonnegative": nonnegative}
+    # The goal is an error on the observed entries, so both sides minimize that alone.
+    options = {"init": (None, start), "nonnegative": nonnegative, "ridge": 0}
     seconds, model = bench.time(
         lambda: nmode.cp_als(x, rank, callback=lambda now: now.info.error <= goal, **options), 0.05
     )
