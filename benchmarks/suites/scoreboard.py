@@ -1,7 +1,7 @@
 """Default CP calls on real and made-up data, beside the default calls of the peers.
 
 Each row is one fit. The rows that begin with "summary" hold the figures that have targets. No
-constant was tuned on these seeds, nor on the whole of Indian Pines, the taxi trips or the kinetics.
+constant was tuned on these seeds.
 """
 
 import contextlib
