@@ -51,7 +51,7 @@ def noise_strength(problem: Problem, rank: int, fades: bool = True) -> np.ndarra
     strength = _STRENGTH * (chance / np.sqrt(shares)) ** power
     # The error understates the noise by the share of the entries that the parameters can absorb.
     parameters = rank * (sum(shape[n] - 1 for n in problem.free) + 1)
-    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.17)
+    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.25)
     strength = np.minimum(strength / unabsorbed, _STRONGEST) * shares ** (1 - power / 2)
     if not fades:
         return np.asarray(strength)
