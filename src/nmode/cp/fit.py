@@ -1,7 +1,6 @@
 """One call of `cp_als`: the plan that its options come to, and the model that it returns."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,8 +56,9 @@ class CPFit(Fit[CPTensor]):
         tol = default_tol(operand)
         self.stopping = self.stopping_rule(tol, 4 * operand.eps, settles * settled_share(operand))
         refine = self.stopping.tol == tol and sweeps > 0 and not operand.is_double
-        self.plan = Plan(rank, self.stopping, options.rng, init, starts, accelerate, constraints)
-        self.plan = replace(self.plan, finish_in_double=refine, race=race)
+        self.plan = Plan(
+            rank, self.stopping, options.rng, init, starts, accelerate, constraints, refine, race
+        )
 
     def run(self) -> CPTensor:
         callback, fixed_modes = self.options.callback, self.plan.constraints.fixed_modes

@@ -18,6 +18,11 @@ from nmode_backends import Array
 _AGREEMENT, _EXACT = 1e-3, 1e-6
 
 
+def level_with_best(errors: np.ndarray, within: float = _AGREEMENT) -> np.ndarray:
+    """Which starts, along the first axis, agree with the best of them."""
+    return np.asarray(errors <= np.maximum(np.fmin.reduce(errors) * (1 + within), _EXACT))
+
+
 class Field(NamedTuple):
     """Starts along the first axis of every factor, best first.
 
@@ -49,7 +54,7 @@ class Field(NamedTuple):
 
     def agreed(self, within: float = _AGREEMENT) -> int:
         """How many are level with the best."""
-        return int(np.sum(self.errors <= max(self.errors[0] * (1 + within), _EXACT)))
+        return int(level_with_best(self.errors, within).sum())
 
 
 @dataclass(frozen=True)

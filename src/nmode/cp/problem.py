@@ -18,7 +18,7 @@ from nmode.constraints.base import Constraint
 from nmode.constraints.combination import ByMode, Combination, check_compatible, combinations
 from nmode.fitting.blocks import Equations
 from nmode.models.cp import CPTensor
-from nmode.operands.base import Operand
+from nmode.operands.base import Operand, slice_shares
 from nmode_backends import Array
 
 
@@ -137,21 +137,8 @@ class Problem:
         operand = self.operand
         if not (operand.batch and operand.missing):
             return np.full(operand.batch, self.observed_share)
-        shares = self.slice_shares([0]).mean(axis=-1)
+        shares = slice_shares(operand, [0]).mean(axis=-1)
         return np.asarray(np.maximum(shares, 1 / math.prod(operand.shape)))
-
-    def slice_shares(self, modes: Sequence[int]) -> np.ndarray:
-        """The observed share of the slices of these modes, one after another.
-
-        With factors of ones, normal matrices count entries.
-        """
-        operand, xp, shape = self.operand.unweighted, self.operand.xp, self.operand.shape
-        like = {"dtype": operand.dtype, "device": operand.device}
-        ones = [xp.ones((*operand.batch, 1, size), **like) for size in shape]
-        counts = xp.concat([v[..., 0, 0] for v in operand.normal_matrices(ones, modes)], axis=-1)
-        cells = [np.full(shape[n], float(math.prod(shape) // shape[n])) for n in modes]
-        shares = np.abs(operand.backend.to_numpy(counts)) / np.concatenate(cells)
-        return np.asarray(np.minimum(shares, 1))
 
     def equations(self, factors: list[Array], modes: Sequence[int]) -> Iterator[Equations]:
         """Yield the equations of each mode, from `factors` as they are by then."""

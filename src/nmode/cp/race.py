@@ -20,6 +20,7 @@ from nmode.cp import overfactoring, starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import Start
 from nmode.cp.core import Core, core_shape, leading_core, tucker_core
+from nmode.cp.knockout import level_with_best
 from nmode.cp.overfactoring import SPARE, without_least_missed
 from nmode.cp.problem import Problem
 from nmode.cp.ridge import component_weights
@@ -44,8 +45,6 @@ _STRAY = 0.01
 # Each start sees the singular values to its own power, from these over the order. At -1,
 # orthogonal components would all weigh the same. Weak ones are found best a little beyond that.
 _WHITENING = (-1.35, -0.9)
-# Starts are on their way to one minimum if their objectives agree this closely, or are this small.
-_AGREEMENT, _EXACT = 1e-3, 1e-6
 
 
 class Outcome(NamedTuple):
@@ -65,8 +64,7 @@ class Standing(NamedTuple):
     @property
     def at_best(self) -> np.ndarray:
         """Which starts agree with the best of their tensor."""
-        best = self.errors.min(axis=0)
-        return np.asarray(self.errors <= np.maximum(best * (1 + _AGREEMENT), _EXACT))
+        return level_with_best(self.errors)
 
 
 @dataclass(frozen=True)

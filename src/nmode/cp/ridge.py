@@ -12,7 +12,7 @@ from nmode.algebra.arrays import conj, real, real_dot
 from nmode.cp.problem import Problem
 from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
-from nmode.operands.base import Operand
+from nmode.operands.base import Operand, slice_shares
 from nmode_backends import Array
 
 # Real data is predicted best at up to twice this. Spectra that overlap come apart best at it.
@@ -55,7 +55,7 @@ def noise_strength(problem: Problem, rank: int, fades: bool = True) -> np.ndarra
     strength = np.minimum(strength / unabsorbed, _STRONGEST) * shares ** (1 - power / 2)
     if not fades:
         return np.asarray(strength)
-    slices = problem.slice_shares(problem.free)
+    slices = slice_shares(problem.operand, problem.free)
     slices = np.where(slices > 0, slices, np.inf)  # an empty slice is not fitted
     scarcest = np.minimum(slices.min(axis=-1), 1)
     # All rows share the ridge, which would crush one that has few entries and yet enough.

@@ -233,3 +233,17 @@ class Operand(ABC):
     def take(self, items: Array) -> "Operand":
         """The operand for some items of a fit. Several starts share their one tensor."""
         return self
+
+
+def slice_shares(operand: Operand, modes: Sequence[int]) -> np.ndarray:
+    """The observed share of the slices of these modes, one after another, on the host.
+
+    With factors of ones, normal matrices count entries.
+    """
+    operand, xp, shape = operand.unweighted, operand.xp, operand.shape
+    like = {"dtype": operand.dtype, "device": operand.device}
+    ones = [xp.ones((*operand.batch, 1, size), **like) for size in shape]
+    counts = xp.concat([v[..., 0, 0] for v in operand.normal_matrices(ones, modes)], axis=-1)
+    cells = [np.full(shape[n], float(math.prod(shape) // shape[n])) for n in modes]
+    shares = np.abs(operand.backend.to_numpy(counts)) / np.concatenate(cells)
+    return np.asarray(np.minimum(shares, 1))

@@ -19,20 +19,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.operands.base import Operand
+from nmode.operands.base import Operand, slice_shares
 from nmode.tucker.plan import KNEE, MISFIT, Ranks, core_shape
 
 
-def observed_shares(operand: Operand, mode: int | None = None) -> np.ndarray:
-    """The observed share of each item, or of each of its slices along `mode`, on the host."""
-    xp, cells = operand.xp, math.prod(operand.shape)
-    if mode is None and not operand.batch:
-        return np.asarray(1 - operand.missing / cells)
-    like = {"dtype": operand.dtype, "device": operand.device}
-    ones = [xp.ones((*operand.batch, 1, size), **like) for size in operand.shape]
-    (counts,) = operand.normal_matrices(ones, [mode or 0])  # with ones, those count entries
-    counts = np.abs(operand.backend.to_numpy(counts)).astype(np.float64)[..., 0, 0]
-    return np.asarray(counts.sum(-1) / cells if mode is None else counts * counts.shape[-1] / cells)
+def observed_shares(operand: Operand) -> np.ndarray:
+    """The observed share of each item, on the host."""
+    if not operand.batch:
+        return np.asarray(1 - operand.missing / math.prod(operand.shape))
+    return np.asarray(slice_shares(operand, [0]).mean(axis=-1))
 
 
 class Shrinkage(NamedTuple):

@@ -17,11 +17,11 @@ from nmode.algebra.subspace import eigenpairs
 from nmode.fitting.blocks import BlockSolver, Equations
 from nmode.models.base import fit_rows
 from nmode.models.tucker import TuckerTensor
-from nmode.operands.base import Operand
+from nmode.operands.base import Operand, slice_shares
 from nmode.operands.intake import take_new_slices
 from nmode.tucker.modes import Modes
 from nmode.tucker.point import Point
-from nmode.tucker.shrinkage import Shrinkage, observed_shares
+from nmode.tucker.shrinkage import Shrinkage
 from nmode_backends import Array
 
 
@@ -78,7 +78,7 @@ def _ridges(operand: Operand, fit: Point, known: Array, mode: int, error: np.nda
     energies = backend.to_numpy(energies)[..., None, :]
     energies = energies / np.maximum(energies.sum(axis=-1, keepdims=True), operand.eps)
     shape = [known.shape[-2] if n == mode else size for n, size in enumerate(operand.shape)]
-    shrinkage = Shrinkage.at(operand, shape, fit.ranks, observed_shares(operand, mode))
+    shrinkage = Shrinkage.at(operand, shape, fit.ranks, slice_shares(operand, [mode]))
     shrinkage = shrinkage._replace(coefficients={mode: shrinkage.coefficients[mode]})
     weights = shrinkage.weights({mode: energies}, shrinkage.share * error[..., None] ** 2)[mode]
     vectors = xp.astype(vectors, operand.dtype)[..., None, :, :]
