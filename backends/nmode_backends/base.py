@@ -137,6 +137,27 @@ class Backend:
         total = self.xp.vecdot(x, x)
         return self.xp.real(total) if self.xp.isdtype(x.dtype, "complex floating") else total
 
+    # Arithmetic that some libraries do in one call. On small arrays, calls are all that costs.
+
+    def plus_product(self, x: Array, a: Array, b: Array) -> Array:
+        """`x + a * b`."""
+        return x + a * b
+
+    def plus_matmul(self, x: Array, a: Array, b: Array, sign: int = 1, copies: int = 1) -> Array:
+        """`copies * x + a @ b`, or minus with a sign of -1. The product has the result's shape."""
+        x, product = x if copies == 1 else copies * x, self.xp.matmul(a, b)
+        if sign < 0:
+            return x - product
+        product += x  # in place: on a long mode, fresh memory costs most
+        return product
+
+    def between(self, start: Array, end: Array, share: Array) -> Array:
+        """`start + share * (end - start)`, in the shape of `start`."""
+        result = end - start
+        result *= share
+        result += start
+        return result
+
     # Linear algebra. A singular item gives useless values, not an error, so there is no sync.
 
     def inverse(self, matrices: Array) -> Array:

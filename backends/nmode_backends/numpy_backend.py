@@ -6,6 +6,7 @@ from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
+from numpy.linalg import _umath_linalg
 
 from nmode_backends.base import Array, Backend, Device, DType, with_functions
 from nmode_backends.kernels.numpy_sparse import NumpySparseKernels
@@ -128,6 +129,12 @@ class NumpyBackend(Backend):
 
     def sum_of_squares(self, x: Array) -> Array:
         return np.vecdot(x, x).real
+
+    @np.errstate(all="ignore")
+    def inverse(self, matrices: Array) -> Array:
+        # The routine behind `np.linalg.inv`, whose checks take longer than a small inverse.
+        signature = "D->D" if matrices.dtype.kind == "c" else "d->d"
+        return _umath_linalg.inv(matrices, signature=signature).astype(matrices.dtype, copy=False)
 
     def solve(self, matrices: Array, right_sides: Array) -> Array:
         return self._nan_if_singular(np.linalg.solve, matrices, right_sides)  # skips a slow wrapper

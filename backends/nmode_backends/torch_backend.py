@@ -104,6 +104,22 @@ class TorchBackend(Backend):
             return torch.sum(x * x, -1)
         return torch.linalg.vector_norm(x, dim=-1).square()
 
+    def plus_product(self, x: Array, a: Array, b: Array) -> Array:
+        return torch.addcmul(x, a, b)
+
+    def plus_matmul(self, x: Array, a: Array, b: Array, sign: int = 1, copies: int = 1) -> Array:
+        if x.dtype is a.dtype is b.dtype:
+            if a.ndim == b.ndim == 2:
+                return torch.addmm(x, a, b, beta=copies, alpha=sign)
+            if a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0]:
+                return torch.baddbmm(x, a, b, beta=copies, alpha=sign)
+        return super().plus_matmul(x, a, b, sign, copies)
+
+    def between(self, start: Array, end: Array, share: Array) -> Array:
+        if start.dtype is end.dtype is share.dtype:
+            return torch.lerp(start, end, share)
+        return super().between(start, end, share)
+
     # The _ex forms skip the error check, which would wait for the device.
 
     def inverse(self, matrices: Array) -> Array:

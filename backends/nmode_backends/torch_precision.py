@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 _SINGLE = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _MATMULS = {torch.matmul, torch.mm, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__}
-_WITH_PRODUCTS = {torch.tensordot, torch.linalg.pinv}
+_WITH_PRODUCTS = {torch.tensordot, torch.addmm, torch.baddbmm, torch.linalg.pinv}
 # The most entries of an operand or a result that are held in double precision at once.
 _BLOCK = 2**22
 

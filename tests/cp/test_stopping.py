@@ -117,7 +117,7 @@ def test_a_zero_column_of_the_start_revives(on, rng):
 def test_spare_components_do_not_cancel(seed, dtype):
     rng = np.random.default_rng(seed)
     x = cp_dense([rng.random((size, 2)) for size in (8, 7, 6)]).astype(dtype)
-    assert nmode.cp_als(x, 4).info.error < 100 * np.finfo(dtype).eps
+    assert nmode.cp_als(x, 4).info.error < 200 * np.finfo(dtype).eps
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ is one matmul on a view.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 from nmode.algebra.arrays import memory_order, permute_modes
 from nmode.algebra.matrix_products import column_khatri_rao
@@ -24,8 +24,7 @@ _TEMPORARY_SHARE = 0.22
 _LEAST_BUDGET = 25 * 10**5
 
 
-@dataclass(frozen=True)
-class Partial:
+class Partial(NamedTuple):
     """The tensor contracted with `factors` along the adjacent `axes`."""
 
     axes: range
@@ -34,16 +33,14 @@ class Partial:
 
     def serves(self, factors: Sequence[Array], axis: int) -> bool:
         """Whether the MTTKRP of `axis` with these factors can start from here."""
-        return axis not in self.axes and all(
-            factors[n] is used for n, used in zip(self.axes, self.factors, strict=True)
-        )
+        return axis not in self.axes and all(map(is_, self.factors, factors[self.axes.start :]))
 
     def finish(self, xp: Any, factors: list[Array], axis: int) -> Array:
         """Contract the modes that remain, as matrix-vector products for each component."""
-        values = self.values
-        before = [factors[n] for n in range(axis) if n not in self.axes]
-        after = [factors[n] for n in range(axis + 1, len(factors)) if n not in self.axes]
-        lead = self.factors[0].shape[:-1]
+        axes, used, values = self
+        rest, lead = factors[: axes.start] + factors[axes.stop :], used[0].shape[:-1]
+        place = axis if axis < axes.start else axis - len(axes)
+        before, after = rest[:place], rest[place + 1 :]
         if after:
             rows = row_khatri_rao(xp, after)
             values = xp.matmul(xp.reshape(values, (*lead, -1, rows.shape[-1])), rows[..., None])

@@ -15,9 +15,9 @@ import numpy as np
 
 from nmode.algebra.arrays import conj, real
 from nmode.algebra.implicit import solve_hessian
+from nmode.cp.als import Updates
 from nmode.cp.problem import Problem
 from nmode.cp.starts import unit_rows
-from nmode.cp.updates import Updates
 from nmode.fitting.blocks import Equations
 from nmode.fitting.driver import State, read
 from nmode_backends import Array

@@ -11,7 +11,7 @@ from nmode.algebra.arrays import moved_to, nonzero_or_one, real_dot
 from nmode.coupled.inputs import Joined, for_each, joined, listed, taken_in
 from nmode.coupled.problem import CoupledProblem
 from nmode.cp import ridge
-from nmode.cp.updates import Updates
+from nmode.cp.als import Updates
 from nmode.fitting.blocks import Equations, times
 from nmode.fitting.driver import read
 from nmode.models.base import fit_rows

@@ -2,7 +2,7 @@
 
 api, fit, plan              the public function, one call of it, and its checked options
 multistart, result          the runs from every start, and the model of the best
-als, updates, problem       a sweep, the update of one factor, and its normal equations
+als, problem                a sweep, the update of one factor, and its normal equations
 accelerated, gauss_newton   a better guess before each sweep
 stages, core                sweeps on a small core first, and in double precision last
 initialization, race        which starts a fit gets, and the race of many that is the default

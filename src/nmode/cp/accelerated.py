@@ -50,17 +50,18 @@ class AcceleratedALS(ALS):
         # For each item: the steps since one failed, the damping, what the last step gained, and
         # how far it showed the objective to be from settled.
         self.streak = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
-        self.damping, self.gain, self.fall = self.streak + _FIRST_DAMPING, self.streak, self.streak
+        self.damping, self.gain, self.shown = self.streak + _FIRST_DAMPING, self.streak, self.streak
 
     @cached_property
     def newton(self) -> GaussNewton:
         return GaussNewton(self.problem, self.update.eye)
 
-    def step(self) -> Array:
+    def step(self, watched: bool) -> None:
         if self.start is Start.RAW and self.sweeps <= _PLAIN_SWEEPS:
             self.update.hold_back(_CAUTION if self.sweeps < _PLAIN_SWEEPS else 0.0)
         if self.sweeps == 0:
-            return super().step()
+            super().step(watched)
+            return
         newton = self.newton if self.sweeps >= self._first_newton else None
         trial, trial_error = self.sweep(self._guess(newton))
         before, after = self.objective, self.problem.objective(trial_error, trial)
@@ -74,9 +75,9 @@ class AcceleratedALS(ALS):
         self.factors = [where(kept, *pair) for pair in zip(trial, self.factors, strict=True)]
         self.squared_error = where(kept, trial_error, self.squared_error)
         self.objective = where(kept, after, before)
-        fall = self._recent_fall(newton, gain, before)
+        if watched:
+            self.fall = self._recent_fall(newton, gain, before)
         self._adapt(newton, better, gain)
-        return fall
 
     def _recent_fall(self, newton: GaussNewton | None, gain: Array, objective: Array) -> Array:
         """The fall over two steps, since the one after a restart of momentum gains little.
@@ -87,9 +88,9 @@ class AcceleratedALS(ALS):
         held = (gain >= objective * -(self.tol or 0)) | (timid & (gain <= 0))
         if self.start is Start.RAW and self.sweeps <= _PLAIN_SWEEPS:
             held = held & False  # nor is a sweep that was held back
-        earlier, self.fall = self.fall, self._where(held, gain, math.inf)
+        earlier, self.shown = self.shown, self._where(held, gain, math.inf)
         # Gauss-Newton steps that are nearly done this soon have met no swamp.
-        return self.fall + (earlier / 100 if newton and self.sweeps <= _QUICK else earlier)
+        return self.shown + (earlier / 100 if newton and self.sweeps <= _QUICK else earlier)
 
     def _adapt(self, newton: GaussNewton | None, better: Array, gain: Array) -> None:
         """Grow bolder after a success, and more careful after a failure."""
@@ -142,7 +143,7 @@ class AcceleratedALS(ALS):
 
     def keep(self, items: Array) -> None:
         super().keep(items)
-        parts = self.streak, self.damping, self.gain, self.fall, *self.previous
-        self.streak, self.damping, self.gain, self.fall, *self.previous = (
+        parts = self.streak, self.damping, self.gain, self.shown, *self.previous
+        self.streak, self.damping, self.gain, self.shown, *self.previous = (
             self.xp.take(part, items, axis=0) for part in parts
         )

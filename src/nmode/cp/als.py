@@ -5,8 +5,9 @@ from enum import Enum, auto
 
 import numpy as np
 
+from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.cp.problem import Problem
-from nmode.cp.updates import Updates
+from nmode.fitting.blocks import BlockSolver, Equations
 from nmode.fitting.driver import State, read
 from nmode_backends import Array
 
@@ -47,6 +48,7 @@ class ALS:
         self.sweeps, self.uses_residual = 0, False
         self.squared_error: Array = None
         self.objective: Array = None
+        self.fall: Array = None  # how far the objective fell of late
         self.weights: Array = None  # squared and summed, at the last look
         if problem.strength is not None:
             (equations,) = problem.equations(self.factors, problem.free[:1])
@@ -70,11 +72,12 @@ class ALS:
             return factors, problem.squared_residual(factors)
         return factors, problem.squared_error(equations, factors[mode])
 
-    def step(self) -> Array:
-        """Improve the factors, and return how far the objective fell; inf if that is unknown."""
+    def step(self, watched: bool) -> None:
+        """Improve the factors. If `watched`, set `fall`, which is inf where it is unknown."""
         before = self.objective
         self._move_to(*self.sweep(self.factors))
-        return self.objective + np.inf if before is None else before - self.objective
+        if watched:
+            self.fall = self.objective + np.inf if before is None else before - self.objective
 
     def _move_to(self, factors: list[Array], squared_error: Array) -> None:
         self.factors, self.squared_error = factors, squared_error
@@ -89,15 +92,15 @@ class ALS:
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         squares = []
-        for _ in range(sweeps):
+        for left in reversed(range(sweeps)):
             if self.sweeps and self.whole_problem.strength is not None:
                 self._set_ridge(self.squared_error)
                 self._move_to(self.factors, self.squared_error)
-            fall = self.step()
+            self.step(watched=left < 2)
             squares.append(self.squared_error)
         earlier, self.weights = self.weights, self.problem.squared_weights(self.factors)
         earlier = self.weights if earlier is None else earlier
-        values = read([*squares, self.objective, fall, self.weights, earlier])
+        values = read([*squares, self.objective, self.fall, self.weights, earlier])
         errors, (objective, fall, weights, earlier) = values[:-4], values[-4:]
         noise = self.problem.operand.eps * (1 + weights)
         if self.tol is None:
@@ -128,3 +131,47 @@ class ALS:
         )
         self._set_ridge(squared_error)
         self._move_to(factors, squared_error)
+
+
+class Updates(BlockSolver):
+    """Solves the normal equations of a problem's modes, each under its own constraints."""
+
+    def __init__(self, problem: Problem, rank: int) -> None:
+        super().__init__(
+            problem.operand.backend, problem.operand.dtype, problem.operand.device, rank
+        )
+        self.problem = problem
+        self.solves_rows = False  # whether non-negative rows with holes get more than HALS
+
+    def __call__(
+        self, mode: int, equations: Equations, factors: Sequence[Array], raw: bool = False
+    ) -> Array:
+        """The new factor of `mode`, in place of one that may be a `raw` start."""
+        problem, factor = self.problem, factors[mode]
+        if problem.is_scale_free:
+            ridges, sizes = problem.seen_from(mode, factors)
+            equations = self.with_diagonal(equations, ridges)
+            if mode in problem.constraints:
+                return self.constrained(equations, factor, problem.constraints[mode], sizes)
+        elif problem.ridge is not None:
+            equations = self.with_diagonal(equations, problem.ridge[..., None])
+        if mode not in problem.nonnegative:
+            # A raw start is so far off that correcting it loses digits; once more wins them back.
+            return self.least_squares(equations, factor, 1 + (raw and mode == problem.free[0]))
+        if equations.by_row and self.solves_rows:
+            return self.solved_on_support(equations, self.hals(equations, factor))
+        # Passes over the components are worth repeating if the data costs far more than they do.
+        rank, size = factor.shape[-2:]
+        passes = min(1 + problem.operand.pass_cost // (4 * rank * size + 10**5), 4)
+        return self.hals(equations, factor, passes)
+
+    def balanced(self, factors: Sequence[Array]) -> list[Array]:
+        """The same model with the least penalty: each weight spread evenly over the free modes."""
+        xp, free, factors = self.xp, self.problem.free, list(factors)
+        if self.problem.ridge is None or self.problem.is_scale_free:
+            return factors
+        norms = xp.sqrt(xp.stack([real_dot(xp, factors[n], factors[n]) for n in free]))
+        gains = xp.prod(norms ** (1 / len(free)), axis=0) / nonzero_or_one(xp, norms)
+        for index, n in enumerate(free):
+            factors[n] = factors[n] * gains[index, ..., None]
+        return factors

@@ -9,8 +9,8 @@ from nmode.algebra.arrays import is_complex, moved_to, nonzero_or_one, real_dot
 from nmode.algebra.columns import order_like, signs_like, take_columns
 from nmode.algebra.norms import safe_norm
 from nmode.checks import is_sequence
+from nmode.cp.als import Updates
 from nmode.cp.problem import Constraints, Problem
-from nmode.cp.updates import Updates
 from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor

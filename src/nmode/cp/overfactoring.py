@@ -13,8 +13,8 @@ import numpy as np
 
 from nmode.algebra.arrays import nonzero_or_one, real, real_dot
 from nmode.cp import starts
+from nmode.cp.als import Updates
 from nmode.cp.problem import Problem
-from nmode.cp.updates import Updates
 from nmode.fitting.blocks import Equations, times
 from nmode_backends import Array
 

@@ -160,9 +160,10 @@ class Problem:
     def squared_error(self, equations: Equations, factor: Array) -> Array:
         """|x|^2 - 2 <x, model> + |model|^2, which the last mode's equations give for free."""
         xp, energy = self.operand.xp, self.operand.energy
-        terms = real_dot(xp, factor, equations.mttkrp + equations.residual(factor))
+        doubled = equations.plus_product(equations.mttkrp, equations.gram, factor, -1, copies=2)
+        terms = real(xp, conj(xp, factor) * doubled)
         # A wild step can cancel to a large negative number, which must not pass for a small error.
-        return xp.abs(energy - xp.sum(terms, axis=-1, dtype=energy.dtype))
+        return xp.abs(energy - xp.sum(terms, axis=(-2, -1), dtype=energy.dtype))
 
     def squared_residual(self, factors: Sequence[Array]) -> Array:
         """The same with all its digits, at the cost of a pass over the data."""

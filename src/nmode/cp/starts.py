@@ -7,8 +7,8 @@ import numpy as np
 
 from nmode.algebra.arrays import adjoint, is_complex, nonzero_or_one, real_dot
 from nmode.algebra.mttkrp import temporary_budget
+from nmode.cp.als import Updates
 from nmode.cp.problem import Problem
-from nmode.cp.updates import Updates
 from nmode.operands.base import Operand
 from nmode.tucker.truncation import compress, leading_vectors
 from nmode_backends import Array

@@ -10,8 +10,8 @@ from nmode.algebra.norms import peak
 from nmode.constraints import Constraint, Sparse
 from nmode.constraints.combination import Combination
 from nmode.cp import ridge
+from nmode.cp.als import Updates
 from nmode.cp.problem import Problem
-from nmode.cp.updates import Updates
 from nmode.fitting.blocks import Equations
 from nmode.models.base import fit_rows
 from nmode.models.cp import CPTensor

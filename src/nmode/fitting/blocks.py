@@ -32,17 +32,28 @@ class Equations(NamedTuple):
     @property
     def is_long(self) -> bool:
         """Whether a pass over the factor costs far more than all work on the one matrix."""
-        return bool(self.mttkrp.shape[-1] > _LONG) and not self.by_row
+        return self.mttkrp.shape[-1] > _LONG and not self.by_row
 
     def residual(self, factor: Array) -> Array:
         """`mttkrp - gram @ factor`, the direction of steepest descent."""
-        return self.mttkrp - self.product(self.gram, factor)
+        return self.plus_product(self.mttkrp, self.gram, factor, -1)
+
+    def plus_product(
+        self, start: Array, matrix: Array, rows: Array, sign: int = 1, copies: int = 1
+    ) -> Array:
+        """`copies * start + sign * product(matrix, rows)`."""
+        if matrix.ndim <= rows.ndim and not self._is_transposed:
+            return backend_of(rows).plus_matmul(start, matrix, rows, sign, copies)
+        start, product = start if copies == 1 else copies * start, self.product(matrix, rows)
+        return start + product if sign > 0 else start - product
 
     def product(self, matrix: Array, rows: Array) -> Array:
         """`times`, in the layout of a long `mttkrp`: a sum of two layouts takes thrice as long."""
-        if self.is_long and not backend_of(rows).is_contiguous(self.mttkrp):
-            return (rows.mT @ matrix.mT).mT
-        return times(matrix, rows)
+        return (rows.mT @ matrix.mT).mT if self._is_transposed else times(matrix, rows)
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.is_long and not backend_of(self.mttkrp).is_contiguous(self.mttkrp)
 
 
 def times(gram: Array, factor: Array) -> Array:
@@ -72,7 +83,7 @@ class BlockSolver:
 
     def invertible(self, gram: Array) -> Array:
         """The matrix with the share that is held back on its diagonal."""
-        return gram * self._boost + self._floor
+        return self.backend.plus_product(self._floor, gram, self._boost)
 
     def with_diagonal(self, equations: Equations, values: Array) -> Equations:
         """The equations with a ridge on each component: (..., R), or (..., I, R) by row."""
@@ -96,9 +107,7 @@ class BlockSolver:
             if inverse is None:
                 factor = factor + self.backend.solve(gram, residual.mT[..., None])[..., 0].mT
             else:
-                better = equations.product(inverse, residual)
-                better += factor  # in place: on a long mode, fresh memory costs most
-                factor = better
+                factor = equations.plus_product(factor, inverse, residual)
         return factor
 
     def _is_well_posed(self, gram: Array, inverse: Array) -> bool:

@@ -7,8 +7,8 @@ exceeds that quadratic is solved again with a stiffer one.
 
 from collections.abc import Callable
 
+from nmode.cp.als import Updates
 from nmode.cp.arrangement import made_feasible
-from nmode.cp.updates import Updates
 from nmode.fitting.blocks import Equations, times
 from nmode.generalized.descent import Descent, Point
 from nmode.generalized.objective import Objective

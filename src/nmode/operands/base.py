@@ -57,7 +57,7 @@ class Operand(ABC):
     missing: int = 0
     streamed: bool = False
 
-    @property
+    @cached_property
     def xp(self) -> Any:
         """The namespace of the results."""
         return self.backend.xp
@@ -148,11 +148,13 @@ class Operand(ABC):
 
     def factor_grams(self, factors: Sequence[Array], but: int | None = None) -> list[Array]:
         """conj(F) @ F^T for all factors but one. Each is kept until its factor is replaced."""
-        known = self._factor_grams
+        xp, known, grams = self.xp, self._factor_grams, []
         for n, factor in enumerate(factors):
-            if n != but and (n not in known or known[n][0] is not factor):
-                known[n] = factor, conj(self.xp, factor) @ factor.mT
-        return [known[n][1] for n in range(len(factors)) if n != but]
+            if n != but:
+                if n not in known or known[n][0] is not factor:
+                    known[n] = factor, xp.matmul(conj(xp, factor), factor.mT)
+                grams.append(known[n][1])
+        return grams
 
     @cached_property
     def _factor_grams(self) -> dict[int, tuple[Array, Array]]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
-from nmode.cp.updates import Updates
+from nmode.cp.als import Updates
 from nmode.shifted.direct import DirectProblem
 from nmode_backends import Array
 
