@@ -98,6 +98,25 @@ def modes(
     return indices
 
 
+def ranks(values: Any, count: int, which: str = "modes", whole: bool = False) -> list[Any]:
+    """Return `count` ranks from one for all or one for each. With `whole`, any may be None."""
+    given = one_or_more(values) * (1 if np.iterable(values) else count)
+    given = [None if rank is None and whole else integer(rank, "ranks", 1) for rank in given]
+    if len(given) != count:
+        raise ValueError(
+            f"ranks must be one integer, or one for each of the {count} {which}; got {tuple(given)}"
+        )
+    return given
+
+
+def new_slices(given: Sequence[int], known: Sequence[int], axis: int, name: str) -> None:
+    """Check that data has the `known` shape of a model, but for any size along `axis`."""
+    wanted = [*known[:axis], "n", *known[axis + 1 :]]
+    if len(given) != len(known) or [*given[:axis], "n", *given[axis + 1 :]] != wanted:
+        sizes = ", ".join(map(str, wanted))
+        raise ValueError(f"{name} must have shape ({sizes}) for n slices, got {tuple(given)}")
+
+
 def index(value: Any, size: int, axis: int, name: str = "index") -> int:
     """Return a position in a mode, counted from 0."""
     position = value if type(value) is int else integer(value, name)

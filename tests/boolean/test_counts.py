@@ -8,14 +8,14 @@ import pytest
 import nmode
 from nmode.boolean import dense, sparse
 from nmode.boolean.data import checked_data
-from nmode.boolean.intake import take_in
+from nmode.boolean.intake import held_as_slices
 from nmode_backends.kernels import bits
 from nmode_backends.kernels.matrix_choice import matrix_type
 from tests.boolean.definitions import best_row_fit, checked, cost, planted
 
 
 def held(on, x):
-    return take_in(checked_data(on(x), "x")[0], 0, drop_indices=False, merge_slices=False)
+    return held_as_slices(checked_data(on(x), "x")[0], 0, drop_indices=False, merge_slices=False)
 
 
 @pytest.mark.parametrize(

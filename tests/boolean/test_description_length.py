@@ -9,7 +9,7 @@ import pytest
 import nmode
 from nmode.boolean.data import checked_data
 from nmode.boolean.description_length import clustering_bits
-from nmode.boolean.intake import take_in
+from nmode.boolean.intake import held_as_slices
 from tests.boolean.definitions import dense
 
 
@@ -26,7 +26,7 @@ def test_the_length_of_a_clustering_is_that_of_lists_of_all_cases(rng, k, hidden
     (a, b, _), fitted = model.factors, dense(model.factors)
     labelings = len(list(itertools.product(range(k), repeat=4)))
     subsets = [*a.T, *b.T, ~x[fitted & mask], x[~fitted & mask]]
-    with take_in(checked_data(x, "x", mask)[0], 2) as data:
+    with held_as_slices(checked_data(x, "x", mask)[0], 2) as data:
         bits = clustering_bits(data, data.objective.scored([a.T, b.T]))
     assert bits == pytest.approx(math.log2(labelings) + sum(map(counted_bits, subsets)))
 

@@ -165,7 +165,7 @@ def test_predict_takes_the_nearest_centroid(on, storage, rng):
     expected = [np.argmin([cost(new[:, n], b, 2) for b in blocks]) for n in range(12)]
     for form in (on(new), sparse(on, new)):
         assert on.numpy(model.predict(form)).tolist() == expected
-    with pytest.raises(ValueError, match=r"x_new must have shape \(8, any, 9\)"):
+    with pytest.raises(ValueError, match=r"x_new must have shape \(8, n, 9\)"):
         model.predict(on(new[1:]))
 
 

@@ -30,7 +30,7 @@ class Sum(Model):
 
     def __init__(self, terms, *, info=None, mode_names=None, mode_labels=None):
         shape = [term.shape[0] for term in terms]
-        self._freeze(shape, mode_names, mode_labels, terms=tuple(terms), batch_dims=0, info=info)
+        self._freeze(shape, (info, mode_names, mode_labels), terms=tuple(terms))
 
     def section(self, ranges):
         xp = self.backend.xp

@@ -144,8 +144,8 @@ def truncated(backend: Backend, cores: Cores, budget: Budget) -> list[Array]:
     eps = float(xp.finfo(core.dtype).eps)
     for following in cores[1:]:
         matrix = xp.reshape(core, (-1, core.shape[2]))
-        blurred = partial(is_too_coarse, budget.bounds[0], budget.share, eps)
-        squares, vectors = spectrum(cast(Tensor, _Matrix(backend, matrix)), 0, blurred)
+        too_coarse = partial(is_too_coarse, budget.bounds[0], budget.share, eps)
+        squares, vectors = spectrum(cast(Tensor, _Matrix(backend, matrix)), 0, too_coarse)
         basis = vectors(budget.rank(squares))
         done.append(xp.reshape(basis, (*core.shape[:2], -1)))
         product = xp.matmul(xp.matmul(adjoint(xp, basis), matrix), _wide(xp, following))

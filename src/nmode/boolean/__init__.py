@@ -9,8 +9,8 @@ tucker, tucker_search     Boolean Tucker, and its rounds of adding and dropping 
 tucker_steps, covering    its updates of the core and the factors, and the step that they share
 tucker_counts             the counts that those need
 tucker_relaxation         the real-valued fit that finds groups which overlap much
-data, holes, intake       the checks of data, its unobserved cells, and the choice of a storage
-slices                    what an algorithm may ask of the data
+data, intake              the checks of data, and the choice of a storage
+slices                    what an algorithm may ask of the data and of its holes
 dense, sparse             the two storages that answer
 """
 

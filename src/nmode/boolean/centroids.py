@@ -14,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nmode.algebra.arrays import blocks
-from nmode.boolean.holes import Holes
-from nmode.boolean.slices import Slices, gain
+from nmode.boolean.slices import Holes, Slices, gain
 from nmode.boolean.tables import memberships
 from nmode.progress import Progress
 from nmode_backends import Array, backend_of
@@ -194,7 +193,7 @@ class Objective:
 class SliceFits:
     """The rank-one fits of slices, of which a pool is kept.
 
-    There is room for `capacity` fits, and `batch` centroids may be worked on at once.
+    It holds up to `capacity` fits, and `batch` centroids may be worked on at once.
     """
 
     def __init__(self, objective: Objective, progress: Progress) -> None:

@@ -10,7 +10,7 @@ from nmode.algebra.arrays import moved_to
 from nmode.boolean.centroids import Centroids, SliceFits
 from nmode.boolean.data import checked_data
 from nmode.boolean.description_length import clustering_bits, shortest
-from nmode.boolean.intake import Intake, take_in
+from nmode.boolean.intake import BooleanData, held_as_slices
 from nmode.boolean.refinement import first_pool, refined
 from nmode.boolean.tables import in_cache, totals
 from nmode.models.boolean import BooleanClustering, nearest_clusters
@@ -67,7 +67,7 @@ def saboteur(
         raise ValueError(f"k must be an integer or 'mdl', got {k!r}")
     if not isinstance(refine, bool | np.bool):
         raise TypeError(f"refine must be True or False, got {refine!r}")
-    with Progress("saboteur", None, progress) as bar, take_in(x, mode, weight) as data:
+    with Progress("saboteur", None, progress) as bar, held_as_slices(x, mode, weight) as data:
         fits, rng = SliceFits(data.objective, bar), checks.generator(seed)
 
         def bits(k: int) -> float:
@@ -94,7 +94,7 @@ def cluster(fits: SliceFits, draws: np.ndarray, refine: bool) -> Centroids:
     return refined(fits, pool, tried, draws, best) if refine else best
 
 
-def drawn(data: Intake, k: Any, samples: Any, rng: np.random.Generator) -> np.ndarray:
+def drawn(data: BooleanData, k: Any, samples: Any, rng: np.random.Generator) -> np.ndarray:
     """Check the arguments, and draw k distinct slices for each sample."""
     count = data.shape[data.order[0]]
     k, samples = checks.integer(k, "k", 1), checks.integer(samples, "samples", 1)
@@ -106,7 +106,7 @@ def drawn(data: Intake, k: Any, samples: Any, rng: np.random.Generator) -> np.nd
     return draws if data.places is None else data.places[draws]
 
 
-def as_model(data: Intake, labels: Labels, centroids: Centroids) -> BooleanClustering:
+def as_model(data: BooleanData, labels: Labels, centroids: Centroids) -> BooleanClustering:
     """The user's model of a clustering."""
     factors = data.model_factors(centroids.members, centroids.factors)
     info = data.info(*data.objective.hits_and_cells(centroids))
@@ -119,12 +119,9 @@ def _predict(model: BooleanClustering, x_new: Any, mask: Any) -> Array:
     if isinstance(new.values, list | tuple):
         new = new._replace(values=moved_to(new.values, model.backend, model.device))
     x, _ = checked_data(new, "x_new")
-    wanted = ["any" if mode == model.mode else size for mode, size in enumerate(model.shape)]
-    if ["any" if mode == model.mode else size for mode, size in enumerate(x.shape)] != wanted:
-        shape = ", ".join(map(str, wanted))
-        raise ValueError(f"x_new must have shape ({shape}), got {tuple(x.shape)}")
+    checks.new_slices(x.shape, model.shape, model.mode, "x_new")
     weight = model.info.weight if model.info else 1.0
-    with take_in(x, model.mode, weight, drop_indices=False, merge_slices=False) as data:
+    with held_as_slices(x, model.mode, weight, drop_indices=False, merge_slices=False) as data:
         slices = data.objective.slices
         factors = [moved_to(model.factors[n], slices.backend, x.device).mT for n in data.order[1:]]
         return slices.beside(data.objective.scored(factors).gains.argmax(axis=0))

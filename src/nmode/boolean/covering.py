@@ -13,8 +13,6 @@ from nmode.models.coverage import Regions, covered_weights, pattern_numbers
 from nmode_backends import Array, get_backend
 
 HOST = get_backend("numpy")
-# Up to this many cells are visited faster than equal rows are found.
-_FEW_CELLS = 2**16
 
 
 class Gains(NamedTuple):
@@ -71,11 +69,8 @@ def _free_widths(
     rivals = own.any(axis=1) & (np.arange(len(own)) != r)
     if not (rivals.any() and len(rows)):
         return widths.sum()
-    patterns, columns = left[rivals].take(rows, axis=1).T, Regions(own[rivals].T, widths)
-    if len(rows) * len(widths) <= _FEW_CELLS:
-        return widths.sum() - covered_weights(HOST, patterns, columns)
-    numbers, patterns = pattern_numbers(HOST, patterns)
-    return widths.sum() - covered_weights(HOST, patterns, columns)[numbers]
+    numbers, patterns = pattern_numbers(HOST, left[rivals].take(rows, axis=1).T)
+    return widths.sum() - covered_weights(HOST, patterns, Regions(own[rivals].T, widths))[numbers]
 
 
 def refitted(gains: Gains, left: np.ndarray, right: np.ndarray) -> np.ndarray:

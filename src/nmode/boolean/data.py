@@ -48,13 +48,10 @@ class Cells(NamedTuple):
 
     def with_shorter_list(self) -> "Cells":
         """The same, with the holes or the observed cells listed, whichever are fewer."""
-        if isinstance(self.listed, list | None) or 2 * self.missing > math.prod(self.shape):
+        if isinstance(self.listed, list | None) or not self.lists_observed:
             return self
-        return (
-            self._replace(listed=~self.listed, lists_observed=False)
-            if self.lists_observed
-            else self
-        )
+        few_holes = 2 * self.missing <= math.prod(self.shape)
+        return self._replace(listed=~self.listed, lists_observed=False) if few_holes else self
 
 
 def checked_data(x: Any, name: str, mask: Any = None) -> tuple[Cells, Labels]:
@@ -116,13 +113,11 @@ def _ones_and_observed(
 
 def _dense_cells(backend: Backend, x: Array, observed: Array | None, name: str) -> Cells:
     ones, observed = _ones_and_observed(backend, x, observed, name)
-    cells = Cells(backend, x.device, tuple(x.shape), ones)
-    if observed is None:
-        return cells
-    cells = cells._replace(missing=math.prod(x.shape) - int(backend.xp.count_nonzero(observed)))
-    if not cells.missing:
-        return cells
-    return cells._replace(listed=observed, lists_observed=True)
+    missing = (
+        0 if observed is None else math.prod(x.shape) - int(backend.xp.count_nonzero(observed))
+    )
+    cells = Cells(backend, x.device, tuple(x.shape), ones, missing)
+    return cells._replace(listed=observed, lists_observed=True) if missing else cells
 
 
 def _sparse_cells(backend: Backend, x: SparseTensor, observed: Array | None, name: str) -> Cells:

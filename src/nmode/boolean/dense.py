@@ -86,9 +86,8 @@ class DenseSlices(Slices):
             partial = (mask[:, None, :] @ xp.reshape(partial, (rank, mask.shape[1], -1)))[:, 0, :]
         if after:
             mask = xp.astype(self._patterns(after), partial.dtype)
-            partial = (mask[:, None, :] @ xp.reshape(partial, (rank, -1, mask.shape[1])).mT)[
-                :, 0, :
-            ]
+            partial = xp.reshape(partial, (rank, -1, mask.shape[1])).mT
+            partial = (mask[:, None, :] @ partial)[:, 0, :]
         return partial
 
     def vectors(self, chosen: np.ndarray) -> Array:

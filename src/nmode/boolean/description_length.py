@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from nmode.boolean.centroids import Centroids
-from nmode.boolean.intake import Intake
+from nmode.boolean.intake import BooleanData
 from nmode_backends import Array, backend_of
 from nmode_backends.kernels.bits import ones_in_rows
 
@@ -20,7 +20,7 @@ def subset_bits(size: int, chosen: int) -> float:
     return math.log2(size + 1) + (ordered - math.lgamma(chosen + 1)) / math.log(2)
 
 
-def factor_bits(data: Intake, factors: Sequence[Array]) -> float:
+def factor_bits(data: BooleanData, factors: Sequence[Array]) -> float:
     """The bits of rank-first factors of the last modes, in which each component is a subset."""
     sizes = [data.shape[mode] for mode in data.order[-len(factors) :]]
     backend = backend_of(factors[0])
@@ -28,13 +28,13 @@ def factor_bits(data: Intake, factors: Sequence[Array]) -> float:
     return sum(subset_bits(n, m) for n, row in zip(sizes, counts, strict=True) for m in row)
 
 
-def error_bits(data: Intake, hits: int, covered: int) -> float:
+def error_bits(data: BooleanData, hits: int, covered: int) -> float:
     """The bits of the false ones among the covered cells, and of the missed ones among the rest."""
     missed = int(data.objective.slices.ones.sum()) - hits
     return subset_bits(covered, covered - hits) + subset_bits(data.observed - covered, missed)
 
 
-def clustering_bits(data: Intake, clustering: Centroids) -> float:
+def clustering_bits(data: BooleanData, clustering: Centroids) -> float:
     """The bits of the labels, the centroids, the false ones and the missed ones."""
     labels = data.shape[data.order[0]] * math.log2(len(clustering.gains))
     errors = error_bits(data, *data.objective.hits_and_cells(clustering))

@@ -13,8 +13,7 @@ from nmode.algebra.cells import numbered
 from nmode.boolean.centroids import Objective
 from nmode.boolean.data import Cells, CellSet
 from nmode.boolean.dense import DenseSlices
-from nmode.boolean.holes import Holes
-from nmode.boolean.slices import Slices
+from nmode.boolean.slices import Holes, Slices
 from nmode.boolean.sparse import SparseSlices, densified
 from nmode.models.boolean import BooleanInfo
 from nmode.operands.coo.coordinates import spread_rows
@@ -30,7 +29,7 @@ _MANY_ROWS = 1024
 LEAST_WEIGHT = 1e-6
 
 
-class Intake(NamedTuple):
+class BooleanData(NamedTuple):
     """The data of a Boolean fit.
 
     Attributes:
@@ -74,9 +73,9 @@ class Intake(NamedTuple):
 
 
 @contextmanager
-def take_in(
+def held_as_slices(
     x: Cells, mode: int, weight: Any = 1.0, *, drop_indices: bool = True, merge_slices: bool = True
-) -> Iterator[Intake]:
+) -> Iterator[BooleanData]:
     """Hold checked data as its slices along `mode`, for the time of a fit.
 
     Density alone chooses the storage. Sparse data loses the indices that no slice uses, and all
@@ -111,7 +110,7 @@ def take_in(
         share = (math.prod(x.shape) - x.missing) / math.prod(x.shape)
         holes = Holes(listed[0], x.lists_observed, share) if listed else None
         objective = Objective(slices, weight, repeats, holes)
-        yield Intake(objective, x.shape, order, kept, places, x.missing)
+        yield BooleanData(objective, x.shape, order, kept, places, x.missing)
 
 
 def _in_order(xp: Any, cells: CellSet, order: Sequence[int], stays_dense: bool = False) -> CellSet:

@@ -16,7 +16,7 @@ from nmode import checks
 from nmode.boolean.centroids import Centroids, Objective, SliceFits, joined
 from nmode.boolean.clustering import as_model, cluster, drawn
 from nmode.boolean.data import Cells, checked_data
-from nmode.boolean.intake import take_in
+from nmode.boolean.intake import held_as_slices
 from nmode.boolean.refinement import alternated
 from nmode.models.boolean import BooleanClustering
 from nmode.models.labels import Labels
@@ -53,12 +53,12 @@ def boolean_rank_one(
         (array([ True,  True, False]), array([ True,  True, False]))
     """
     x, _, eps, rng = _checked(matrix, "matrix", eps, seed)
-    with take_in(_as_one_slice(x), 0) as data:
+    with held_as_slices(_as_one_slice(x), 0) as data:
         fit = data.objective.scored(data.objective.rank_one_fits(np.array([0])))
         _, a, b = data.model_factors(fit.members, fit.factors)
     if eps is not None and voters(eps) > 1:
         shorter = int(x.shape[1] < x.shape[0])  # the guarantee holds for the transpose too
-        with take_in(x, shorter, merge_slices=False) as data:
+        with held_as_slices(x, shorter, merge_slices=False) as data:
             candidates = map(Centroids.best_block, _majorities(data.objective, 1, eps, rng))
             best = max(candidates, key=lambda block: block.gains.clip(min=0).sum())
             if best.gains.clip(min=0).sum() > fit.total:
@@ -103,7 +103,7 @@ def hypercube_segmentation(
     """
     x, labels, eps, rng = _checked(rows, "rows", eps, seed)
     k = checks.integer(k, "k", 1)
-    intake = take_in(x, 0, merge_slices=eps is None)  # in the scheme, empty rows vote too
+    intake = held_as_slices(x, 0, merge_slices=eps is None)  # in the scheme, empty rows vote too
     with Progress("hypercube", None, progress) as bar, intake as data:
         draws = drawn(data, k, 20, rng or checks.generator(0))
         best = cluster(SliceFits(data.objective, bar), draws, refine=True)

@@ -13,7 +13,7 @@ from nmode.boolean.centroids import Centroids, Objective, SliceFits
 from nmode.boolean.clustering import cluster, drawn
 from nmode.boolean.data import checked_data
 from nmode.boolean.description_length import error_bits, factor_bits
-from nmode.boolean.intake import LEAST_WEIGHT, Intake, from_coordinates, take_in
+from nmode.boolean.intake import LEAST_WEIGHT, BooleanData, from_coordinates, held_as_slices
 from nmode.boolean.slices import gain
 from nmode.models.boolean import BooleanCP
 from nmode.models.coverage import Regions, covered_weights, regions
@@ -73,7 +73,7 @@ def boolean_cp(
     elif (rank := checks.integer(rank, "rank", 1)) > MAX_RANK:
         raise ValueError(f"rank must be at most the limit of {MAX_RANK}, got {rank}")
     mode = checks.mode(mode, x.ndim, names=labels.mode_names)
-    with Progress("boolean_cp", None, progress) as bar, take_in(x, mode, weight) as data:
+    with Progress("boolean_cp", None, progress) as bar, held_as_slices(x, mode, weight) as data:
         fits, rng = SliceFits(data.objective, bar), checks.generator(seed)
         if isinstance(rank, str):
             best = _shortest_blocks(data, fits, samples, rng)
@@ -92,7 +92,7 @@ class Blocks(NamedTuple):
 
 
 def fit_blocks(
-    data: Intake, fits: SliceFits, rank: int, samples: Any, rng: np.random.Generator
+    data: BooleanData, fits: SliceFits, rank: int, samples: Any, rng: np.random.Generator
 ) -> Blocks:
     """The Boolean CP of one rank."""
     objective, slices, xp = data.objective, data.objective.slices, data.objective.slices.xp
@@ -110,15 +110,15 @@ def fit_blocks(
 
 
 def _shortest_blocks(
-    data: Intake, fits: SliceFits, samples: Any, rng: np.random.Generator
+    data: BooleanData, fits: SliceFits, samples: Any, rng: np.random.Generator
 ) -> Blocks:
     """Double the rank, and drop components while that saves bits, until many of them go."""
     search, results = _Search(data.objective, data.objective.weight, rng, fits.progress), []
 
-    def bits(fit: _Fit) -> float:
+    def bits(fit: _Cover) -> float:
         return factor_bits(data, search.blocks(fit).factors) + error_bits(data, fit.hits, fit.cells)
 
-    def smaller(fit: _Fit) -> Iterator[_Fit]:
+    def smaller(fit: _Cover) -> Iterator[_Cover]:
         """Without all that cost more bits than they save; then without each of the weakest."""
         own = [factor_bits(data, [s.indices[None, :] for s in c.sides]) for c in fit.components]
         without = [error_bits(data, fit.hits - h, fit.cells - c) for h, c in fit.alone.T.tolist()]
@@ -178,7 +178,7 @@ class _Component(NamedTuple):
         return reduce(and_, (side.points for n, side in enumerate(self.sides) if n != without))
 
 
-class _Fit(NamedTuple):
+class _Cover(NamedTuple):
     """Components, the ones and the cells that they cover, and those that each covers alone."""
 
     components: list[_Component]
@@ -189,7 +189,7 @@ class _Fit(NamedTuple):
     def weakest(self, weight: float) -> int:
         return int(gain(self.alone[0], self.alone[1], weight).argmin())
 
-    def beats(self, other: "_Fit", weight: float) -> bool:
+    def beats(self, other: "_Cover", weight: float) -> bool:
         return bool(gain(self.hits - other.hits, self.cells - other.cells, weight) > 0)
 
 
@@ -213,7 +213,7 @@ class _Search:
         """The rank-first factor of components."""
         return self._xp.stack([component.sides[mode].indices for component in components])
 
-    def blocks(self, fit: _Fit) -> Blocks:
+    def blocks(self, fit: _Cover) -> Blocks:
         """A fit with its components as factors."""
         factors = [self.factor(fit.components, n) for n in range(len(self._coords))]
         return Blocks(factors, fit.hits, fit.cells)
@@ -221,7 +221,7 @@ class _Search:
     def _side(self, indices: Array, mode: int) -> _Side:
         return _Side(indices, self._xp.take(indices, self._coords[mode]))
 
-    def run(self, components: list[_Component], rank: int) -> _Fit:
+    def run(self, components: list[_Component], rank: int) -> _Cover:
         """Add components while ones are missed, up to `rank`, and improve them."""
         best, added = self.descended(components), list[_Component]()
         while len(components) + len(added) < rank and (new := self._new(best.components + added)):
@@ -244,20 +244,20 @@ class _Search:
         best = found.best_block()
         return self.components([self._slices.beside(best.gains > 0), *best.factors])
 
-    def descended(self, components: Sequence[_Component]) -> _Fit:
+    def descended(self, components: Sequence[_Component]) -> _Cover:
         """Refit one mode after another, until each is the best for all the others."""
         xp, order, settled, components = self._xp, len(self._coords), 0, list(components)
         depth = reduce(add, (xp.astype(each.points(), xp.int16) for each in components))
         for step in range(_MAX_SWEEPS * order):
             mode, uses, settled = step % order, [], settled + 1
             others = [self.factor(components, n).mT for n in range(order) if n != mode]
-            zones, factor = (
-                cache(partial(regions, self._backend, others)),
-                self.factor(components, mode),
-            )
+            other_regions = cache(partial(regions, self._backend, others))
+            factor = self.factor(components, mode)
             for r, old in enumerate(components):
                 hits, listed = self._free_points(old, mode, depth)
-                cells = self._observed(listed, partial(self._free_cells, factor, zones, r, hits))
+                cells = self._observed(
+                    listed, partial(self._free_cells, factor, other_regions, r, hits)
+                )
                 indices = gain(hits, cells, self._weight) > 0
                 uses.append(xp.stack([hits, cells]) @ xp.astype(indices, hits.dtype))
                 if xp.any(indices != old.sides[mode].indices):
@@ -271,10 +271,10 @@ class _Search:
         hits = int(xp.count_nonzero(depth[: self._ones]))
         cells = self._observed(
             int(xp.count_nonzero(depth)) - hits,
-            lambda: int(xp.sum(covered_weights(self._backend, factor.mT, zones()))),
+            lambda: int(xp.sum(covered_weights(self._backend, factor.mT, other_regions()))),
         )
         alone = self._backend.to_numpy(xp.stack(uses, axis=1)).astype(np.int64)
-        return _Fit(components, hits, cells, alone)
+        return _Cover(components, hits, cells, alone)
 
     def _observed(self, listed: Any, cells: Callable[[], Any]) -> Any:
         return cells() if self._holes is None else self._holes.observed(listed, cells)
@@ -297,12 +297,12 @@ class _Search:
         return sums[:size], sums[size:]
 
     def _free_cells(
-        self, factor: Array, zones_of: Callable[[], Regions], component: int, hits: Array
+        self, factor: Array, regions_of: Callable[[], Regions], component: int, hits: Array
     ) -> Array:
         """For each index with `hits`, the cells of `component` that no other of `factor` covers."""
-        xp, zones = self._xp, zones_of()
-        (rows,), (own,) = xp.nonzero(hits), xp.nonzero(zones.patterns[:, component])
-        patterns, weights = zones.taken(xp, own)
+        xp, other_regions = self._xp, regions_of()
+        (rows,), (own,) = xp.nonzero(hits), xp.nonzero(other_regions.patterns[:, component])
+        patterns, weights = other_regions.taken(xp, own)
         others = patterns & (xp.arange(factor.shape[0], device=factor.device) != component)
         chosen = xp.take(factor, rows, axis=1).mT
         taken = covered_weights(self._backend, chosen, Regions(others, weights))

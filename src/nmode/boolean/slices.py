@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,24 @@ class Slices(ABC):
     def beside(self, values: np.ndarray, dtype: DType = None) -> Array:
         """A host array on the device of the data."""
         return self.backend.from_numpy(values, self.device, dtype)
+
+
+class Holes(NamedTuple):
+    """The holes or the observed cells, held as the ones of a second tensor.
+
+    Attributes:
+        listed: That tensor.
+        lists_observed: Whether it marks the observed cells.
+        share: The share of the user's cells that are observed.
+    """
+
+    listed: Slices
+    lists_observed: bool
+    share: float
+
+    def observed(self, listed: Any, cells: Callable[[], Any]) -> Any:
+        """The observed cells of some regions, from their listed ones and, if needed, all."""
+        return listed if self.lists_observed else cells() - listed
 
 
 def gain(hits: Any, cells: Any, weight: float) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import inverse_order
 from nmode.boolean.data import checked_data
-from nmode.boolean.intake import take_in
+from nmode.boolean.intake import held_as_slices
 from nmode.boolean.tucker_counts import Tucker
 from nmode.boolean.tucker_search import MAX_CORE_SIZE, SPARE_GROUPS, Search
 from nmode.models.boolean_tucker import BooleanTucker
@@ -59,7 +59,7 @@ def boolean_tucker(
     x = x.with_shorter_list()  # the search visits each listed cell
     wanted = _checked_ranks(ranks, x.ndim)
     mode = checks.mode(mode, x.ndim, names=labels.mode_names)
-    with Progress("boolean_tucker", None, progress) as bar, take_in(x, mode, weight) as data:
+    with Progress("boolean_tucker", None, progress) as bar, held_as_slices(x, mode, weight) as data:
         search, slices = Search(data, samples, checks.generator(seed), bar), data.objective.slices
         held = wanted and [wanted[n] for n in data.order]
         best = search.at_ranks(held) if held else search.shortest()
@@ -76,11 +76,7 @@ def _checked_ranks(ranks: Any, ndim: int) -> list[int] | None:
         if ranks != "mdl":
             raise ValueError(f"ranks must be integers or 'mdl', got {ranks!r}")
         return None
-    for_each = checks.is_sequence(ranks) or getattr(ranks, "ndim", 0) > 0
-    listed = checks.one_or_more(ranks) if for_each else [ranks] * ndim
-    given = [checks.integer(rank, "ranks", 1) for rank in listed]
-    if len(given) != ndim:
-        raise ValueError(f"ranks must be one integer, or one for each of {ndim} modes, got {given}")
+    given = checks.ranks(ranks, ndim)
     if math.prod(rank + SPARE_GROUPS for rank in given) > MAX_CORE_SIZE:
         raise ValueError(
             f"ranks must leave the core, with {SPARE_GROUPS} more slices in each mode, within the "

@@ -55,7 +55,7 @@ class Tucker(NamedTuple):
         return self.factors[:mode] + self.factors[mode + 1 :]
 
     @property
-    def richest(self) -> int:
+    def finest_mode(self) -> int:
         """The mode with the most classes, without which the fewest combinations are left."""
         return int(np.argmax([factor.patterns.any(axis=0).sum() for factor in self.factors]))
 
@@ -120,14 +120,12 @@ class Counter:
 
     def covered(self, model: Tucker) -> tuple[Array, int, int]:
         """Whether each point is covered; the ones, and the observed cells, that are."""
-        xp, holes, factor = self._slices.xp, self.objective.holes, model.factors[model.richest]
-        basis, widths, columns = self._unfolded(model, model.richest, merge=True)
+        xp, holes, factor = self._slices.xp, self.objective.holes, model.factors[model.finest_mode]
+        basis, widths, columns = self._unfolded(model, model.finest_mode, merge=True)
         table = factor.patterns.T.astype(np.float32) @ basis > 0
         covered = self.at_points(table.ravel(), factor.of_points * len(widths) + columns)
-        hits, cells = (
-            int(xp.count_nonzero(covered[: self.ones])),
-            int(factor.sizes @ table @ widths),
-        )
+        hits = int(xp.count_nonzero(covered[: self.ones]))
+        cells = int(factor.sizes @ table @ widths)
         if holes is None:
             return covered, hits, cells
         return covered, hits, holes.observed(int(xp.count_nonzero(covered)) - hits, lambda: cells)

@@ -24,12 +24,12 @@ _FIRST_PRICE, _INFLATION = 0.1, 1.01
 # While a mode has spare groups its members pay this, so that groups outlast their unions.
 _MEMBER_PRICE = 0.5
 # What a number between 0 and 1 pays, as a share of that price, and at most.
-_DOUBT, _MOST_DOUBT = 0.15, 0.75
+_BINARY_PENALTY, _MOST_BINARY_PENALTY = 0.15, 0.75
 # The depth of a block whose numbers are all 1, and the share of cells that are taken to be flipped.
 _DEPTH, _FLIPPED = 5.0, 0.05
 # Zeros under a deep cover pass for flipped ones and have no gradient. So each also pays for its
 # depth, at this rate at first and at a tenth of it later.
-_DRAG = 0.1
+_DEPTH_PENALTY = 0.1
 # A larger number becomes True. The search drops a doubtful member more easily than it finds one.
 _CUT = 0.2
 
@@ -72,14 +72,14 @@ def relaxed(
         for mode, index in enumerate(chosen):
             cells = cells.take(index, axis=mode)
             sides.append(factors[mode].values[:, index])
-        drag = _DRAG * max(1 - step / _FREE_STEPS, 0.1) * left / _LAST_STEPS
-        of_core, *of_sides = gradients(cells, core.values, sides, weight, drag)
+        penalty = _DEPTH_PENALTY * max(1 - step / _FREE_STEPS, 0.1) * left / _LAST_STEPS
+        of_core, *of_sides = gradients(cells, core.values, sides, weight, penalty)
         size = _STEP_SIZE * min(step / 30, left / _LAST_STEPS) * math.sqrt(1 - 0.98**step)
-        doubt = min(_DOUBT * price, _MOST_DOUBT)
-        core.step(of_core + doubt * (1 - 2 * core.values), size)
+        to_binary = min(_BINARY_PENALTY * price, _MOST_BINARY_PENALTY)
+        core.step(of_core + to_binary * (1 - 2 * core.values), size)
         for mode, factor in enumerate(factors):
             values = factor.values
-            gradient = doubt * (1 - 2 * values)
+            gradient = to_binary * (1 - 2 * values)
             gradient[:, chosen[mode]] += of_sides[mode]
             if too_many := len(values) > ranks[mode]:
                 gradient += _MEMBER_PRICE * min(1.5 * step / _FREE_STEPS, 1)
@@ -114,25 +114,25 @@ def _first_guess(
 
 
 def gradients(
-    signs: np.ndarray, core: np.ndarray, factors: Sequence[np.ndarray], weight: float, drag: float
+    signs: np.ndarray, core: np.ndarray, sides: Sequence[np.ndarray], weight: float, penalty: float
 ) -> list[np.ndarray]:
-    """Those of core and factors, for the negative log-likelihood plus `drag` times zeros' depth.
+    """Those of core and factors, for the negative log-likelihood plus `penalty` times zeros' depth.
 
     A one counts `weight` times as much as a zero.
     """
     depth, inputs = _DEPTH * core, []
-    for factor in factors:  # each product turns the first mode into the last
+    for factor in sides:  # each product turns the first mode into the last
         inputs.append(depth.reshape(len(factor), -1))
         depth = inputs[-1].T @ factor
     signs = signs.reshape(depth.shape).astype(core.dtype)
     uncovered = np.exp(-np.minimum(depth, 20))
     # What was seen has the chance 1/2 + signs (1 - 2 flipped) (1/2 - uncovered).
     slope = signs * uncovered / (signs * (uncovered - 0.5) - 0.5 / (1 - 2 * _FLIPPED))
-    slope -= drag * np.minimum(signs, 0)
+    slope -= penalty * np.minimum(signs, 0)
     if weight != 1:
         slope *= 1 + (weight - 1) / (weight + 1) * signs
     of_factors = []
-    for factor, unfolded in zip(factors[::-1], inputs[::-1], strict=True):
+    for factor, unfolded in zip(sides[::-1], inputs[::-1], strict=True):
         slope = slope.reshape(-1, factor.shape[1])
         of_factors.append(unfolded @ slope)
         slope = factor @ slope.T

@@ -15,7 +15,7 @@ import numpy as np
 from nmode.boolean import tucker_steps as steps
 from nmode.boolean.centroids import SliceFits
 from nmode.boolean.description_length import error_bits, factor_bits, subset_bits
-from nmode.boolean.intake import Intake
+from nmode.boolean.intake import BooleanData
 from nmode.boolean.overlapping import SEEDS, fit_blocks, missed_blocks
 from nmode.boolean.tucker_counts import Counter, Tucker
 from nmode.boolean.tucker_relaxation import MAX_RELAXED_CORE, relaxed, shrunk
@@ -42,7 +42,7 @@ _RELAXED_CELLS, _RELAXED_PATIENCE = 2**21, 8
 _FEW_CELLS, _CELLS_PER_ONE = 2**12, 64
 
 
-class Fit(NamedTuple):
+class Candidate(NamedTuple):
     """A model, whether it covers each point, and the ones and the observed cells that it covers."""
 
     model: Tucker
@@ -55,18 +55,18 @@ class Search:
     """Fits Boolean Tucker models to one tensor."""
 
     def __init__(
-        self, data: Intake, samples: Any, rng: np.random.Generator, progress: Progress
+        self, data: BooleanData, samples: Any, rng: np.random.Generator, progress: Progress
     ) -> None:
         self._data, self._samples, self._rng, self._progress = data, samples, rng, progress
         self._objective, self._counter = data.objective, Counter(data.objective)
 
-    def at_ranks(self, ranks: Sequence[int]) -> Fit:
+    def at_ranks(self, ranks: Sequence[int]) -> Candidate:
         """A model of at most these ranks, which costs no more than Boolean CP at the least."""
 
         def lacking(shape: Sequence[int]) -> int:  # not all at once, since every mode gets as many
             return min(int(np.subtract(ranks, shape).max()), max(ranks) // 4 + min(ranks))
 
-        def reduced(fit: Fit) -> Fit:
+        def reduced(fit: Candidate) -> Candidate:
             model = fit.model
             while modes := np.flatnonzero(np.greater(model.core.shape, ranks)).tolist():
                 for mode in modes:
@@ -76,13 +76,13 @@ class Search:
         start = self._relaxed(self._from_cp(min(ranks), self._cost), ranks, self._cost, reduced)
         return self._best(start, self._cost, lacking, reduced)
 
-    def shortest(self) -> Fit:
+    def shortest(self) -> Candidate:
         """A model, of any ranks, with a short description of the data."""
 
-        def tidied(model: Tucker) -> Fit:
+        def tidied(model: Tucker) -> Candidate:
             return self._measured(steps.without_unused(self._counter, model))
 
-        def reduced(fit: Fit) -> Fit:
+        def reduced(fit: Candidate) -> Candidate:
             fit = tidied(fit.model)
             for mode in self._rng.permutation(fit.model.core.ndim).tolist():
                 while fit.model.core.shape[mode] > 1:
@@ -102,11 +102,11 @@ class Search:
 
     def _relaxed(
         self,
-        best: Fit,
+        best: Candidate,
         ranks: Sequence[int],
-        cost: Callable[[Fit], float],
-        reduced: Callable[[Fit], Fit],
-    ) -> Fit:
+        cost: Callable[[Candidate], float],
+        reduced: Callable[[Candidate], Candidate],
+    ) -> Candidate:
         """The best of a model and of real-valued fits, each from the last one while that helps."""
         indices = self._sample()
         signs = self._counter.signs(indices)
@@ -149,11 +149,11 @@ class Search:
 
     def _best(
         self,
-        best: Fit,
-        cost: Callable[[Fit], float],
+        best: Candidate,
+        cost: Callable[[Candidate], float],
         lacking: Callable[[Sequence[int]], int],
-        reduced: Callable[[Fit], Fit],
-    ) -> Fit:
+        reduced: Callable[[Candidate], Candidate],
+    ) -> Candidate:
         """Grow and reduce the model, and keep what costs no more, until that fails too often."""
         failures: list[int] = []
         while cost(best) and sum(failures) < self._patience(best.model):
@@ -169,18 +169,18 @@ class Search:
         work = (int(self._counter.coords[0].shape[0]) + 1) * sum(model.core.shape)
         return min(max(_SPARE_WORK // work, _LEAST_PATIENCE), _MOST_PATIENCE)
 
-    def _cost(self, fit: Fit) -> float:
+    def _cost(self, fit: Candidate) -> float:
         return self._objective.weight * (self._counter.ones - fit.hits) + (fit.cells - fit.hits)
 
-    def _bits(self, fit: Fit) -> float:
+    def _bits(self, fit: Candidate) -> float:
         core, factors = fit.model.core, [factor.members for factor in fit.model.factors]
         model_bits = subset_bits(core.size, int(core.sum())) + factor_bits(self._data, factors)
         return model_bits + error_bits(self._data, fit.hits, fit.cells)
 
-    def _measured(self, model: Tucker) -> Fit:
-        return Fit(model, *self._counter.covered(model))
+    def _measured(self, model: Tucker) -> Candidate:
+        return Candidate(model, *self._counter.covered(model))
 
-    def _from_cp(self, rank: int, cost: Callable[[Fit], float]) -> Fit:
+    def _from_cp(self, rank: int, cost: Callable[[Candidate], float]) -> Candidate:
         fits = SliceFits(self._objective, self._progress)
         factors = fit_blocks(self._data, fits, rank, self._samples, self._rng).factors
         core = np.zeros((rank,) * len(factors), dtype=bool)
@@ -206,8 +206,8 @@ class Search:
         scales = np.exp(_SPREAD * self._rng.standard_normal(model.core.shape[mode]))
         return steps.without_weakest(self._counter, model, mode, scales)
 
-    def _grown(self, fit: Fit, more: int) -> Tucker:
-        """The model with spare groups, and up to `more` further ones if its core has room."""
+    def _grown(self, fit: Candidate, more: int) -> Tucker:
+        """The model with spare groups, and up to `more` further ones if its core allows."""
         model = self._split(fit.model)
         count = more + SPARE_GROUPS - (model is not fit.model)
         while count and np.prod(np.add(model.core.shape, count), dtype=float) > MAX_CORE_SIZE:

@@ -20,7 +20,7 @@ def with_best_factor(counter: Counter, model: Tucker, mode: int) -> Tucker:
 
 def with_best_core(counter: Counter, model: Tucker) -> Tucker:
     """Refit each slice of the core to the cells that the other slices leave."""
-    mode, core = model.richest, model.core.copy()
+    mode, core = model.finest_mode, model.core.copy()
     gains, basis = counter.by_class(model, mode, merge=False)
     others = [factor.patterns.astype(float) for factor in model.others(mode)]
     frees = free_gains(gains.transposed, basis, model.factors[mode].patterns)

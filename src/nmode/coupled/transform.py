@@ -110,10 +110,7 @@ def _fit_rows(models: CoupledModels, x_new: Any, mode: Any, mask: Any) -> Array:
         raise ValueError(f"tensors must hold data for an input that has the mode {name!r}")
     intakes = taken_in(data, Progress("", None, show=False))
     for (where, intake), (t, axis) in zip(intakes.items(), used, strict=True):
-        given, wanted = list(intake.operand.shape), list(models[t].shape)
-        if given[:axis] + given[axis + 1 :] != wanted[:axis] + wanted[axis + 1 :]:
-            sizes = ", ".join("n" if k == axis else str(size) for k, size in enumerate(wanted))
-            raise ValueError(f"{where} must have shape ({sizes}) for n samples, got {tuple(given)}")
+        checks.new_slices(intake.operand.shape, models[t].shape, axis, where)
         if intake.tracked is not None:
             raise ValueError(f"the transform of coupled models has no gradient; detach {where}")
     new = joined(intakes, [models.modes[t] for t, _ in used])

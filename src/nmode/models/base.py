@@ -65,7 +65,7 @@ class Model(Measurable):
         mode_labels: For each axis an array of labels or None, or None.
     """
 
-    batch_dims: int
+    batch_dims: int = 0
     info: Any
     mode_names: tuple[str, ...] | None
     mode_labels: tuple[Any, ...] | None
@@ -80,13 +80,13 @@ class Model(Measurable):
     # Indexing would otherwise make `weights, factors = model` read slices.
     __iter__ = None
 
-    def _freeze(
-        self, shape: Sequence[int], mode_names: Any, mode_labels: Any, **fields: Any
-    ) -> None:
-        if mode_names is not None or mode_labels is not None:
-            mode_names, mode_labels = checked_labels(mode_names, mode_labels, shape)
-        own = self.__dict__
-        own["shape"], own["mode_names"], own["mode_labels"] = tuple(shape), mode_names, mode_labels
+    def _freeze(self, shape: Sequence[int], notes: Sequence[Any], **fields: Any) -> None:
+        """Set the attributes. `notes` are the info, the modes' names and their labels."""
+        own, (info, names, labels) = self.__dict__, notes
+        if names is not None or labels is not None:
+            names, labels = checked_labels(names, labels, shape)
+        own["shape"], own["info"] = tuple(shape), info
+        own["mode_names"], own["mode_labels"] = names, labels
         for name in fields:  # torch 2.11 cannot compile `own.update`
             own[name] = fields[name]
 

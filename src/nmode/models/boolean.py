@@ -116,13 +116,9 @@ class BooleanCP(BooleanModel):
             raise ValueError(
                 f"factors must be matrices with one column for each component, got shapes {shapes}"
             )
+        factors = tuple(as_boolean(backend, factor, "factors") for factor in arrays)
         self._freeze(
-            [shape[0] for shape in shapes],
-            mode_names,
-            mode_labels,
-            factors=tuple(as_boolean(backend, factor, "factors") for factor in arrays),
-            batch_dims=0,
-            info=info,
+            [shape[0] for shape in shapes], (info, mode_names, mode_labels), factors=factors
         )
 
     @property

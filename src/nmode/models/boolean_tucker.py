@@ -50,15 +50,10 @@ class BooleanTucker(BooleanModel):
                 "factors must be matrices with a column for each slice of the core, and at least "
                 f"one, got shapes {shapes} for a core of shape {tuple(core.shape)}"
             )
-        self._freeze(
-            [shape[0] for shape in shapes],
-            mode_names,
-            mode_labels,
-            core=as_boolean(backend, core, "core"),
-            factors=tuple(as_boolean(backend, factor, "factors") for factor in arrays),
-            batch_dims=0,
-            info=info,
-        )
+        core = as_boolean(backend, core, "core")
+        factors = tuple(as_boolean(backend, factor, "factors") for factor in arrays)
+        sizes = [shape[0] for shape in shapes]
+        self._freeze(sizes, (info, mode_names, mode_labels), core=core, factors=factors)
 
     @property
     def ranks(self) -> tuple[int, ...]:

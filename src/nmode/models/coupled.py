@@ -8,6 +8,7 @@ import numpy as np
 from nmode.models.base import fit_rows
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
+from nmode.models.labels import Labels
 from nmode_backends import Array
 
 Noise = tuple[tuple[np.ndarray | None, ...], ...]
@@ -102,5 +103,5 @@ class CoupledModels(tuple[CPTensor, ...]):
         }
         factors, labels = zip(*found.values(), strict=True)
         squares = sum((m.weights * gain) ** 2 for m, gain in zip(self, self.gains, strict=True))
-        known = labels if any(part is not None for part in labels) else None
-        return CPTensor(squares**0.5, factors, mode_names=tuple(found), mode_labels=known)
+        known = Labels.of(found, labels, [factor.shape[0] for factor in factors])
+        return CPTensor(squares**0.5, factors, **known._asdict())

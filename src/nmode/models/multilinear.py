@@ -15,7 +15,7 @@ from nmode.algebra.arrays import adjoint, is_double, real
 from nmode.algebra.norms import in_range, safe_root, wide_dtype
 from nmode.models.base import Model, fit_rows
 from nmode.models.info import FitInfo
-from nmode.models.labels import checked_labels, mode_index
+from nmode.models.labels import mode_index
 from nmode_backends import (
     Array,
     backend_of,
@@ -56,12 +56,8 @@ class MultilinearModel(Model):
 
     def _hold(self, shape: list[int], array: Array, factors: Sequence[Any], notes: Any) -> None:
         """Set the fields from coefficients and factors that fit together, and `_notes`."""
-        own, (info, names, labels) = self.__dict__, notes  # every sweep builds a model
-        if names is not None or labels is not None:
-            names, labels = checked_labels(names, labels, shape)
-        own[self._arrays[0]], own["factors"], own["info"] = array, tuple(factors), info
-        own["shape"], own["batch_dims"] = tuple(shape), len(shape) - len(factors)
-        own["mode_names"], own["mode_labels"] = names, labels
+        self._freeze(shape, notes, factors=tuple(factors), batch_dims=len(shape) - len(factors))
+        self.__dict__[self._arrays[0]] = array
 
     def _permuted(self, order: Sequence[int]) -> Array:
         """The coefficients that go with the factors in this order."""

@@ -78,14 +78,11 @@ class Parafac2Tensor(Model):
             raise ValueError(f"row_labels must be {whole.shape[1]} labels, got {len(row_labels)}")
         self._freeze(
             (whole.shape[0], int(lengths.max()), whole.shape[2]),
-            mode_names,
-            mode_labels,
+            (info, mode_names, mode_labels),
             weights=whole.weights,
             stacked=whole.factors,
             lengths=lengths,
             row_labels=row_labels,
-            info=info,
-            batch_dims=0,
         )
 
     @property

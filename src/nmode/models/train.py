@@ -67,8 +67,7 @@ class TTTensor(Model):
                     f"cores[{n}] must begin with the rank that cores[{(n - 1) % len(shapes)}] "
                     f"ends with, got shapes {shape} and {shapes[n - 1]}"
                 )
-        sizes = [shape[1] for shape in shapes]
-        self._freeze(sizes, mode_names, mode_labels, cores=cores, batch_dims=0, info=info)
+        self._freeze([shape[1] for shape in shapes], (info, mode_names, mode_labels), cores=cores)
 
     @classmethod
     def random(
@@ -230,7 +229,7 @@ class TTTensor(Model):
             take_ranges(xp, core, [range(core.shape[0]), span])
             for core, span in zip(self.cores, ranges, strict=True)
         )
-        part._freeze(list(map(len, ranges)), None, None, cores=cores, batch_dims=0, info=None)
+        part._freeze(list(map(len, ranges)), (None, None, None), cores=cores)
         return part
 
     def _summary(self) -> str:
@@ -300,13 +299,13 @@ def _is_number(value: Any) -> bool:
 
 def checked_ranks(ranks: Any, order: int, ring: bool = False) -> list[int]:
     """A user's `ranks`, with one for each bond."""
-    bonds = order - (not ring)
-    given = [checks.integer(rank, "ranks", 1) for rank in checks.one_or_more(ranks)]
-    if not np.iterable(ranks):
-        return given * bonds
-    if len(given) != bonds:
-        which = "after each mode" if ring else "between the modes, without the outer 1s"
-        raise ValueError(
-            f"ranks must be one integer, or the {bonds} ranks {which}; got {tuple(given)}"
-        )
-    return given
+    which = "ranks after each mode" if ring else "ranks between the modes, without the outer 1s"
+    return checks.ranks(ranks, order - (not ring), which)
+
+
+def attainable(ranks: Sequence[int], shape: Sequence[int]) -> list[int]:
+    """A train's ranks, lowered to what the rank before each and the modes after it allow."""
+    bonds = [1]
+    for n, rank in enumerate(ranks):
+        bonds.append(min(rank, bonds[-1] * shape[n], math.prod(shape[n + 1 :])))
+    return bonds[1:]

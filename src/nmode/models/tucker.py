@@ -82,11 +82,7 @@ class TuckerTensor(MultilinearModel):
             (3, 2, 7)
         """
         shape, rng = checks.sizes(shape), checks.generator(seed)
-        given = checks.one_or_more(ranks) * (1 if np.iterable(ranks) else len(shape))
-        if len(given) != len(shape):
-            raise ValueError(f"ranks must be one int, or one for each of {shape}, got {ranks}")
-        given = [None if rank is None else checks.integer(rank, "ranks", 1) for rank in given]
-        pairs = list(zip(shape, given, strict=True))
+        pairs = list(zip(shape, checks.ranks(ranks, len(shape), whole=True), strict=True))
         core = rng.normal(0, checks.non_negative(std, "std"), [r or size for size, r in pairs])
         return cls(core, [r and rng.normal(0, r**-0.5, (size, r)) for size, r in pairs])
 

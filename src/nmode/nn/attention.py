@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from nmode.nn.copying import Network, copy_with, shared_parameters
 from nmode.nn.dense import has_hooks
+from nmode.nn.linear import plain_linear
 
 _SETTINGS = ("embed_dim", "num_heads", "dropout", "kdim", "vdim", "batch_first")
 
@@ -31,7 +32,7 @@ class SplitAttention(nn.Module):
         for name in _SETTINGS:
             setattr(self, name, getattr(attention, name))
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            _linear_on(weight, bias) for weight, bias in _projections(attention)
+            plain_linear(weight, bias, copy=False) for weight, bias in _projections(attention)
         )
         self.train(attention.training)
 
@@ -122,14 +123,6 @@ def _projections(attention: nn.MultiheadAttention) -> list[tuple[Any, Any]]:
     weights = apart if packed is None else packed.chunk(3)
     biases = [None] * 3 if bias is None else bias.chunk(3)
     return [*zip(weights, biases, strict=True), (out.weight, out.bias)]
-
-
-def _linear_on(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
-    for name, values in {"weight": weight, "bias": bias}.items():
-        if values is not None:
-            setattr(layer, name, nn.Parameter(values.detach(), values.requires_grad))
-    return layer
 
 
 def _additive(mask: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

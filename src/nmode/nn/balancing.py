@@ -16,7 +16,7 @@ from torch import nn
 
 from nmode.nn.budget import Ranks
 from nmode.nn.calibration import widened
-from nmode.nn.channels import Fit
+from nmode.nn.channels import Factorization
 from nmode.nn.gramians import Gramians, Moments
 
 # The least share of a covariance that comes from taking the channels as uncorrelated.
@@ -108,7 +108,7 @@ class BalancedWeight:
         idle |= columns > taps * np.where(rows, rows, self.weight.shape[1])[:, None]
         return np.where(idle, np.inf, table)
 
-    def fit(self, ranks: Ranks) -> Fit:
+    def fit(self, ranks: Ranks) -> Factorization:
         """The factors and the bias at these ranks."""
         by_mode = {mode: rank for mode, rank in enumerate(ranks) if rank}
         if len(self.bases) == 1 and by_mode:

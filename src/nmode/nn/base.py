@@ -73,16 +73,24 @@ class FactorizedLayer(nn.Module, ABC):
     def _build(cls, dense: Any, ranks: Any, bias: bool) -> Self:
         """A layer with the settings of `dense`, on the meta device so that nothing is drawn."""
 
+    def _summary(self) -> str:
+        """What `repr` says of the factorization."""
+        return f"rank={self.rank}" if hasattr(self, "rank") else f"ranks={self.ranks}"
+
     def reset_parameters(self) -> None:
-        """Draw factors whose product has the variance of a fresh dense layer, 1 / (3 fan_in)."""
+        """Draw factors whose product has the variance of a fresh dense layer's weight."""
+        self._draw_factors()
+        if self.bias is not None:
+            bound = math.prod(self._weight_shape[1:]) ** -0.5
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def _draw_factors(self) -> None:
+        """For a product of variance 1 / (3 fan_in)."""
         gain = 3 ** (-1 / len(self._factor_names))
         for name in self._factor_names:
             factor = getattr(self, name)
             bound = math.sqrt(3 * gain / math.prod(factor.shape[1:]))
             nn.init.uniform_(factor, -bound, bound)
-        if self.bias is not None:
-            bound = math.prod(self._weight_shape[1:]) ** -0.5
-            nn.init.uniform_(self.bias, -bound, bound)
 
     @classmethod
     def stands_for(cls, module: object) -> bool:
@@ -127,10 +135,17 @@ class FactorizedLayer(nn.Module, ABC):
         return layer
 
 
-def filled(layer: nn.Module, weight: torch.Tensor, bias: torch.Tensor | None = None) -> nn.Module:
-    """A layer of torch.nn from the meta device, with copies of these values, frozen as they are."""
+def filled(
+    layer: nn.Module, weight: torch.Tensor, bias: torch.Tensor | None = None, copy: bool = True
+) -> nn.Module:
+    """A layer of torch.nn from the meta device, with these values, frozen as they are."""
     for name, values in {"weight": weight, "bias": bias}.items():
         if values is not None:
-            copied = values.detach().clone(memory_format=torch.contiguous_format)
-            setattr(layer, name, nn.Parameter(copied, values.requires_grad))
+            setattr(layer, name, as_parameter(values, values.requires_grad, copy))
     return layer
+
+
+def as_parameter(values: torch.Tensor, learns: bool = True, copy: bool = True) -> nn.Parameter:
+    """A parameter with a contiguous copy of the values, or on their memory."""
+    data = values.detach()
+    return nn.Parameter(data.clone(memory_format=torch.contiguous_format) if copy else data, learns)

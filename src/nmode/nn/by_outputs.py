@@ -11,11 +11,10 @@ from torch import nn
 
 from nmode.nn.balancing import BalancedWeight, modes_to_balance
 from nmode.nn.budget import Frontier, Ranks, budget_for, cost_table, frontier, share
-from nmode.nn.by_weights import Fits
-from nmode.nn.calibration import Batches, Unwritten, WritesParametersError, change, survey
-from nmode.nn.channels import checked_ranks
+from nmode.nn.calibration import Batches, WriteGuard, WritesParametersError, change, survey
+from nmode.nn.channels import Factorizations, checked_ranks
 from nmode.nn.copying import copy_with
-from nmode.nn.gramians import Gramians, SkippedPositions, collect, random_probe
+from nmode.nn.gramians import Gramians, SkippedPositions, collect, random_direction
 from nmode.nn.selection import Selection, size
 from nmode.progress import Progress
 from nmode_backends import backend_of
@@ -44,15 +43,15 @@ class Calibrated:
         self.network, self.selection, self.batches, self.bar = network, selection, batches, bar
         self.weights = {name: selection.weight(name) for name in selection.groups}
         self.borrow = True
-        self.twin = self._twin({})
+        self.replica = self._replica({})
         names = [member for group in selection.groups.values() for member in group]
         try:
-            with Unwritten(network):
-                self.survey = survey(self.twin, names, batches, bar)
+            with WriteGuard(network):
+                self.survey = survey(self.replica, names, batches, bar)
         except WritesParametersError:
             self.borrow = False
-            self.twin = self._twin({})
-            self.survey = survey(self.twin, names, batches, bar)
+            self.replica = self._replica({})
+            self.survey = survey(self.replica, names, batches, bar)
         for name, group in list(selection.groups.items()):
             if self.survey.borrowed.intersection(group):
                 selection.leave(name, "its weight is used outside its forward")
@@ -62,22 +61,22 @@ class Calibrated:
                 selection.leave(name, "would not shrink")
         self.balanced: dict[str, BalancedWeight] = {}
 
-    def _twin(self, layers: Mapping[str, nn.Module]) -> nn.Module:
+    def _replica(self, layers: Mapping[str, nn.Module]) -> nn.Module:
         """A network in evaluation mode, on the original's parameters if it only reads them."""
         new = {id(self.selection.layers[name]): layer for name, layer in layers.items()}
-        twin = copy_with(self.network, new, borrow=True)
-        twin = copy_with(twin, {}, borrow=self.borrow).eval()  # the new layers keep their own mode
-        for parameter in twin.parameters():
+        replica = copy_with(self.network, new, borrow=True)
+        replica = copy_with(replica, {}, borrow=self.borrow).eval()  # new layers keep their mode
+        for parameter in replica.parameters():
             parameter.requires_grad = False
-        return twin
+        return replica
 
     def balance(self, rng: np.random.Generator, softmax: bool, any_rank: bool) -> None:
         """Find the bases of all weights, in as many passes over the batches as memory needs."""
-        probe = partial(random_probe, rng=rng, softmax=softmax)
+        direction = partial(random_direction, rng=rng, softmax=softmax)
         for names in self._passes():
             modes = {m: self._modes(name, m) for name in names for m in self.selection.groups[name]}
             with SkippedPositions(rng):
-                gramians = collect(self.twin, modes, self.batches.fitted, probe, self.bar)
+                gramians = collect(self.replica, modes, self.batches.fitted, direction, self.bar)
             for name in names:
                 own = {member: gramians.pop(member) for member in self.selection.groups[name]}
                 self._balance_one(name, own, any_rank)
@@ -109,7 +108,7 @@ class Calibrated:
 
     def _passes(self) -> Iterator[list[str]]:
         """Runs of weights whose Gramians, with the bases so far, take less than the network."""
-        memory = sum(p.nbytes for p in self.twin.parameters() if not nn.parameter.is_lazy(p))
+        memory = sum(p.nbytes for p in self.replica.parameters() if not nn.parameter.is_lazy(p))
         waiting = list(self.selection.groups)
         while waiting:
             held = sum(weight.nbytes for weight in self.balanced.values())
@@ -178,8 +177,8 @@ class Calibrated:
         for _ in range(_BISECTIONS):
             ranks = share(frontiers, middle := (low + high) / 2)
             layers = self.selection.replacements(self.fits(ranks, release=False))
-            new = self._twin(layers)
-            if all(change(self.twin, new, part).bound <= max_error for part in samples):
+            new = self._replica(layers)
+            if all(change(self.replica, new, part).bound <= max_error for part in samples):
                 best, high = ranks, middle
             else:
                 low = middle
@@ -187,7 +186,7 @@ class Calibrated:
             self.bar.update(1, "searching")
         return best
 
-    def fits(self, ranks: Mapping[str, Ranks], release: bool = True) -> Fits:
+    def fits(self, ranks: Mapping[str, Ranks], release: bool = True) -> Factorizations:
         """The fits at these ranks. With `release`, they take the place of the bases in memory."""
         if release:
             self.balanced = {name: self.balanced[name] for name in ranks}
@@ -200,7 +199,7 @@ class Calibrated:
     def measure(self, layers: Mapping[str, Any]) -> dict[str, Any]:
         """The fields of the report that need data, for these new layers."""
         batches = self.batches.held_out or self.batches.fitted
-        error, divergence, _ = change(self.twin, self._twin(layers), batches)
+        error, divergence, _ = change(self.replica, self._replica(layers), batches)
         total = self.survey.multiply_adds
         for name in self.selection.groups.keys() & layers.keys():
             ranks, shape = layers[name].ranks, self.weights[name].shape

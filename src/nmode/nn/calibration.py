@@ -106,7 +106,7 @@ class WritesParametersError(Exception):
     """The network was about to change a parameter, as an embedding with `max_norm` does."""
 
 
-class Unwritten(TorchDispatchMode):
+class WriteGuard(TorchDispatchMode):
     """Stops a run before it writes to the memory of the parameters of `network`."""
 
     def __init__(self, network: nn.Module) -> None:
@@ -126,7 +126,7 @@ def _addresses(values: Iterable[Any]) -> set[int]:
     return {x.untyped_storage().data_ptr() for x in plain if x.layout is torch.strided}
 
 
-def rewound(network: nn.Module) -> AbstractContextManager[Any]:
+def own_rng(network: nn.Module) -> AbstractContextManager[Any]:
     """A context that takes back the random numbers that `network` draws in it."""
     devices = list({p.device for p in network.parameters() if not (p.is_cpu or p.is_meta)})
     fork: Any = torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda")
@@ -240,7 +240,7 @@ def change(original: nn.Module, new: nn.Module, batches: Iterable[Any]) -> Chang
     """How far the outputs of `new` are from those of `original`, over all these batches."""
     squares, divergence, predictions = [], 0.0, 0
     for batch in batches:
-        with rewound(original):  # so that both networks meet the same noise
+        with own_rng(original):  # so that both networks meet the same noise
             outputs = run(original, batch)
         for (y, is_logits), (z, _) in zip(outputs, run(new, batch), strict=True):
             y, z = widened(y), widened(z)

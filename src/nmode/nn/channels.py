@@ -5,6 +5,7 @@ a channel mode whole too, which saves its factor. A linear layer's ranks are (ra
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from nmode.tucker.plan import lowered
 from nmode_backends import backend_of
 
 # The ranks, and the factors by the names that the layers give them.
-Fit = tuple[Ranks, dict[str, torch.Tensor]]
+Factorization = tuple[Ranks, dict[str, torch.Tensor]]
+Factorizations = Iterator[tuple[str, Factorization]]
 
 # Further sweeps would lower the error by a thousandth of itself, which fine-tuning never notices.
 _TOL = 1e-3
@@ -49,7 +51,7 @@ def checked_error(max_error: Any) -> float:
     return target
 
 
-def requested_fit(weight: torch.Tensor, ranks: Any, max_error: Any) -> Fit:
+def requested_fit(weight: torch.Tensor, ranks: Any, max_error: Any) -> Factorization:
     """The fit for the arguments of `from_module`."""
     if ranks is None and max_error is None:
         raise ValueError("give the ranks, or max_error to have them chosen; got neither")
@@ -60,7 +62,9 @@ def requested_fit(weight: torch.Tensor, ranks: Any, max_error: Any) -> Fit:
     return fit_channels(weight, table.smallest(max_error, ranks), table)
 
 
-def fit_channels(weight: torch.Tensor, ranks: Ranks, table: RankTable | None = None) -> Fit:
+def fit_channels(
+    weight: torch.Tensor, ranks: Ranks, table: RankTable | None = None
+) -> Factorization:
     """A fit that is no worse than `table` promises."""
     if ranks == (None, None):
         return ranks, {"core": weight}

@@ -13,8 +13,8 @@ from nmode.algebra.norms import safe_norm
 from nmode.nn.attention import SplitAttention, split_attention
 from nmode.nn.base import FactorizedLayer
 from nmode.nn.by_outputs import Calibrated
-from nmode.nn.by_weights import Fits, fit_error, fit_ranks, fit_ratio
-from nmode.nn.calibration import Batches, rewound
+from nmode.nn.by_weights import factorized
+from nmode.nn.calibration import Batches, own_rng
 from nmode.nn.channels import checked_error
 from nmode.nn.copying import Network, copy_with
 from nmode.nn.dense import grouped_weight
@@ -87,9 +87,10 @@ def compress(
         raise _nothing_compressed(network, selection, goal)
 
     measured: dict[str, Any] = {}
-    with Progress("compress", None, progress) as bar, torch.inference_mode(False), rewound(network):
+    with Progress("compress", None, progress) as bar, torch.inference_mode(False), own_rng(network):
         if batches is None:
-            layers = selection.replacements(_by_weights(network, selection, goal, value, bar))
+            weights = {name: selection.weight(name) for name in selection.groups}
+            layers = selection.replacements(factorized(weights, goal, value, size(network), bar))
         else:
             calibrated = Calibrated(network, selection, batches, bar)
             # A bound on the outputs' error is best met by minimizing that very error.
@@ -130,19 +131,6 @@ def _checked_batches(calibration: Any, goal: str) -> Batches | None:
     if goal == "max_error" and not batches.held_out:
         raise ValueError("max_error needs at least 2 batches of calibration, to hold one out")
     return batches
-
-
-def _by_weights(
-    network: nn.Module, selection: Selection, goal: str, value: Any, bar: Progress
-) -> Fits:
-    weights = {name: selection.weight(name) for name in selection.groups}
-    if goal == "ratio":
-        fits = fit_ratio(weights, value, size(network))
-    else:
-        fits = fit_ranks(weights, value) if goal == "ranks" else fit_error(weights, value)
-    for fit in fits:
-        yield fit
-        bar.update(1)
 
 
 def _replaced(network: Network, layers: Mapping[int, nn.Module]) -> Network:

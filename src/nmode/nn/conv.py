@@ -24,8 +24,6 @@ Sizes = int | Sequence[int]
 
 _CONVOLVE = (functional.conv1d, functional.conv2d, functional.conv3d)
 _OPTIONS = ("stride", "padding", "dilation", "groups", "padding_mode")
-# Up to this width, setting up a pointwise convolution takes longer than a matmul does in all.
-_FEW_CHANNELS = 32
 
 
 class _FactorizedConv(FactorizedLayer):
@@ -104,13 +102,8 @@ class _FactorizedConv(FactorizedLayer):
 
     def _pointwise(self, x: torch.Tensor, matrix: torch.Tensor, bias: Any = None) -> torch.Tensor:
         order = len(self.kernel_size)
-        if self.groups > 1 or self.in_channels * self.out_channels > _FEW_CHANNELS**2:
-            kernel = matrix.view(matrix.shape + (1,) * order)
-            return _CONVOLVE[order - 1](x, kernel, bias, groups=self.groups)
-        y = matrix.expand(x.shape[: -order - 1] + matrix.shape) @ x.flatten(-order)
-        if bias is not None:
-            y = y + bias.to(y.dtype).unsqueeze(1)
-        return y.view(y.shape[:-1] + x.shape[-order:])
+        kernel = matrix.view(matrix.shape + (1,) * order)
+        return _CONVOLVE[order - 1](x, kernel, bias, groups=self.groups)
 
     def _spatial(
         self, x: torch.Tensor, kernel: torch.Tensor, groups: int, bias: Any = None
@@ -130,11 +123,11 @@ class _FactorizedConv(FactorizedLayer):
             totals = [2 * size for size in self.padding]
         return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
-    def _describe(self, ranks: str) -> str:
+    def extra_repr(self) -> str:
         options = ", ".join(f"{name}={getattr(self, name)!r}" for name in _OPTIONS)
         return (
-            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, {ranks}, "
-            f"{options}, bias={self.bias is not None}"
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"{self._summary()}, {options}, bias={self.bias is not None}"
         )
 
 
@@ -214,9 +207,6 @@ class TuckerConv(_FactorizedConv):
         if self.out_factor is None:
             return self._spatial(x, self.core, self.groups, self.bias)
         return self._pointwise(self._spatial(x, self.core, self.groups), self.out_factor, self.bias)
-
-    def extra_repr(self) -> str:
-        return self._describe(f"ranks={self.ranks}")
 
 
 class CPConv(_FactorizedConv):
@@ -308,9 +298,6 @@ class CPConv(_FactorizedConv):
         x = self._pointwise(input, self.in_factor)
         x = self._spatial(x, self._filters(), self.groups * self.rank)
         return self._pointwise(x, self.out_factor, self.bias)
-
-    def extra_repr(self) -> str:
-        return self._describe(f"rank={self.rank}")
 
 
 def _seeds(factor: torch.Tensor) -> torch.Tensor:

@@ -116,7 +116,7 @@ def collect(
     network: nn.Module,
     modes: Mapping[str, tuple[int, ...]],
     batches: Iterable[Any],
-    probe: Callable[[Output], torch.Tensor],
+    direction: Callable[[Output], torch.Tensor],
     bar: Progress,
 ) -> dict[str, Gramians]:
     """The Gramians of the layers named in `modes`, from a forward and a backward pass a batch."""
@@ -133,13 +133,13 @@ def collect(
     with hooked(layers, lambda n, x: tap(n, 1, x), lambda n, y: tap(n, 0, y)), torch.enable_grad():
         for batch in batches:
             if outputs := [output for output in run(network, batch) if output.values.requires_grad]:
-                values, probes = [output.values for output in outputs], list(map(probe, outputs))
-                torch.autograd.grad(values, anchor, probes, allow_unused=True)
+                values = [output.values for output in outputs]
+                torch.autograd.grad(values, anchor, [*map(direction, outputs)], allow_unused=True)
             bar.update(1, "calibrating")
     return gramians
 
 
-def random_probe(output: Output, rng: np.random.Generator, softmax: bool) -> torch.Tensor:
+def random_direction(output: Output, rng: np.random.Generator, softmax: bool) -> torch.Tensor:
     """A random vector whose covariance is the metric in which an output's change is measured.
 
     That is the identity, or for logits the Fisher matrix diag(p) - p pᵀ of their softmax p.

@@ -1,4 +1,4 @@
-"""A linear layer of low rank."""
+"""Factorized linear layers: what they share, and the one of low rank."""
 
 from typing import Any, Self
 
@@ -13,7 +13,45 @@ from nmode.nn.dense import is_transposed_linear
 from nmode_backends import Device, DType
 
 
-class LowRankLinear(FactorizedLayer):
+class FactorizedLinear(FactorizedLayer):
+    """A stand-in for `torch.nn.Linear`."""
+
+    replaces = (nn.Linear,)
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features = checks.integer(in_features, "in_features", 1)
+        self.out_features = checks.integer(out_features, "out_features", 1)
+
+    @classmethod
+    def stands_for(cls, module: Any) -> bool:
+        if not is_transposed_linear(module):
+            return super().stands_for(module)
+        # The class is known only by its name, so its forward is tried on one input.
+        weight, bias = module.weight.detach(), getattr(module, "bias", None)
+        x = torch.arange(len(weight), device=weight.device).cos().to(weight.dtype)[None]
+        with torch.no_grad():
+            y, expected = module.forward(x), functional.linear(x, weight.mT, bias)
+        return weight.is_meta or not (y - expected).norm() > 0.02 * expected.norm()
+
+    @staticmethod
+    def _features(dense: Any) -> tuple[int, int]:
+        is_transposed = is_transposed_linear(dense)
+        return dense.weight.shape if is_transposed else (dense.in_features, dense.out_features)
+
+    @property
+    def _weight_shape(self) -> tuple[int, ...]:
+        return self.out_features, self.in_features
+
+    def _dense(self, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
+        return plain_linear(weight, bias)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, {self._summary()}, bias={self.bias is not None}"
+
+
+class LowRankLinear(FactorizedLinear):
     """`torch.nn.Linear` with the weight `out_factor @ core`, applied one matrix at a time.
 
     Attributes:
@@ -27,7 +65,6 @@ class LowRankLinear(FactorizedLayer):
         torch.Size([5, 32])
     """
 
-    replaces = (nn.Linear,)
     core: nn.Parameter
     out_factor: nn.Parameter
 
@@ -41,9 +78,7 @@ class LowRankLinear(FactorizedLayer):
         device: Device = None,
         dtype: DType = None,
     ) -> None:
-        super().__init__()
-        self.in_features = checks.integer(in_features, "in_features", 1)
-        self.out_features = checks.integer(out_features, "out_features", 1)
+        super().__init__(in_features, out_features)
         self.rank = min(checks.integer(rank, "rank", 1), self.in_features, self.out_features)
         self.ranks = self.rank, None
         shapes = {"core": (self.rank, in_features), "out_factor": (out_features, self.rank)}
@@ -72,27 +107,8 @@ class LowRankLinear(FactorizedLayer):
         return cls.holding(linear, *requested_fit(weight, rank, max_error))
 
     @classmethod
-    def stands_for(cls, module: Any) -> bool:
-        if not is_transposed_linear(module):
-            return super().stands_for(module)
-        # The class is known only by its name, so its forward is tried on one input.
-        weight, bias = module.weight.detach(), getattr(module, "bias", None)
-        x = torch.arange(len(weight), device=weight.device).cos().to(weight.dtype)[None]
-        with torch.no_grad():
-            y, expected = module.forward(x), functional.linear(x, weight.mT, bias)
-        return weight.is_meta or not (y - expected).norm() > 0.02 * expected.norm()
-
-    @classmethod
     def _build(cls, dense: Any, ranks: Any, bias: bool) -> Self:
-        if is_transposed_linear(dense):
-            inputs, outputs = dense.weight.shape
-        else:
-            inputs, outputs = dense.in_features, dense.out_features
-        return cls(inputs, outputs, ranks[0], bias, device="meta")
-
-    @property
-    def _weight_shape(self) -> tuple[int, ...]:
-        return self.out_features, self.in_features
+        return cls(*cls._features(dense), ranks[0], bias, device="meta")
 
     def _product(self) -> torch.Tensor:
         return self.out_factor @ self.core
@@ -100,20 +116,11 @@ class LowRankLinear(FactorizedLayer):
     def _steps(self) -> list[nn.Module]:
         return [plain_linear(self.core, None), plain_linear(self.out_factor, self.bias)]
 
-    def _dense(self, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
-        return plain_linear(weight, bias)
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return functional.linear(functional.linear(input, self.core), self.out_factor, self.bias)
 
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"rank={self.rank}, bias={self.bias is not None}"
-        )
 
-
-def plain_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
-    """A `torch.nn.Linear` with copies of these values."""
+def plain_linear(weight: torch.Tensor, bias: torch.Tensor | None, copy: bool = True) -> nn.Module:
+    """A `torch.nn.Linear` with these values."""
     outputs, inputs = weight.shape
-    return filled(nn.Linear(inputs, outputs, bias is not None, device="meta"), weight, bias)
+    return filled(nn.Linear(inputs, outputs, bias is not None, device="meta"), weight, bias, copy)

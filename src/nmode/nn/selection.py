@@ -10,7 +10,7 @@ from torch import nn
 
 from nmode import checks
 from nmode.nn.base import FactorizedLayer
-from nmode.nn.channels import Fit
+from nmode.nn.channels import Factorizations
 from nmode.nn.conv import TuckerConv
 from nmode.nn.copying import shared_parameters
 from nmode.nn.dense import CONVOLUTIONS, grouped_weight, has_hooks, is_dense, is_transposed_linear
@@ -114,7 +114,7 @@ class Selection:
                 kept[name] = next(ranks[member] for member in group if member in ranks)
         return kept
 
-    def replacements(self, fits: Iterable[tuple[str, Fit]]) -> dict[str, FactorizedLayer]:
+    def replacements(self, fits: Factorizations) -> dict[str, FactorizedLayer]:
         """The new layers, for the fits that are smaller than their weights. Ties are kept."""
         layers = {}
         for name, fit in fits:

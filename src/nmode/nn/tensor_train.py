@@ -14,10 +14,10 @@ from torch import nn
 from torch.nn import functional
 
 from nmode import checks
-from nmode.models.train import checked_ranks
-from nmode.nn.base import FactorizedLayer, filled
-from nmode.nn.embedding import LowRankEmbedding
-from nmode.nn.linear import LowRankLinear, plain_linear
+from nmode.models.train import attainable, checked_ranks
+from nmode.nn.base import FactorizedLayer
+from nmode.nn.embedding import FactorizedEmbedding
+from nmode.nn.linear import FactorizedLinear
 from nmode.tt import tt_svd
 from nmode_backends import Device, DType
 
@@ -38,10 +38,7 @@ class _TTLayer(FactorizedLayer):
         rows, columns = (_bases(size, order) for size in self._weight_shape)
         self.row_shape, self.column_shape = rows, columns[:: self._column_step]
         sizes = [a * b for a, b in zip(self.row_shape, self.column_shape, strict=True)]
-        self.ranks = tuple(
-            min(bound, math.prod(sizes[:n]), math.prod(sizes[n:]))
-            for n, bound in enumerate(checked_ranks(rank, order), 1)
-        )
+        self.ranks = tuple(attainable(checked_ranks(rank, order), sizes))
         axes = (1, *self.ranks), self.row_shape, self.column_shape, (*self.ranks, 1)
         self._shapes = list(zip(*axes, strict=True))
         shapes = {f"core{n}": shape for n, shape in enumerate(self._shapes)}
@@ -52,7 +49,8 @@ class _TTLayer(FactorizedLayer):
         """The cores in their order."""
         return [getattr(self, name) for name in self._factor_names]
 
-    def _draw_cores(self, variance: float) -> None:
+    def _draw_factors(self) -> None:
+        variance = 1.0 if isinstance(self, FactorizedEmbedding) else 1 / (3 * self._weight_shape[1])
         for core in self.cores:
             nn.init.normal_(core, std=(variance ** (1 / len(self.cores)) / len(core)) ** 0.5)
 
@@ -78,11 +76,11 @@ class _TTLayer(FactorizedLayer):
     def _steps(self) -> list[nn.Module]:
         return [self._dense(self._product(), self.bias)]
 
-    def _reshaping(self) -> str:
+    def _summary(self) -> str:
         return f"ranks={self.ranks}, row_shape={self.row_shape}, column_shape={self.column_shape}"
 
 
-class TTLinear(_TTLayer):
+class TTLinear(_TTLayer, FactorizedLinear):
     """`torch.nn.Linear` whose weight is a tensor train, which it applies a core at a time.
 
     Args:
@@ -96,8 +94,6 @@ class TTLinear(_TTLayer):
         (torch.Size([5, 1000]), 7040)
     """
 
-    replaces = (nn.Linear,)
-    stands_for = LowRankLinear.stands_for
     _column_step = -1
 
     def __init__(
@@ -111,16 +107,8 @@ class TTLinear(_TTLayer):
         device: Device = None,
         dtype: DType = None,
     ) -> None:
-        super().__init__()
-        self.in_features = checks.integer(in_features, "in_features", 1)
-        self.out_features = checks.integer(out_features, "out_features", 1)
+        super().__init__(in_features, out_features)
         self._create_cores(rank, order, self.out_features if bias else None, device, dtype)
-
-    def reset_parameters(self) -> None:
-        """Draw cores whose product has the variance of a fresh dense layer, 1 / (3 fan_in)."""
-        self._draw_cores(1 / (3 * self.in_features))
-        if self.bias is not None:
-            nn.init.uniform_(self.bias, -(self.in_features**-0.5), self.in_features**-0.5)
 
     @classmethod
     def from_module(
@@ -144,16 +132,7 @@ class TTLinear(_TTLayer):
 
     @classmethod
     def _build(cls, dense: Any, ranks: Any, bias: bool) -> Self:
-        twin = LowRankLinear._build(dense, (1,), bias)
-        sizes = twin.in_features, twin.out_features
-        return cls(*sizes, ranks, bias, order=len(ranks) + 1, device="meta")
-
-    @property
-    def _weight_shape(self) -> tuple[int, ...]:
-        return self.out_features, self.in_features
-
-    def _dense(self, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
-        return plain_linear(weight, bias)
+        return cls(*cls._features(dense), ranks, bias, order=len(ranks) + 1, device="meta")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         is_plain = isinstance(input, torch.Tensor) and not torch._C._get_tracing_state()
@@ -174,12 +153,8 @@ class TTLinear(_TTLayer):
         y = y if self.bias is None else y + self.bias.to(y.dtype)
         return y.reshape(input.shape[:-1] + (self.out_features,))  # noqa: RUF005, as fx needs
 
-    def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, {self._reshaping()}, bias={self.bias is not None}"
 
-
-class TTEmbedding(_TTLayer):
+class TTEmbedding(_TTLayer, FactorizedEmbedding):
     """`torch.nn.Embedding` whose table is a tensor train, of which it builds only the rows in use.
 
     A fresh table has entries of variance 1. The row `padding_idx` is zero, and gives no gradient.
@@ -195,9 +170,6 @@ class TTEmbedding(_TTLayer):
         torch.Size([1, 3, 64])
     """
 
-    replaces = (nn.Embedding,)
-    stands_for, _conditions = LowRankEmbedding.stands_for, LowRankEmbedding._conditions
-
     def __init__(
         self,
         num_embeddings: int,
@@ -209,17 +181,8 @@ class TTEmbedding(_TTLayer):
         device: Device = None,
         dtype: DType = None,
     ) -> None:
-        super().__init__()
-        self.num_embeddings = checks.integer(num_embeddings, "num_embeddings", 1)
-        self.embedding_dim = checks.integer(embedding_dim, "embedding_dim", 1)
-        self.padding_idx = padding_idx
-        if padding_idx is not None:
-            self.padding_idx = checks.index(padding_idx, self.num_embeddings, 0, "padding_idx")
+        super().__init__(num_embeddings, embedding_dim, padding_idx)
         self._create_cores(rank, order, None, device, dtype)
-
-    def reset_parameters(self) -> None:
-        """Draw cores whose product has entries of variance 1."""
-        self._draw_cores(1.0)
 
     @classmethod
     def from_module(
@@ -248,17 +211,9 @@ class TTEmbedding(_TTLayer):
         sizes = dense.num_embeddings, dense.embedding_dim
         return cls(*sizes, ranks, dense.padding_idx, order=len(ranks) + 1, device="meta")
 
-    @property
-    def _weight_shape(self) -> tuple[int, ...]:
-        return self.num_embeddings, self.embedding_dim
-
     def _product(self) -> torch.Tensor:
         table = super()._product()
         return self._without_padding(table, torch.arange(len(table), device=table.device))
-
-    def _dense(self, weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
-        rows, width = weight.shape
-        return filled(nn.Embedding(rows, width, self.padding_idx, device="meta"), weight)
 
     def _without_padding(self, rows: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         if self.padding_idx is None:
@@ -285,10 +240,6 @@ class TTEmbedding(_TTLayer):
             rows = product.reshape(count, rows.shape[1] * columns, following)
         rows = self._without_padding(rows.flatten(1)[:, : self.embedding_dim], indices)
         return rows.reshape(input.shape + (self.embedding_dim,)).contiguous()  # noqa: RUF005
-
-    def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}, {self._reshaping()}{padding}"
 
 
 def _joined(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

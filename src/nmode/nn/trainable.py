@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from nmode.models.base import Model
+from nmode.nn.base import as_parameter
 
 
 class Trainable(nn.Module):
@@ -34,17 +35,12 @@ class Trainable(nn.Module):
         model = model.to("torch")
         for name in self._names:
             held = getattr(model, name)
-            many = isinstance(held, tuple)
-            setattr(self, name, nn.ParameterList(map(_copy, held)) if many else _copy(held))
+            if isinstance(held, tuple):
+                held = nn.ParameterList(None if x is None else as_parameter(x) for x in held)
+            setattr(self, name, as_parameter(held) if torch.is_tensor(held) else held)
 
     def forward(self) -> Any:
         arrays = {name: getattr(self, name) for name in self._names}
         lists = {name: list(x) for name, x in arrays.items() if isinstance(x, nn.ParameterList)}
         kind: Any = self._kind
         return kind(**(arrays | lists), **self._settings)
-
-
-def _copy(array: torch.Tensor | None) -> nn.Parameter | None:
-    if array is None:
-        return None
-    return nn.Parameter(array.detach().clone(memory_format=torch.contiguous_format))

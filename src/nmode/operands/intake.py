@@ -127,15 +127,8 @@ def take_new_slices(model: Model, x_new: Any, mode: int, mask: Any) -> Operand:
     """The operand of data for `transform`, which keeps its graph."""
     axis = model.batch_dims + mode
     data = read_data(x_new, "x_new", mask, model, axis)
-    given = tuple(
-        data.values.shape if hasattr(data.values, "shape") else adopt(data.values)[1].shape
-    )
-    wanted = [*model.shape[:axis], "n", *model.shape[axis + 1 :]]
-    if len(given) != model.ndim or [*given[:axis], "n", *given[axis + 1 :]] != wanted:
-        raise ValueError(
-            f"x_new must have shape ({', '.join(map(str, wanted))}) for n slices along mode "
-            f"{mode}, got {given}"
-        )
+    values = data.values if hasattr(data.values, "shape") else adopt(data.values)[1]
+    checks.new_slices(values.shape, model.shape, axis, "x_new")
     progress = Progress("transform", None, show=False)
     operand = take_in(data, progress, None, model.batch_dims, keep_graph=True).operand
     if is_complex(model.backend.xp, model.dtype) and not is_complex(operand.xp, operand.dtype):

@@ -15,7 +15,8 @@ from nmode.algebra.rounding import rescaled
 from nmode.fitting.driver import Observers, Record, State, Stopping, iterate
 from nmode.fitting.life_cycle import Fit, Options, fitted
 from nmode.models.info import FitInfo
-from nmode.models.train import TTTensor, checked_ranks
+from nmode.models.train import TTTensor, attainable, checked_ranks
+from nmode.operands.base import slice_shares
 from nmode.operands.dense import DenseOperand
 from nmode.operands.intake import Intake, take_in, untraced
 from nmode.progress import Progress
@@ -151,9 +152,8 @@ class _TrainFit(Fit[TTTensor]):
         tol, shrinkage = self.stopping.tol, self.shrinkage * self._hole_factor()
         rough = replace(self.stopping, tol=tol and max(tol, _RACE_TOL), max_iter=sweeps)
         for route, cores, noise in self._starts(*sample):
-            self.runs.append(
-                run := _Run(route, Sweeps(entries, cores, noise, shrinkage), Record(1))
-            )
+            run = _Run(route, Sweeps(entries, cores, noise, shrinkage), Record(1))
+            self.runs.append(run)
             self._sweep(run, rough)
             is_settled = self._is_exact(run) or self._agreeing() > 1
             if self.interrupted or (is_settled and self.options.starts is None):
@@ -210,10 +210,8 @@ class _TrainFit(Fit[TTTensor]):
         x = self.x
         holes = x.missing / math.prod(x.shape)
         if 0 < holes < 4 * _FEW_HOLES:
-            ones = [x.xp.ones((1, size), dtype=x.dtype, device=x.device) for size in x.shape]
-            for counts in x.normal_matrices(ones, range(len(ones))):  # with ones, those count
-                shares = np.abs(x.backend.to_numpy(counts)) * (counts.shape[0] / math.prod(x.shape))
-                holes = max(holes, 1 - float(np.min(shares, initial=1, where=shares > 0)))
+            shares = slice_shares(x, range(len(x.shape)))
+            holes = 1 - float(shares[shares > 0].min())
         return float(holes**2 / (holes**2 + _FEW_HOLES**2))
 
     def _model(self, run: _Run, state: State, agreeing: int = 1) -> TTTensor:
@@ -262,11 +260,4 @@ def _checked_bonds(ranks: Any, ring: bool, options: Options, shape: tuple[int, .
 
 def _bonds(ranks: Any, ring: bool, shape: tuple[int, ...]) -> list[int]:
     bonds = checked_ranks(ranks, len(shape), ring)
-    if ring:
-        return bonds
-    bonds.append(1)
-    for n in range(len(shape) - 1):
-        bonds[n] = min(bonds[n], bonds[n - 1] * shape[n])
-    for n in reversed(range(len(shape) - 1)):
-        bonds[n] = min(bonds[n], bonds[n + 1] * shape[n + 1])
-    return bonds
+    return bonds if ring else [*attainable(attainable(bonds, shape)[::-1], shape[::-1])[::-1], 1]

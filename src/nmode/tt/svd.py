@@ -19,7 +19,7 @@ from nmode.algebra.norms import squared_norm
 from nmode.algebra.rounding import Budget
 from nmode.algebra.subspace import Spectrum, has_spectrum, is_too_coarse, leading_subspace, spectrum
 from nmode.models.info import FitInfo
-from nmode.models.train import TTTensor, checked_ranks
+from nmode.models.train import TTTensor, attainable, checked_ranks
 from nmode.models.tucker import TuckerTensor
 from nmode.notices import warn
 from nmode.operands.base import Operand
@@ -88,11 +88,12 @@ def tt_svd(
             raise TypeError("x is a TTTensor already; lower its ranks with x.round(...)")
         intake = take_in(data, bar)
         operand, shape = intake.operand, intake.operand.shape
-        target, bounds = checks.max_error(max_error, operand.eps), _bounds(ranks, shape)
+        target = checks.max_error(max_error, operand.eps)
+        given = checked_ranks(math.prod(shape) if ranks is None else ranks, len(shape))
         _check_complete(operand)
         stored = partial(merged_in_storage, data.values, progress=bar) if operand.streamed else None
         with operand.backend.fitting(operand.device):
-            cores, error = _fit(operand, bounds, target, intake.tracked is None, stored)
+            cores, error = _fit(operand, given, target, intake.tracked is None, stored)
             cores[-1] = cores[-1] * operand.xp.astype(operand.scale, operand.dtype)
     if intake.tracked is not None:
         cores = _with_gradient(intake.tracked, [core.shape[2] for core in cores])
@@ -101,15 +102,6 @@ def tt_svd(
         advice = "raise it" if ranks is None else "raise or omit ranks"
         warn(f"max_error={target:g} was not met: the error is {error:.3g}; {advice}")
     return model
-
-
-def _bounds(ranks: Any, shape: Sequence[int]) -> list[int]:
-    """The ranks, lowered to what the rank before each and the modes after it allow."""
-    given = [math.prod(shape)] * len(shape) if ranks is None else checked_ranks(ranks, len(shape))
-    bounds = [1]
-    for n, size in enumerate(shape[:-1]):
-        bounds.append(min(given[n], bounds[-1] * size, math.prod(shape[n + 1 :])))
-    return bounds[1:]
 
 
 def _check_complete(x: Operand) -> None:
@@ -126,11 +118,11 @@ def _check_complete(x: Operand) -> None:
 
 
 def _fit(
-    x: Operand, bounds: list[int], target: float | None, merge: bool, stored: Unfold | None
+    x: Operand, ranks: list[int], target: float | None, merge: bool, stored: Unfold | None
 ) -> tuple[list[Array], float]:
     """The cores and their error, from a sketch if that passes its test."""
     allowed = target and (target * (1 - x.eps**0.5)) ** 2 - (3 * x.eps) ** 2
-    budget = Budget(bounds, allowed)
+    budget = Budget(bounds := attainable(ranks, x.shape), allowed)
     if merge and (sketch := sketch_of(x, budget)):
         cores, basis = _cores_of_factor(x, sketch.factor, range(1, sketch.modes), budget)
         cores += _sweep(DenseOperand.part_of(x, sketch.project(basis)), budget, first=2)

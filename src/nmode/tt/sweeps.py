@@ -42,11 +42,8 @@ class Sweeps:
         shrinkage: float,
     ) -> None:
         self.entries, self.cores, self.noise = entries, cores, noise
-        self.backend, self.xp, self.strength = (
-            entries.backend,
-            entries.backend.xp,
-            _STRENGTH * shrinkage,
-        )
+        self.backend, self.xp = entries.backend, entries.backend.xp
+        self.strength = _STRENGTH * shrinkage
         self.eps = float(self.xp.finfo(cores[0].dtype).eps)
         self.priors = [self._flat_prior(core) for core in cores]
         self.previous, self.streak, self.errors = cores, 0, list[float]()

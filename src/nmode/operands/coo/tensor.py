@@ -57,7 +57,6 @@ class SparseTensor(Model):
     _coords: Array
     _cells: Array
 
-    batch_dims, info = 0, None
     _arrays = ("values", "_coords")
     _precedence = 4
 
@@ -120,7 +119,7 @@ class SparseTensor(Model):
             floating = working_dtype(backend_of(values), values.dtype, values.device)
             values = asarray(values, dtype=floating)
         arrays = {"_coords": coords, "values": values, "_cells": cells}
-        self._freeze(shape, names, labels, **arrays, fill_value=fill)
+        self._freeze(shape, (None, names, labels), **arrays, fill_value=fill)
         return self
 
     @property
