@@ -29,7 +29,8 @@ def design(model, mode):
 @pytest.mark.parametrize("share", [0, 0.3])
 def test_no_block_can_be_improved(on, rng, share):
     x, seen = planted(0.3), rng.random(SHAPE) >= share
-    fitted = nmode.nonnegative_tucker(on(x), RANKS, mask=on(seen), shrinkage=0, tol=1e-4)
+    options = {"shrinkage": 0, "tol": 3e-4, "starts": 1 if share else None}
+    fitted = nmode.nonnegative_tucker(on(x), RANKS, mask=on(seen), **options)
     assert on.numpy(fitted.core).min() >= 0
     model = fitted.to("numpy")
     residual = np.linalg.norm((x - model.to_dense())[seen])
@@ -58,6 +59,18 @@ def test_spare_components_do_not_fill_holes_wildly(rng):
     seen = (rng.random((20, 15, 1)) < 0.6) & (rng.random(x.shape) < 0.7)
     model = nmode.nonnegative_tucker(x, 4, mask=seen, tol=1e-4)
     assert np.std((model.to_dense() - truth)[~seen]) < 0.4 * truth.std()
+
+
+def test_exact_data_with_similar_columns_is_fitted(rng):
+    x = nmode.TuckerTensor(rng.random((4, 4, 4)), [rng.random((n, 4)) for n in SHAPE]).to_dense()
+    assert nmode.nonnegative_tucker(x, 4).info.error < 1e-5
+
+
+def test_the_race_finds_what_one_start_misses():
+    x = np.random.default_rng(5).random((7, 6, 5)) ** 4
+    single, raced, best = (nmode.nonnegative_tucker(x, 2, starts=n).info for n in (1, None, 6))
+    assert (single.starts, raced.starts, best.starts) == (1, 8, 6)
+    assert raced.error < min(0.99 * single.error, 1.001 * best.error)
 
 
 def test_storage_does_not_change_the_answer(rng):
@@ -92,7 +105,7 @@ def test_stopping_starts_and_refusals():
     start = nmode.TuckerTensor.random(SHAPE, RANKS)
     with pytest.warns(nmode.ConvergenceWarning, match="nonnegative_tucker reached"):
         rough = nmode.nonnegative_tucker(x, init=start, max_iter=5)
-    assert np.all(np.diff(rough.info.history) <= 0)
+    assert np.all(np.diff(rough.info.history) <= 1e-15)
     same = nmode.nonnegative_tucker(x, init=rough, max_iter=0)
     np.testing.assert_allclose(same.to_dense(), rough.to_dense())
     assert nmode.nonnegative_tucker(x, RANKS, callback=lambda model: True).info.iterations == 1

@@ -9,7 +9,8 @@ imputation, holes       the solver and the start for data with missing entries
 shrinkage               the penalty that keeps their fills sane
 gradient, tangents      gradients, and the Hessian that they need
 masked_hessian          the same with missing entries
-nonnegative, hals       `nonnegative_tucker`, and its sweeps
+nonnegative             `nonnegative_tucker`, as a call runs it
+admm, anchors           its sweeps, and its starts and their race
 transform               the factor rows of new slices
 point, modes            small operations that the others share
 """

@@ -1,4 +1,4 @@
-"""`nonnegative_tucker`, as a call runs it. Its sweeps are in `hals`."""
+"""`nonnegative_tucker`, as a call runs it. Its sweeps are in `admm`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,17 +16,25 @@ from nmode.fitting.life_cycle import Fit, Options, fitted
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.intake import Intake, take_in, untraced
 from nmode.progress import Progress
-from nmode.tucker import plan, starts
-from nmode.tucker.hals import Goal, Hals, anchored_start
+from nmode.tucker import anchors, plan, starts
+from nmode.tucker.admm import Admm, Goal
 from nmode.tucker.iteration import HooiFit
-from nmode.tucker.point import Point, core_scale, in_order_of, labelled, slice_energies, unit_fit
+from nmode.tucker.point import (
+    Point,
+    core_scale,
+    in_order_of,
+    labelled,
+    lost_energy,
+    slice_energies,
+    unit_fit,
+)
+from nmode.tucker.truncation import compress
 
-_TOL = 5e-5
-_MOST_SWEEPS_ON_GUIDE = 1000
+_TOL = 2e-5
+# The core on which starts race has this many times the entries of the model's.
+_SPARE_ENTRIES = 4
 # The guide's weight over that of the observed entries, if nearly all are holes.
 _PULL = 0.1
-# Starts whose errors agree this closely have found the same minimum.
-_SAME = 1e-3
 
 
 @untraced
@@ -46,23 +54,24 @@ def nonnegative_tucker(
 ) -> TuckerTensor:
     """Fit a Tucker model whose core and factors have no negative entry.
 
-    It minimizes |x - core ×_0 U_0 ×_1 U_1 ...| over the observed entries. Most sweeps fit the model
-    of `hooi` in place of x, which costs no pass over the data (Zhou, Cichocki and Xie, 2012), and
-    the last ones fit x itself. Columns have the norm 1, and the core's slices descend in norm.
+    It minimizes |x - core ×_0 U_0 ×_1 U_1 ...| over the observed entries. Starts race on an
+    orthogonal Tucker model of x, which costs no pass over the data (Zhou, Cichocki and Xie, 2012),
+    and the winner is fitted to x itself. Columns have the norm 1, and the core's slices descend
+    in norm.
 
     Args:
         x: One real tensor: dense, sparse or out-of-core. NaN marks a hole.
         ranks: One rank for all modes, or one for each, where None leaves a mode whole. Ranks that
             the shape does not allow are lowered. By default, those of `init`.
-        init: "auto" (from the most distinct slices of each mode), "random" (from other slices),
-            a model, or a (core, factors) pair, of which the absolute values are taken. The result
-            keeps the order of its columns.
+        init: "auto" (the winner of a race of several starts), "random", a model, or a
+            (core, factors) pair, of which the absolute values are taken. The result keeps the
+            order of its columns.
         starts: How many starts to fit to the end; the best is returned. All but the first are
-            random.
+            random. With 1 there is no race.
         seed: Fixes the random starts.
-        tol: The relative improvement of the error in a sweep at which to stop; by default 5e-5.
-            Errors below 1e-3 count as that.
-        max_iter: The most sweeps on x itself. Up to ten times as many, or 1000, come before them.
+        tol: The relative improvement of the error in a sweep at which to stop; by default 2e-5.
+            Errors below 1e-3 count as that. With 0 there is no race.
+        max_iter: The most sweeps on x itself. No round of the race has over ten times as many.
         mask: True where x is observed.
         shrinkage: With holes, the fit is drawn weakly to that of `hooi` with this `shrinkage`,
             which decides what the observed entries leave open. 0 gives plain least squares.
@@ -105,7 +114,8 @@ class _NonnegativeFit(Fit[TuckerTensor]):
             self.ranks = plan.checked_ranks(ranks, operand.shape, None)
         self.operand, self.shrinkage = operand, shrinkage
         self.stopping = self.stopping_rule(_TOL, 16 * operand.eps)
-        self.runs: list[tuple[Hals, Record]] = []
+        self.runs: list[tuple[Admm, Record]] = []
+        self.entrants = self.agreed = 1  # of the last race
 
     def run(self) -> TuckerTensor:
         operand, options = self.operand, self.options
@@ -113,9 +123,10 @@ class _NonnegativeFit(Fit[TuckerTensor]):
         share = operand.count / math.prod(operand.shape)
         goal = Goal(operand)
         if operand.missing and self.shrinkage:
-            goal = Goal(operand, self._guide[0], _PULL * share * (1 - share))
+            goal = Goal(operand, self._guide.guide, _PULL * share * (1 - share))
         for number in range((options.starts or 1) if options.max_iter else 1):
-            solver, record = Hals(operand, goal, self._start(number)), Record(1)
+            settled = bool(number) or not self.given
+            solver, record = Admm(operand, goal, self._start(number), settled), Record(1)
             self.runs.append((solver, record))
             report = options.callback and partial(self._report, solver, record)
             iterate(solver, self.stopping, record, Observers(self.progress, report))
@@ -124,51 +135,61 @@ class _NonnegativeFit(Fit[TuckerTensor]):
                 break
         return self._best_model()
 
-    def _report(self, solver: Hals, record: Record, state: Any) -> Any:
+    def gradient_obstacle(self) -> str:
+        return "nonnegative_tucker, whose core and factors are seldom unique,"
+
+    def _report(self, solver: Admm, record: Record, state: Any) -> Any:
         return self.options.callback and self.options.callback(self._model(solver, record))
 
     def so_far(self) -> TuckerTensor | None:
         return self._best_model() if self.runs else None
 
     @cached_property
-    def _guide(self) -> tuple[Point, float]:
-        """The model of `hooi` in the operand's units, and its squared error over all entries."""
-        operand = self.operand
+    def _guide(self) -> Goal:
+        """An orthogonal model to fit in place of the data: a wider one, or with holes `hooi`'s."""
+        operand, shape = self.operand, self.operand.shape
+        if not operand.missing:
+            growth = _SPARE_ENTRIES ** (1 / len(shape))
+            guide = Point(*compress(operand, [r and math.ceil(r * growth) for r in self.ranks]))
+            return Goal(None, guide, floor=abs(float(lost_energy(operand, guide.core))))
         options = replace(self.options, init="auto", tol=None, max_iter=200, callback=None)
         fit = HooiFit(
             self.intake, options, Progress("", None, False), self.ranks, None, self.shrinkage
         )
         model = fit.run()
-        squares = fit.info(model).error ** 2 * math.prod(operand.shape) / operand.count
-        return unit_fit(operand, model), squares
+        squares = fit.info(model).error ** 2 * math.prod(shape) / operand.count
+        return Goal(None, unit_fit(operand, model), floor=squares)
 
     def _start(self, number: int) -> Point:
         """The user's model, or a fit of the guide in the widest type."""
         operand, options, xp = self.operand, self.options, self.operand.xp
         if self.given and not number:
             return unit_fit(operand, self.given).map(xp.abs)
-        guide = self._guide[0].map(partial(widened, operand.backend))
-        rng = None if options.init == "auto" and not number else options.rng
-        start = anchored_start(operand.backend, guide, rng)
-        solver = Hals(operand, Goal(None, guide, floor=self._guide[1]), start)
-        sweeps = min(10 * options.max_iter, _MOST_SWEEPS_ON_GUIDE)
+        guide = self._guide.guide.map(partial(widened, operand.backend))
+        narrow, numbers = guide.cut(xp, self.ranks), [number + (options.init != "auto")]
+        if numbers == [0] and options.starts != 1 and options.max_iter and self.stopping.tol:
+            numbers = list(range(anchors.field_size(narrow)))
+        entrants = [anchors.start(narrow, n, options.rng) for n in numbers]
+        sweeps = 10 * options.max_iter or 1
         stopping = Stopping(self.stopping.tol or _TOL, sweeps, self.stopping.floor)
-        iterate(solver, stopping, Record(1), Observers(Progress("", None, show=False)))
-        return solver.fit.map(lambda array: xp.astype(array, operand.dtype, copy=False))
+        goal, self.entrants = self._guide._replace(guide=guide), len(entrants)
+        winner, self.agreed = anchors.race(operand, goal, entrants, stopping, self.progress)
+        return winner.map(lambda array: xp.astype(array, operand.dtype, copy=False))
 
     def _best_model(self) -> TuckerTensor:
-        values = np.sqrt([solver.value for solver, _ in self.runs])
-        at_best = np.sum(values <= values.min() * (1 + _SAME) + self.operand.eps**0.5)
+        values = np.sqrt([solver.values[0] for solver, _ in self.runs])
+        at_best = anchors.level_with_best(values, self.operand.eps).sum()
         return self._model(*self.runs[values.argmin()], int(at_best))
 
-    def _model(self, solver: Hals, record: Record, at_best: int = 1) -> TuckerTensor:
+    def _model(self, solver: Admm, record: Record, at_best: int = 1) -> TuckerTensor:
         operand, fit = self.operand, self._normal_form(solver.fit)
+        alone = len(self.runs) == 1  # else the starts that were fitted to the end are reported
         info = record.info(
             np.array([math.sqrt(operand.squared_residual(fit.model()))]),
             np.array(0),
             missing=operand.missing,
-            starts=len(self.runs),
-            starts_at_best=at_best,
+            starts=max(len(self.runs), self.entrants * alone),
+            starts_at_best=self.agreed if alone else at_best,
             nonnegative=tuple(fit.modes),
             route="model" if self.given else "anchors",
         )
