@@ -6,6 +6,7 @@ import pytest
 
 import nmode
 from benchmarks.measurements import HOLES, holes, real_set
+from nmode.analysis.at_holes import _leverage
 from nmode.analysis.hiding import like_holes
 from tests.reference import cp_dense, low_rank, normal, relative_error
 
@@ -164,6 +165,7 @@ def test_zeros_have_the_least_rank_and_an_empty_slice_is_named_once(rng):
         ({"hold_out": "rows"}, "hold_out must be one of"),
         ({"fit": "cp"}, "fit must be a function"),
         ({"fit": lambda x, rank: x}, "fit must return a model"),
+        ({"init": nmode.CPTensor.random((3, 3, 3), 1)}, "init must name a method"),
         ({"batch_dims": 1}, "one tensor"),
         ({"nonnegativ": True}, "nonnegativ"),
         ({"x": np.ones((1, 1))}, "2 observed entries"),
@@ -299,3 +301,31 @@ def test_components_that_cancel_are_not_interpreted(rng):
     x = cp_dense([np.stack(columns, 1) for columns in [(b, a, a), (c, d, c), (e, e, f)]])
     study = nmode.select_rank(x + 0.01 * normal(rng, x.shape), [1, 2], folds=1)
     assert (study.best, study.predictive) == (1, 2)
+
+
+def test_the_error_is_that_of_the_slices_with_the_holes(rng):
+    # No entry can be hidden in the noisy sample, which has all the holes.
+    x = low_rank(rng, (12, 20, 10), 2, 0.02)
+    x[0] += 0.3 * x.std() * normal(rng, x[0].shape)
+    hidden = np.zeros(x.shape, bool)
+    hidden[0, ::2] = True
+    study = nmode.select_rank(x, [2], mask=~hidden, folds=2)
+    true = relative_error(x[hidden], study.model.to_dense()[hidden])
+    assert 1 / 1.5 < study.rows[0].held_out_error / true < 1.5
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_the_error_at_holes_is_the_noise_in_any_units(on, rng, dtype):
+    x = low_rank(rng, (12, 11, 10), 2, 0.1, dtype) * 1e-20
+    study = nmode.select_rank(on(x), [2], mask=on(rng.random(x.shape) < 0.8), folds=2, **QUICK)
+    assert study.rows[0].held_out_error == pytest.approx(0.1, rel=0.25)
+
+
+def test_leverage_is_the_variance_of_least_squares(rng):
+    model = nmode.CPTensor(None, [normal(rng, (size, 2), complex) for size in (6, 5, 4)])
+    seen, variances = rng.random(model.shape) < 0.85, 0
+    for mode, size in enumerate(model.shape):
+        design = np.einsum("ir,jr->ijr", *(f for n, f in enumerate(model.factors) if n != mode))
+        for known in (seen.take(i, mode) for i in range(size)):
+            variances += np.linalg.norm(design[~known] @ np.linalg.pinv(design[known])) ** 2
+    assert _leverage(model, seen, ~seen, 1e-6) == pytest.approx(variances / (~seen).sum())

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import nmode
+from benchmarks.slices import planted_slices
 from tests.reference import cp_dense, low_rank, normal
 
 
@@ -30,7 +31,7 @@ def test_labels_holes_options_and_given_splits(rng):
     x = cp_dense([rng.random((8, 2)) ** 2 for _ in range(3)])
     x[0, 1, 2] = np.nan
     data = xarray.DataArray(x, dims=["band", "site", "day"], coords={"site": list("abcdefgh")})
-    splits = [(range(4), range(4, 8)), ([0, 1, 4, 5], [2, 3, 6, 7])]
+    splits = [(range(4), range(4, 8)), ([0, 1, 4, 5], list("cdgh"))]
     found = nmode.split_half(data, 2, mode="site", splits=splits, nonnegative="band", starts=1)
     first, second = found.models[1]
     assert found.score == pytest.approx(1)
@@ -53,6 +54,8 @@ def test_sparse_data_gives_what_its_dense_form_does(on_native, rng):
         ({"splits": 10**9}, "limit"),
         ({"splits": [([0, 1], [1, 2])]}, "share no slice"),
         ({"splits": [([0], [7])]}, "indices below 4"),
+        ({"splits": [(["a"], ["b"])]}, "has no labels"),
+        ({"fit": nmode.parafac2, "mode": 2}, "splits the slices"),
         ({"mode": 1}, "at least 2 slices"),
         ({"fit": nmode.hooi}, "must be a CPTensor"),
     ],
@@ -71,3 +74,21 @@ def test_entry_weights_follow_their_entries_in_every_study(rng):
     assert study.rows[0].held_out_error == pytest.approx(0.02, rel=0.3)
     bands = nmode.bootstrap(x, study.model, draws=5, **options)
     assert np.max(bands.high[1] - bands.low[1]) < 0.03
+
+
+def test_the_choice_of_a_parafac2_rank_compares_halves():
+    slices, _ = planted_slices(16, (8, 10), 9, 2, 0.02)
+    study = nmode.select_rank(slices, [2], fit=nmode.parafac2, folds=1, starts=1, tol=1e-3)
+    assert study.interpretable == 2
+    assert study.rows[0].agreement > 0.95
+
+
+def test_parafac2_halves_are_compared_in_their_shared_columns():
+    slices = dict(zip("abcdefghij", planted_slices(10, (8, 14), 9, 2, 0.02)[0], strict=True))
+    splits = [(list("abcde"), list("fghij"))]
+    found = nmode.split_half(slices, 2, fit=nmode.parafac2, splits=splits, starts=1, tol=1e-4)
+    ((first, second),) = found.models
+    assert second.lengths.tolist() == [len(slices[key]) for key in "fghij"]
+    cosines = np.sum(first.factors[2] * second.factors[2], axis=0)
+    np.testing.assert_allclose(found.scores, np.abs(cosines))
+    assert found.score > 0.99

@@ -9,6 +9,7 @@ import numpy as np
 
 from nmode.analysis import hiding
 from nmode.analysis.arguments import loss_of
+from nmode.analysis.at_holes import error_at_holes, on_host
 from nmode.analysis.observations import SMALL_CELLS
 from nmode.analysis.refits import Fitter, with_rows
 from nmode.analysis.subsets import Dataset
@@ -58,14 +59,17 @@ class Fold(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """What cross-validation found at one rank: each entry's loss, and the first fold's model."""
+    """What cross-validation found at one rank: each entry's loss, and each fold's model."""
 
     losses: np.ndarray
-    model: Any
+    models: list[Any]
 
 
 class Folds:
     """The sets of held-out entries, which all ranks share."""
+
+    # The data, if the error that is asked for is that at its holes.
+    with_holes: Dataset | None = None
 
     def __init__(
         self, data: Dataset, hold_out: str, mode: int, count: int | None, rng: np.random.Generator
@@ -76,6 +80,8 @@ class Folds:
             data = data.dense()
             if (seen := np.count_nonzero(data.observed)) < 2:
                 raise ValueError(f"x must have at least 2 observed entries, got {seen}")
+            if hold_out == "holes" and data.weights is None and hiding.has_holes(data.observed):
+                self.with_holes = data
             if hold_out == "holes" and not hiding.has_pattern(data.observed):
                 hold_out = "entries"
         self.is_patterned = hold_out != "entries" and not data.is_sparse
@@ -98,7 +104,7 @@ class Folds:
         models = list(fitter.each((fold.fitted for fold in self.folds), rank, **wishes))
         predicted = np.concatenate(list(map(self._predicted, models, self.folds)))
         self.loss = self.loss or loss_of(models[0])  # all ranks are scored with one parameter
-        return Trial(relative_losses(self.loss, self.values, predicted, self.weights), models[0])
+        return Trial(relative_losses(self.loss, self.values, predicted, self.weights), models)
 
     def _predicted(self, model: Any, fold: Fold) -> np.ndarray:
         if not hasattr(model, "entries"):
@@ -107,13 +113,21 @@ class Folds:
             if not isinstance(model, MultilinearModel):
                 raise TypeError(f"a {type(model).__name__} cannot score samples that are held out")
             model = with_rows(model, model.transform(fold.new.argument, self.mode), self.mode)
-        return _on_host(model.entries(fold.coords))
+        return on_host(model.entries(fold.coords))
+
+    def error(self, trial: Trial, model: Any) -> tuple[float, float]:
+        """The held-out error of a trial's fit to all entries, and its standard error."""
+        error = math.sqrt(mean := trial.losses.mean())
+        if self.with_holes and not self.loss and mean:
+            folds = zip((asarray(f.coords, "numpy") for f in self.folds), trial.models, strict=True)
+            error = error_at_holes(on_host(self.with_holes.values), model, folds)
+        return error, error * self._uncertainty(trial.losses) / (2 * mean or 1)
 
     def standard_error(self, losses: np.ndarray) -> float:
         """That of the mean loss on these samples. Entries hidden together count as one draw."""
         return _standard_error(losses, self.draws)
 
-    def uncertainty(self, losses: np.ndarray) -> float:
+    def _uncertainty(self, losses: np.ndarray) -> float:
         """The same, allowing that a pattern may have hit other samples than the real holes."""
         if not self.is_patterned or self.folds[0].new is not None:
             return self.standard_error(losses)
@@ -129,12 +143,7 @@ def _standard_error(values: np.ndarray, groups: np.ndarray) -> float:
 
 def _weights(fold: Fold) -> np.ndarray:
     coords = tuple(asarray(fold.coords, "numpy"))
-    return np.asarray(_on_host((fold.new or fold.fitted).weights)[coords])
-
-
-def _on_host(values: Array) -> np.ndarray:
-    host: np.ndarray = asarray(values, "numpy")
-    return host.astype(np.result_type(host, np.float64))
+    return np.asarray(on_host((fold.new or fold.fitted).weights)[coords])
 
 
 def _stays_sparse(data: Dataset, hold_out: str) -> bool:
@@ -160,7 +169,7 @@ def _dense_folds(data: Dataset, masks: Iterator[np.ndarray]) -> Iterator[Fold]:
         if hidden.any():
             rest, coords, values = data.hide(hidden)
             draws = np.broadcast_to(np.arange(mask.size).reshape(mask.shape), data.shape)[hidden]
-            yield Fold(rest, coords, _on_host(values), draws)
+            yield Fold(rest, coords, on_host(values), draws)
 
 
 def _sparse_folds(data: Dataset, mode: int | None, rng: np.random.Generator) -> Iterator[Fold]:
@@ -171,7 +180,7 @@ def _sparse_folds(data: Dataset, mode: int | None, rng: np.random.Generator) -> 
         draws = np.unique(others, axis=1, return_inverse=True)[1]
     for mask in hiding.random_cells(np.ones(draws.max() + 1, bool), rng):
         rest, coords, values = data.hide(mask[draws])
-        yield Fold(rest, coords, _on_host(values), draws[mask[draws]])
+        yield Fold(rest, coords, on_host(values), draws[mask[draws]])
 
 
 def _sample_folds(data: Dataset, mode: int, rng: np.random.Generator) -> Iterator[Fold]:
@@ -185,4 +194,4 @@ def _sample_folds(data: Dataset, mode: int, rng: np.random.Generator) -> Iterato
         if hidden.any():
             new, coords, values = samples.hide(hidden)
             rest = data.take(np.flatnonzero(~mask), mode)
-            yield Fold(rest, coords, _on_host(values), np.nonzero(hidden)[mode], new)
+            yield Fold(rest, coords, on_host(values), np.nonzero(hidden)[mode], new)

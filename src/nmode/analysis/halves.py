@@ -1,6 +1,6 @@
 """Split-half analysis: do two halves of the samples give the same components?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,12 @@ from nmode import checks
 from nmode.analysis.arguments import cp_model, misfit
 from nmode.analysis.matching import factor_match
 from nmode.analysis.refits import Fitter
+from nmode.analysis.several import read_for
 from nmode.analysis.subsets import Dataset
 from nmode.cp import cp_als
 from nmode.models.cp import CPTensor
+from nmode.models.labels import holds_labels, label_array, label_positions
+from nmode.models.parafac2 import Parafac2Tensor
 from nmode.progress import Progress
 
 _MAX_SPLITS = 10**4
@@ -61,8 +64,10 @@ def split_half(
         rank: The number of components.
         mode: The mode of the samples, by number or by name.
         splits: How many splits to make: the first takes alternate samples, and the others random
-            ones. Or a list of splits, each a pair of index arrays, to keep replicates together.
-        fit: Any function `fit(x, rank, **options)` that returns a CP model.
+            ones. Or a list of splits, each a pair of lists of indices or labels, to keep
+            replicates together.
+        fit: Any function `fit(x, rank, **options)` that returns a CP model. With `parafac2`,
+            `x` is what that takes, and the halves of its slices are compared in the last mode.
         seed: Fixes the splits and the starts.
         mask: True where `x` is observed.
         progress: Show a bar; by default after two seconds, in a terminal or notebook.
@@ -77,28 +82,37 @@ def split_half(
         [True, True, False]
     """
     rank, rng = checks.integer(rank, "rank", 1), checks.generator(seed)
-    data = Dataset.read(x, mask, options.pop("entry_weights", None))
+    data = read_for(fit, x, mask, options)
     mode = data.mode(mode)
-    halves = checked_splits(splits, data.shape[mode], rng)
+    halves = checked_splits(splits, data, mode, rng)
     with Progress("split_half", 2 * len(halves), progress) as bar:
         return compare_halves(data, Fitter(fit, options, seed, bar), rank, mode, halves)
 
 
-def checked_splits(splits: Any, size: int, rng: np.random.Generator) -> list[Any]:
+def checked_splits(splits: Any, data: Dataset, mode: int, rng: np.random.Generator) -> list[Any]:
     """The pairs of index arrays that `splits` stands for."""
+    size, labels = data.shape[mode], data.labels.mode_labels and data.labels.mode_labels[mode]
     if size < 2:
         raise ValueError(f"mode must have at least 2 slices to be split, got {size}")
     if checks.is_sequence(splits):
-        return [_checked_pair(pair, size) for pair in checks.sequence(splits, "splits")]
+        return [_checked_pair(pair, size, labels) for pair in checks.sequence(splits, "splits")]
     if checks.integer(splits, "splits", 1) > _MAX_SPLITS:
         raise ValueError(f"splits must be at most the limit of {_MAX_SPLITS}, got {splits}")
     orders = [np.arange(size), *(rng.permutation(size) for _ in range(splits - 1))]
     return [(np.sort(order[::2]), np.sort(order[1::2])) for order in orders]
 
 
-def _checked_pair(pair: Any, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _checked_pair(pair: Any, size: int, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    def indices(half: Any) -> Any:
+        if not holds_labels(half):
+            return half
+        if labels is None:
+            raise ValueError(f"splits holds the labels {half!r}, but the mode has no labels")
+        return label_positions(label_array(half).ravel(), labels, "splits")
+
+    halves = [*map(indices, pair)] if isinstance(pair, Iterable) else []
     try:
-        first, second = (np.arange(size)[np.asarray(half)] for half in pair)
+        first, second = (np.arange(size)[np.asarray(half)] for half in halves)
     except (TypeError, ValueError, IndexError):
         first = second = np.zeros(0, int)
     if not (first.ndim == second.ndim == 1 and first.size and second.size):
@@ -123,14 +137,16 @@ def compare_halves(
     """
     halves = [half for side in zip(*splits, strict=True) for half in side]
     fits = fitter.each((data.take(half, mode) for half in halves), rank, **wishes)
-    models = [cp_model(model, "the result of fit") for model in fits]
+    models = [
+        m if isinstance(m, Parafac2Tensor) else cp_model(m, "the result of fit") for m in fits
+    ]
     if whole is not None:
         warm = fitter.of_samples(data, whole, mode, halves, **wishes)
         models = [min(both, key=misfit) for both in zip(models, warm, strict=True)]
-    pairs, scores = [], []
+    pairs, scores, skip = [], [], data.own_modes(mode)
     for first, second in zip(models, models[len(splits) :], strict=False):
-        first = _reordered(first, factor_match(models[0], first, skip=mode).permutation)
-        match = factor_match(first, second, skip=mode)
+        first = _reordered(first, factor_match(models[0], first, skip=skip).permutation)
+        match = factor_match(first, second, skip=skip)
         pairs.append((first, _reordered(second, match.permutation)))
         scores.append(match.scores)
     weights = sum(np.abs(m.backend.to_numpy(m.weights)) for pair in pairs for m in pair)
@@ -141,7 +157,7 @@ def compare_halves(
     return SplitHalf(float(means.mean()), means.tolist(), by_split, ordered, tuple(splits))
 
 
-def _reordered(model: CPTensor, order: Any) -> CPTensor:
+def _reordered(model: Any, order: Any) -> Any:
     backend = model.backend
     columns = backend.from_numpy(np.array(order), model.device)
     return model._map(lambda array: backend.xp.take(array, columns, axis=array.ndim - 1))

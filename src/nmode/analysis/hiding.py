@@ -33,15 +33,18 @@ def random_cells(observed: np.ndarray, rng: np.random.Generator) -> Iterator[np.
         yield hidden.reshape(observed.shape)
 
 
-def has_pattern(observed: np.ndarray) -> bool:
-    """Whether holes are many, and spread over slices or fibers less evenly than by chance.
+def has_holes(observed: np.ndarray) -> bool:
+    """Whether there are more than a few holes, outside the slices that are wholly missing."""
+    return bool(np.mean(~observed[~empty_slices(observed)]) >= _FEW_HOLES)
 
-    Slices that are wholly missing do not count.
-    """
+
+def has_pattern(observed: np.ndarray) -> bool:
+    """Whether holes are many, and spread over slices or fibers less evenly than by chance."""
+    if not has_holes(observed):
+        return False
     cells = ~empty_slices(observed)
     holes, modes = cells & ~observed, range(observed.ndim)
-    if (share := holes.sum() / cells.sum()) < _FEW_HOLES:
-        return False
+    share = holes.sum() / cells.sum()
     for axes in [*((n,) for n in modes), *(tuple(m for m in modes if m != n) for n in modes)]:
         sizes, counts = cells.sum(axes), holes.sum(axes)
         sizes, counts = sizes[sizes > 0], counts[sizes > 0]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from nmode.analysis.subsets import Dataset
+from nmode.models.base import Model
 from nmode.models.cp import CPTensor
 from nmode.models.foreign import own_model
 from nmode.models.labels import Labels
@@ -36,6 +37,11 @@ class Fitter:
             raise TypeError(f"fit must be a function such as cp_als, got {fit!r}")
         if "batch_dims" in options:
             raise TypeError("a study takes one tensor, and no batch_dims")
+        if isinstance(own_model(options.get("init")), Model | list | tuple):
+            raise TypeError(
+                "init must name a method, such as 'svd', got a model; a study fits parts of the "
+                "data, to which one model is no start. Pass it to the fit itself"
+            )
         self.fit, self.options, self.progress = fit, options, progress
         self.defaults = {"seed": seed, "progress": False}
         bound = fit.keywords if isinstance(fit, partial) else {}

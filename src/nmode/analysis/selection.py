@@ -22,6 +22,7 @@ from nmode.analysis.subsets import Dataset
 from nmode.cp import cp_als
 from nmode.models.coupled import CoupledModels
 from nmode.models.cp import CPTensor
+from nmode.models.parafac2 import Parafac2Tensor
 from nmode.notices import warn
 from nmode.progress import Progress
 
@@ -37,8 +38,7 @@ _MINOR_OF_DATA, _MINOR_OF_REST = 1e-3, 0.5
 _REPRODUCIBLE = 0.85
 # Two components that are this opposite are diverging, and mean nothing apart.
 _CANCELLING = -0.8
-# Halves of fewer samples often lack a real component, so then the longest mode is split instead.
-_ENOUGH_SAMPLES, _SPLITS = 16, 4
+_SPLITS = 4
 
 
 @dataclass(frozen=True)
@@ -160,14 +160,11 @@ def select_rank(
         raise ValueError(f"folds must be at most {MAX_FOLDS}, since each is a tenth, got {folds}")
     if not (isinstance(hold_out, str) and hold_out in HOLD_OUTS):
         raise ValueError(f"hold_out must be one of {HOLD_OUTS}, got {hold_out!r}")
-    several = data_and_folds(fit, x, mask, options, hold_out, folds, rng)
-    data = several[0] if several else Dataset.read(x, mask, options.pop("entry_weights", None))
-    mode, largest = data.mode(mode), max(_sizes(ranks[-1]))
+    data, hidden = data_and_folds(fit, x, mask, options, hold_out, mode, folds, rng)
+    largest = max(_sizes(ranks[-1]))
     checks.dense_size((max(data.shape), largest, largest), "the normal matrices")
     with Progress("select_rank", None, progress) as bar:
-        fitter = Fitter(fit, options, seed, bar)
-        hidden = several[1] if several else Folds(data, hold_out, mode, folds, rng)
-        study = _Study(data, fitter, hidden, rng)
+        study = _Study(data, Fitter(fit, options, seed, bar), hidden, rng)
         for rank in ranks:
             study.add(rank)
         return study.conclusion()
@@ -203,11 +200,6 @@ def _adds_minor(low: RankRow, high: RankRow) -> bool:
     return before - after < _MINOR_OF_DATA * added and after > before * _MINOR_OF_REST**added
 
 
-def _has_components(model: Any) -> bool:
-    """Whether a model's components are unique, and so may mean something. A matrix's are not."""
-    return isinstance(model, CPTensor) and model.ndim > 2
-
-
 class _Study:
     """The trials of ascending ranks, and what follows from them."""
 
@@ -216,24 +208,27 @@ class _Study:
     ) -> None:
         self.data, self.fitter, self.folds = data, fitter, folds
         self.trials, self.rows, self.settled = list[Trial](), list[RankRow](), set[int]()
-        enough = data.shape[folds.mode] >= _ENOUGH_SAMPLES
-        self.split_mode = folds.mode if enough else int(np.argmax(data.shape))
-        self.splits = checked_splits(_SPLITS, data.shape[self.split_mode], rng)
+        self.split_mode: Any = data.split_mode(folds.mode)
+        self.splits = []
+        if self.split_mode is not None:
+            self.splits = checked_splits(_SPLITS, data, self.split_mode, rng)
+
+    def _has_components(self, model: Any) -> bool:
+        """Whether halves can show that a model's components mean something. A matrix's do not."""
+        return isinstance(model, CPTensor | Parafac2Tensor) and model.ndim > 2 and bool(self.splits)
 
     def add(self, rank: Any, evidence: bool = True) -> None:
         """Try a higher rank. Once components turn minor, it seldom wins, and gets one start."""
         spare = len(self.rows) > 1 and _adds_minor(*self.rows[-2:])
         wishes = _SHORT | ({"starts": 1} if spare or rank == 1 else {})
         trial = self.folds.trial(self.fitter, rank, **wishes)
-        starts = [trial.model] if self._is_start(trial.model) else []
+        starts = trial.models[:1] if self._is_start(trial.models[0]) else []
         (model,) = self.fitter.each([self.data], rank, starts, **_ROUGH)
-        error = math.sqrt(trial.losses.mean())
-        spread = self.folds.uncertainty(trial.losses) / (2 * error) if error else 0.0
-        is_split = evidence and _has_components(model)
+        is_split = evidence and self._has_components(model)
         agreement = self._agreement(rank, 1, **_ROUGH, starts=1) if is_split else math.nan
         fitted = relative_error(self.data, model)
         self.trials.append(trial)
-        self.rows.append(RankRow(rank, fitted, error, spread, math.nan, agreement, model))
+        self.rows.append(RankRow(rank, fitted, math.nan, math.nan, math.nan, agreement, model))
 
     def _is_start(self, model: Any) -> bool:
         takes_start = "init" in self.fitter.open
@@ -249,7 +244,7 @@ class _Study:
         count, predictive = len(self.rows), self._predictive()
         best: int | None = self._without_minor(predictive)
         interpretable = None
-        if _has_components(self.rows[0].model):
+        if self._has_components(self.rows[0].model):
             best = interpretable = self._reproducible(best)
             if best is None and count > 1:
                 warn("no rank is best: none has components that both halves of the data share")
@@ -259,7 +254,7 @@ class _Study:
                 best = None
                 warn("no rank is best: the held-out error is still falling; try higher ranks")
         self._finish(predictive if best is None else best)
-        rows = tuple(map(self._with_consistency, self.rows[:count]))
+        rows = tuple(map(self._completed, self.rows[:count], self.trials))
         chosen = [None if n is None else rows[n].rank for n in (best, predictive, interpretable)]
         return RankSelection(chosen[0], rows, *chosen[1:])
 
@@ -298,7 +293,7 @@ class _Study:
             whole = row.model if self._is_start(row.model) and row.model.info else None
             agreement = self._agreement(row.rank, _SPLITS, whole, **_SHORT)
             self.rows[n] = replace(row, agreement=agreement)
-            if agreement >= _REPRODUCIBLE ** (len(self.data.shape) - 1):
+            if agreement >= _REPRODUCIBLE ** (row.model.ndim - len(self.data.own_modes(0))):
                 return n
         return None
 
@@ -319,8 +314,10 @@ class _Study:
         model = self.fitter(self.data, row.rank, **start)
         self.rows[n] = replace(row, model=model, error=relative_error(self.data, model))
 
-    def _with_consistency(self, row: RankRow) -> RankRow:
-        model = row.model
+    def _completed(self, row: RankRow, trial: Trial) -> RankRow:
+        """A row with the figures that depend on its final model."""
+        model, (error, spread) = row.model, self.folds.error(trial, row.model)
+        row = replace(row, held_out_error=error, standard_error=spread)
         if not isinstance(model, CPTensor) or self.folds.loss:
             return row
         if getattr(model.info, "missing", 0) and model.rank**model.ndim > LARGEST_DIRECT_CORE:

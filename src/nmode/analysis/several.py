@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from nmode.analysis.cross_validation import Folds, Trial, relative_losses
 from nmode.analysis.refits import Fitter
-from nmode.analysis.subsets import MAX_DENSE_CELLS, Dataset
+from nmode.analysis.subsets import ENOUGH_SAMPLES, MAX_DENSE_CELLS, Dataset
 from nmode.coupled import coupled_cp
 from nmode.coupled.inputs import checked_shares, for_each, listed
-from nmode.models.labels import Labels, label_positions, same_labels
+from nmode.models.labels import label_positions, same_labels
 from nmode.operands.coo.tensor import SparseTensor
 from nmode.shifted import parafac2
 from nmode.shifted.slices import Slices, read_slices
@@ -21,21 +21,35 @@ from nmode_backends import asarray, backend_of
 _COUPLED_FOLDS = 3
 
 
+def read_for(fit: Any, x: Any, mask: Any, options: dict[str, Any]) -> Dataset:
+    """The data of a study of a fit that has one input. It takes over any `entry_weights`."""
+    if getattr(fit, "func", fit) is parafac2:
+        return Padded.of(read_slices(x, mask))
+    return Dataset.read(x, mask, options.pop("entry_weights", None))
+
+
 def data_and_folds(
-    fit: Any, x: Any, mask: Any, options: dict[str, Any], hold_out: str, count: int | None, rng: Any
-) -> tuple[Dataset, Folds] | None:
-    """Those of a study of `parafac2` or `coupled_cp`; None for any other fit."""
-    options, fit = getattr(fit, "keywords", {}) | options, getattr(fit, "func", fit)
-    if fit not in (parafac2, coupled_cp):
-        return None
-    if hold_out not in ("holes", "entries"):
-        raise ValueError(f"a study of {fit.__name__} holds out entries, got {hold_out!r}")
-    if fit is parafac2:
-        data = Padded.of(read_slices(x, mask))
-        return data, Folds(data, "entries", 0, count, rng)
+    fit: Any,
+    x: Any,
+    mask: Any,
+    options: dict[str, Any],
+    hold_out: str,
+    mode: Any,
+    count: int | None,
+    rng: np.random.Generator,
+) -> tuple[Dataset, Folds]:
+    """Those of a study of any fit."""
+    function = getattr(fit, "func", fit)
+    if function in (parafac2, coupled_cp):
+        if hold_out not in ("holes", "entries"):
+            raise ValueError(f"a study of {function.__name__} holds out entries, got {hold_out!r}")
+        hold_out = "entries"
+    if function is not coupled_cp:
+        data = read_for(fit, x, mask, options)
+        return data, Folds(data, hold_out, data.mode(mode), count, rng)
     items, keys = listed(x)
     parts = list(map(Dataset.read, items.values(), for_each(mask, len(items), "mask", keys)))
-    shares = checked_shares(options.get("importance"), x)
+    shares = checked_shares((getattr(fit, "keywords", {}) | options).get("importance"), x)
     return Bundle.of(parts, keys), JointFolds(parts, keys, shares, count or _COUPLED_FOLDS, rng)
 
 
@@ -46,7 +60,7 @@ class Padded(Dataset):
     slices: Slices = field(kw_only=True)
 
     @classmethod
-    def of(cls, slices: Slices) -> "Padded":
+    def of(cls, slices: Slices) -> Self:
         shape = len(slices.matrices), int(slices.lengths.max()), slices.matrices[0].shape[1]
         if math.prod(shape) > MAX_DENSE_CELLS:
             raise ValueError(
@@ -60,7 +74,7 @@ class Padded(Dataset):
         xp, like = backend_of(parts[0]).xp, {"dtype": parts[0].dtype, "device": parts[0].device}
         holes = xp.full(shape[1:], math.nan, **like)
         values = xp.stack([xp.concat([x, holes[: shape[1] - x.shape[0], :]]) for x in parts])
-        return cls(values, Labels(), slices=slices)
+        return cls(values, slices.labels, slices=slices)
 
     @property
     def argument(self) -> Slices:
@@ -70,6 +84,23 @@ class Padded(Dataset):
     @property
     def highest_rank(self) -> int:
         return int(min(self.slices.lengths.min(), self.shape[2]))
+
+    def mode(self, mode: Any) -> int:
+        if super().mode(mode):
+            raise ValueError(f"a study of parafac2 splits the slices, mode 0, got mode {mode!r}")
+        return 0
+
+    def own_modes(self, mode: int) -> tuple[int, ...]:
+        return 0, 1
+
+    def split_mode(self, mode: int) -> int | None:
+        return 0 if self.shape[0] >= ENOUGH_SAMPLES else None
+
+    def take(self, indices: np.ndarray, mode: int) -> Self:
+        (matrices, _, rows), lengths = self.argument, self.slices.lengths
+        if rows is not None:
+            rows = np.concatenate([*map(np.split(rows, lengths.cumsum()).__getitem__, indices)])
+        return self.of(Slices([matrices[i] for i in indices], self.labels_of(indices, 0), rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +142,7 @@ class JointFolds(Folds):
             ]
             own = relative_losses(None, values, np.concatenate(predicted), 1)
             losses.append(own * share * len(self.draws) / len(values))
-        return Trial(np.concatenate(losses), fits[0])
+        return Trial(np.concatenate(losses), fits)
 
 
 def _predicted(model: Any, fold: Any) -> np.ndarray:

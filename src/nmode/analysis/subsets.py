@@ -20,6 +20,8 @@ from nmode_backends import Array, Backend, adopt, backend_of
 
 # A sparse tensor is made dense up to so many cells, where its zeros or its holes are needed.
 MAX_DENSE_CELLS = 2 * 10**8
+# Halves of fewer samples often lack a real component.
+ENOUGH_SAMPLES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +107,14 @@ class Dataset:
         """A mode that is given by number or by name."""
         return checks.mode(mode, len(self.shape), names=self.labels.mode_names)
 
+    def split_mode(self, mode: int) -> int | None:
+        """The mode whose halves can each hold every component, if any. `mode` has the samples."""
+        return mode if self.shape[mode] >= ENOUGH_SAMPLES else int(np.argmax(self.shape))
+
+    def own_modes(self, mode: int) -> tuple[int, ...]:
+        """The modes in which models of different slices of `mode` have nothing in common."""
+        return (mode,)
+
     def beside(self, array: np.ndarray) -> Array:
         """A host array in the library and on the device of the values."""
         return self.backend.from_numpy(array, self.values.device)
@@ -122,18 +132,23 @@ class Dataset:
 
     def take(self, indices: np.ndarray, mode: int) -> Self:
         """These slices of a mode, which may be repeated."""
+        labels = self.labels_of(indices, mode)
+        if self.is_sparse:
+            return type(self)(self._sparse_slices(indices, mode), labels)
+        values, weights = (
+            array if array is None else self.backend.xp.take(array, self.beside(indices), axis=mode)
+            for array in (self.values, self.weights)
+        )
+        return type(self)(values, labels, weights)
+
+    def labels_of(self, indices: np.ndarray, mode: int) -> Labels:
+        """Those of these slices."""
         names, labels = self.labels
         labels = labels and tuple(
             part[indices] if n == mode and part is not None else part
             for n, part in enumerate(labels)
         )
-        if self.is_sparse:
-            return type(self)(self._sparse_slices(indices, mode), Labels(names, labels))
-        values, weights = (
-            array if array is None else self.backend.xp.take(array, self.beside(indices), axis=mode)
-            for array in (self.values, self.weights)
-        )
-        return type(self)(values, Labels(names, labels), weights)
+        return Labels(names, labels)
 
     def _sparse_slices(self, indices: np.ndarray, mode: int) -> SparseTensor:
         coords = self.backend.to_numpy(self.values.coords)
