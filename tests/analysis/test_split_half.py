@@ -43,7 +43,7 @@ def test_sparse_data_gives_what_its_dense_form_does(on_native, rng):
     x = cp_dense([rng.random((9, 2)) * (rng.random((9, 2)) < 0.7) for _ in range(3)])
     x *= 1 + 0.1 * normal(rng, x.shape)
     sparse = nmode.SparseTensor(np.nonzero(x), on_native(x[x != 0]), x.shape)
-    scores = [nmode.split_half(data, 2, mode=2, splits=1).scores for data in (sparse, x)]
+    scores = [nmode.split_half(data, 2, mode=1, splits=1).scores for data in (sparse, x)]
     np.testing.assert_allclose(*scores, atol=1e-4)
 
 
