@@ -293,7 +293,10 @@ def test_tucker_ranks_and_a_fit_of_a_peer(rng):
 
 def test_sugar_has_four_components(data_dir):
     x = real_set(data_dir / "dense", "sugar")
-    assert nmode.select_rank(x[::8], [3, 4, 5], folds=1).best == 4
+    study = nmode.select_rank(x[::8], [3, 4, 5], folds=1)
+    assert study.best == 4
+    # Three components fill the dark corner of scatter with a peak, which must not count for them.
+    assert study.rows[0].held_out_error > 2 * study.rows[1].held_out_error
 
 
 def test_components_that_cancel_are_not_interpreted(rng):

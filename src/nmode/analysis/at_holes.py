@@ -7,7 +7,7 @@ The folds show how many times that the real error is, and the same is assumed of
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,15 @@ def on_host(values: Any) -> np.ndarray:
     return host.astype(np.result_type(host, np.float64))
 
 
-def error_at_holes(x: np.ndarray, model: Any, folds: Iterable[tuple[np.ndarray, Any]]) -> float:
-    """The relative error that a fit of `x` is likely to have where `x` is NaN.
+class Forecast(NamedTuple):
+    """The root mean squares of a fit's error and of the data in the holes."""
+
+    error: float
+    size: float
+
+
+def forecast(x: np.ndarray, model: Any, folds: Iterable[tuple[np.ndarray, Any]]) -> Forecast:
+    """What to expect of a fit where `x` is NaN, in units of the largest entry.
 
     Each of `folds` is the coordinates of some hidden entries, and the fit without them.
     """
@@ -53,11 +60,12 @@ def error_at_holes(x: np.ndarray, model: Any, folds: Iterable[tuple[np.ndarray, 
         sizes.append(np.abs(x[hidden]) ** 2)
     # The median, because a fold may run away where this fit did not.
     error = np.median(ratios) * expected(model, np.abs(x - values) ** 2, observed, holes)
+    error = max(error, noise[holes].mean())  # no fit predicts the noise
     # The fit knows best how large the missing values are, unless it errs by as much.
     typical = np.concatenate(sizes).mean() + _EPS**2
     own = np.mean(np.abs(values[holes]) ** 2 + noise[holes])
     doubt = error / (error + typical)
-    return math.sqrt(error / (typical**doubt * own ** (1 - doubt)))
+    return Forecast(math.sqrt(error), math.sqrt(typical**doubt * own ** (1 - doubt)))
 
 
 def _noise(squares: np.ndarray, seen: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nmode.analysis import hiding
 from nmode.analysis.arguments import loss_of
-from nmode.analysis.at_holes import error_at_holes, on_host
+from nmode.analysis.at_holes import forecast, on_host
 from nmode.analysis.observations import SMALL_CELLS
 from nmode.analysis.refits import Fitter, with_rows
 from nmode.analysis.subsets import Dataset
@@ -115,13 +115,23 @@ class Folds:
             model = with_rows(model, model.transform(fold.new.argument, self.mode), self.mode)
         return on_host(model.entries(fold.coords))
 
-    def error(self, trial: Trial, model: Any) -> tuple[float, float]:
-        """The held-out error of a trial's fit to all entries, and its standard error."""
-        error = math.sqrt(mean := trial.losses.mean())
-        if self.with_holes and not self.loss and mean:
-            folds = zip((asarray(f.coords, "numpy") for f in self.folds), trial.models, strict=True)
-            error = error_at_holes(on_host(self.with_holes.values), model, folds)
-        return error, error * self._uncertainty(trial.losses) / (2 * mean or 1)
+    def errors(self, trials: list[Trial], models: list[Any]) -> list[tuple[float, float]]:
+        """For each trial's fit to all entries, the held-out error and its standard error."""
+        means = [float(trial.losses.mean()) for trial in trials]
+        errors = [math.sqrt(mean) for mean in means]
+        if self.with_holes and not self.loss and any(means):
+            x = on_host(self.with_holes.values)
+            coords = [asarray(fold.coords, "numpy") for fold in self.folds]
+            found = [
+                forecast(x, model, zip(coords, trial.models, strict=True))
+                for trial, model in zip(trials, models, strict=True)
+            ]
+            # One size for all, or a fit would gain by filling the holes with large values.
+            errors = [each.error / min(found).size for each in found]
+        return [
+            (error, error * self._uncertainty(trial.losses) / (2 * mean or 1))
+            for error, mean, trial in zip(errors, means, trials, strict=True)
+        ]
 
     def standard_error(self, losses: np.ndarray) -> float:
         """That of the mean loss on these samples. Entries hidden together count as one draw."""

@@ -48,8 +48,8 @@ class RankRow:
     Attributes:
         rank: The number of components.
         error: The relative error of `model`.
-        held_out_error: The relative error in predicting entries that were hidden from the fit.
-            For `gcp`, the root of their deviance over that of a constant.
+        held_out_error: The relative error to expect at the holes, or else that on entries which
+            were hidden from the fit. For `gcp`, the root of their deviance over a constant's.
         standard_error: The uncertainty of `held_out_error`, from the choice of those entries.
         core_consistency: That of `model`, in percent; NaN unless it is a least-squares CP model.
         agreement: The `split_half` score of the weakest component; NaN if the model has no
@@ -75,8 +75,8 @@ class RankSelection:
             such rank, or if it is the last one tried and the next would be better.
         rows: The evidence on each rank.
         predictive: The rank that predicts best: the smallest within a standard error of the least.
-        interpretable: The highest rank up to that one whose components are all reproducible,
-            and neither minor nor cancelling each other; or None.
+        interpretable: The highest rank that hidden entries call for and whose components are all
+            reproducible, and neither minor nor cancelling each other; or None.
     """
 
     best: Any
@@ -124,9 +124,9 @@ def select_rank(
     """Find the rank that predicts hidden entries best, and the highest that can be interpreted.
 
     The first is the smallest rank whose held-out error is within a standard error of the least.
-    The second is at most that. Its components appear in both halves of the samples, and none only
-    chases structure that the model cannot capture: such a minor component explains under 0.1% of
-    the data's squares and under half of those left before it, and the residual is still no noise.
+    The components of the second help to predict hidden entries and appear in both halves of the
+    samples. None only chases structure that the model cannot capture: such a minor one explains
+    under 0.1% of the data's squares and under half of those left, and the residual is no noise.
 
     Args:
         x: A dense, sparse or labelled tensor that fits in memory. NaN marks a hole.
@@ -241,8 +241,8 @@ class _Study:
 
     def conclusion(self) -> RankSelection:
         """Choose, and fit the chosen rank to the end."""
-        count, predictive = len(self.rows), self._predictive()
-        best: int | None = self._without_minor(predictive)
+        count = len(self.rows)
+        best: int | None = self._without_minor(self._sufficient(range(count)))
         interpretable = None
         if self._has_components(self.rows[0].model):
             best = interpretable = self._reproducible(best)
@@ -250,25 +250,32 @@ class _Study:
                 warn("no rank is best: none has components that both halves of the data share")
         if 0 < count - 1 == best and self.rows[-1].rank != self.data.highest_rank:
             self.add(_next_rank(self.rows[-1].rank), evidence=False)
-            if self._without_minor(self._predictive()) == count:
+            if self._without_minor(self._sufficient(range(count + 1))) == count:
                 best = None
                 warn("no rank is best: the held-out error is still falling; try higher ranks")
-        self._finish(predictive if best is None else best)
-        rows = tuple(map(self._completed, self.rows[:count], self.trials))
+            del self.rows[count:], self.trials[count:]
+        if best is not None:
+            self._finish(best)
+        errors = self.folds.errors(self.trials, [row.model for row in self.rows])
+        limit = sum(min(errors)) + self.data.eps**0.75
+        predictive = self._sufficient([n for n in range(count) if errors[n][0] <= limit])
+        if best is None:
+            self._finish(predictive)
+        rows = tuple(map(self._completed, self.rows, errors))
         chosen = [None if n is None else rows[n].rank for n in (best, predictive, interpretable)]
         return RankSelection(chosen[0], rows, *chosen[1:])
 
-    def _predictive(self) -> int:
-        """The first trial that is within a standard error of the best.
+    def _sufficient(self, rows: Iterable[int]) -> int:
+        """The first of these whose hidden entries are within a standard error of the best.
 
         That of the differences, entry by entry, is the sharper one, unless a few are wild.
         """
-        least, error = min((t.losses for t in self.trials), key=np.mean), self.folds.standard_error
-        rounding = self.data.eps**1.5
+        losses, error = {n: self.trials[n].losses for n in rows}, self.folds.standard_error
+        least, rounding = min(losses.values(), key=np.mean), self.data.eps**1.5
         return next(
-            index
-            for index, excess in enumerate(trial.losses - least for trial in self.trials)
-            if excess.mean() <= min(error(excess), error(least)) + rounding
+            n
+            for n, own in losses.items()
+            if np.mean(own - least) <= min(error(own - least), error(least)) + rounding
         )
 
     def _without_minor(self, last: int) -> int:
@@ -314,10 +321,9 @@ class _Study:
         model = self.fitter(self.data, row.rank, **start)
         self.rows[n] = replace(row, model=model, error=relative_error(self.data, model))
 
-    def _completed(self, row: RankRow, trial: Trial) -> RankRow:
+    def _completed(self, row: RankRow, errors: tuple[float, float]) -> RankRow:
         """A row with the figures that depend on its final model."""
-        model, (error, spread) = row.model, self.folds.error(trial, row.model)
-        row = replace(row, held_out_error=error, standard_error=spread)
+        model, row = row.model, replace(row, held_out_error=errors[0], standard_error=errors[1])
         if not isinstance(model, CPTensor) or self.folds.loss:
             return row
         if getattr(model.info, "missing", 0) and model.rank**model.ndim > LARGEST_DIRECT_CORE:
