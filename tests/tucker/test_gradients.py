@@ -50,6 +50,12 @@ def test_gradients_follow_the_strength_of_the_shrinkage(on_torch, rng, shrinkage
     assert_gradients(on_torch(x), 2, mask=rng.random(x.shape) > 0.4, shrinkage=shrinkage)
 
 
+def test_gradients_follow_a_shrinkage_that_missing_fibers_have_raised(on_torch, rng):
+    x = tucker_tensor(rng, (9, 8, 12), (2, 2, 2), 0.1)
+    x = np.stack([x + x.std() * normal(rng, (9, 8, 1)) * rough for rough in (0.5, 0)]) + 3 * x.std()
+    assert_gradients(on_torch(x), 2, mask=rng.random((9, 8, 1)) > 0.2, batch_dims=1)
+
+
 def test_a_batch_with_holes_has_gradients(on_torch, rng):
     x = np.stack([scale * tucker_tensor(rng, (7, 6, 5), (2, 2, 2), 0.1) for scale in (1, 30)])
     assert_gradients(on_torch(x), 2, mask=rng.random(x.shape) > 0.15, batch_dims=1)

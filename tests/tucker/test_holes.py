@@ -68,6 +68,29 @@ def test_real_holes_are_filled_as_well_as_by_tensorly_and_beat_the_mean(rng, ran
     assert np.abs(filled).max() < 1.5 * np.abs(x).max()
 
 
+@pytest.mark.parametrize("kind", ["fibers", "block", "dropout"])
+def test_white_noise_is_filled_as_well_as_by_least_squares_from_the_truth(rng, kind):
+    truth = tucker_tensor(rng, SHAPE, (3, 3, 3))
+    x, seen = noisy(rng, truth, 0.5), observed(kind, rng)
+    best = nmode.hooi(x, mask=seen, init=nmode.hosvd(truth, 3), shrinkage=0).to_dense()
+    filled = nmode.hooi(x, 3, mask=seen).to_dense()
+    assert relative_error(truth, filled, ~seen) < 1.15 * relative_error(truth, best, ~seen)
+
+
+def traffic(rng, size=20, hours=100):
+    """Routes of very unequal volume, far from low rank, that all follow nearly the same day."""
+    volumes = np.outer(*rng.lognormal(0, 0.7, (2, size))) * rng.lognormal(0, 0.7, (size, size))
+    return rng.poisson(volumes[..., None] * (2 + np.sin(np.arange(hours) / 4))) * 1.0
+
+
+@pytest.mark.parametrize("init", ["auto", "random"])
+@pytest.mark.parametrize("seed", range(3))
+def test_missing_time_series_are_filled_better_than_by_zeros(seed, init):
+    x = traffic(rng := np.random.default_rng(seed))
+    seen = observed("fibers", rng, x.shape)
+    assert relative_error(x, nmode.hooi(x, 4, mask=seen, init=init).to_dense(), ~seen) < 0.95
+
+
 @pytest.mark.parametrize("strength", [1, 3])
 def test_the_fit_minimizes_the_objective_in_the_manual(on_native, rng, strength):
     x = tucker_tensor(rng, (10, 9, 8), (2, 2, 2), 0.3, np.complex128)
@@ -77,7 +100,7 @@ def test_the_fit_minimizes_the_objective_in_the_manual(on_native, rng, strength)
         squares, share = np.sum(abs(x - dense)[seen] ** 2), seen.mean()
         total = np.log(squares)
         for mode, size in enumerate(x.shape):
-            c = strength * (1 - share) * (0.12 / 3 + (size + 9) / seen.sum())
+            c = strength * (1 - share) * (size + 9) / seen.sum()
             values = np.linalg.svd(unfolded(dense, mode), compute_uv=False)[:3]
             total += c * np.log(values**2 + 0.3 * c * squares / share).sum()
         return total

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, is_complex, is_double, moved_to
+from nmode.algebra.arrays import conj, is_complex, is_double, moved_to, real_dot
 from nmode.algebra.products import Unfolding
 from nmode.models.base import Model
 from nmode.models.tucker import TuckerTensor
@@ -27,6 +27,9 @@ class Residual(Protocol):
 
     def project(self, bases: Sequence[Array | None]) -> Array:
         """As `Operand.project`."""
+
+    def energy_along(self, mode: int, vector: Array) -> Array:
+        """As `Operand.energy_along`."""
 
     def take(self, items: Array) -> "Residual":
         """As `Operand.take`."""
@@ -187,6 +190,10 @@ class Operand(ABC):
     def gram_product(self, mode: int, vectors: Array) -> Array:
         """X_(mode) @ (X_(mode)^H @ vectors), for a mode too long for its Gram matrix."""
 
+    def energy_along(self, mode: int, vector: Array) -> Array:
+        """The squared norm of the tensor contracted with a vector (*batch, I_mode, 1)."""
+        return real_dot(self.xp, vector, self.gram_product(mode, vector), 2)
+
     def gram_reads(self, mode: int) -> float:
         """How often `gram` reads the data from storage."""
         return 0
@@ -231,6 +238,24 @@ class Operand(ABC):
         The list is empty if nothing is missing.
         """
         return []
+
+    @cached_property
+    def hole_correlations(self) -> np.ndarray:
+        """For each mode, how two entries of a fiber correlate in being missing, as (*batch, N).
+
+        It is near 0 for holes at random, and 1 if fibers are missing as wholes.
+        """
+        entries, correlations = math.prod(self.shape), []
+        for mode, size in enumerate(self.shape):
+            count, squares = self._fiber_counts(mode)
+            share, both = count / entries, (squares - count) / (entries * max(size - 1.0, 1))
+            variance = share * (1 - share)
+            correlations.append((both - share**2) / np.where(variance > 0, variance, np.inf))
+        return np.asarray(np.clip(np.stack(correlations, axis=-1), 0, 1))
+
+    def _fiber_counts(self, mode: int) -> tuple[Any, Any]:
+        """The sum, and the sum of squares, of the fibers' numbers of holes or else of entries."""
+        raise NotImplementedError("only data with holes counts them")
 
     def take(self, items: Array) -> "Operand":
         """The operand for some items of a fit. Several starts share their one tensor."""

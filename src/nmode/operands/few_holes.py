@@ -16,6 +16,7 @@ from nmode.algebra.arrays import (
     block_entries,
     blocks,
     conj,
+    only,
     overlaps,
     real_dot,
     without,
@@ -127,6 +128,9 @@ class FewHolesOperand(MaskedOperand):
     def misfit(self, model: TuckerTensor) -> Residual:
         return _Misfit(self, model)
 
+    def _fiber_counts(self, mode: int) -> tuple[float, float]:
+        return self.holes.fiber_counts(mode)
+
     def unobserved_slices(self) -> Sequence[np.ndarray]:
         return self._unobserved
 
@@ -150,6 +154,9 @@ class _Misfit:
         adjoints = [None if u is None else adjoint(data.xp, u) for u in bases]
         fitted = multiply_modes(data.backend, model.core, overlaps(data.xp, bases, model.factors))
         return data.project(bases) - fitted + self.fills.multiply_modes(adjoints)
+
+    def energy_along(self, mode: int, vector: Array) -> Array:
+        return squared_norm(self.data.backend, self.project(only(vector, mode, self.model.ndim)))
 
     def take(self, items: Array) -> Residual:
         return self

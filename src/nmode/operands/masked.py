@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import permute_modes
+from nmode.algebra.arrays import permute_modes, real
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.operands.dense import DenseOperand
 from nmode.operands.pairs import ComponentPairs
@@ -46,6 +47,11 @@ class MaskedOperand(DenseOperand):
         seen, axes = self.seen(), range(-len(self.shape), 0)
         others = [tuple(n for n in axes if n != axis) for axis in axes]
         return [~self.backend.to_numpy(self.xp.any(seen, axis=axis)) for axis in others]
+
+    def _fiber_counts(self, mode: int) -> tuple[Any, Any]:
+        counts = self.xp.sum(real(self.xp, self.observed), axis=self._axes[mode] - len(self.shape))
+        counts = self.backend.to_numpy(counts).reshape(*self.batch, -1).astype(np.float64)
+        return counts.sum(axis=-1), np.vecdot(counts, counts)
 
     def take(self, items: Array) -> "MaskedOperand":
         if not self.batch:

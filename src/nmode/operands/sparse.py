@@ -201,6 +201,9 @@ class ObservedOperand(SparseOperand):
     def _squared_distance(self, model: Model) -> Array:
         return squared_norm(self.backend, self._stored_residual(model))
 
+    def _fiber_counts(self, mode: int) -> tuple[float, float]:
+        return self.pattern.fiber_counts(mode)
+
     def unobserved_slices(self) -> Sequence[np.ndarray]:
         lasts = [self.pattern.unfolding(n).levels[-1] for n in range(len(self.shape))]
         return [self.backend.to_numpy(offsets[1:] == offsets[:-1]) for offsets in lasts]

@@ -10,6 +10,8 @@ As usual in reverse mode, `a_bar` is the gradient of the loss with respect to `a
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from nmode.algebra.arrays import adjoint, is_complex, real_dot
 from nmode.algebra.implicit import over_gaps, phase_gradient
 from nmode.models.tucker import TuckerTensor
@@ -25,14 +27,15 @@ from nmode_backends import Array
 
 
 def with_hooi_gradient(
-    intake: Intake, model: TuckerTensor, widen: bool, shrinkage: float
+    intake: Intake, model: TuckerTensor, widen: bool, strengths: np.ndarray
 ) -> TuckerTensor:
     """Return the result of `hooi` as a function of `intake.tracked`.
 
     A fit that needed double precision has a Hessian that needs it too, and is given `widen`.
+    With holes, `strengths` are those of its `Shrinkage`.
     """
     if intake.operand.missing:
-        return _attach(intake, model, partial(_pullback_with_holes, model, shrinkage), widen)
+        return _attach(intake, model, partial(_pullback_with_holes, model, strengths), widen)
     return _attach(intake, model, _optimal_pullback, widen)
 
 
@@ -111,7 +114,7 @@ def _optimal_pullback(x: Operand, factors: Matrices, core_bar: Array, bars: Matr
 
 def _pullback_with_holes(
     model: TuckerTensor,
-    shrinkage: float,
+    strengths: np.ndarray,
     x: MaskedOperand,
     factors: Matrices,
     core_bar: Array,
@@ -119,7 +122,7 @@ def _pullback_with_holes(
 ) -> Array:
     fit = unit_fit(x, model)
     core_bar, bars = _through_rotations(Modes(x), fit.core, factors, core_bar, bars)
-    return MaskedHessian(x, fit, shrinkage).pullback(core_bar, bars)
+    return MaskedHessian(x, fit, strengths).pullback(core_bar, bars)
 
 
 def _through_rotations(

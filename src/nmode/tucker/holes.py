@@ -85,10 +85,12 @@ def _staged(operand: Operand, hosvd: Point, stages: Sequence[int]) -> Point:
     shares = observed_shares(operand)
     if not stages:
         return Point(hosvd.core / per_item(operand, np.maximum(shares, operand.eps)), hosvd.bases)
-    first, *later = (capped(hosvd.ranks, most, operand.shape) for most in stages)
-    fit, errors = _swept(operand, hosvd.cut(operand.xp, first))
-    for ranks in later:
-        fit, errors = _swept(operand, _widened(operand, fit, hosvd, ranks))
+    fit = hosvd.cut(operand.xp, capped(hosvd.ranks, stages[0], operand.shape))
+    for most in stages[1:]:
+        fit = _swept(operand, fit, white=False)[0]
+        fit = _widened(operand, fit, hosvd, capped(hosvd.ranks, most, operand.shape))
+    # A component that has yet to grow would pass for correlated noise, and then never grow.
+    fit, errors = _swept(operand, fit)
     is_scarce = (shares < SCARCE) & (shares > 2 * _share_of_unknowns(operand, fit.ranks))
     return _checked_from_above(operand, fit, errors, is_scarce) if is_scarce.any() else fit
 
@@ -105,9 +107,15 @@ def _share_of_unknowns(operand: Operand, ranks: Ranks) -> float:
 
 
 def _swept(
-    operand: Operand, fit: Point, strength: float = 1.0, stopping: Stopping = STAGE
+    operand: Operand,
+    fit: Point,
+    strength: float = 1.0,
+    stopping: Stopping = STAGE,
+    white: bool = True,
 ) -> Measured:
-    solver, record = ImputingSweeps(operand, fit, strength), Record(math.prod(operand.batch))
+    """Unless the residual is taken for `white` noise, the shrinkage is what it calls for."""
+    solver = ImputingSweeps(operand, fit, strength, np.ones(len(fit.bases)) if white else None)
+    record = Record(math.prod(operand.batch))
     solver.sweep()  # components that start at zero gain too little at first to judge by
     core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
     return Point(core, bases), record.errors.reshape(operand.batch)
@@ -132,7 +140,7 @@ def _checked_from_above(
     The spares are dropped one at a time. With twice as many entries as unknowns, a fit that
     halves the error has found more than noise.
     """
-    xp, shrinkage = operand.xp, Shrinkage.of(operand, fit.ranks, 1.0)
+    xp, shrinkage = operand.xp, Shrinkage.of(operand, fit.ranks, np.ones(len(fit.bases)))
     weights = shrinkage.weights(all_orthogonal(operand, fit)[1], errors**2)
     # A component that was missed is still near zero, where its ridge outweighs the data.
     is_scarce = is_scarce & (sum(w[..., -1] for w in weights.values()) > shrinkage.share)

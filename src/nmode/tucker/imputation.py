@@ -9,12 +9,12 @@ from nmode.algebra.arrays import Bases, adjoint, real_dot, without
 from nmode.algebra.norms import widened
 from nmode.algebra.subspace import eigenpairs, orthonormal
 from nmode.fitting.driver import State
-from nmode.operands.base import Operand
+from nmode.operands.base import Operand, Residual
 from nmode.operands.few_holes import are_few
 from nmode.tucker.modes import Modes
 from nmode.tucker.plan import PATIENCE
 from nmode.tucker.point import Point, noise_level
-from nmode.tucker.shrinkage import Shrinkage, entry_weights
+from nmode.tucker.shrinkage import Shrinkage, design_effects, entry_weights
 from nmode_backends import Array
 
 
@@ -26,17 +26,21 @@ class ImputingSweeps:
 
     Args:
         strength: Multiplies the penalty of `shrinkage`; 0 gives least squares.
+        effects: Its `design_effects`; by default, those at `start`.
     """
 
     interval = 1
 
-    def __init__(self, operand: Operand, start: Point, strength: float) -> None:
+    def __init__(
+        self, operand: Operand, start: Point, strength: float, effects: np.ndarray | None = None
+    ) -> None:
         self.operand, self.modes = operand, start.modes
         # With few holes the bases, not the fills, hold a fit back, and steps on them read no data.
         few = are_few(operand.missing, math.prod(operand.shape))
         self.power_steps = 4 if few else 1
-        self.shrinkage = Shrinkage.of(operand, start.ranks, strength)
         self.fit, self.previous, self.residual = start, start, operand.misfit(start.model())
+        self.effects = effects_at(operand, start, self.residual) if effects is None else effects
+        self.shrinkage = Shrinkage.of(operand, start.ranks, strength * self.effects)
         self.squared_error = self._host(self.residual.energy)
         seen, whole = observed_energy(operand, start, self.residual.energy)
         clear = seen > 10 * operand.eps
@@ -117,6 +121,12 @@ class ImputingSweeps:
         self.squared_error, self.drops = self.squared_error[rows], self.drops[:, rows]
         self.step, self.momentum = self.step[rows], self.momentum[rows]
         self.was_slow, self.shrinkage = self.was_slow[rows], self.shrinkage.take(rows)
+
+
+def effects_at(operand: Operand, fit: Point, residual: Residual | None = None) -> np.ndarray:
+    """The `design_effects` of any fit."""
+    residual = residual or operand.misfit(fit.model())
+    return design_effects(operand, all_orthogonal(operand, fit)[0], residual)
 
 
 def observed_energy(

@@ -20,7 +20,7 @@ from nmode.progress import Progress
 from nmode.tucker import plan, starts
 from nmode.tucker.gradient import with_hooi_gradient
 from nmode.tucker.holes import pruned, start_with_holes, with_zero_rows
-from nmode.tucker.imputation import ImputingSweeps
+from nmode.tucker.imputation import ImputingSweeps, effects_at
 from nmode.tucker.plan import ACCURACY, Ranks, Route
 from nmode.tucker.point import (
     Measured,
@@ -130,6 +130,7 @@ class HooiFit(Fit[TuckerTensor]):
         self.operand = self.intake.operand
         self.items = np.arange(math.prod(intake.batch_shape)).reshape(intake.batch_shape)
         self.record = Record(self.items.size)
+        self.effects = np.ones(len(operand.shape))  # of the shrinkage, in the last sweeps
 
     def run(self) -> TuckerTensor:
         operand, target, callback = self.operand, self.target, self.options.callback
@@ -162,7 +163,8 @@ class HooiFit(Fit[TuckerTensor]):
         return None
 
     def with_gradient(self, model: TuckerTensor) -> TuckerTensor:
-        return with_hooi_gradient(self.intake, model, self.used_double, self.shrinkage)
+        strengths = self.shrinkage * self.effects
+        return with_hooi_gradient(self.intake, model, self.used_double, strengths)
 
     def _starts(self) -> Iterator[Start]:
         """The start of each route of the plan."""
@@ -223,7 +225,10 @@ class HooiFit(Fit[TuckerTensor]):
         record = self.record = Record(self.items.size)
         if stopping.max_iter == 0:
             return start.fit, relative_errors(operand, start.fit)
-        state = iterate(self._solver(operand, start, stopping.tol), stopping, record, observers)
+        if operand.missing:
+            state = self._imputed(start.fit, observers)
+        else:
+            state = iterate(Sweeps(operand, start, stopping.tol), stopping, record, observers)
         operand.forget()
         if stopping.drift < np.inf:
             state = self._settled(state, observers)
@@ -231,6 +236,22 @@ class HooiFit(Fit[TuckerTensor]):
         # Errors that were good enough to stop on may not be good enough to report.
         rough = (errors**2 < noise_level(operand)) & (errors**2 > noise_level(operand, rough=True))
         return fit, relative_errors(operand, fit) if rough.any() and not operand.missing else errors
+
+    def _imputed(self, fit: Point, observers: Observers) -> State:
+        """Sweep with the shrinkage that the start's residual calls for, and then the fit's."""
+        operand, record = self.operand, self.record
+        solver = ImputingSweeps(operand, fit, self.shrinkage)
+        state, self.effects = iterate(solver, self.stopping, record, observers), solver.effects
+        del solver
+        has_sweeps_left = record.converged & (record.sweeps < self.stopping.max_iter)
+        if self.shrinkage and has_sweeps_left.any() and not record.interrupted:
+            effects = effects_at(operand, fit := _point(operand, state))
+            changed = has_sweeps_left & (effects != self.effects).any(axis=-1).reshape(-1)
+            if changed.any():
+                self.effects = np.where(changed.reshape(*operand.batch, 1), effects, self.effects)
+                solver = ImputingSweeps(operand, fit, self.shrinkage, self.effects)
+                state = iterate(solver, self.stopping, record, observers, changed)
+        return state
 
     def _settled(self, state: State, observers: Observers) -> State:
         """Go on where the factors, which a gradient needs, may move more than the error has shown.
@@ -260,7 +281,7 @@ class HooiFit(Fit[TuckerTensor]):
 
     def _solver(self, operand: Operand, start: Start, accuracy: float) -> Sweeps | ImputingSweeps:
         if operand.missing:
-            return ImputingSweeps(operand, start.fit, self.shrinkage)
+            return ImputingSweeps(operand, start.fit, self.shrinkage, self.effects)
         return Sweeps(operand, start, accuracy)
 
     @cached_property

@@ -26,9 +26,11 @@ from nmode_backends import Array
 class _Ridge:
     """W G for an all-orthogonal core G, and its derivative in G and in the squared error S."""
 
-    def __init__(self, x: MaskedOperand, fit: Point, squared_error: Array, strength: float) -> None:
+    def __init__(
+        self, x: MaskedOperand, fit: Point, squared_error: Array, strengths: np.ndarray
+    ) -> None:
         self.x, self.core, self.modes = x, fit.core, Modes(x)
-        self.shrinkage = Shrinkage.of(x, fit.ranks, strength)
+        self.shrinkage = Shrinkage.of(x, fit.ranks, strengths)
         self.squared_error = np.asarray(x.backend.to_numpy(squared_error), np.float64)
         energies = {
             n: slice_energies(x.backend, fit.core, n, len(x.batch)).reshape(*x.batch, -1)
@@ -67,7 +69,7 @@ class _Ridge:
 class MaskedHessian:
     """The Hessian at `fit`, whose core is all-orthogonal. Its vectors are lists of matrices."""
 
-    def __init__(self, x: MaskedOperand, fit: Point, strength: float) -> None:
+    def __init__(self, x: MaskedOperand, fit: Point, strengths: np.ndarray) -> None:
         xp, self.x, self.core, self.modes = x.xp, x, fit.core, Modes(x)
         self.factors = {n: u for n, u in enumerate(fit.bases) if u is not None}
         # A square factor only rotates, which a shift of the core does as well.
@@ -75,7 +77,7 @@ class MaskedHessian:
         self.mask = permute_modes(xp, x.observed, inverse_order(x.order))
         residual = x.residual(fit.model())
         self.residual = residual.project([None] * len(x.shape))
-        self.ridge = _Ridge(x, fit, residual.energy, strength)
+        self.ridge = _Ridge(x, fit, residual.energy, strengths)
         self.singles = {n: self._projected(self.residual, n) for n in self.free}
         self.pairs = {
             frozenset(pair): self._projected(self.residual, *pair)

@@ -40,10 +40,10 @@ MARGIN = 10
 SCARCE, SPARES = 0.08, 3
 # Progress pauses whenever momentum starts anew, so a slow fit is judged by this many sweeps.
 PATIENCE = 5
-# What a mode's components share of the shrinkage's c_n for residuals that are not white noise.
-# Half of this lets the fills of real data grow, and twice this biases well-determined fits.
-MISFIT = 0.12
-# Its δ_n over c_n, at full observation. Above 3/8 the penalty would be convex at order 3; well
+# Real residuals have heavy tails, so missing fibers call for this many times the shrinkage that
+# their correlation says. At half of this, a few strong fibers may fill the holes worse than zeros.
+HEAVY_TAILS = 3.5
+# The shrinkage's δ_n over c_n. Above 3/8 the penalty would be convex at order 3; well
 # below it, true components that start at zero stay there.
 KNEE = 0.3
 

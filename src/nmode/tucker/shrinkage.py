@@ -6,8 +6,9 @@ minimizes
     log S + Σ_n c_n log det(Λ_n + δ_n S I).
 
 The log det stands for the rank (Fazel, Hindi and Boyd, 2003). It shrinks a component that is
-weak beside the residual, hardly touches a strong one, and has no effect at S = 0. Each c_n is
-proportional to the share of holes, so complete data gets plain least squares.
+weak beside the residual, hardly touches a strong one, and has no effect at S = 0. Each c_n is a
+component's unknowns over the number of independent observations, times the share of holes, so
+complete data gets plain least squares.
 
 The objective is concave in S and Λ_n, so it falls whenever its tangent does. That tangent is
 S + Σ_n <G, G ×_n W_n>, a ridge whose weights W_n are diagonal for an all-orthogonal core.
@@ -19,8 +20,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.operands.base import Operand, slice_shares
-from nmode.tucker.plan import KNEE, MISFIT, Ranks, core_shape
+from nmode.algebra.arrays import real_dot
+from nmode.operands.base import Operand, Residual, slice_shares
+from nmode.tucker.plan import HEAVY_TAILS, KNEE, Ranks, core_shape
+from nmode.tucker.point import Point
+from nmode_backends import Array
 
 
 def observed_shares(operand: Operand) -> np.ndarray:
@@ -28,6 +32,38 @@ def observed_shares(operand: Operand) -> np.ndarray:
     if not operand.batch:
         return np.asarray(1 - operand.missing / math.prod(operand.shape))
     return np.asarray(slice_shares(operand, [0]).mean(axis=-1))
+
+
+def design_effects(operand: Operand, fit: Point, residual: Residual) -> np.ndarray:
+    """For each factor, how many observed entries are worth one independent one, as (*batch, N).
+
+    Entries that go missing together and err together count as fewer (Kish, 1965). To a factor,
+    a fiber of another mode errs together as far as its residual follows that mode's strongest
+    component, which must come first in `fit`. What the core could fit is no such error.
+
+    The effects are powers of two, so that a small change of the data leaves them.
+    """
+    xp, to_numpy, ndim = operand.xp, operand.backend.to_numpy, len(fit.bases)
+    correlations, excess = operand.hole_correlations, np.zeros((*operand.batch, ndim))
+    clustered = correlations * np.array(operand.shape) > 1
+    for mode in fit.modes:
+        if clustered[..., mode].any():
+            basis: Array = fit.bases[mode]
+            first = [basis[..., :1] if n == mode else u for n, u in enumerate(fit.bases)]
+            inside = residual.project(first)
+            along = residual.energy_along(mode, first[mode]) - real_dot(xp, inside, inside, ndim)
+            white = np.maximum(to_numpy(residual.energy), operand.eps**2) / operand.shape[mode]
+            excess[..., mode] = np.maximum(to_numpy(along) / white - 1, 0)
+    # Even a few missing fibers can hide a component, so this part fades only as the holes' root.
+    holes = np.maximum(1 - observed_shares(operand), operand.eps)[..., None]
+    excess *= HEAVY_TAILS * correlations * clustered / np.sqrt(holes)
+    return np.asarray(np.exp2(np.round(np.log2(1 + excess.sum(axis=-1, keepdims=True) - excess))))
+
+
+def unknowns(shape: Sequence[int], ranks: Ranks, mode: int) -> float:
+    """Those of one component of a mode, for each entry: a column and a slice of the core."""
+    sizes = core_shape(ranks, shape)
+    return (shape[mode] + math.prod(sizes) / sizes[mode]) / math.prod(shape)
 
 
 class Shrinkage(NamedTuple):
@@ -44,30 +80,15 @@ class Shrinkage(NamedTuple):
     floor: float
 
     @classmethod
-    def of(cls, operand: Operand, ranks: Ranks, strength: float) -> "Shrinkage":
-        """The penalty at these ranks, times `strength`."""
-        return cls.at(operand, operand.shape, ranks, observed_shares(operand), strength)
-
-    @classmethod
-    def at(
-        cls,
-        operand: Operand,
-        shape: Sequence[int],
-        ranks: Ranks,
-        share: np.ndarray,
-        strength: float = 1.0,
-    ) -> "Shrinkage":
-        """The penalty for tensors of `shape`, like `operand` but for their observed `share`."""
-        cells = math.prod(shape)
-        share = np.clip(share, 1 / cells, 1)
-        core, coefficients = math.prod(core_shape(ranks, shape)), {}
-        for n, rank in enumerate(ranks):
-            if rank:
-                # White noise calls for a component's unknowns over the number of observations.
-                white = (shape[n] + core / rank) / (share * cells)
-                coefficients[n] = strength * (1 - share) * (MISFIT / rank + white)
-        widest = operand.backend.widest_float(operand.device)
-        return cls(share, coefficients, 64 * float(operand.xp.finfo(widest).eps))
+    def of(cls, operand: Operand, ranks: Ranks, strengths: np.ndarray) -> "Shrinkage":
+        """The penalty at these ranks: that for white noise, times `strengths` (*batch, N)."""
+        share = np.clip(observed_shares(operand), 1 / math.prod(operand.shape), 1)
+        coefficients = {
+            n: strengths[..., n] * (1 - share) / share * unknowns(operand.shape, ranks, n)
+            for n, rank in enumerate(ranks)
+            if rank
+        }
+        return cls(share, coefficients, rounding_floor(operand))
 
     def knee(self, mode: int) -> np.ndarray:
         """δ_n. Components with less energy than δ_n S are shrunk most, and all alike."""
@@ -98,6 +119,11 @@ class Shrinkage(NamedTuple):
         """The penalty for some items of a batch."""
         coefficients = {n: c[rows] for n, c in self.coefficients.items()}
         return Shrinkage(self.share[rows], coefficients, self.floor)
+
+
+def rounding_floor(operand: Operand) -> float:
+    """The `floor` of a `Shrinkage`."""
+    return 64 * float(operand.xp.finfo(operand.backend.widest_float(operand.device)).eps)
 
 
 def entry_weights(operand: Operand, weights: Mapping[int, np.ndarray]) -> np.ndarray:

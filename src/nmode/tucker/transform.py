@@ -5,6 +5,7 @@ in coordinates in which the model's slices are orthonormal, so that its normal m
 identity but for the slice's holes. Those bring a ridge, as they do in `hooi`.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,12 @@ from nmode.operands.base import Operand, slice_shares
 from nmode.operands.intake import take_new_slices
 from nmode.tucker.modes import Modes
 from nmode.tucker.point import Point
-from nmode.tucker.shrinkage import Shrinkage
+from nmode.tucker.shrinkage import Shrinkage, rounding_floor, unknowns
 from nmode_backends import Array
+
+# One slice is too little to measure how far its residual is from white noise. This share of it is
+# taken to follow the components: less lets the fills of real data grow, and more biases them.
+_MISFIT = 0.12
 
 
 @fit_rows.register
@@ -68,7 +73,7 @@ def _least_squares(
 
 
 def _ridges(operand: Operand, fit: Point, known: Array, mode: int, error: np.ndarray) -> Array:
-    """For each new slice, the ridge that `hooi` would give it if all slices had its holes.
+    """For each new slice, a ridge like that of `hooi` if all slices had its holes.
 
     The `known` rows of the model tell how large each component tends to be.
     """
@@ -78,9 +83,10 @@ def _ridges(operand: Operand, fit: Point, known: Array, mode: int, error: np.nda
     energies = backend.to_numpy(energies)[..., None, :]
     energies = energies / np.maximum(energies.sum(axis=-1, keepdims=True), operand.eps)
     shape = [known.shape[-2] if n == mode else size for n, size in enumerate(operand.shape)]
-    shrinkage = Shrinkage.at(operand, shape, fit.ranks, slice_shares(operand, [mode]))
-    shrinkage = shrinkage._replace(coefficients={mode: shrinkage.coefficients[mode]})
-    weights = shrinkage.weights({mode: energies}, shrinkage.share * error[..., None] ** 2)[mode]
+    share = np.maximum(slice_shares(operand, [mode]), 1 / math.prod(shape))
+    coefficient = _MISFIT / known.shape[-1] + unknowns(shape, fit.ranks, mode) / share
+    shrinkage = Shrinkage(share, {mode: (1 - share) * coefficient}, rounding_floor(operand))
+    weights = shrinkage.weights({mode: energies}, share * error[..., None] ** 2)[mode]
     vectors = xp.astype(vectors, operand.dtype)[..., None, :, :]
     weights = backend.from_numpy(weights[..., None, :], operand.device, operand.dtype)
     return (vectors * weights) @ adjoint(xp, vectors)

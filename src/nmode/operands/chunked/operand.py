@@ -63,6 +63,11 @@ class ChunkedOperand(Operand):
         seen = self._passes.survey().seen
         return [~slices for slices in assembled(seen)] if self.missing else []
 
+    def _fiber_counts(self, mode: int) -> tuple[float, float]:
+        holes = ChunkedOperand(self._passes.through(lambda region: _holes), self.shape)
+        ones = self.xp.ones((self.shape[mode], 1), dtype=self.dtype, device=self.device)
+        return float(self.missing), float(holes.energy_along(mode, ones))
+
     def mttkrps(self, factors: Sequence[Array], modes: Sequence[int]) -> Iterator[Array]:
         return (self._contractions(factors, mode)[0] for mode in modes)
 
@@ -167,6 +172,12 @@ class _Residual(ChunkedOperand):
     @cached_property
     def energy(self) -> Array:
         return self._data.squared_residual(self._model)
+
+
+def _holes(block: DenseOperand) -> DenseOperand:
+    """Ones at the holes of a block, and zeros elsewhere."""
+    holes = block.xp.astype(~block.seen(), block.dtype)
+    return DenseOperand.part_of(block, holes)
 
 
 def _layout(bases: Matrices) -> Layout:

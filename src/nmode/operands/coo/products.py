@@ -42,6 +42,12 @@ class Pattern:
         indices = rows_of(self.coords)
         return cell_keys(self.backend, [indices[n] for n in modes], [self.shape[n] for n in modes])
 
+    def fiber_counts(self, mode: int) -> tuple[float, float]:
+        """The sum, and the sum of squares, of the numbers of entries in the fibers of a mode."""
+        keys = self.backend.to_numpy(self.keys(self.others(mode))[0])
+        counts = np.unique_counts(keys).counts.astype(np.float64)
+        return float(len(keys)), float(counts @ counts)
+
     def unfolding(self, *modes: int) -> SparseRows:
         """The unfolding with `modes` as its rows, and ones as its values."""
         if modes not in self._unfoldings:
