@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from nmode.algebra.arrays import nonzero_or_one, real, real_dot
-from nmode.cp.als import ALS, Start
+from nmode.cp.als import ALS, INTERVAL, Start
 from nmode.cp.gauss_newton import GaussNewton, sweeps_to_wait
 from nmode.cp.problem import Problem
 from nmode_backends import Array
@@ -19,13 +19,11 @@ _PLAIN_SWEEPS = 3
 # After a raw start they are damped, or spare components settle into pairs that cancel.
 _CAUTION = 1e-2
 _FIRST_DAMPING = 1e-3
-# The share of its last gain that a Gauss-Newton step may give up for smaller weights. Without
-# it, steps chase tiny gains into degenerate minima.
+# The share of its last gain that a Gauss-Newton step may give up for smaller weights, or steps
+# chase tiny gains into degenerate minima. A gain below it also shows fast convergence.
 _RESTRAINT = 0.3
 # Momentum near 1 can creep on without ever failing, so it also restarts this often.
 _LONGEST_STREAK = 40
-_FAST = 0.25  # a gain below this share of the last one shows fast convergence
-_RESCALE_EVERY = 4
 _QUICK = 15
 
 
@@ -47,10 +45,13 @@ class AcceleratedALS(ALS):
         self._first_newton = plain + (
             sweeps_to_wait(problem, factors[0].shape[-2]) if newton else math.inf
         )
-        # For each item: the steps since one failed, the damping, what the last step gained, and
-        # how far it showed the objective to be from settled.
+        # For each item: the steps since one failed, the damping, what the next may give up, and
+        # how far the last showed the objective to be from settled.
         self.streak = self.xp.zeros_like(real(self.xp, factors[0][..., 0, 0]))
-        self.damping, self.gain, self.shown = self.streak + _FIRST_DAMPING, self.streak, self.streak
+        self.damping = self.streak + _FIRST_DAMPING
+        self.allowance = self.shown = self.streak
+        self._zero = real(self.xp, self.update.zero)
+        self._bolder, self._warier = self._zero + 1 / 3, self._zero + 10
 
     @cached_property
     def newton(self) -> GaussNewton:
@@ -69,15 +70,15 @@ class AcceleratedALS(ALS):
         # With tol=0 a fit goes on below the rounding of its errors. There it keeps its sweeps but
         # stops guessing, and so converges to the last digit.
         tie = 4 * self.problem.operand.eps if self.tol == 0 and not self.uses_residual else 0.0
-        kept, better = gain >= -tie, gain >= tie
+        kept = gain >= -tie
 
-        self.previous = self.factors
-        self.factors = [where(kept, *pair) for pair in zip(trial, self.factors, strict=True)]
+        self.previous, pairs = self.factors, zip(trial, self.factors, strict=True)
+        self.factors = [where(kept, new, old) for new, old in pairs]
         self.squared_error = where(kept, trial_error, self.squared_error)
-        self.objective = where(kept, after, before)
+        self.objective = self.squared_error if after is trial_error else where(kept, after, before)
         if watched:
             self.fall = self._recent_fall(newton, gain, before)
-        self._adapt(newton, better, gain)
+        self._adapt(newton, gain >= tie if tie else kept, gain)
 
     def _recent_fall(self, newton: GaussNewton | None, gain: Array, objective: Array) -> Array:
         """The fall over two steps, since the one after a restart of momentum gains little.
@@ -95,26 +96,26 @@ class AcceleratedALS(ALS):
     def _adapt(self, newton: GaussNewton | None, better: Array, gain: Array) -> None:
         """Grow bolder after a success, and more careful after a failure."""
         xp, where = self.xp, self._where
-        gain = where(better, xp.astype(gain, self.streak.dtype, copy=False), 0.0)
-        if newton:
-            damping = where(better, self.damping / 3, self.damping * 10)
-            self.damping = xp.minimum(xp.maximum(damping, newton.least), newton.most)
-            better = better & (gain >= _FAST * self.gain)  # momentum spoils fast convergence
-        self.streak, self.gain = where(better, (self.streak + 1) % _LONGEST_STREAK, 0.0), gain
+        if self.sweeps >= self._first_newton:
+            gain = where(better, xp.astype(gain, self.streak.dtype, copy=False), self._zero)
+            if newton:
+                damping = self.damping * where(better, self._bolder, self._warier)
+                self.damping = xp.clip(damping, self.update.eps**0.6, 100.0)
+                better = gain > self.allowance  # momentum spoils fast convergence
+            self.allowance = _RESTRAINT * gain
+        self.streak = where(better, (self.streak + 1) % _LONGEST_STREAK, self._zero)
 
     def _guess(self, newton: GaussNewton | None) -> list[Array]:
         xp, problem, guess = self.xp, self.problem, list(self.factors)
-        momentum = (self.streak / (self.streak + (5 if newton else 1.5)))[..., None, None]
-        steps = newton and newton.steps(problem, guess, self.damping, _RESTRAINT * self.gain)
+        backwards = (self.streak / (-(5 if newton else 1.5) - self.streak))[..., None, None]
+        steps = newton and newton.steps(problem, guess, self.damping, self.allowance)
         for n in problem.guessed:
-            guess[n] = self.factors[n] - self.previous[n]
-            guess[n] *= momentum  # in place: on a long mode, fresh memory costs most
-            guess[n] += self.factors[n]
+            guess[n] = self.update.backend.between(guess[n], self.previous[n], backwards)
             if steps and n in steps:
                 guess[n] += steps[n]
             if n in problem.nonnegative:
                 guess[n] = xp.maximum(guess[n], self.update.zero)
-        due = self.sweeps % _RESCALE_EVERY == 1 and (problem.ridge is None or problem.is_scale_free)
+        due = self.sweeps % INTERVAL == 1 and (problem.ridge is None or problem.is_scale_free)
         return self._rescaled(guess) if due else guess
 
     def _rescaled(self, guess: list[Array]) -> list[Array]:
@@ -138,12 +139,12 @@ class AcceleratedALS(ALS):
             if condition:
                 return chosen
             return self.xp.full_like(chosen, other) if isinstance(other, float) else other
-        spread = condition[(..., *[None] * (chosen.ndim - condition.ndim))]
+        spread = condition[..., None, None] if chosen.ndim > condition.ndim else condition
         return self.xp.where(spread, chosen, other)
 
     def keep(self, items: Array) -> None:
         super().keep(items)
-        parts = self.streak, self.damping, self.gain, self.shown, *self.previous
-        self.streak, self.damping, self.gain, self.shown, *self.previous = (
+        parts = self.streak, self.damping, self.allowance, self.shown, *self.previous
+        self.streak, self.damping, self.allowance, self.shown, *self.previous = (
             self.xp.take(part, items, axis=0) for part in parts
         )

@@ -12,7 +12,7 @@ from nmode.fitting.driver import State, read
 from nmode_backends import Array
 
 # On an accelerator, reading the errors drains its queue, so it is done once in this many sweeps.
-_INTERVAL = 10
+INTERVAL = 10
 
 
 class Start(Enum):
@@ -88,7 +88,7 @@ class ALS:
         # With tol=0 nothing depends on a look, and on a small tensor it costs as much as a mode.
         if self.on_host and (self.tol != 0 or self.problem.operand.pass_cost > 10**6):
             return 1
-        return 2 if self.start is not Start.RAW and self.sweeps == 0 else _INTERVAL
+        return 2 if self.start is not Start.RAW and self.sweeps == 0 else INTERVAL
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         squares = []

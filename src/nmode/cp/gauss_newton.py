@@ -6,7 +6,7 @@ the step X solves
 
     D_n X_n + W_n(X) F_n = g_n,   where W_n(X) = sum over m != n of C_nm * (conj(F_m) X_m^T).
 
-So X_n = D_n^-1 g_n + Y_n F_n for some R x R matrices Y_n, and only those are unknown (Phan,
+So X_n = D_n^-1 g_n - Y_n F_n for some R x R matrices Y_n, and only those are unknown (Phan,
 Tichavský and Cichocki). Matrices of all free modes are stacked as (..., N, R, R).
 """
 
@@ -17,10 +17,12 @@ import numpy as np
 
 from nmode.algebra.arrays import block_entries, conj, real, real_dot
 from nmode.cp.problem import Problem
+from nmode.fitting.blocks import Equations
 from nmode_backends import Array
 
-# Up to this many unknowns, a direct solve is quicker than conjugate gradients.
-_DIRECT_UNKNOWNS = 110
+# Up to this many unknowns, a direct solve is quicker than conjugate gradients, whose hundreds of
+# small calls cost most on an accelerator.
+_DIRECT_ON_HOST, _DIRECT_ON_DEVICE = 110, 1024
 _CG_STEPS = 20
 
 
@@ -54,23 +56,21 @@ class GaussNewton:
     def __init__(self, problem: Problem, eye: Array) -> None:
         operand, free = problem.operand, problem.free
         self.backend, self.xp, self.eye = operand.backend, operand.xp, eye
-        one = real(self.xp, eye[0, 0])
-        self.least, self.most = one * operand.eps**0.6, one * 100
         self._tiny = operand.eps**3
+        self._least, self._floor = eye * operand.eps**0.6, eye * self._tiny
         self._padding = [eye * 0 + 1, eye * 0]
+        self._identity: Array = None
 
-        # Rows of indices into [*grams, ones, zeros], whose products are C_nm, or 0 if n == m.
+        # Indices into [*grams, ones, zeros], whose products are C_nm (0 if n == m), V_n and G_n.
         ndim = len(operand.shape)
-        ones, zeros = [ndim], [ndim + 1] * max(ndim - 2, 1)
-        rest = [
-            ([k for k in range(ndim) if k not in (n, m)] or ones) if n != m else zeros
-            for n in free
-            for m in free
-        ]
-        self._rest = self.backend.from_numpy(np.ravel(rest), operand.device)
+        modes, ones, zeros = set(range(ndim)), ndim, ndim + 1
+        rows = [modes - {n, m} if n != m else {zeros} for n in free for m in free]
+        rows += [modes - {n} for n in free] + [{n} for n in free]
+        table = [[*sorted(row), *[ones] * (ndim - 1 - len(row))] for row in rows]
+        self._table = self.backend.from_numpy(np.ravel(table), operand.device)
         # The sweep that follows solves for the first mode exactly, so the step should count on it.
         shares = np.reshape([1e-3] + [1.0] * (len(free) - 1), (-1, 1, 1))
-        self._shares = self.backend.from_numpy(shares, operand.device, one.dtype)
+        self._shares = self.backend.from_numpy(shares, operand.device, eye.dtype) * eye
 
     def steps(
         self, problem: Problem, factors: list[Array], damping: Array, allowance: Array
@@ -79,88 +79,80 @@ class GaussNewton:
 
         The step also lowers a penalty on the squared weights, whose value now is `allowance`.
         """
-        xp, free = self.xp, problem.free
+        backend, xp, free = self.backend, self.xp, problem.free
 
         def movable(n: int, rows: Array) -> Array:  # entries at their bound stay there
-            return (
-                xp.where(factors[free[n]] > 0, rows, 0) if free[n] in problem.nonnegative else rows
-            )
+            return xp.where(factors[n] > 0, rows, 0) if n in problem.nonnegative else rows
 
-        conjugates = [conj(xp, factor) for factor in factors]
-        grams = [left @ factor.mT for left, factor in zip(conjugates, factors, strict=True)]
-        couplings = self._couplings(grams)
-        own = xp.stack([grams[n] for n in free], axis=-3)
-        normal = xp.stack(
-            [couplings[..., n, n - 1, :, :] * grams[free[n - 1]] for n in range(len(free))], axis=-3
-        )
+        couplings, normal, grams = self._products(problem.operand.factor_grams(factors))
+        shares = backend.plus_product(self._least, damping[..., None, None, None], self._shares)
+        blocks = backend.plus_product(normal + self._floor, normal, shares)
         diagonal = normal * self.eye
-        damping = xp.maximum(damping[..., None, None, None] * self._shares, self.least)
-        blocks = normal + diagonal * damping + self._tiny * self.eye
-
-        residuals, observed = self._residuals(problem, factors, diagonal[..., 0, :, :])
-        weights = real_dot(xp, diagonal[..., 0, :, :], own[..., 0, :, :], axes=2) + self._tiny
+        weights = real_dot(xp, diagonal[..., 0, :, :], grams[..., 0, :, :], axes=2) + self._tiny
         penalty = diagonal * (allowance / weights)[..., None, None, None]
+
+        # The residual of the last mode is zero.
+        equations = list(problem.equations(factors, free[:-1]))
+        observed = self._observed(equations[0], diagonal) if equations[0].by_row else None
         if problem.ridge is not None:
             ridge = problem.ridge[..., None, None, None] * self.eye
-            penalty, blocks = penalty + ridge, blocks + ridge / observed[..., None]
-        inverses = self.backend.inverse(blocks)
-        plain = [
-            inverses[..., n, :, :]
-            @ (movable(n, g - penalty[..., n, :, :] @ factors[free[n]]) / observed)
-            for n, g in enumerate(residuals)
-        ]
+            penalty = penalty + ridge
+            blocks = blocks + (ridge if observed is None else ridge / observed[..., None])
+        inverses, plain = backend.inverse(blocks), []
+        for k, (n, each) in enumerate(zip(free, equations, strict=False)):
+            slope = each.plus_product(
+                each.residual(factors[n]), penalty[..., k, :, :], factors[n], -1
+            )
+            slope = movable(n, slope if observed is None else slope / observed)
+            plain.append(xp.matmul(inverses[..., k, :, :], slope))
 
-        crossed = xp.stack([conjugates[free[n]] @ x.mT for n, x in enumerate(plain)], axis=-3)
-        right = -xp.sum(couplings[..., :-1, :, :] * crossed[..., None, :, :, :], axis=-3)
-        direct = math.prod(own.shape[-3:]) <= _DIRECT_UNKNOWNS
-        solve = self._solve_directly if direct else self._conjugate_gradients
-        mixes = solve(_System(own, couplings, blocks, inverses, right))
-        return {
-            free[n]: movable(n, x + mixes[..., n, :, :] @ factors[free[n]])
-            for n, x in enumerate([*plain[1:], 0.0], start=1)
-        }
+        crossed = [xp.matmul(conj(xp, factors[n]), x.mT) for n, x in zip(free, plain, strict=False)]
+        pulls = couplings[..., :-1, :, :] * xp.stack(crossed, axis=-3)[..., None, :, :, :]
+        mixes = self._solve(_System(grams, couplings, blocks, inverses, xp.sum(pulls, axis=-3)))
+        steps = {free[-1]: -xp.matmul(mixes[..., -1, :, :], factors[free[-1]])}
+        for k, n in enumerate(free[1:-1], start=1):
+            steps[n] = backend.plus_matmul(plain[k], mixes[..., k, :, :], factors[n], -1)
+        return {n: movable(n, step) for n, step in steps.items()}
 
-    def _couplings(self, grams: list[Array]) -> Array:
-        """The matrices C_nm of the free modes, as (..., N, N, R, R)."""
+    def _products(self, grams: list[Array]) -> tuple[Array, Array, Array]:
+        """Of the free modes, the matrices C_nm as (..., N, N, R, R), the V_n and the G_n."""
         xp, shape, count = self.xp, grams[0].shape, self._shares.shape[0]
         padding = [p if p.shape == shape else xp.broadcast_to(p, shape) for p in self._padding]
-        chosen = xp.take(xp.stack([*grams, *padding], axis=-3), self._rest, axis=-3)
-        return xp.prod(xp.reshape(chosen, (*shape[:-2], count, count, -1, *shape[-2:])), axis=-3)
+        chosen = xp.take(xp.stack([*grams, *padding], axis=-3), self._table, axis=-3)
+        rows = xp.prod(
+            xp.reshape(chosen, (*shape[:-2], count + 2, count, -1, *shape[-2:])), axis=-3
+        )
+        return rows[..., :-2, :, :, :], rows[..., -2, :, :, :], rows[..., -1, :, :, :]
 
-    def _residuals(
-        self, problem: Problem, factors: list[Array], first_diagonal: Array
-    ) -> tuple[list[Array], Array]:
-        """The residuals g_n but the last, which is zero, and the observed share (..., 1, 1).
+    def _observed(self, first: Equations, diagonal: Array) -> Array:
+        """The share (..., 1, 1) of the Gauss-Newton matrix that is taken to be left by holes."""
+        xp = self.xp
+        seen = xp.mean(real(xp, xp.linalg.trace(first.gram)), axis=-1)
+        whole = real(xp, xp.sum(diagonal[..., 0, :, :], axis=(-2, -1)))
+        return ((seen + self._tiny) / (whole + self._tiny))[..., None, None]
 
-        With holes, the Gauss-Newton matrix is taken as that share of the matrix without them.
-        """
-        xp, modes = self.xp, problem.free[:-1]
-        equations = list(problem.equations(factors, modes))
-        observed = self._shares[-1, ...]
-        if equations[0].by_row:
-            seen = xp.mean(real(xp, xp.linalg.trace(equations[0].gram)), axis=-1)
-            whole = real(xp, xp.sum(first_diagonal, axis=(-2, -1)))
-            observed = ((seen + self._tiny) / (whole + self._tiny))[..., None, None]
-        return [
-            each.residual(factors[n]) for n, each in zip(modes, equations, strict=True)
-        ], observed
-
-    def _solve_directly(self, system: _System) -> Array:
+    def _solve(self, system: _System) -> Array:
         """Solve U_n + sum_m C_nm * (G_m (D_m^-1 U_m)^T) = right_n, and return Y = D^-1 U."""
         xp, (grams, couplings, _, inverses, right) = self.xp, system
         size, items = math.prod(right.shape[-3:]), math.prod(right.shape[:-3])
+        if size > (_DIRECT_ON_HOST if self.backend.on_host(right) else _DIRECT_ON_DEVICE):
+            return self._conjugate_gradients(system)
         if items * size**2 > block_entries(self.backend, right):
             halves = slice(0, items // 2), slice(items // 2, items)
             parts = (_System(*(part[half, ...] for part in system)) for half in halves)
-            return xp.concat([self._solve_directly(part) for part in parts])
+            return xp.concat([self._solve(part) for part in parts])
+        if self._identity is None:
+            self._identity = xp.eye(size, dtype=right.dtype, device=right.device)
         # Axes: n, a, b of an equation, then m, c, d of an unknown.
         columns = xp.moveaxis(inverses, -3, -2)[..., None, :, :, :, None]
         pairs = columns * xp.moveaxis(grams, -3, -2)[..., :, None, :, None, :]
-        pairs = xp.reshape(pairs, (*pairs.shape[:-2], -1))
-        matrix = xp.moveaxis(couplings, -3, -1)[..., None] * pairs[..., None, :, :, :, :]
+        pairs = xp.reshape(pairs, (*pairs.shape[:-2], -1))[..., None, :, :, :, :]
+        identity = xp.reshape(self._identity, (*right.shape[-3:], right.shape[-3], -1))
+        matrix = self.backend.plus_product(
+            identity, xp.moveaxis(couplings, -3, -1)[..., None], pairs
+        )
         matrix = xp.reshape(matrix, (*right.shape[:-3], size, size))
-        identity = xp.eye(size, dtype=matrix.dtype, device=matrix.device)
-        solution = self.backend.solve(matrix + identity, xp.reshape(right, (*matrix.shape[:-1], 1)))
+        solution = self.backend.solve(matrix, xp.reshape(right, (*matrix.shape[:-1], 1)))
         return inverses @ xp.reshape(solution, right.shape)
 
     def _conjugate_gradients(self, system: _System) -> Array:

@@ -32,7 +32,6 @@ class GaussNewton:
 
     def __init__(self, solver: BlockSolver) -> None:
         self.solver, self.xp, eye = solver, solver.xp, solver.eye
-        self.least, self.most = eye[0, 0] * solver.eps**0.6, eye[0, 0] * 100
         rank = eye.shape[0]
         units = [np.eye(rank)[indices] for indices in np.triu_indices(rank, 1)]
         corners = units[0][:, :, None] * units[1][:, None, :]
