@@ -23,6 +23,15 @@ def with_functions(xp: ModuleType, **functions: Any) -> ModuleType:
     return copy
 
 
+def written_row(maximum: Any, x: Array, index: int, row: Array, least: Array) -> Array:
+    """`Backend.with_row` in place, for a library whose `maximum` takes `out`."""
+    if least is None:
+        x[..., index : index + 1, :] = row
+    else:
+        maximum(row, least, out=x[..., index : index + 1, :])
+    return x
+
+
 class Backend:
     """An array library. Subclass it to replace a portable method with a native one.
 
@@ -157,6 +166,12 @@ class Backend:
         result *= share
         result += start
         return result
+
+    def with_row(self, x: Array, index: int, row: Array, least: Array = None) -> Array:
+        """`x` (..., R, I) with a new row (..., 1, I), raised to `least`. It may overwrite `x`."""
+        row = row if least is None else self.xp.maximum(row, least)
+        after = [x[..., index + 1 :, :]] if index + 1 < x.shape[-2] else []
+        return self.xp.concat([x[..., :index, :], row, *after], axis=-2)
 
     # Linear algebra. A singular item gives useless values, not an error, so there is no sync.
 

@@ -10,7 +10,7 @@ import array_api_compat.cupy
 import cupy
 import numpy as np
 
-from nmode_backends.base import Array, Backend, Device, DType, with_functions
+from nmode_backends.base import Array, Backend, Device, DType, with_functions, written_row
 from nmode_backends.kernels.cupy_sparse import CupySparseKernels
 
 # The portable forms are batched matmuls of a conjugated copy, which is as large as the input.
@@ -77,6 +77,9 @@ class CupyBackend(Backend):
     def sum_of_squares(self, x: Array) -> Array:
         parts = (x.real, x.imag) if x.dtype.kind == "c" else (x,)
         return reduce(add, [_SQUARES(part, axis=-1) for part in parts])
+
+    def with_row(self, x: Array, index: int, row: Array, least: Array = None) -> Array:
+        return written_row(cupy.maximum, x, index, row, least)
 
     def computing(self, device: Device) -> AbstractContextManager[Any]:
         # CuPy launches kernels on the current card, whichever one holds the data.

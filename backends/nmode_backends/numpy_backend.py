@@ -8,7 +8,7 @@ import array_api_compat.numpy
 import numpy as np
 from numpy.linalg import _umath_linalg
 
-from nmode_backends.base import Array, Backend, Device, DType, with_functions
+from nmode_backends.base import Array, Backend, Device, DType, with_functions, written_row
 from nmode_backends.kernels.numpy_sparse import NumpySparseKernels
 
 
@@ -129,6 +129,9 @@ class NumpyBackend(Backend):
 
     def sum_of_squares(self, x: Array) -> Array:
         return np.vecdot(x, x).real
+
+    def with_row(self, x: Array, index: int, row: Array, least: Array = None) -> Array:
+        return written_row(np.maximum, x, index, row, least)
 
     @np.errstate(all="ignore")
     def inverse(self, matrices: Array) -> Array:

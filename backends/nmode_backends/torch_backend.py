@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.compiler import is_compiling
 
-from nmode_backends.base import Array, Backend, Device, DType, Pullback
+from nmode_backends.base import Array, Backend, Device, DType, Pullback, written_row
 from nmode_backends.kernels.torch_sparse import TorchSparseKernels
 from nmode_backends.torch_autograd import attach_gradient, eagerly
 from nmode_backends.torch_namespace import XP
@@ -119,6 +119,11 @@ class TorchBackend(Backend):
         if start.dtype is end.dtype is share.dtype:
             return torch.lerp(start, end, share)
         return super().between(start, end, share)
+
+    def with_row(self, x: Array, index: int, row: Array, least: Array = None) -> Array:
+        if row.requires_grad:
+            return super().with_row(x, index, row, least)
+        return written_row(torch.maximum, x, index, row, least)
 
     # The _ex forms skip the error check, which would wait for the device.
 

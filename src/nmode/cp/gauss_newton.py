@@ -57,7 +57,7 @@ class GaussNewton:
         operand, free = problem.operand, problem.free
         self.backend, self.xp, self.eye = operand.backend, operand.xp, eye
         self._tiny = operand.eps**3
-        self._least, self._floor = eye * operand.eps**0.6, eye * self._tiny
+        self._boost, self._floor = 1 + eye * operand.eps**0.6, eye * self._tiny
         self._padding = [eye * 0 + 1, eye * 0]
         self._identity: Array = None
 
@@ -85,8 +85,8 @@ class GaussNewton:
             return xp.where(factors[n] > 0, rows, 0) if n in problem.nonnegative else rows
 
         couplings, normal, grams = self._products(problem.operand.factor_grams(factors))
-        shares = backend.plus_product(self._least, damping[..., None, None, None], self._shares)
-        blocks = backend.plus_product(normal + self._floor, normal, shares)
+        boost = backend.plus_product(self._boost, damping[..., None, None, None], self._shares)
+        blocks = backend.plus_product(self._floor, normal, boost)
         diagonal = normal * self.eye
         weights = real_dot(xp, diagonal[..., 0, :, :], grams[..., 0, :, :], axes=2) + self._tiny
         penalty = diagonal * (allowance / weights)[..., None, None, None]

@@ -3,7 +3,8 @@
 Factors are rank-first, (..., R, I).
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.constraints.combination import Combination
@@ -120,24 +121,27 @@ class BlockSolver:
 
     def hals(self, equations: Equations, factor: Array, passes: int = 1) -> Array:
         """Give each component in turn its best non-negative values (Cichocki and Phan)."""
-        xp, (_, couplings, wanted) = self.xp, self._by_component(equations, factor)
-        for _ in range(passes):
-            bounds, changes = -factor, []
-            for r, coupling in enumerate(couplings):
-                row = (..., slice(r, r + 1), slice(None))
-                changes.append(xp.maximum(wanted[row], bounds[row]))
-                wanted = wanted - coupling * changes[r]
-            factor = factor + xp.concat(changes, axis=-2)
+        _, best_row, factor = self._by_component(equations, factor)
+        for r in [*range(factor.shape[-2])] * passes:
+            factor = self.backend.with_row(factor, r, best_row(r, factor), self.zero)
         return factor
 
-    def _by_component(self, equations: Equations, factor: Array) -> tuple[Array, Any, Array]:
-        """Each entry's curvature, how each component moves the others' best values, and the best
-        change of each if it alone could move and had no bound."""
-        xp, gram = self.xp, equations.gram + self._floor
-        gram = xp.moveaxis(gram, -3, -1) if equations.by_row else gram[..., None]
-        diagonal = xp.sum(gram * self.eye[..., None], axis=-2)
-        couplings = xp.unstack(gram / diagonal[..., None, :], axis=-2)
-        return diagonal, couplings, equations.residual(factor) / diagonal
+    def _by_component(
+        self, equations: Equations, factor: Array
+    ) -> tuple[Array, Callable[[int, Array], Array], Array]:
+        """Each entry's curvature, a function for the best unbounded values of one component while
+        the others are held, and a copy of `factor` whose rows may be overwritten."""
+        backend, xp, by_row = self.backend, self.xp, equations.by_row
+        diagonal = xp.linalg.diagonal(equations.gram) + self.eps**3
+        curvature = diagonal.mT if by_row else diagonal[..., None]
+        couplings = self.eye - equations.gram / diagonal[..., None]
+        alone = backend.contiguous(equations.mttkrp / curvature)
+
+        def best_row(r: int, rows: Array) -> Array:
+            own, weights = alone[..., r : r + 1, :], couplings[..., r : r + 1, :]
+            return own + times(weights, rows) if by_row else backend.plus_matmul(own, weights, rows)
+
+        return curvature, best_row, backend.contiguous(xp.astype(factor, alone.dtype, copy=True))
 
     def on_support(self, equations: Equations, factor: Array) -> Equations:
         """Equations for each row, in which the entries that are zero in `factor` stay zero."""
@@ -200,14 +204,13 @@ class BlockSolver:
         sizes = xp.ones_like(factor[..., 0]) if sizes is None else xp.clip(sizes, min=self.eps**2)
         if not constraints.by_column:
             return self._proximal_gradient(equations, factor, constraints, sizes[..., None, :])
-        diagonal, couplings, wanted = self._by_component(equations, factor)
-        columns = [factor[..., r, :, None] for r in range(factor.shape[-2])]
-        for r in [*range(len(columns))] * _PASSES:
-            old, size = columns[r], sizes[..., r, None, None]
-            target, curvature = old + wanted[..., r, :, None], diagonal[..., r, :, None]
-            columns[r] = constraints.column(r).step(old, target, curvature, size)
-            wanted = wanted - couplings[r] * (columns[r] - old).mT
-        return xp.concat([column.mT for column in columns], axis=-2)
+        curvature, best_row, factor = self._by_component(equations, factor)
+        for r in [*range(factor.shape[-2])] * _PASSES:
+            old, size = factor[..., r, :, None], sizes[..., r, None, None]
+            target = best_row(r, factor).mT
+            column = constraints.column(r).step(old, target, curvature[..., r, :, None], size)
+            factor = self.backend.with_row(factor, r, column.mT)
+        return factor
 
     def _proximal_gradient(
         self, equations: Equations, factor: Array, constraints: Combination, sizes: Array
