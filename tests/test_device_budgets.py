@@ -15,11 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 # The operators that make the host wait for a CUDA device.
 READS = {"_local_scalar_dense", "_linalg_check_errors", "nonzero", "_linalg_eigh", "_linalg_svd"}
-PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm"}
+PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm"}
 
 
 class OperatorLog(TorchDispatchMode):
-    """Counts reads, new arrays of at least `large` entries, and products of integers."""
+    """Counts kernels, reads, new arrays of at least `large` entries, and products of integers."""
 
     def __init__(self, large):
         super().__init__()
@@ -27,6 +27,7 @@ class OperatorLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
+        self.counts["kernels"] += not (operator.is_view or "view" in name)
         self.counts["reads"] += name in READS
         if isinstance(result, torch.Tensor):
             self.counts["copies"] += not operator.is_view and result.numel() >= self.large
@@ -79,6 +80,24 @@ def test_cp_reads_once_in_ten_sweeps(count, rng, options):
     assert long["reads"] <= 0.25 * 80
     assert long["largest read"] <= 100
     assert long["copies"] == short["copies"]
+
+
+@pytest.mark.parametrize(
+    ("options", "rank", "kernels"),
+    [
+        ({"accelerate": False}, 3, 30),
+        ({"accelerate": False}, 16, 30),
+        ({}, 3, 98),
+        ({}, 12, 98),
+        ({"nonnegative": True}, 3, 75),
+        ({"nonnegative": True}, 12, 75 + 6 * 9),  # two for each component of each mode
+    ],
+)
+def test_a_cp_sweep_launches_few_kernels(count, rng, options, rank, kernels):
+    x = rng.random((16, 15, 14), np.float32)
+    fit = partial(nmode.cp_als, rank=rank, init="random", tol=0, ridge=0, **options)
+    short, long = (count(partial(fit, max_iter=n), x)["kernels"] for n in (10, 20))
+    assert long - short <= 10 * kernels
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
