@@ -153,6 +153,13 @@ def test_a_diverging_fit_returns_bounded_components(on_native, rng, noise, init)
     assert model.info.error < noise + 0.01  # the infimum is at most the noise
 
 
+@pytest.mark.parametrize("seed", [3, 5])
+@pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
+def test_steps_that_rounding_rejects_do_not_end_a_diverging_fit(seed):
+    x = border_tensor(np.random.default_rng(seed), 0)
+    assert nmode.cp_als(x, 2).weights[0] < 10 * np.linalg.norm(x)
+
+
 @pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
 @pytest.mark.parametrize("cosine", [0.9, 0.999])
 def test_a_finite_optimum_is_returned_however_its_components_cancel(rng, cosine):

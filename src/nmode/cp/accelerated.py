@@ -93,6 +93,12 @@ class AcceleratedALS(ALS):
         # Gauss-Newton steps that are nearly done this soon have met no swamp.
         return self.shown + (earlier / 100 if newton and self.sweeps <= _QUICK else earlier)
 
+    def _turn_to_residual(self) -> None:
+        """Steps that rounding rejected say nothing of the damping, or of convergence."""
+        super()._turn_to_residual()
+        self.damping = self.xp.clip(self.damping, max=_FIRST_DAMPING)
+        self.shown = self.xp.abs(self.shown)
+
     def _adapt(self, newton: GaussNewton | None, better: Array, gain: Array) -> None:
         """Grow bolder after a success, and more careful after a failure."""
         xp, where = self.xp, self._where

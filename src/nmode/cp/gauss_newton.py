@@ -57,7 +57,7 @@ class GaussNewton:
         operand, free = problem.operand, problem.free
         self.backend, self.xp, self.eye = operand.backend, operand.xp, eye
         self._tiny = operand.eps**3
-        self._boost, self._floor = 1 + eye * operand.eps**0.6, eye * self._tiny
+        self._floor = eye * self._tiny
         self._padding = [eye * 0 + 1, eye * 0]
         self._identity: Array = None
 
@@ -69,8 +69,9 @@ class GaussNewton:
         table = [[*sorted(row), *[ones] * (ndim - 1 - len(row))] for row in rows]
         self._table = self.backend.from_numpy(np.ravel(table), operand.device)
         # The sweep that follows solves for the first mode exactly, so the step should count on it.
-        shares = np.reshape([1e-3] + [1.0] * (len(free) - 1), (-1, 1, 1))
-        self._shares = self.backend.from_numpy(shares, operand.device, eye.dtype) * eye
+        first = self.backend.from_numpy(np.eye(len(free), 1)[..., None], operand.device, eye.dtype)
+        self._shares = (1e-3 * first + (1 - first)) * eye
+        self._boost = 1 + first * eye * operand.eps**0.6  # no less than the others' least damping
 
     def steps(
         self, problem: Problem, factors: list[Array], damping: Array, allowance: Array
