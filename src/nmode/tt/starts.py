@@ -1,8 +1,8 @@
 """Starts for a train that is fitted to some entries, whose mean square is 1."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -34,10 +34,7 @@ def starts(
         cores = TTTensor.random(shape, bonds, ring=True, seed=rng).to(values).cores
         if base is None:
             return list(cores)
-        noisy = [_NOISE * core for core in cores]
-        for core, part in zip(noisy, base, strict=True):
-            core[: part.shape[0], :, : part.shape[2]] = part
-        return noisy
+        return [_within(xp, part, _NOISE * core) for part, core in zip(base, cores, strict=True)]
 
     if init == "auto":
         yield "spectral", drawn(_spectral(backend, coords, values, shape, bonds[:-1], rng))
@@ -46,8 +43,14 @@ def starts(
         yield "constant", drawn([*ones[:-1], ones[-1] * xp.mean(values)])
         back = _spectral(backend, xp.flip(coords, axis=0), values, shape[::-1], bonds[-2::-1], rng)
         yield "spectral", drawn(trains.mirrored(xp, back))
-    for _ in itertools.count():
+    while True:
         yield "random", drawn()
+
+
+def _within(xp: Any, part: Array, core: Array) -> Array:
+    """`core` with `part` in its first rows and columns."""
+    rows, _, columns = part.shape
+    return xp.concat([xp.concat([part, core[:rows, :, columns:]], axis=2), core[rows:, ...]])
 
 
 def _spectral(
