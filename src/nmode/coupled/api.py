@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from nmode import checks
 from nmode.coupled.fit import CoupledFit
 from nmode.coupled.inputs import checked_shares, read_inputs
+from nmode.cp.problem import Constraints
 from nmode.fitting.life_cycle import Options, fitted
 from nmode.models.coupled import CoupledModels
 from nmode.progress import Progress
@@ -75,14 +74,12 @@ def coupled_cp(
     """
     options = Options.checked("coupled_cp", init, starts, seed, tol, max_iter, callback, progress)
     rank = checks.integer(rank, "rank", 1)
-    ridge = None if ridge is None else checks.non_negative(ridge, "ridge")
     data = read_inputs(tensors, modes, mask, Progress("", None, show=False))
     shares = checked_shares(importance, tensors)
-    if isinstance(nonnegative, bool | np.bool):
-        nonnegative = range(len(data.names) if nonnegative else 0)
-    signs = sorted(checks.modes(nonnegative, len(data.names), "nonnegative", data.names))
+    operand, ndim = data.inputs[0].intake.operand, len(data.names)
+    limits = Constraints.checked(operand, nonnegative, ridge, (), data.names, ndim=ndim)
     return fitted(
         options,
         lambda _: data.inputs[0].intake,
-        lambda _, options, bar: CoupledFit(data, options, bar, rank, shares, signs, ridge),
+        lambda _, options, bar: CoupledFit(data, options, bar, rank, shares, limits),
     )

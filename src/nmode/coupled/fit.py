@@ -1,7 +1,7 @@
 """One call of `coupled_cp`: its stages, and the models that it returns."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,24 +14,29 @@ from nmode.coupled.problem import CoupledALS, CoupledProblem
 from nmode.coupled.transform import noise, with_lacking_rows
 from nmode.cp import ridge
 from nmode.cp.als import Start
+from nmode.cp.composite import CompositeFit, in_other_units
 from nmode.cp.degeneracy import warn_if_degenerate
-from nmode.cp.knockout import Field, Knockout
+from nmode.cp.knockout import Knockout
 from nmode.cp.plan import default_tol, settled_share
+from nmode.cp.problem import Constraints
 from nmode.cp.starts import unit_rows
-from nmode.fitting.driver import Observers, Record, State, iterate, read
-from nmode.fitting.life_cycle import Fit, Options
+from nmode.fitting.driver import Observers, iterate, read
+from nmode.fitting.life_cycle import Options
 from nmode.models.coupled import CoupledModels
 from nmode.models.cp import CPTensor
+from nmode.models.labels import Labels
 from nmode.progress import Progress
 from nmode_backends import Array
 
 # The ridge of complete data, over its squared error. It keeps components finite, and costs nothing.
 _LEAST = 2e-5
-_SAME_ERROR, _CORE_SWEEPS, _CORE_TOL = 1e-4, 200, 3e-7
+_CORE_SWEEPS, _CORE_TOL = 200, 3e-7
 
 
-class CoupledFit(Fit[CoupledModels]):
+class CoupledFit(CompositeFit[CoupledModels]):
     """A coupled CP fit by least squares."""
+
+    problem: CoupledProblem
 
     def __init__(
         self,
@@ -40,50 +45,41 @@ class CoupledFit(Fit[CoupledModels]):
         progress: Progress,
         rank: int,
         shares: np.ndarray,
-        nonnegative: Sequence[int],
-        given_ridge: float | None,
+        limits: Constraints,
     ) -> None:
         intakes = [x.intake for x in data.inputs]
-        super().__init__(
-            next((x for x in intakes if x.tracked is not None), intakes[0]), options, progress
-        )
-        self.data, self.rank, self.count = data, rank, options.starts or 1
-        self.shares, self.nonnegative, self.given_ridge = shares, tuple(nonnegative), given_ridge
+        tracked = next((x for x in intakes if x.tracked is not None), intakes[0])
+        super().__init__(tracked, options, progress, starts.given_start(options.init, data, rank))
+        self.data, self.rank, self.shares = data, rank, shares
+        self.nonnegative, self.given_ridge = limits.nonnegative, limits.ridge
         checks.dense_size((self.count, max(*data.sizes, rank), rank), "the factors")
         check_overlap(data)
-        self.given = starts.given_start(options.init, data, rank)
-        self.races = self.given is None and options.init == "auto" and options.starts != 1
-        self.races &= options.tol != 0 and options.max_iter > 0
         operands = [x.operand for x in intakes]
         settled = min(map(settled_share, operands))
         self.stopping = self.stopping_rule(default_tol(operands[0]), 4 * operands[0].eps, settled)
         present = [np.array(list(data.present(n).values())) for n in range(len(data.sizes))]
         self.unobserved = [seen.sum(axis=0) == 0 for seen in present]
         self.partial = [n for n, seen in enumerate(present) if (seen.any(0) > seen.all(0)).any()]
-        self.record, self.agreed = Record(self.count), 1
 
-    def run(self) -> CoupledModels:
+    def _starts(self) -> list[Array]:
         plain = CoupledProblem.of(self.data, self.shares.tolist(), self.nonnegative)
-        with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
-            factors = self._starts(plain)
-            self.problem = self._penalized(plain, factors)
-            factors = [rows[0, ...] for rows in factors] if self.count == 1 else factors
-            solver = CoupledALS(self.problem, factors, self.stopping.tol, Start.NEAR)
-            callback = self.options.callback
-            observers = Observers(self.progress, callback and (lambda s: callback(self._models(s))))
-            factors = iterate(solver, self.stopping, self.record, observers)
-        self.interrupted = self.record.interrupted
-        return self._models(factors)
+        factors = self._factors(plain)
+        self.problem = self._penalized(plain, factors)
+        return factors
+
+    def _swept(self, factors: list[Array], observers: Observers) -> list[Array]:
+        solver = CoupledALS(self.problem, factors, self.stopping.tol, Start.NEAR)
+        return iterate(solver, self.stopping, self.record, observers)
 
     def _penalized(self, problem: CoupledProblem, factors: list[Array]) -> CoupledProblem:
         """With the user's ridge, or with one that follows the noise where anything is missing."""
         if self.given_ridge is None:
             return starts.with_noise_ridge(problem, factors, self._chosen)
         powers = starts.orders(problem) ** -1.0
-        pulls = np.full_like(powers, self.given_ridge)
-        return problem.penalized(pulls, powers, follows=False) if self.given_ridge else problem
+        ridges = np.full_like(powers, self.given_ridge)
+        return problem.penalized(ridges, powers, follows=False) if self.given_ridge else problem
 
-    def _starts(self, plain: CoupledProblem) -> list[Array]:
+    def _factors(self, plain: CoupledProblem) -> list[Array]:
         """The factors of each start that is fitted to the end."""
         options, xp, given = self.options, plain.operand.xp, self.given
         strong, faded = np.zeros((2, len(plain.terms)))
@@ -105,44 +101,29 @@ class CoupledFit(Fit[CoupledModels]):
             field = starts.damped(small, factors, knockout)
             factors = field.factors
             if self.races:
-                factors, self.agreed = starts.race(small, field, strong, wanted, knockout)
+                factors, agreed = starts.race(small, field, strong, wanted, knockout)
+                self.raced = count, agreed
                 noisy = starts.with_noise_ridge(small, factors, strong)
-                factors = starts.mended(noisy, self.data, factors, options.rng, knockout)
+                factors = starts.with_exchanges(noisy, self.data, factors, options.rng, knockout)
             if any(term.problem.bases for term in small.terms):
                 small = self._penalized(small, factors)
                 factors = knockout.heat(small, factors, _CORE_SWEEPS, _CORE_TOL).factors
         return [xp.concat(pair) for pair in zip(given, factors, strict=True)] if given else factors
 
-    def so_far(self) -> CoupledModels | None:
-        return self._models(self.record.latest()) if self.record.latest else None
-
-    def _models(self, state: State) -> CoupledModels:
-        """The best start, in normal form and in the user's units."""
-        problem, record, data, factors = self.problem, self.record, self.data, list[Array](state)
-        best, count, agreed = 0, max(starts.STARTS, self.count) if self.races else 1, self.agreed
-        if self.count > 1 and record.sweeps.all():
-            field = Field.ranked(problem, factors, record.errors)
-            best, count, agreed = int(field.order[0]), self.count, field.agreed(_SAME_ERROR)
-        factors = [rows[best, ...] if rows.ndim > 2 else rows for rows in factors]
+    def _model(self, factors: list[Array], best: int, **fields: Any) -> CoupledModels:
+        problem, data = self.problem, self.data
         squares = self._squared_errors(factors)
-        if self.partial and self.given_ridge is None and record.sweeps.all():
+        if self.partial and self.given_ridge is None and self.record.sweeps.all():
             counts = np.array([term.problem.operand.count for term in problem.terms], float)
             for mode in self.partial:
                 variances = self.shares * squares / counts
                 factors[mode] = with_lacking_rows(problem, factors, data, mode, variances)
             squares = self._squared_errors(factors)
         operands = [x.intake.operand for x in data.inputs]
-        info = record.info(
-            np.full(self.count, np.sqrt(squares @ self.shares)),
-            np.array(best),
-            100 * problem.operand.eps,
-            missing=sum(x.missing for x in operands),
-            starts=count,
-            starts_at_best=agreed,
-            nonnegative=self.nonnegative,
-            ridge=self.given_ridge or 0.0,
-            route="race" if self.races else "model" if self.given else "random",
-        )
+        fields |= {"nonnegative": self.nonnegative, "ridge": self.given_ridge or 0.0}
+        route = "race" if self.races else "model" if self.given else "random"
+        error, missing = np.sqrt(squares @ self.shares), sum(x.missing for x in operands)
+        info = self._info(error, best, missing=missing, route=route, **fields)
         scales, ridges = read([x.scale for x in operands])[:, 0], self._ridges(info.error)
         if self.given and best:  # only another start has an order of its own
             new = [unit_rows(problem.operand, rows).mT for rows in factors[:-1]]
@@ -152,26 +133,18 @@ class CoupledFit(Fit[CoupledModels]):
         *factors, weights = self._normalized(factors)
         models = []
         for t, (intake, modes, _) in enumerate(data.inputs):
-            with np.errstate(over="ignore"):
-                own_ridge = (np.sqrt(ridges[t]) * scales[t] ** (1 - 1 / len(modes))) ** 2
             own = replace(
                 info,
                 error=float(np.sqrt(squares[t])),
                 history=(),
                 missing=intake.operand.missing,
                 nonnegative=tuple(k for k, n in enumerate(modes) if n in self.nonnegative),
-                ridge=float(min(own_ridge, np.finfo(float).max)),
+                ridge=in_other_units(ridges[t], scales[t], len(modes)),
             )
-            labels = [data.labels[n] for n in modes]
-            models.append(
-                CPTensor(
-                    weights[t, :] * float(scales[t]),
-                    [factors[n] for n in modes],
-                    info=own,
-                    mode_names=[data.names[n] for n in modes],
-                    mode_labels=labels if any(part is not None for part in labels) else None,
-                )
-            )
+            names, labels = [data.names[n] for n in modes], [data.labels[n] for n in modes]
+            known = Labels.of(names, labels, [data.sizes[n] for n in modes])._asdict()
+            columns = [factors[n] for n in modes]
+            models.append(CPTensor(weights[t, :] * float(scales[t]), columns, info=own, **known))
         gains = (np.sqrt(self.shares) / scales).tolist()
         misses = noise(problem, [*(factor.mT for factor in factors), weights.mT], data)
         return CoupledModels(models, [m.mode_names for m in models], gains, misses, info)
@@ -188,10 +161,10 @@ class CoupledFit(Fit[CoupledModels]):
 
     def _ridges(self, error: float) -> np.ndarray:
         """Each term's own, for data of norm 1."""
-        if self.problem.pulls is None:
+        if self.problem.ridges is None:
             return np.zeros_like(self.shares)
-        pulls = read([self.problem.pulls])[0] / self.shares
-        return np.asarray(pulls * (1 if self.problem.strength is None else error**2))
+        ridges = read([self.problem.ridges])[0] / self.shares
+        return np.asarray(ridges * (1 if self.problem.strength is None else error**2))
 
     def _normalized(self, factors: list[Array]) -> list[Array]:
         """Unit columns (I_n, R) and weights (T, R), with the heaviest component first.
@@ -213,20 +186,14 @@ class CoupledFit(Fit[CoupledModels]):
         values, uses = read(xp.unstack(weights.mT)), read(xp.unstack(problem.uses)) > 0
         values = values * [np.prod(sizes[own], axis=0) for own in uses.T]
         sizes[sizes == 0] = 1
-        # Each term turns a mode that no term before it has. Its own modes are shared least.
+        # Each term flips a mode that no term before it has, and if it can, one that is its own.
         for t, term in enumerate(problem.terms):
-            free = [n for n in term.modes if n not in self.nonnegative]
-            free = [n for n in free if uses[n].sum() == 1] or [
-                n for n in free if not uses[n, :t].any()
-            ]
-            for n in free[:1]:
-                turns = np.where(values[t] < 0, -1, 1)
-                sizes[n], values[uses[n]] = sizes[n] * turns, values[uses[n]] * turns
-        order = (
-            np.arange(self.rank)
-            if self.given
-            else np.argsort(-(self.shares @ values**2), kind="stable")
-        )
+            free = [n for n in term.modes if n not in self.nonnegative and not uses[n, :t].any()]
+            for n in sorted(free, key=lambda n: uses[n].sum() > 1)[:1]:
+                signs = np.where(values[t] < 0, -1, 1)
+                sizes[n], values[uses[n]] = sizes[n] * signs, values[uses[n]] * signs
+        heaviest_first = np.argsort(-(self.shares @ values**2), kind="stable")
+        order = np.arange(self.rank) if self.given else heaviest_first
         columns = operand.backend.from_numpy(order, operand.device)
         divisors = xp.unstack(ridge.beside(operand, sizes))
         units = [xp.take(f.mT / d, columns, axis=1) for f, d in zip(factors, divisors, strict=True)]

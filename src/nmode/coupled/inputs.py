@@ -46,9 +46,8 @@ class Joined(NamedTuple):
             if mode in modes:
                 k, empty = modes.index(mode), intake.operand.unobserved_slices()
                 found[t] = np.zeros(self.sizes[mode], bool)
-                found[t][slice(None) if places[k] is None else places[k]] = (
-                    ~empty[k] if empty else 1
-                )
+                rows = slice(None) if places[k] is None else places[k]
+                found[t][rows] = ~empty[k] if empty else True
         return found
 
 
@@ -170,24 +169,20 @@ def joined(intakes: dict[str, Intake], modes: Sequence[Sequence[str]]) -> Joined
     places: list[list[np.ndarray | None]] = [[None] * len(own) for own in modes]
     sizes, labels = [], []
     for mode in names:
-        users = [
-            (
-                t,
-                k,
-                name,
-                intake.operand.shape[k],
-                (intake.labels.mode_labels or [None] * (k + 1))[k],
-            )
-            for t, (name, intake) in enumerate(intakes.items())
-            for k in range(len(modes[t]))
-            if modes[t][k] == mode
-        ]
-        whole = _union(mode, {name: own for _, _, name, _, own in users if own is not None})
-        size = users[0][3] if whole is None else len(whole)
-        for t, k, name, own_size, own in users:
-            if own is None and own_size != size:
+        users = {
+            name: (t, own.index(mode), intake)
+            for t, ((name, intake), own) in enumerate(zip(intakes.items(), modes, strict=True))
+            if mode in own
+        }
+        known = {name: x.labels.along(k) for name, (_, k, x) in users.items()}
+        whole = _union(mode, {name: own for name, own in known.items() if own is not None})
+        size = 0 if whole is None else len(whole)
+        for name, (t, k, intake) in users.items():
+            own, length = known[name], intake.operand.shape[k]
+            size = size or length
+            if own is None and length != size:
                 raise ValueError(
-                    f"mode {mode!r} has {size} slices, but {own_size} in {name}; label them all, "
+                    f"mode {mode!r} has {size} slices, but {length} in {name}; label them all, "
                     "or fill those that a tensor lacks with NaN"
                 )
             if own is not None and whole is not None and not same_labels(own, whole):

@@ -89,14 +89,14 @@ class CoupledProblem(Problem):
     Attributes:
         uses: (modes, T): 1 where a term has a mode.
         energy: The squared norm of all terms together, which is 1 unless one is zero.
-        pulls: For each term, what the ridge is multiplied by.
+        ridges: For each term, what the ridge is multiplied by.
         powers: For each term, the power of a component's squared norm that is penalized.
     """
 
     terms: Sequence[Term] = field(kw_only=True)
     uses: Array = field(kw_only=True)
     energy: Array = field(kw_only=True)
-    pulls: Array = None
+    ridges: Array = None
     powers: Array = None
 
     @classmethod
@@ -107,7 +107,7 @@ class CoupledProblem(Problem):
         uses = np.array([[n in term.modes for term in terms] for n in range(count)], float)
         return cls(
             operand,
-            # Modes that few terms have go first: they can mend their term at no cost to others.
+            # Modes that few terms have go first: they can improve their term at no cost to others.
             [*np.argsort(uses.sum(axis=1), kind="stable").tolist(), count],
             [*nonnegative, count] if nonnegative else (),
             terms=terms,
@@ -115,14 +115,14 @@ class CoupledProblem(Problem):
             energy=sum(term.share * term.problem.operand.energy for term in terms),
         )
 
-    def penalized(self, pulls: np.ndarray, powers: np.ndarray, follows: bool = True) -> Self:
+    def penalized(self, ridges: np.ndarray, powers: np.ndarray, follows: bool = True) -> Self:
         """With these ridges for the terms, times the squared error if the ridge `follows` that."""
         shares = np.array([term.share for term in self.terms])
-        one, pulls, powers = (
-            ridge.beside(self.operand, x) for x in (np.ones(()), pulls * shares, powers)
+        one, ridges, powers = (
+            ridge.beside(self.operand, x) for x in (np.ones(()), ridges * shares, powers)
         )
-        ridges = {"strength": one} if follows else {"ridge": one}
-        return replace(self, pulls=pulls, powers=powers, **ridges)
+        common = {"strength": one} if follows else {"ridge": one}
+        return replace(self, ridges=ridges, powers=powers, **common)
 
     def equations(self, factors: list[Array], modes: Sequence[int]) -> Iterator[Equations]:
         xp, latest = self.operand.xp, dict[int, tuple[int, Equations]]()
@@ -195,16 +195,16 @@ class CoupledProblem(Problem):
         return self.free if self.nonnegative else self.free[1:]
 
     def _ridged_squares(self, factors: Sequence[Array]) -> Array:
-        penalties = self.squared_norms(factors) ** self.powers * (self.pulls / self.powers)
+        penalties = self.squared_norms(factors) ** self.powers * (self.ridges / self.powers)
         return self.operand.xp.sum(penalties, axis=(-2, -1))
 
     def seen_from(self, mode: int, factors: Sequence[Array]) -> tuple[Array, Array]:
         lengths = self.squared_lengths(factors)
-        pulls = self.squared_norms(factors, lengths) ** self.powers * self.pulls
-        pulls = pulls * self.ridge[..., None, None]  # type: ignore[index]
+        ridges = self.squared_norms(factors, lengths) ** self.powers * self.ridges
+        ridges = ridges * self.ridge[..., None, None]  # type: ignore[index]
         if mode == len(factors) - 1:
-            return (pulls / (factors[-1] ** 2 + self.operand.eps**4)).mT, None
-        return (pulls @ self.uses[mode, :]) / lengths[..., mode], None
+            return (ridges / (factors[-1] ** 2 + self.operand.eps**4)).mT, None
+        return (ridges @ self.uses[mode, :]) / lengths[..., mode], None
 
     def take(self, items: Array) -> Self:
         return self  # its items are starts, and the solver sets their ridges from their errors

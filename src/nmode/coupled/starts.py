@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import moved_to
 from nmode.coupled.inputs import Joined
 from nmode.coupled.problem import CoupledALS, CoupledProblem, Term
 from nmode.cp import ridge, starts
@@ -32,7 +31,7 @@ _DAMPED, _HEAT, _FINAL, _FINALISTS, _TOL = 10, 20, 60, 3, 1e-5
 _SAME_WEIGHT, _STRONG, _EXACT = 0.01, 0.01, 1e-5
 # A residual holds a component that explains this many times what one of noise would. An exchange
 # that lowers the error by less than this share is the last.
-_ABOVE_CHANCE, _GAINED, _MENDS, _POWER_SWEEPS = 2.0, 1e-3, 5, 3
+_ABOVE_CHANCE, _GAINED, _EXCHANGES, _POWER_SWEEPS = 2.0, 1e-3, 5, 3
 # A core stands in for a tensor that has this many times its entries, and at least this many.
 _SAVING, _SMALL = 8, 2**14
 
@@ -119,7 +118,7 @@ def race(
     return field.leaders(count), agreed
 
 
-def mended(
+def with_exchanges(
     problem: CoupledProblem,
     data: Joined,
     factors: list[Array],
@@ -135,7 +134,7 @@ def mended(
     # Noise holds a rank-one term with about this share of its squares.
     shapes = [(x.intake.operand.shape, x.intake.operand.count) for x in data.inputs]
     chance = np.array([sum(map(math.sqrt, shape)) ** 2 / count for shape, count in shapes])
-    for _ in range(_MENDS if rank > 1 else 0):
+    for _ in range(_EXCHANGES if rank > 1 else 0):
         squares = read([plain.squared_errors(best)])[0]
         wider, gains = _with_one_more(plain, best, random_starts(problem, data, 1, rng, 1))
         if np.all(gains < _ABOVE_CHANCE * chance * squares + operand.eps**0.75):
@@ -188,14 +187,9 @@ def given_start(init: Any, data: Joined, rank: int) -> list[Array] | None:
             f"got {init!r:.200}"
         )
     operand = data.inputs[0].intake.operand
-    backend, xp = operand.backend, operand.xp
-    factors: dict[int, Array] = {}
-    weights = []
+    xp, factors, weights = operand.xp, dict[int, Array](), []
     for model, (intake, modes, _) in zip(init, data.inputs, strict=True):
-        arrays = [backend.detach(moved_to(x, backend, operand.device)) for x in model._each_array()]
-        if not all(bool(xp.all(xp.isfinite(x))) for x in arrays):
-            raise ValueError("init must be finite, but holds NaN or Inf")
-        own, *columns = (xp.astype(x, operand.dtype) for x in arrays)
+        own, *columns = operand.adopted(model, "init")._each_array()
         for n, factor in zip(modes, columns, strict=True):
             unit = factors.setdefault(n, starts.unit_rows(operand, factor.mT))
             own = own * xp.vecdot(unit, factor.mT)

@@ -139,8 +139,8 @@ def _fit_rows(models: CoupledModels, x_new: Any, mode: Any, mask: Any) -> Array:
         (equations,) = problem.equations(factors, [mode])
         update, present = Updates(problem, models.rank), new.present(mode)
         holders = [t for t, names in enumerate(models.modes) if name in names]
-        pulls = sum(_pull(models[t], models.gains[t], beside) for t in holders)
-        rows = update.solved(update.with_diagonal(equations, pulls), bool(nonnegative))
+        ridges = sum(_row_ridge(models[t], models.gains[t], beside) for t in holders)
+        rows = update.solved(update.with_diagonal(equations, ridges), bool(nonnegative))
         seen = np.array(list(present.values()))
         if len(holders) == 1 or not (lacking := seen.sum(axis=0) < len(holders)).any():
             return rows.mT
@@ -152,7 +152,7 @@ def _fit_rows(models: CoupledModels, x_new: Any, mode: Any, mask: Any) -> Array:
         return xp.where(backend.from_numpy(lacking, operand.device), expected, rows).mT
 
 
-def _pull(model: Any, gain: float, beside: Any) -> Array:
+def _row_ridge(model: Any, gain: float, beside: Any) -> Array:
     """The ridge that a model's penalty puts on the rows of a unit factor."""
     root = float(np.sqrt(model.info.ridge)) * gain
     return beside((abs(model.weights) ** (1 / model.ndim) * root) ** 2)

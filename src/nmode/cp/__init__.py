@@ -11,6 +11,7 @@ given, arrangement          a user's start, and a start turned to suit the const
 ridge, degeneracy           the ridge that a fit chooses, and the warning about divergence
 gradient                    the gradient of a fit
 transform                   the factor rows of new slices
+composite                   what PARAFAC2 and coupled fits share, which are built on these sweeps
 """
 
 from nmode.cp import transform as transform  # registers CPTensor.transform

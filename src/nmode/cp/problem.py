@@ -39,9 +39,10 @@ class Constraints(NamedTuple):
         fixed: Any,
         names: Any = None,
         constraints: ByMode = (),
+        ndim: int = 0,
     ) -> "Constraints":
         """The constraints that these arguments of `cp_als` ask for, of modes with these names."""
-        ndim = len(operand.shape)
+        ndim = ndim or len(operand.shape)  # a model may have more modes than its operand
         fixed = checks.modes(fixed, ndim, "fixed_modes", names)
         if len(fixed) == ndim:
             raise ValueError(f"fixed_modes must leave a mode to fit, got all {ndim}")

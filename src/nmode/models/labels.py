@@ -23,6 +23,10 @@ class Labels(NamedTuple):
         named = tuple(names) if any(name is not None for name in names or ()) else None
         return cls(named, checked_labels(None, known, shape).mode_labels)
 
+    def along(self, axis: int) -> np.ndarray | None:
+        """The labels of one axis, if it has any."""
+        return self.mode_labels[axis] if self.mode_labels else None
+
     @property
     def ndim(self) -> int:
         """The number of axes, or 0 if nothing is known of them."""

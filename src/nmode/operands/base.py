@@ -92,16 +92,20 @@ class Operand(ABC):
 
     def scaled(self, model: ModelT) -> ModelT:
         """A user's model of one tensor as that of `x / scale`, beside the data and in its type."""
-        backend, xp = self.backend, self.xp
         if model.shape != self.shape:
             raise ValueError(f"model must have the shape of x, {self.shape}, got {model.shape}")
+        return self.adopted(model)._divided(self.xp.astype(self.scale, self.dtype))
+
+    def adopted(self, model: ModelT, name: str = "model") -> ModelT:
+        """A user's model outside any graph, on the data's device and in its type."""
+        backend, xp = self.backend, self.xp
         if is_complex(model.backend.xp, model.dtype) and not is_complex(xp, self.dtype):
-            raise TypeError("model is complex and x is real; pass x as a complex array")
+            raise TypeError(f"{name} is complex and x is real; pass x as a complex array")
         model = model._map(lambda a: backend.detach(moved_to(a, backend, self.device)))
         model = model._cast(self.dtype)
         if not bool(xp.all(xp.isfinite(xp.concat(list(model._each_array()), axis=None)))):
-            raise ValueError("model must hold finite numbers, got NaN or inf")
-        return model._divided(xp.astype(self.scale, self.dtype))
+            raise ValueError(f"{name} must hold finite numbers, got NaN or inf")
+        return model
 
     def stacked(self, array: Array, batch_dims: int) -> Array:
         """A user's array in the working type, with its batch axes as one."""

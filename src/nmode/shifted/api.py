@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from nmode import checks
-from nmode.constraints.combination import Combination, checked_constraints
+from nmode.constraints.combination import ByMode, Combination, checked_constraints
 from nmode.cp.problem import Constraints
 from nmode.fitting.life_cycle import Options, fitted
 from nmode.models.parafac2 import Parafac2Tensor
@@ -76,10 +74,12 @@ def parafac2(
     """
     options = Options.checked("parafac2", init, starts, seed, tol, max_iter, callback, progress)
     rank, data = checks.integer(rank, "rank", 1), read_slices(slices, mask)
-    limits = _checked_limits(data, rank, nonnegative, constraints, ridge)
+    by_mode = _checked_constraints(constraints, data, rank)
     # Padding would count as part of a profile, for any constraint but its sign.
-    padded = not limits.constraints or Combination(limits.constraints[1]).is_plain
+    padded = not by_mode or Combination(by_mode[1]).is_plain
     stack = stacked(data, rank, Progress("", None, show=False), padded)
+    operand, names = stack.intake.operand, data.labels.mode_names
+    limits = Constraints.checked(operand, nonnegative, ridge, (), names, by_mode, ndim=3)
     return fitted(
         options,
         lambda _: stack.intake,
@@ -87,19 +87,11 @@ def parafac2(
     )
 
 
-def _checked_limits(
-    slices: Slices, rank: int, nonnegative: Any, constraints: Any, ridge: Any
-) -> Constraints:
-    (names, labels), lengths, width = slices.labels, slices.lengths, slices.matrices[0].shape[1]
+def _checked_constraints(given: Any, slices: Slices, rank: int) -> ByMode:
+    """Those of mode 1 must suit the shortest slice and the longest."""
+    lengths, width = slices.lengths, slices.matrices[0].shape[1]
     if rank > width:
         raise ValueError(f"rank must be at most the slices' number of columns, {width}, got {rank}")
     for length in {int(lengths.min()), int(lengths.max())}:
-        by_mode = checked_constraints(
-            constraints, (len(lengths), length, width), rank, names, labels
-        )
-    if isinstance(nonnegative, bool | np.bool):
-        nonnegative = range(3 if nonnegative else 0)
-    modes = set(checks.modes(nonnegative, 3, "nonnegative", names))
-    modes |= {n for n, parts in enumerate(by_mode) if Combination(parts).nonnegative}
-    ridge = None if ridge is None else checks.non_negative(ridge, "ridge")
-    return Constraints(tuple(sorted(modes)), ridge, (), by_mode)
+        by_mode = checked_constraints(given, (len(lengths), length, width), rank, *slices.labels)
+    return by_mode

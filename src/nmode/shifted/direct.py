@@ -69,9 +69,8 @@ class SliceProblem(Problem):
     def error(self, factors: Sequence[Array]) -> float:
         """The relative error of one model, from norms if they give it ten digits."""
         squares = self.matrix.squared_error(self.of_scores(factors[2]), self.scores(factors))
-        squares, cancelled = read([squares, self.squared_weights(factors) / self.layout.count])[
-            :, 0
-        ]
+        weights = self.squared_weights(factors) / self.layout.count
+        squares, cancelled = read([squares, weights])[:, 0]
         if squares * 1e-10 < self.operand.eps * (1 + cancelled):
             squares = read([self.squared_residual(factors)])[0, 0]
         return math.sqrt(squares)

@@ -17,13 +17,14 @@ from nmode.constraints.combination import (
 from nmode.cp import ridge
 from nmode.cp.als import Start
 from nmode.cp.arrangement import arranged, made_feasible
+from nmode.cp.composite import CompositeFit, in_other_units
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.given import following
-from nmode.cp.knockout import Field, Knockout
+from nmode.cp.knockout import Knockout
 from nmode.cp.plan import default_tol
 from nmode.cp.problem import Constraints
-from nmode.fitting.driver import Observers, Record, State, iterate, read
-from nmode.fitting.life_cycle import Fit, Options
+from nmode.fitting.driver import Observers, iterate
+from nmode.fitting.life_cycle import Options
 from nmode.models.cp import CPTensor, normal_form
 from nmode.models.parafac2 import Parafac2Tensor
 from nmode.progress import Progress
@@ -31,38 +32,35 @@ from nmode.shifted import signs, starts
 from nmode.shifted.direct import DirectProblem, SliceProblem
 from nmode.shifted.given import given_start
 from nmode.shifted.newton import NewtonALS
-from nmode.shifted.profiles import Coupling, ProfileProblem
+from nmode.shifted.profiles import ADMM, ProfileProblem
 from nmode.shifted.reduction import reduced
 from nmode.shifted.slices import Stack
 from nmode_backends import Array
 
 # A slow default fit ends when its sweeps move the error by less than this share each.
 _SETTLED, _SETTLED_WITH_HOLES, _SETTLED_WITH_MULTIPLIERS = 2e-6, 1e-5, 1e-6
-_SAME_ERROR = 1e-4
 
 
-class Parafac2Fit(Fit[Parafac2Tensor]):
+class Parafac2Fit(CompositeFit[Parafac2Tensor]):
     """A PARAFAC2 fit of stacked slices under checked constraints."""
+
+    problem: SliceProblem
 
     def __init__(
         self, stack: Stack, options: Options, progress: Progress, rank: int, limits: Constraints
     ) -> None:
-        super().__init__(stack.intake, options, progress)
+        super().__init__(stack.intake, options, progress, given_start(options.init, stack, rank))
         self.stack, self.rank, self.limits, data = stack, rank, limits, stack.intake.operand
         self.combined = combinations(limits.constraints, limits.nonnegative)
         self._check_constraints()
-        self.given = given_start(options.init, stack, rank)
-        self.count = options.starts or 1
         checks.dense_size((self.count, max(data.shape), rank), "the factors")
-        self.races = self.given is None and options.init == "auto" and options.starts != 1
-        self.races &= options.tol != 0 and options.max_iter > 0
         settled = _SETTLED_WITH_HOLES if data.missing else _SETTLED
         self.stopping = self.stopping_rule(default_tol(data), 4 * data.eps, settled)
         self.stopping = replace(self.stopping, window=6)
         if 1 in self.combined and self.stopping.settled:  # there a resting error is not enough
             tol = max(self.stopping.tol, settled, _SETTLED_WITH_MULTIPLIERS)
             self.stopping = replace(self.stopping, tol=tol, settled=0.0)
-        self.record, self.diverged = Record(self.count), False
+        self.diverged = False
         if data.missing:
             self.unobserved = [np.zeros(1, bool), np.zeros(1, bool), stack.unobserved_columns()]
 
@@ -94,8 +92,8 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
         nonnegative = [n for n in self.limits.nonnegative if n != 1]
         whole = DirectProblem(data, free, nonnegative, constraints=others, layout=layout)
         if self.limits.ridge:
-            root = math.sqrt(self.limits.ridge) * read([data.scale])[0, 0] ** (-2 / 3)
-            whole = replace(whole, ridge=ridge.beside(data, np.minimum(root, 1e3) ** 2))
+            given = in_other_units(self.limits.ridge, 1 / float(data.scale), 3, most=1e6)
+            whole = replace(whole, ridge=ridge.beside(data, np.array(given)))
         elif self.limits.ridge is None and data.missing:
             # That of the stack as a matrix. Twice as much predicts better, but takes components.
             strength = ridge.noise_strength(whole.matrix, self.rank)
@@ -104,31 +102,22 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
         return whole, replace(whole, operand=operand, layout=layout)
 
     def run(self) -> Parafac2Tensor:
-        self.whole, small = self._problems()
-        self.problem: SliceProblem = small
-        with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
-            factors = self._starts(small)
-            algorithm: Any = NewtonALS
-            if 1 in self.combined:
-                factors, algorithm = self._with_profiles(small, factors), Coupling
-            if self.count == 1:
-                factors = [rows[0, ...] for rows in factors]
-            start = Start.NEAR if self.races or self.given else Start.RAW
-            callback = self.options.callback
-            observers = Observers(self.progress, callback and (lambda s: callback(self._model(s))))
-            factors = self._fitted(algorithm, factors, start, observers)
-        self.interrupted = self.record.interrupted
-        model = self._model(factors)
+        model = super().run()
         for mode, each in self.combined.items():
             if mode != 1:
                 each.check_met(model.stacked[mode], mode)
         return model
 
-    def _fitted(
-        self, algorithm: Any, factors: list[Array], start: Start, observers: Observers
-    ) -> list[Array]:
-        """Sweep to the end. While components run away, a default fit goes on with a ridge."""
+    def _starts(self) -> list[Array]:
+        self.whole, small = self._problems()
+        self.problem, factors = small, self._direct_starts(small)
+        return self._with_profiles(small, factors) if 1 in self.combined else factors
+
+    def _swept(self, factors: list[Array], observers: Observers) -> list[Array]:
+        """While components run away, a default fit goes on with a ridge."""
         record, stopping, data = self.record, self.stopping, self.intake.operand
+        algorithm: Any = ADMM if 1 in self.combined else NewtonALS
+        start = Start.NEAR if self.races or self.given else Start.RAW
         bounded = self.limits.ridge is None and algorithm is NewtonALS
         ceiling = [2 * ridge.LARGEST_WEIGHT] * bounded
         while True:
@@ -142,22 +131,21 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
                 return factors
             now = ridge.parts(self.problem, record.errors).sum(axis=0)
             stronger = ridge.beside(data, ridge.raised(now, record.errors)[best])
-            self.problem, start, self.diverged = (
-                replace(self.problem, ridge=stronger),
-                Start.NEAR,
-                True,
-            )
+            self.problem = replace(self.problem, ridge=stronger)
+            start, self.diverged = Start.NEAR, True
 
-    def _starts(self, small: DirectProblem) -> list[Array]:
+    def _direct_starts(self, small: DirectProblem) -> list[Array]:
         """[A, H, C, P] for each start."""
-        xp, found, self.agreed = small.operand.xp, list[Array](), 1
+        xp, found = small.operand.xp, list[Array]()
         self.matrix: list[Array] = []
         if wanted := self.count - (self.given is not None):
             knockout = Knockout(starts.Entrants, self.options.max_iter, self.progress)
             singular = self.given is None and self.options.init != "random"
-            found, self.agreed, self.matrix = starts.find(
+            found, agreed, self.matrix = starts.find(
                 small, self.rank, self.options.rng, knockout, wanted, self.races, singular
             )
+            if self.races:
+                self.raced = max(starts.STARTS, self.count), agreed
             if 1 not in self.combined:
                 found = arranged(small, found)
             found = self._rotated(small, found)
@@ -195,41 +183,26 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
         each = [problem.entered(start) for start in zip(*map(xp.unstack, factors), strict=True)]
         return [xp.stack(parts) for parts in zip(*each, strict=True)]
 
-    def so_far(self) -> Parafac2Tensor | None:
-        return self._model(self.record.latest()) if self.record.latest else None
-
-    def _model(self, state: State) -> Parafac2Tensor:
-        """The best start, in normal form and in the user's units."""
-        problem, record, stack, data = self.problem, self.record, self.stack, self.intake.operand
-        factors, best, xp = list[Array](state), 0, data.xp
-        count, agreed = (max(starts.STARTS, self.count), self.agreed) if self.races else (1, 1)
-        if self.count > 1 and record.sweeps.all():
-            field = Field.ranked(problem, factors, record.errors)
-            best, count, agreed = int(field.order[0]), self.count, field.agreed(_SAME_ERROR)
-        factors = [rows[best, ...] if rows.ndim > 2 else rows for rows in factors]
-        if not record.sweeps.all():
+    def _model(self, factors: list[Array], best: int, **fields: Any) -> Parafac2Tensor:
+        problem, stack, data = self.problem, self.stack, self.intake.operand
+        if not self.record.sweeps.all():
             factors = self._feasible(factors)
         if problem.operand is not data:
             problem, factors = self.whole, self._rotated(self.whole, factors)
         factors = [factors[0], problem.profiles(factors), factors[2]]
         error = SliceProblem(data, (), layout=stack.layout).error(factors) * float(data.energy)
-        limits = self.limits._replace(ridge=self._ridge(error))
-        init = "model" if self.given else self.options.init
-        info = record.info(
-            np.full(self.count, error),
-            np.array(best),
-            100 * data.eps,
-            missing=stack.missing,
-            starts=count,
-            starts_at_best=agreed,
-            route=("race" if self.races else init) + ", roots" * (self.problem.operand is not data),
-            **limits._asdict(),
-        )
+        fields |= self.limits._asdict()
+        if self.limits.ridge is None:
+            chosen = ridge.parts(self.problem, np.array([error])).sum()
+            fields["ridge"] = in_other_units(chosen, float(data.scale), 3)
+        route = "race" if self.races else "model" if self.given else self.options.init
+        route += ", roots" * (self.problem.operand is not data)
+        info = self._info(error, best, missing=stack.missing, route=route, **fields)
         weights, (a, b, c) = self._normalized(factors)
         lengths = stack.slices.lengths
         b = stack.layout.picked(b.mT, stack.layout.places(lengths)).mT
         return Parafac2Tensor(
-            weights * xp.astype(data.scale * data.energy, data.dtype),
+            weights * data.xp.astype(data.scale * data.energy, data.dtype),
             stacked=(a, b, c),
             lengths=lengths,
             row_labels=stack.slices.row_labels,
@@ -248,24 +221,13 @@ class Parafac2Fit(Fit[Parafac2Tensor]):
             )
         return factors
 
-    def _ridge(self, error: float) -> float:
-        """The ridge in the user's units."""
-        if self.limits.ridge is not None:
-            return float(self.limits.ridge)
-        chosen, scale = (
-            ridge.parts(self.problem, np.array([error])),
-            read([self.intake.operand.scale]),
-        )
-        with np.errstate(over="ignore"):
-            return float(min((chosen.sum() ** 0.75 * scale[0, 0]) ** (4 / 3), np.finfo(float).max))
-
     def _normalized(self, factors: list[Array]) -> tuple[Array, list[Array]]:
         """Unit columns in A, C and every B_i, and amounts that are positive where they can be."""
         backend, layout, (a, b, c) = self.intake.operand.backend, self.stack.layout, factors
         xp, of_b = backend.xp, self.combined.get(1, Combination(()))
         if all(n not in self.combined for n in (0, 1)):
-            turns = signs.of_slices(xp, a, a)
-            a, b = a * turns, layout.scaled(turns, b)
+            flips = signs.of_slices(xp, a, a)
+            a, b = a * flips, layout.scaled(flips, b)
         if of_b.sums_columns:
             sums = layout.sums(b)
             a, b = a * sums, layout.scaled(1 / nonzero_or_one(xp, sums), b)

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from nmode.algebra.arrays import moved_to
 from nmode.cp.given import METHODS
 from nmode.models.foreign import own_model
 from nmode.models.parafac2 import Parafac2Tensor
-from nmode.operands.base import Operand
 from nmode.shifted.slices import Stack
 from nmode_backends import Array
 
@@ -30,21 +28,12 @@ def given_start(init: Any, stack: Stack, rank: int) -> list[Array] | None:
             f"init must have rank {rank} and the shapes of the slices, got rank {model.rank} and "
             f"shape {model.shape}"
         )
-    xp, (weights, a, b, c) = data.xp, beside(model, data, "init")
+    xp, model = data.xp, data.adopted(model, "init")
+    a, b, c = (factor.mT for factor in model.stacked)
     b = layout.picked(b, layout.sources(lengths))
     h = profile_root(xp, b, layout.count)
-    a = a * xp.astype(weights / data.scale, data.dtype)[:, None]
+    a = a * xp.astype(model.weights / data.scale, data.dtype)[:, None]
     return [a, h, c, layout.polar(h.mT @ b)]
-
-
-def beside(model: Parafac2Tensor, data: Operand, name: str) -> list[Array]:
-    """The weights and the rank-first factors of a model, on the data's device and in its type."""
-    backend, xp = data.backend, data.xp
-    arrays = [backend.detach(moved_to(x, backend, data.device)) for x in model._each_array()]
-    if not all(bool(xp.all(xp.isfinite(x))) for x in arrays):
-        raise ValueError(f"{name} must be finite, but holds NaN or Inf")
-    weights, *factors = (xp.astype(x, data.dtype) for x in arrays)
-    return [weights, *(factor.mT for factor in factors)]
 
 
 def profile_root(xp: Any, profiles: Array, count: int) -> Array:

@@ -35,8 +35,8 @@ class GaussNewton:
         rank = eye.shape[0]
         units = [np.eye(rank)[indices] for indices in np.triu_indices(rank, 1)]
         corners = units[0][:, :, None] * units[1][:, None, :]
-        turns = np.hstack(list(corners - corners.mT))  # a basis of the skew matrices, side by side
-        self._turns = solver.backend.from_numpy(turns, eye.device, eye.dtype)
+        skew = np.hstack(list(corners - corners.mT))  # a basis of the skew matrices, side by side
+        self._skew = solver.backend.from_numpy(skew, eye.device, eye.dtype)
 
     def steps(
         self, problem: DirectProblem, factors: list[Array], damping: Array, allowance: Array
@@ -77,11 +77,11 @@ class GaussNewton:
         ta, ha = (f[..., None, :, :] * a.mT[..., None] for f in (t, h))
         model = ta.mT @ h[..., None, :, :]
         by_amount = (t[..., :, None] * h[..., None, :])[..., None, :, :, :]
-        by_turn = xp.reshape(model, (-1, rank)) @ self._turns
-        by_turn = xp.moveaxis(xp.reshape(by_turn, (*lead, rank, -1, rank)), -2, -3)
+        by_rotation = xp.reshape(model, (-1, rank)) @ self._skew
+        by_rotation = xp.moveaxis(xp.reshape(by_rotation, (*lead, rank, -1, rank)), -2, -3)
         parts = (
             xp.broadcast_to(by_amount, (*lead, *[rank] * 3)),
-            by_turn,
+            by_rotation,
             (small - model)[..., None, :, :],
         )
         changes = xp.concat(parts, axis=-3)

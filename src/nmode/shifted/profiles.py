@@ -20,6 +20,7 @@ from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import Start
 from nmode.cp.arrangement import arranged
 from nmode.cp.ridge import beside
+from nmode.cp.starts import unit_rows
 from nmode.fitting.blocks import Equations
 from nmode.fitting.driver import read
 from nmode.shifted.direct import SliceProblem
@@ -27,9 +28,8 @@ from nmode.shifted.signs import sign
 from nmode_backends import Array
 
 _H, _Z, _U, _RHO = 3, 4, 5, 6
-# ρ over the data's own curvature. It grows once the error rests while B and Z are still apart.
-_STIFFNESS, _GROWTH = 1.0, 1.5
-_RESTING, _CLOSING = 1e-5, 0.7
+# ρ starts at the data's own curvature. It grows once the error rests while B and Z are still apart.
+_GROWTH, _RESTING, _CLOSING = 1.5, 1e-5, 0.7
 # The distance of B from Z, over the norm of B, at which a fit may end.
 _GAP = 1e-5
 
@@ -44,7 +44,7 @@ class ProfileProblem(SliceProblem):
         return super().objective(squared_error, factors) + pull
 
     def equations(self, factors: list[Array], modes: Sequence[int]) -> Iterator[Equations]:
-        """Yield the equations of A and C, and for B the scores', which `Coupling` completes."""
+        """Yield the equations of A and C, and for B the scores', which `ADMM` completes."""
         free = None
         for mode in modes:
             if mode == 2:
@@ -54,12 +54,10 @@ class ProfileProblem(SliceProblem):
                 free = free or self.of_scores(factors[2])
                 yield free if mode else self.of_amounts(free, factors[1])
 
-    def stiffness(self, factors: Sequence[Array]) -> Array:
+    def curvature(self, factors: Sequence[Array]) -> Array:
         """About the curvature of the error in each profile, as a product ρ_i s_r."""
         xp, (a, _, c) = self.operand.xp, self._lengths(factors)
-        shares = xp.mean(
-            (factors[0] / nonzero_or_one(xp, a)[..., None]) ** 2, axis=-2, keepdims=True
-        )
+        shares = xp.mean(unit_rows(self.operand, factors[0]) ** 2, axis=-2, keepdims=True)
         sizes = (a * c)[..., None] ** 2
         sizes = sizes + self.operand.eps * nonzero_or_one(xp, xp.max(sizes, axis=-2, keepdims=True))
         return sizes * (shares + 1e-3 / self.layout.count) * self.observed_share
@@ -95,14 +93,13 @@ class ProfileProblem(SliceProblem):
             signs = sign(xp, layout.sums(b))
             a, b = a * signs, layout.scaled(signs, b)
         factors = self.gauged([a, b, c, h, b, b * 0])
-        return [*factors, _STIFFNESS * self.stiffness(factors)]
+        return [*factors, self.curvature(factors)]
 
     def gauged(self, factors: Sequence[Array]) -> list[Array]:
         """The same model with unit columns in A and C, or B would shrink away from the pull."""
         xp, factors, lengths = self.operand.xp, list(factors), self._lengths(factors)
-        for n in (
-            {0, 2}.intersection(self.scalable) if 1 in self.scalable and 2 in self.free else ()
-        ):
+        is_free = 1 in self.scalable and 2 in self.free
+        for n in {0, 2}.intersection(self.scalable) if is_free else ():
             length = nonzero_or_one(xp, lengths[n])[..., None]
             factors[n] = factors[n] / length
             factors[1], factors[_H], factors[_Z] = (factors[m] * length for m in (1, _H, _Z))
@@ -126,7 +123,7 @@ class ProfileProblem(SliceProblem):
         return sum(xp.sum(part.penalty(b.mT), axis=-2) for b in groups) / self.layout.count
 
 
-class Coupling(AcceleratedALS):
+class ADMM(AcceleratedALS):
     """Sweeps of a `ProfileProblem`, with a step of the multipliers after every few."""
 
     interval = 5

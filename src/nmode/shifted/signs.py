@@ -46,7 +46,7 @@ def amounts(xp: Any, products: Array, h: Array, mixed: bool) -> Array:
     return sizes.mT
 
 
-def resigned(problem: DirectProblem, factors: Sequence[Array]) -> list[Array]:
+def with_suggested_signs(problem: DirectProblem, factors: Sequence[Array]) -> list[Array]:
     """Starts with the same C, and with the amounts and the H that the slices suggest."""
     xp, (_, h, c, p), scores = problem.operand.xp, factors, free_scores(problem, factors[2])
     products = problem.layout.cross(scores, scores)
@@ -56,12 +56,8 @@ def resigned(problem: DirectProblem, factors: Sequence[Array]) -> list[Array]:
     shares = xp.astype(trust == xp.max(trust, axis=-1, keepdims=True), trust.dtype)
     signs = xp.ones_like(sizes)
     for _ in range(_ROUNDS):
-        weighted = (
-            signs
-            * xp.sqrt(shares / nonzero_or_one(xp, xp.sum(shares, axis=-1, keepdims=True)))[
-                ..., None
-            ]
-        )
+        shares = shares / nonzero_or_one(xp, xp.sum(shares, axis=-1, keepdims=True))
+        weighted = signs * xp.sqrt(shares)[..., None]
         mean = xp.sum(correlations * weighted[..., :, None] * weighted[..., None, :], axis=-3)
         squares, vectors = xp.linalg.eigh(mean)
         h = vectors * xp.sqrt(xp.abs(squares))[..., None, :]

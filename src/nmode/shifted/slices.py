@@ -39,7 +39,7 @@ class Slices(NamedTuple):
 
     def name(self, index: int) -> str:
         """What a message calls a slice."""
-        keys = self.labels.mode_labels[0] if self.labels.mode_labels else None
+        keys = self.labels.along(0)
         return f"slices[{int(index) if keys is None else keys[index : index + 1].tolist()[0]!r}]"
 
 
@@ -103,8 +103,7 @@ def read_slices(given: Any, mask: Any = None, columns: Labels | None = None) -> 
         parts.append(_checked(read_data(item, name, own, like, 0), name, 2))
         columns = columns or (parts[-1].labels if any(parts[-1].labels) else None)
     matrices = _alike([part.values for part in parts], names)
-    rows = [part.labels.mode_labels and part.labels.mode_labels[0] for part in parts]
-    row_labels, shared = _row_labels(rows)
+    row_labels, shared = _row_labels([part.labels.along(0) for part in parts])
     mode_names, last = columns or Labels()
     if mode_names:  # numbers that stand in for names count from the matrices' first mode
         mode_names = tuple(
@@ -154,8 +153,7 @@ def _of_tensor(x: Any, mask: Any, columns: Labels | None) -> Slices:
     if columns and any(own):
         like = Data(None, columns)
         matrices = [read_data(Data(m, own), "slices", None, like, 0).values for m in matrices]
-    rows = own.mode_labels[0] if own.mode_labels else None
-    rows = None if rows is None else np.tile(rows, count)
+    rows = None if (shared := own.along(0)) is None else np.tile(shared, count)
     return Slices(_alike(matrices, ["slices"] * count), labels, rows)
 
 
@@ -216,10 +214,8 @@ def stacked(slices: Slices, rank: int, progress: Progress, padded: bool = True) 
     if not stack.missing:
         return stack
     places = stack.layout.places(lengths)
-    seen, firsts = (
-        ~stack.intake.operand.unobserved_slices()[0][places],
-        np.cumsum(lengths) - lengths,
-    )
+    seen = ~stack.intake.operand.unobserved_slices()[0][places]
+    firsts = np.cumsum(lengths) - lengths
     counts = np.add.reduceat(seen.astype(np.int64), firsts)
     _check_rows(slices, counts, rank, "rows with an observed entry")
     ends = np.maximum.reduceat(seen * np.arange(1, len(seen) + 1), firsts) - firsts

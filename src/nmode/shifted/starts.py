@@ -29,7 +29,7 @@ from nmode_backends import Array
 
 STARTS = 4
 # The columns that the core has beyond the rank, and the slices for each component that race.
-_SPARE, _SAMPLE, _FEWEST = 2, 6, 20
+_OVERSAMPLING, _SAMPLE, _FEWEST = 2, 6, 20
 # The most sweeps of a heat, and of the final that follows if no two starts agree.
 _HEAT, _FINAL, _TOL = 9, 30, 1e-5
 # Amounts of mixed signs are sought if the profiles' constraint costs this share of the squared
@@ -85,7 +85,7 @@ def find(
         field = knockout.heat(sample, factors, _HEAT, _TOL, Start.RAW)
         if field.agreed() < 2:
             field = knockout.heat(sample, field.factors, _FINAL, _TOL)
-        field = _without_strays(sample, field, knockout)
+        field = _with_uniform_signs(sample, field, knockout)
         if 0 not in problem.nonnegative and (rivals := _mixed(sample, field, rng, knockout)):
             field, mixed = rivals, True
         factors, agreed = field.factors, field.agreed()
@@ -107,7 +107,7 @@ def _leading(
     """An orthonormal basis (K, L), the stack in it, any low-rank fit, and the share explained."""
     data, xp, wide = problem.operand, problem.operand.xp, problem.operand.scale.dtype
     if not data.missing:
-        basis = leading_subspace(data, 1, min(rank + _SPARE, *data.shape), _ROUGH_BASIS)
+        basis = leading_subspace(data, 1, min(rank + _OVERSAMPLING, *data.shape), _ROUGH_BASIS)
         basis = basis * column_phases(xp, basis)
         rows = xp.astype(problem.of_scores(basis.mT).mttkrp, wide)
         return xp.astype(basis, wide), rows, [], min(float(real_dot(xp, rows, rows, axes=2)), 1)
@@ -117,9 +117,9 @@ def _leading(
     scores, columns = (xp.astype(rows, wide) for rows in fit.factors)
     basis, mix = xp.linalg.qr(columns.mT)
     rows = mix @ scores
-    turn = xp.linalg.svd(rows @ rows.mT)[0]
-    turn = turn * column_phases(xp, basis @ turn)
-    return basis @ turn, turn.mT @ rows, fit.factors, max(1 - float(fit.errors[0]) ** 2, 0)
+    rotation = xp.linalg.svd(rows @ rows.mT)[0]
+    rotation = rotation * column_phases(xp, basis @ rotation)
+    return basis @ rotation, rotation.mT @ rows, fit.factors, max(1 - float(fit.errors[0]) ** 2, 0)
 
 
 def _core(data: Operand, small: Array, explained: float) -> tuple[DirectProblem, float]:
@@ -157,20 +157,20 @@ def _nonnegative(problem: DirectProblem, factors: Sequence[Array]) -> list[Array
     """The nearest start with no negative number where there may be none."""
     xp, (a, h, c, p) = problem.operand.xp, factors
     if 2 in problem.nonnegative:
-        turns = signs.sign(xp, xp.sum(c * xp.abs(c), axis=-1, keepdims=True))
-        h, c = h * turns, xp.clip(c * turns, min=0.0)
+        flips = signs.sign(xp, xp.sum(c * xp.abs(c), axis=-1, keepdims=True))
+        h, c = h * flips, xp.clip(c * flips, min=0.0)
     if 0 in problem.nonnegative:
         h, a = h * signs.sign(xp, xp.sum(a, axis=-1, keepdims=True)), xp.abs(a)
     return [a, h, c, p]
 
 
-def _without_strays(core: DirectProblem, field: Field, knockout: Knockout) -> Field:
-    """Turn amounts that strayed below zero, if that fits better. Each sign is a local minimum."""
+def _with_uniform_signs(core: DirectProblem, field: Field, knockout: Knockout) -> Field:
+    """Flip amounts that strayed below zero, if that fits better. Each sign is a local minimum."""
     xp, (a, *others) = core.operand.xp, field.factors
-    turned = xp.abs(a) * signs.sign(xp, xp.sum(a, axis=-1, keepdims=True))
-    if bool(xp.all(turned[0, ...] == a[0, ...])):
+    flipped = xp.abs(a) * signs.sign(xp, xp.sum(a, axis=-1, keepdims=True))
+    if bool(xp.all(flipped[0, ...] == a[0, ...])):
         return field
-    rivals = knockout.heat(core, [turned, *others], _HEAT, _TOL)
+    rivals = knockout.heat(core, [flipped, *others], _HEAT, _TOL)
     return rivals if rivals.errors[0] < field.errors[0] else field
 
 
@@ -187,10 +187,14 @@ def _mixed(
         return None
     factors = _entrants(core, rank, rng, max(_SIGN_STARTS, count), False)
     for _ in range(_SIGN_ROUNDS):
-        field = knockout.heat(core, signs.resigned(core, factors), Entrants.interval, _TOL)
+        field = knockout.heat(
+            core, signs.with_suggested_signs(core, factors), Entrants.interval, _TOL
+        )
         factors = field.factors
     if field.errors[0] ** 2 > best:
         return None
     for _ in range(2):
-        field = knockout.heat(core, signs.resigned(core, field.leaders(count)), _HEAT, _TOL)
+        field = knockout.heat(
+            core, signs.with_suggested_signs(core, field.leaders(count)), _HEAT, _TOL
+        )
     return field if field.errors[0] ** 2 < best - _SAVED * price else None

@@ -9,7 +9,8 @@ from nmode.algebra.arrays import nonzero_or_one
 from nmode.constraints.combination import Combination, combinations
 from nmode.cp import ridge
 from nmode.cp.als import Start
-from nmode.fitting.driver import Observers, Record, Stopping, iterate, read
+from nmode.cp.composite import in_other_units
+from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode.models.base import fit_rows
 from nmode.models.info import FitInfo
 from nmode.models.labels import labels_of
@@ -17,10 +18,10 @@ from nmode.models.parafac2 import Parafac2Tensor
 from nmode.progress import Progress
 from nmode.shifted import signs
 from nmode.shifted.direct import DirectProblem
-from nmode.shifted.given import beside, profile_root
+from nmode.shifted.given import profile_root
 from nmode.shifted.layout import Layout
 from nmode.shifted.newton import NewtonALS
-from nmode.shifted.profiles import Coupling, ProfileProblem
+from nmode.shifted.profiles import ADMM, ProfileProblem
 from nmode.shifted.slices import Stack, of_matrices, read_slices, stacked
 from nmode_backends import Array
 
@@ -53,7 +54,8 @@ def _amounts(
     unseen: Observers,
 ) -> Array:
     data, layout, xp = stack.intake.operand, stack.layout, stack.intake.operand.xp
-    weights, known, b, c = beside(model, data, "model")
+    model = data.adopted(model)
+    known, b, c = (factor.mT for factor in model.stacked)
     if of_profiles and of_profiles.sums_columns:
         own = Layout(data.backend, data.device, model.lengths)
         b = own.picked(b, own.sources(model.lengths))
@@ -65,11 +67,11 @@ def _amounts(
         data, [0], [0] * hard.nonnegative, constraints=constraints, layout=layout
     )
     # The unknowns are the amounts times `units`, in which the model's ridge is the same for all.
-    sizes = xp.astype(weights / data.scale, data.dtype)[:, None]
+    sizes = xp.astype(model.weights / data.scale, data.dtype)[:, None]
     units = nonzero_or_one(xp, xp.abs(sizes) ** (1 / 3)) if hard.is_plain else xp.ones_like(sizes)
     if info.ridge and hard.is_plain:
-        strength = (info.ridge**0.75 / read([data.scale])[0, 0]) ** (4 / 3)
-        problem = replace(problem, ridge=ridge.beside(data, np.minimum(strength, 1e6)))
+        given = in_other_units(info.ridge, 1 / float(data.scale), 3, most=1e6)
+        problem = replace(problem, ridge=ridge.beside(data, np.array(given)))
     h, c = profile_root(xp, b, model.shape[0]), c * (sizes / units)
 
     largest = xp.max(xp.abs(known), axis=-1, keepdims=True)
@@ -86,6 +88,6 @@ def _amounts(
     limits = {**constraints, 1: of_profiles}
     held = ProfileProblem(data, [0, 1], info.nonnegative, constraints=limits, layout=layout)
     stopping = replace(stopping, tol=data.eps**0.45)
-    coupling = Coupling(held, held.started(a, h, c, p), stopping.tol, Start.NEAR)
+    coupling = ADMM(held, held.started(a, h, c, p), stopping.tol, Start.NEAR)
     a, b, *_ = iterate(coupling, stopping, Record(1), unseen)
     return (a / units * (layout.sums(b) if of_profiles.sums_columns else 1)).mT
