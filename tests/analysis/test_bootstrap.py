@@ -35,6 +35,16 @@ def test_draws_are_fits_in_the_order_signs_and_scale_of_the_model(on, rng):
     assert np.all(on.numpy(bands.low[2]) < on.numpy(bands.high[2]))
 
 
+def test_draws_that_begin_on_a_core_are_fits_of_the_data(on, rng, monkeypatch):
+    monkeypatch.setattr("nmode.analysis.bands._CORE_COST", 0)
+    x = low_rank(rng, (20, 8, 18), 2, 0.3)
+    model = nmode.cp_als(x, 2, starts=1)
+    bands = nmode.bootstrap(on(x), model, mode=1, draws=3, seed=5)
+    first = nmode.cp_als(x[:, np.random.default_rng(5).integers(8, size=8)], 2, starts=1)
+    expected = first.factors[2][:, nmode.factor_match(model, first, skip=1).permutation]
+    on.assert_close(abs(bands.factors[2][0, ...]), np.abs(expected), 1e-3)
+
+
 def test_constraints_holes_labels_and_precision_carry_over(rng):
     xarray = pytest.importorskip("xarray")
     x = cp_dense([rng.random((10, 2)) * (rng.random((10, 2)) < 0.7) for _ in range(3)])

@@ -1,8 +1,9 @@
 """Confidence bands for the factors of a CP model, by resampling its samples."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
@@ -14,19 +15,25 @@ from nmode.algebra.assignment import best_assignment
 from nmode.analysis.arguments import cp_model, loss_of
 from nmode.analysis.quantiles import checked_level, student
 from nmode.analysis.refits import Fitter
-from nmode.analysis.subsets import Dataset
+from nmode.analysis.subsets import Dataset, resized
 from nmode.constraints import Known, Monotone, Smooth, Unimodal
 from nmode.cp import cp_als
+from nmode.cp.core import core_shape
 from nmode.generalized import gcp
 from nmode.models.cp import CPTensor
+from nmode.models.labels import Labels
 from nmode.operands.data import read_data
 from nmode.progress import Progress
+from nmode.tucker import hosvd
 from nmode_backends import Array
 
 _MAX_DRAWS = 10**5
 # A draw lowers the error by about the share of parameters among the entries. Its fit goes on until
 # a sweep gains this little of that, since stopping sooner would make the bands too narrow.
 _SETTLED, _MAX_SWEEPS = 0.005, 200
+# A core for the draws has room for so many times the rank. To begin there and finish on the data
+# costs about so many sweeps.
+_CORE_RANKS, _CORE_COST = 3, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +142,8 @@ def _refits(
     entries = data.values.nnz if data.is_sparse else math.prod(data.shape)
     share = min(model.rank * (sum(data.shape) - size) / entries, 0.02)
     wishes |= {"tol": _SETTLED * share, "max_iter": _MAX_SWEEPS}
-    is_free = "constraints" in fitter.open and not wishes.get("constraints", {}).get(mode)
+    constraints = wishes.get("constraints", {})
+    is_free = "constraints" in fitter.open and not constraints.get(mode)
     if fitter.fit is not cp_als or data.is_sparse or not is_free:
         return list(fitter.of_samples(data, model, mode, picks, **wishes))
     counts, step = (
@@ -146,8 +154,33 @@ def _refits(
     order = np.argsort(sizes, kind="stable")
     distinct = [np.argsort(counts[n] == 0, kind="stable")[: sizes[n]] for n in order]
     scales = [np.sqrt(counts[n, slices]) for n, slices in zip(order, distinct, strict=True)]
-    models = list(fitter.of_samples(data, model, mode, distinct, scales, **wishes))
+    restrictions = [*map(wishes.get, ("nonnegative", "fixed_modes")), *constraints.values()]
+    starts = None
+    if not (fitter.options or any(restrictions)) and data.weights is None and data.observed.all():
+        starts = _from_core(data, model, mode, distinct, scales, wishes)
+    models = list(fitter.of_samples(data, model, mode, distinct, scales, starts, **wishes))
     return [models[place] for place in np.argsort(order)]
+
+
+def _from_core(
+    data: Dataset, model: CPTensor, mode: int, picks: Any, scales: Any, wishes: dict[str, Any]
+) -> Iterator[CPTensor] | None:
+    """The draws' fits to a Tucker core of the data, if a pilot shows that they save sweeps."""
+    sizes = resized(tuple(core_shape(data.shape, _CORE_RANKS * model.rank)), mode, data.shape[mode])
+    fits: Any = partial(Fitter(cp_als, {}, 0, Progress("", None, False)).of_samples, **wishes)
+    pilot = next(fits(data, model, mode, picks[-1:], scales[-1:]))
+    if len(pilot.info.history) * (1 - math.prod(sizes) / math.prod(data.shape)) <= _CORE_COST:
+        return None
+    ranks = [kept if kept < size else None for kept, size in zip(sizes, data.shape, strict=True)]
+    tucker = hosvd(data.values, ranks, progress=False)
+
+    def moved(fit: CPTensor, back: bool) -> CPTensor:
+        pairs = zip(tucker.factors, fit.factors, strict=True)
+        factors = [f if u is None else (u if back else u.mT) @ f for u, f in pairs]
+        return CPTensor._of(fit.weights, factors)
+
+    core, start = Dataset(tucker.core, Labels()), moved(model, back=False)
+    return (moved(fit, back=True) for fit in fits(core, start, mode, picks, scales))
 
 
 def _settings(model: CPTensor, mode: int) -> dict[str, Any]:

@@ -74,9 +74,10 @@ class Fitter:
         mode: int,
         picks: Sequence[np.ndarray],
         scales: Sequence[np.ndarray] = (),
+        starts: Iterable[CPTensor] | None = None,
         **wishes: Any,
     ) -> Iterator[Any]:
-        """Go on from a model of all the data, on each selection of slices, times its `scales`."""
+        """Fit each selection of slices, times its `scales`, from its start or the model of all."""
         xp, rows = data.backend.xp, model.factors[mode]
 
         def scaled(array: Any, n: int, later_axes: int) -> Any:
@@ -95,7 +96,7 @@ class Fitter:
             )
 
         numbers = range(len(picks))
-        return self.each(map(part, numbers), model.rank, map(start, numbers), **wishes)
+        return self.each(map(part, numbers), model.rank, starts or map(start, numbers), **wishes)
 
     def _batches(self, parts: Iterable[Dataset]) -> Iterator[list[Dataset]]:
         for (shape, sparse), run in groupby(parts, lambda part: (part.shape, part.is_sparse)):
