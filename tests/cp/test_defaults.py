@@ -37,6 +37,35 @@ def test_dyes_are_recovered_with_the_scatter_cut_out(dyes, seed, nonnegative):
     assert np.abs(model.to_dense()).max() < 3 * np.nanmax(x)
 
 
+@pytest.mark.parametrize(("seed", "scatter"), [(6002, False), (6087, False), (6099, True)])
+def test_overlapping_dyes_do_not_stall_a_non_negative_fit(seed, scatter):
+    truth, x = measurements.fluorescence(3 + seed % 4, seed)
+    x = x if scatter else measurements.noisy(truth, 0.01, np.random.default_rng(seed - 6000))
+    model = nmode.cp_als(x, truth.rank, nonnegative=True)
+    assert nmode.factor_match(truth, model).score > 0.98
+
+
+@pytest.mark.parametrize(("share", "rank"), [(0.95, 4), (0.8, 6)])
+def test_as_many_parameters_as_entries_fill_no_hole_wildly(rng, share, rank):
+    x = 1 + 0.7 * rng.standard_normal((10, 11, 8))
+    hidden = measurements.holes("random", x.shape, share, rng)
+    model = nmode.cp_als(np.where(hidden, np.nan, x), rank)
+    assert np.abs(model.to_dense()).max() < 1.5 * x.max()
+
+
+def test_a_cross_of_entries_determines_a_matrix_of_rank_one(rng):
+    x = np.outer(1 + rng.random(7), 1 + rng.random(6))
+    cross = np.minimum(*np.indices(x.shape)) == 0
+    assert true_error(x, nmode.cp_als(x, 1, mask=cross)) < 1e-6
+
+
+def test_whole_time_series_of_real_counts_are_predicted_better_than_by_the_mean(data_dir):
+    x = measurements.real_set(data_dir / "dense", "nyc_taxi")[:, :, :400]
+    hidden = measurements.holes("fibers 2", x.shape, 0.1, np.random.default_rng(0))
+    mean = np.linalg.norm(x[hidden] - x[~hidden].mean()) / np.linalg.norm(x[hidden])
+    assert true_error(x, nmode.cp_als(np.where(hidden, np.nan, x), 5), hidden) < mean
+
+
 @pytest.mark.parametrize("rank", [3, 4])
 @pytest.mark.parametrize(("kind", "share"), STRUCTURED)
 def test_structured_holes_are_filled_near_the_noise(kind, share, rank):

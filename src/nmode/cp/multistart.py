@@ -80,7 +80,9 @@ class Multistart:
             if given and fixed_modes:  # a short fixed column needs a long free one: spare that
                 squares = math.prod(real_dot(xp, given[n], given[n]) for n in fixed_modes)
                 strength = strength * xp.min(squares, axis=-1) ** (1 / len(free))
-            self.problem = replace(self.problem, strength=strength)
+            elif (assumed := ridge.for_assumed_noise(self.problem, plan.rank)).any():
+                penalty = ridge.beside(operand, assumed)
+            self.problem = replace(self.problem, ridge=penalty, strength=strength)
         self.initialization = Initialization(self.problem, plan, given, self.unobserved, progress)
         self.used_double = False
         self._finished: list[Runs] = []

@@ -37,7 +37,7 @@ _FOR_EACH_COMPONENT = 4  # more components have more local minima
 _ROW_COST = 100  # of a row's own solve, in entries of the data
 # The most sweeps with spare components, after dropping each, in the heat and in the final.
 _SPARE_SWEEPS, _MENDING_SWEEPS, _HEAT_SWEEPS, _FINAL_SWEEPS, _SWEEPS_ON_DATA = 15, 2, 25, 15, 5
-_TOL, _PLAIN_SWEEPS, _POWER_SWEEPS = 3e-5, 3, 6
+_TOL, _PLAIN_SWEEPS = 3e-5, 3
 # Beside components of about the data's norm, a heat may overlook those lighter than this.
 _UNNOTICED = 3e-3
 # With under this share of holes, starts first race on a core of the data with zeros in them.
@@ -228,6 +228,8 @@ class Race:
         Its small error may be one too weak for a heat to notice, or the ridge may have taken one.
         """
         best = [rows[0, ...] for rows in self._leaders(standing, 1)]
+        if problem.nonnegative:
+            best = self.among(problem, [best, self._relaxed(problem, best)]).factors
         suspect = standing.errors.min(axis=0) < _UNNOTICED
         if problem.strength is not None:
             weights = component_weights(problem, best)
@@ -246,6 +248,16 @@ class Race:
             starts.either(problem.operand, suspect & better, grown, best) if better.any() else best
         )
 
+    def _relaxed(self, problem: Problem, factors: list[Array]) -> list[Array]:
+        """The fit with free signs, clipped.
+
+        Where components overlap, non-negative sweeps creep along a valley so flat that they seem
+        to have settled. Gauss-Newton steps cross it, but only without bounds.
+        """
+        free = self._swept(replace(problem, nonnegative=()), factors, _FINAL_SWEEPS, newton=True)
+        xp, signed = problem.operand.xp, enumerate(free)
+        return [xp.clip(rows, min=0) if n in problem.nonnegative else rows for n, rows in signed]
+
     def _grown(self, problem: Problem) -> list[Array]:
         """Add one component at a time, once the stronger ones are fitted to their last digits."""
         operand = problem.operand
@@ -255,7 +267,7 @@ class Race:
         factors = [rows[..., :0, :] for rows in random]
         for r in range(self.rank):
             new = [rows[..., r : r + 1, :] for rows in random]
-            factors = starts.with_one_more(problem, factors, new, _POWER_SWEEPS)
+            factors = starts.unexplained(problem, factors, new)[0]
             factors = self._swept(problem.unpenalized(), factors, _PLAIN_SWEEPS)
             factors = self._swept(problem, factors, _FINAL_SWEEPS, newton=True, precise=True)
         return factors

@@ -5,12 +5,14 @@ All ridges here are in the operand's units, in which the observed entries have n
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, real, real_dot
+from nmode.algebra.arrays import conj, real_dot
+from nmode.cp import starts
+from nmode.cp.als import Updates
 from nmode.cp.problem import Problem
-from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.operands.base import Operand, slice_shares
 from nmode_backends import Array
@@ -22,7 +24,11 @@ _STRONGEST = 0.45
 # A slice observed less than this share of the average weakens the ridge, down to the second share.
 _SCARCE, _LEAST_SHARE, _ENTRIES_A_COMPONENT = 0.17, 0.2, 5
 # If no slice has this share of holes, the ridge fades to that of complete data, which is none.
-FEW_HOLES = 0.04
+FEW_HOLES = 0.05
+# With under this share of the entries left over by the parameters, the error says little of noise.
+_SPARE = 0.25
+# The squared error of typical measurements, for a fit that cannot measure its own.
+_ASSUMED = 0.1
 # Weights are brought below this many times the norm of the whole tensor.
 LARGEST_WEIGHT = 9.0
 # A fit is not waited for past this norm of its weights. Until then it may reach a finite optimum.
@@ -31,10 +37,15 @@ DIVERGED = 100.0
 UNCANCELLED = 1.5
 # The first ridge against divergence, over the squared error. It costs under 0.1% of the error.
 _LEAST = 1.5e-5
-# Several times this ridge would remove the components that explain most of the data.
-STRONG = 0.01
-# A model is inflated if its mean square in the holes is this many times that on observed entries.
-_INFLATED = 1.3
+# Holes are far from the data if their mean leverage is this many times the observed entries'.
+_LEVERAGE = 2.0
+# A residual is no white noise if it holds a rank-one term this many times as large as noise would.
+_PATTERN = 1.25
+
+
+def _chance(shape: Sequence[int]) -> float:
+    """The norm of the largest rank-one term in white noise of norm 1."""
+    return sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape))
 
 
 def noise_strength(problem: Problem, rank: int, fades: bool = True) -> np.ndarray:
@@ -46,12 +57,12 @@ def noise_strength(problem: Problem, rank: int, fades: bool = True) -> np.ndarra
     """
     shape, shares = problem.operand.shape, problem.observed_shares
     # On small tensors that bound would shrink what a noisy fit predicts in a block of holes.
-    chance = min(sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape)), 0.17)
+    chance = min(_chance(shape), 0.17)
     power = 2 - 2 / max(len(problem.free), 2)
     strength = _STRENGTH * (chance / np.sqrt(shares)) ** power
     # The error understates the noise by the share of the entries that the parameters can absorb.
     parameters = rank * (sum(shape[n] - 1 for n in problem.free) + 1)
-    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), 0.25)
+    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), _SPARE)
     strength = np.minimum(strength / unabsorbed, _STRONGEST) * shares ** (1 - power / 2)
     if not fades:
         return np.asarray(strength)
@@ -66,6 +77,29 @@ def noise_strength(problem: Problem, rank: int, fades: bool = True) -> np.ndarra
     )
     holes = 1 - scarcest
     return np.asarray(strength * holes**2 / (holes**2 + FEW_HOLES**2))
+
+
+def for_assumed_noise(problem: Problem, rank: int, crowded: float = 1.0) -> np.ndarray:
+    """For each tensor with more than `crowded` parameters an entry, a ridge for typical noise.
+
+    Such a fit comes close whatever the noise is, and is then wild in the holes.
+    """
+    shape, shares = problem.operand.shape, problem.observed_shares
+    rows = np.count_nonzero(slice_shares(problem.operand, problem.free), axis=-1)
+    redundant = rank if len(shape) == 2 else len(shape) - 1  # rotations, or scales
+    parameters = rank * np.maximum(rows - redundant, rows / 2)
+    is_crowded = parameters > crowded * np.rint(shares * math.prod(shape))
+    if not is_crowded.any():
+        return np.zeros_like(shares)
+    return np.asarray(is_crowded * noise_strength(problem, rank) * _ASSUMED * (1 - shares) ** 2)
+
+
+def for_holes(problem: Problem, factors: list[Array], errors: np.ndarray) -> np.ndarray:
+    """For each item that is not exact, the ridge that its holes call for beyond what it has."""
+    fixed, following = parts(problem, errors)
+    assumed = np.resize(for_assumed_noise(problem, factors[0].shape[-2], 1 - _SPARE), len(errors))
+    doubled = 2 * following * _extrapolates(problem, factors, errors)
+    return np.where(fixed > 0, 0.0, np.maximum(assumed, doubled))
 
 
 def beside(operand: Operand, values: np.ndarray) -> Array:
@@ -90,19 +124,35 @@ def component_weights(problem: Problem, factors: Sequence[Array]) -> np.ndarray:
     return np.asarray(np.sqrt(read([squares]))).reshape(-1, factors[0].shape[-2])
 
 
-def is_inflated(problem: Problem, factors: list[Array], shares: np.ndarray) -> np.ndarray:
-    """For each item, whether its values in the holes are much larger than those it was fit to."""
-    operand, xp = problem.operand, problem.operand.xp
-    (gram,) = operand.normal_matrices(factors, [0])
-    grams = math.prod(conj(xp, rows) @ rows.mT for rows in factors)
-    seen = real_dot(xp, factors[0], times(gram, factors[0]), axes=2)
-    seen, whole = read([seen, xp.sum(real(xp, grams), axis=(-2, -1))])
-    inflated = (whole - seen) * shares > _INFLATED * seen * (1 - shares)
-    return np.asarray(inflated & (shares < 1 - FEW_HOLES))
+def _extrapolates(problem: Problem, factors: list[Array], errors: np.ndarray) -> np.ndarray:
+    """For each item, whether its values in the holes rest on a model that the data does not follow.
+
+    The strength of the ridge counts on white noise. What a model of real data leaves out is a
+    pattern, and regression carries a pattern much farther into holes of high leverage.
+    """
+    operand, xp, count = problem.operand, problem.operand.xp, len(errors)
+    shares = np.resize(problem.observed_shares, count)
+    update = Updates(problem, factors[0].shape[-2])
+    ridges = beside(operand, parts(problem, errors).sum(axis=0).reshape(*factors[0].shape[:-2], 1))
+    grams, seen, whole = [conj(xp, rows) @ rows.mT for rows in factors], 0.0, 0.0
+    for n, by_row in zip(problem.free, operand.normal_matrices(factors, problem.free), strict=True):
+        ridged = by_row + ridges[..., None, None] * update.eye
+        inverses = operand.backend.inverse(update.invertible(ridged))
+        complete = math.prod(gram for m, gram in enumerate(grams) if m != n)[..., None, :, :]
+        counts = xp.astype(xp.any(by_row != 0, axis=(-2, -1), keepdims=True), operand.dtype)
+        seen = seen + real_dot(xp, inverses, by_row, axes=3)
+        whole = whole + real_dot(xp, inverses, complete * counts, axes=3)
+    seen, whole = read([seen, whole])
+    is_far = ((whole - seen) * shares > _LEVERAGE * seen * (1 - shares)) & (shares < 1 - FEW_HOLES)
+    if not is_far.any():
+        return np.asarray(is_far)
+    random = starts.random_factors(operand, 1, np.random.default_rng(0))
+    random = [xp.broadcast_to(r, f[..., :1, :].shape) for r, f in zip(random, factors, strict=True)]
+    pattern = read([starts.unexplained(replace(problem, nonnegative=()), factors, random)[1]])[0]
+    return np.asarray(is_far & (pattern > _PATTERN * _chance(operand.shape) * errors))
 
 
-def raised(ridges: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """A stronger ridge. It is a power of two, so that a small change of the data leaves it."""
-    wanted = np.maximum(3 * ridges, _LEAST * errors**2)
-    powers: np.ndarray = np.ldexp(1.0, np.frexp(wanted)[1])
+def raised(wanted: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """A ridge above `wanted`: a power of two, so that a small change of the data leaves it."""
+    powers: np.ndarray = np.ldexp(1.0, np.frexp(np.maximum(wanted, _LEAST * errors**2))[1])
     return powers

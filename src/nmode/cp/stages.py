@@ -78,8 +78,9 @@ class Stages:
         Also returns which of them diverged.
         """
         record, data, count = self.record, self.data, len(self.record.sweeps)
-        shares, fixed = np.resize(self.problem.observed_shares, count), np.zeros(count)
-        inflated = data.missing > 0 and ridge.is_inflated(self.problem, factors, shares)
+        shares = np.resize(self.problem.observed_shares, count)
+        fixed = least = ridge.parts(self.problem, record.errors)[0]
+        wanted = ridge.for_holes(self.problem, factors, record.errors) if data.missing else 0.0
         diverged, released = np.zeros((2, count), dtype=bool)
         while not record.interrupted:
             weights = ridge.component_weights(self.problem, factors).max(axis=1) * np.sqrt(shares)
@@ -92,10 +93,12 @@ class Stages:
             # A ridge can also lead out of a swamp, to an optimum that needs none.
             freed = is_open & diverged & ~released & (weights < ridge.UNCANCELLED)
             now = ridge.parts(self.problem, record.errors).sum(axis=0)
-            raised = heavy | (is_open & inflated & (now < ridge.STRONG))
+            raised = heavy | (is_open & (wanted > 0))
             if not (raised | freed).any():
                 break
-            fixed = np.where(raised, ridge.raised(now, record.errors), fixed * ~freed)
+            fixed = np.where(freed, least, fixed)
+            wanted = np.maximum(wanted, 3 * now * heavy)
+            fixed = np.where(raised, ridge.raised(wanted, record.errors), fixed)
             values = ridge.beside(data, fixed.reshape(factors[0].shape[:-2]))
             self.problem = replace(self.problem, ridge=values)
             self.stopping = replace(self.stopping, window=_SHORT_WINDOW)
@@ -108,7 +111,7 @@ class Stages:
                 )
                 factors = starts.either(data, far, lighter, factors)
             factors = self.on_data(factors, Start.WARM, raised | freed)
-            diverged, released, inflated = (diverged | heavy) & ~freed, released | freed, False
+            diverged, released, wanted = (diverged | heavy) & ~freed, released | freed, 0.0
         return factors, diverged
 
     def _run(

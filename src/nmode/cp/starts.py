@@ -13,6 +13,8 @@ from nmode.operands.base import Operand
 from nmode.tucker.truncation import compress, leading_vectors
 from nmode_backends import Array
 
+_POWER_SWEEPS = 6
+
 
 def unit_rows(operand: Operand, rows: Array) -> Array:
     """Rows of ordinary size, scaled to norm 1."""
@@ -80,11 +82,12 @@ def separated_factors(operand: Operand, factors: list[Array], sweeps: int) -> li
     return factors
 
 
-def with_one_more(
-    problem: Problem, factors: list[Array], random: list[Array], sweeps: int
-) -> list[Array]:
-    """Add a component of weight zero, turned by power iterations towards what is not explained.
+def unexplained(
+    problem: Problem, factors: list[Array], random: list[Array]
+) -> tuple[list[Array], Array]:
+    """The leading rank-one term of the residual, by power iterations from a `random` component.
 
+    Returns the factors with that term as one more component of weight zero, and the term's norm.
     Least squares from a random one may instead grow a spike that lies mostly in the holes.
     """
     operand, xp, new = problem.operand, problem.operand.xp, list(random)
@@ -93,13 +96,13 @@ def with_one_more(
         pairs = enumerate(zip(factors, new, strict=True))
         return [xp.concat([rows, row * float(n != zero)], axis=-2) for n, (rows, row) in pairs]
 
-    for mode in list(problem.free) * sweeps:
+    for mode in list(problem.free) * _POWER_SWEEPS:
         whole = joined(mode)
         (equations,) = problem.equations(whole, [mode])
         row = equations.residual(whole[mode])[..., -1:, :]
-        row = unit_rows(operand, xp.clip(row, min=0) if mode in problem.nonnegative else row)
-        new[mode] = row + random[mode] / 100  # for where nothing is left
-    return joined(problem.free[0])
+        row = xp.clip(row, min=0) if mode in problem.nonnegative else row
+        new[mode] = unit_rows(operand, row) + random[mode] / 100  # for where nothing is left
+    return joined(problem.free[0]), xp.sqrt(real_dot(xp, row, row, axes=2))
 
 
 def perturbed(factors: list[Array], random: list[Array], noise: float | Array) -> list[Array]:
