@@ -149,6 +149,7 @@ class Multistart:
             if plan.finish_in_double and (finer := stages.in_double(core, factors)):
                 factors, self.used_double = finer, True
             if bounded and record.converged.any():
+                factors = stages.for_holes(factors) if self.operand.missing else factors
                 factors, diverged = stages.bounded(factors)
         errors = objectives = self._true_errors(factors, record)
         if self.problem.is_penalized:

@@ -6,13 +6,16 @@ All ridges here are in the operand's units, in which the observed entries have n
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import mul
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, real_dot
+from nmode.algebra.arrays import conj, real, real_dot
 from nmode.cp import starts
 from nmode.cp.als import Updates
 from nmode.cp.problem import Problem
+from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.operands.base import Operand, slice_shares
 from nmode_backends import Array
@@ -38,7 +41,9 @@ UNCANCELLED = 1.5
 # The first ridge against divergence, over the squared error. It costs under 0.1% of the error.
 _LEAST = 1.5e-5
 # Holes are far from the data if their mean leverage is this many times the observed entries'.
-_LEVERAGE = 2.0
+_LEVERAGE = 1.5
+# Fills whose mean square is this many times the data's are suspect, if a ridge cuts it as much.
+INFLATED = 1.3
 # A residual is no white noise if it holds a rank-one term this many times as large as noise would.
 _PATTERN = 1.25
 
@@ -130,26 +135,40 @@ def _extrapolates(problem: Problem, factors: list[Array], errors: np.ndarray) ->
     The strength of the ridge counts on white noise. What a model of real data leaves out is a
     pattern, and regression carries a pattern much farther into holes of high leverage.
     """
-    operand, xp, count = problem.operand, problem.operand.xp, len(errors)
-    shares = np.resize(problem.observed_shares, count)
+    operand, xp = problem.operand, problem.operand.xp
     update = Updates(problem, factors[0].shape[-2])
     ridges = beside(operand, parts(problem, errors).sum(axis=0).reshape(*factors[0].shape[:-2], 1))
     grams, seen, whole = [conj(xp, rows) @ rows.mT for rows in factors], 0.0, 0.0
     for n, by_row in zip(problem.free, operand.normal_matrices(factors, problem.free), strict=True):
         ridged = by_row + ridges[..., None, None] * update.eye
         inverses = operand.backend.inverse(update.invertible(ridged))
-        complete = math.prod(gram for m, gram in enumerate(grams) if m != n)[..., None, :, :]
+        complete = reduce(mul, (gram for m, gram in enumerate(grams) if m != n))[..., None, :, :]
         counts = xp.astype(xp.any(by_row != 0, axis=(-2, -1), keepdims=True), operand.dtype)
         seen = seen + real_dot(xp, inverses, by_row, axes=3)
         whole = whole + real_dot(xp, inverses, complete * counts, axes=3)
-    seen, whole = read([seen, whole])
-    is_far = ((whole - seen) * shares > _LEVERAGE * seen * (1 - shares)) & (shares < 1 - FEW_HOLES)
+    is_far = _in_holes(problem, seen, whole) > _LEVERAGE
     if not is_far.any():
         return np.asarray(is_far)
     random = starts.random_factors(operand, 1, np.random.default_rng(0))
     random = [xp.broadcast_to(r, f[..., :1, :].shape) for r, f in zip(random, factors, strict=True)]
     pattern = read([starts.unexplained(replace(problem, nonnegative=()), factors, random)[1]])[0]
     return np.asarray(is_far & (pattern > _PATTERN * _chance(operand.shape) * errors))
+
+
+def inflation(problem: Problem, factors: list[Array]) -> np.ndarray:
+    """For each item, the model's mean square in the holes over that on the observed entries."""
+    operand, xp = problem.operand, problem.operand.xp
+    (gram,) = operand.normal_matrices(factors, [0])
+    grams = math.prod(conj(xp, rows) @ rows.mT for rows in factors)
+    seen = real_dot(xp, factors[0], times(gram, factors[0]), axes=2)
+    return _in_holes(problem, seen, xp.sum(real(xp, grams), axis=(-2, -1)))
+
+
+def _in_holes(problem: Problem, seen: Array, whole: Array) -> np.ndarray:
+    """The mean at the holes over that at the observed entries, from two sums; 0 for a few holes."""
+    seen, whole = read([seen, whole])
+    shares = np.resize(problem.observed_shares, len(seen))
+    return np.where(shares < 1 - FEW_HOLES, (whole / seen - 1) * shares / (1 - shares), 0.0)
 
 
 def raised(wanted: np.ndarray, errors: np.ndarray) -> np.ndarray:

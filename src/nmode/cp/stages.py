@@ -72,47 +72,64 @@ class Stages:
         factors = self._run(core, core.entered(factors), Start.WARM, stopping.in_double(), chosen)
         return factors if core.is_whole else self.on_data(factors, Start.WARM, chosen)
 
+    def for_holes(self, factors: list[Array]) -> list[Array]:
+        """Raise the ridge where the holes call for it, and again while that deflates the fills."""
+        record = self.record
+        wanted = ridge.for_holes(self.problem, factors, record.errors) * self._may_go_on()
+        before = ridge.inflation(self.problem, factors) if wanted.any() else 0.0
+        while wanted.any():
+            self._set_ridge(factors, wanted > 0, ridge.raised(wanted, record.errors))
+            factors = self.on_data(factors, Start.WARM, wanted > 0)
+            after = ridge.inflation(self.problem, factors)
+            again = (wanted > 0) & (np.minimum(after, before / after) > ridge.INFLATED)
+            wanted, before = 2 * self._ridges().sum(axis=0) * (again & self._may_go_on()), after
+        return factors
+
     def bounded(self, factors: list[Array]) -> tuple[list[Array], np.ndarray]:
         """Raise the ridge of the items that run away, until they no longer do.
 
         Also returns which of them diverged.
         """
-        record, data, count = self.record, self.data, len(self.record.sweeps)
+        record, count, least = self.record, len(self.record.sweeps), self._ridges()[0]
         shares = np.resize(self.problem.observed_shares, count)
-        fixed = least = ridge.parts(self.problem, record.errors)[0]
-        wanted = ridge.for_holes(self.problem, factors, record.errors) if data.missing else 0.0
         diverged, released = np.zeros((2, count), dtype=bool)
-        while not record.interrupted:
+        while (is_open := self._may_go_on()).any():
             weights = ridge.component_weights(self.problem, factors).max(axis=1) * np.sqrt(shares)
-            is_open = record.converged & (record.sweeps < self.stopping.max_iter)
             arrived = ~record.slow & (weights < ridge.DIVERGED / 2) & (self.stopping.tol <= _FINITE)
             arrived &= record.errors < _CLOSE  # else the noise hides what such weights stand for
-            is_open &= record.errors > data.eps**0.8  # an exact fit has reached its minimum
             heavy = is_open & (weights > ridge.LARGEST_WEIGHT) & (diverged | ~arrived)
             heavy &= record.sweeps + _SLOW <= self.stopping.max_iter  # a fit cut short is worse
             # A ridge can also lead out of a swamp, to an optimum that needs none.
             freed = is_open & diverged & ~released & (weights < ridge.UNCANCELLED)
-            now = ridge.parts(self.problem, record.errors).sum(axis=0)
-            raised = heavy | (is_open & (wanted > 0))
-            if not (raised | freed).any():
+            if not (heavy | freed).any():
                 break
-            fixed = np.where(freed, least, fixed)
-            wanted = np.maximum(wanted, 3 * now * heavy)
-            fixed = np.where(raised, ridge.raised(wanted, record.errors), fixed)
-            values = ridge.beside(data, fixed.reshape(factors[0].shape[:-2]))
-            self.problem = replace(self.problem, ridge=values)
-            self.stopping = replace(self.stopping, window=_SHORT_WINDOW)
-            self.ceiling = 2 * ridge.LARGEST_WEIGHT  # past it, this ridge has proved too weak
+            raised = ridge.raised(3 * self._ridges().sum(axis=0), record.errors)
+            self._set_ridge(factors, heavy | freed, np.where(heavy, raised, least))
             if (far := heavy & (weights > 3 * ridge.LARGEST_WEIGHT)).any():
                 # The way back is a narrow valley, which a penalty on the weights cuts across.
                 sweeps = range(overfactoring.SWEEPS)
                 lighter = overfactoring.damped(
                     self.problem, factors, sweeps, lambda _: self.observers.progress.update()
                 )
-                factors = starts.either(data, far, lighter, factors)
-            factors = self.on_data(factors, Start.WARM, raised | freed)
-            diverged, released, wanted = (diverged | heavy) & ~freed, released | freed, 0.0
+                factors = starts.either(self.data, far, lighter, factors)
+            factors = self.on_data(factors, Start.WARM, heavy | freed)
+            diverged, released = (diverged | heavy) & ~freed, released | freed
         return factors, diverged
+
+    def _may_go_on(self) -> np.ndarray:
+        """Which items have converged with sweeps to spare. An exact fit has reached its minimum."""
+        record = self.record
+        is_open = record.converged & (record.sweeps < self.stopping.max_iter)
+        return np.asarray(is_open & (record.errors > self.data.eps**0.8) & (not record.interrupted))
+
+    def _ridges(self) -> np.ndarray:
+        return ridge.parts(self.problem, self.record.errors)
+
+    def _set_ridge(self, factors: list[Array], chosen: np.ndarray, ridges: np.ndarray) -> None:
+        fixed = np.where(chosen, ridges, self._ridges()[0]).reshape(factors[0].shape[:-2])
+        self.problem = replace(self.problem, ridge=ridge.beside(self.data, fixed))
+        self.stopping = replace(self.stopping, window=_SHORT_WINDOW)
+        self.ceiling = 2 * ridge.LARGEST_WEIGHT  # past it, this ridge has proved too weak
 
     def _run(
         self,
