@@ -99,8 +99,14 @@ class Poisson(Loss):
     nonnegative, domain = True, "counts, which are not negative"
 
     def evaluate(self, xp: Any, x: Array, m: Array) -> tuple[Array, Array]:
+        logs, ratio = self._logs_and_ratios(xp, x, m)
+        return 2 * (logs - x + m), 2 - 2 * ratio
+
+    @staticmethod
+    def _logs_and_ratios(xp: Any, x: Array, m: Array) -> tuple[Array, Array]:
+        """x log(x/m) and x/m, which are zero where x is."""
         ratio = x / (m + _tiny(xp, m))
-        return 2 * (_x_log_y(xp, x, ratio) - x + m), 2 - 2 * ratio
+        return x * xp.log(ratio + _tiny(xp, m)), ratio
 
     def curvature(self, xp: Any, x: Array, m: Array) -> Array:
         return 2 * x / (m + _tiny(xp, m)) ** 2
@@ -116,8 +122,9 @@ class Bernoulli(Loss):
     domain = "0 or 1"
 
     def evaluate(self, xp: Any, x: Array, m: Array) -> tuple[Array, Array]:
-        total = 1 + xp.exp(xp.clip(m, -_CERTAIN, _CERTAIN))
-        return 2 * (xp.maximum(xp.log(total), m) - x * m), 2 - 2 * (x + 1 / total)
+        odds = xp.exp(xp.clip(m, -_CERTAIN, _CERTAIN))
+        total = 1 + odds
+        return 2 * (xp.maximum(_log_of_sum(xp, total, odds), m) - x * m), 2 * (odds / total - x)
 
     def curvature(self, xp: Any, x: Array, m: Array) -> Array:
         odds = xp.exp(xp.clip(m, -_CERTAIN, _CERTAIN))
@@ -170,9 +177,9 @@ class NegativeBinomial(Loss):
 
     def evaluate(self, xp: Any, x: Array, m: Array) -> tuple[Array, Array]:
         k = 1 / (self.dispersion or 1)
-        ratio, excess = x / (m + _tiny(xp, m)), (x - m) / (m + k)
-        spread = (x + k) * xp.log1p(xp.clip(excess, min=xp.finfo(m.dtype).eps - 1))
-        return 2 * (_x_log_y(xp, x, ratio) - spread), 2 * (1 + excess - ratio)
+        (logs, ratio), both = Poisson._logs_and_ratios(xp, x, m), m + k
+        total = (x + k) / both
+        return 2 * (logs - (x + k) * _log_of_sum(xp, total, (x - m) / both)), 2 * (total - ratio)
 
     def curvature(self, xp: Any, x: Array, m: Array) -> Array:
         return Poisson().curvature(xp, x, m) / (1 + (self.dispersion or 1) * m)
@@ -280,6 +287,6 @@ def _tiny(xp: Any, like: Array) -> float:
     return float(xp.finfo(like.dtype).smallest_normal ** 0.4)
 
 
-def _x_log_y(xp: Any, x: Array, y: Array) -> Array:
-    """x log(y), which is zero where both are."""
-    return x * xp.log(y + _tiny(xp, y))
+def _log_of_sum(xp: Any, total: Array, term: Array) -> Array:
+    """log(total) for total = 1 + term, as exact as `log1p` and several times as quick."""
+    return xp.log(total) + (term - (total - 1)) / xp.clip(total, min=1.0)

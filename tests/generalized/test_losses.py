@@ -37,7 +37,7 @@ def test_sums_over_a_list_are_those_over_the_array(on, rng, shape, rank):
     modes = range(len(shape))
     total, gradients = term.gradients(LOSSES["poisson"], [*map(on, factors)], modes)
     m = nmode.CPTensor(None, [f.T for f in factors]).to_dense()
-    assert total == pytest.approx(deviances("poisson", x, m)[seen].sum())
+    assert float(total) == pytest.approx(deviances("poisson", x, m)[seen].sum())
     for n in modes:
         expected = nmode.mttkrp((2 - 2 * x / m) * seen, [f.T for f in factors], n)
         on.assert_close(gradients[n], expected.T)

@@ -26,7 +26,7 @@ def chosen_objective(
     """The objective for the user's `ridge`, if the fixed factors were divided by `fixed_norm`."""
     term, operand, constant = starts.term, problem.operand, starts.term.ones()
     constant[0] = loss.link(term.xp, constant[0] * starts.mean)
-    unit, scale = abs(term.gradients(loss, constant)[0]) or 1.0, float(operand.scale)
+    unit, scale = abs(float(term.gradients(loss, constant)[0])) or 1.0, float(operand.scale)
     if type(loss) not in LOSSES.values():
         _check_derivative(term, loss, constant, unit)
     if not loss.nonnegative:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.fitting.driver import State
+from nmode.fitting.driver import State, read
 from nmode.generalized.objective import Objective
 from nmode_backends import Array
 
@@ -27,7 +27,7 @@ class Point(NamedTuple):
     @classmethod
     def of(cls, objective: Objective, factors: list[Array]) -> "Point":
         """The point at these factors."""
-        return cls(objective, factors, *objective.evaluate(factors)[:2])
+        return cls(objective, factors, *read(objective.evaluate(factors)[:2])[:, 0].tolist())
 
 
 class Descent(ABC):

@@ -71,7 +71,7 @@ class GeneralizedFit(Fit[CPTensor]):
         options, operand, fixed = self.options, self.intake.operand, self.limits.fixed_modes
         self.term = term_of(operand, self.loss, options.rng)
         self.unobserved = [s & (n not in fixed) for n, s in enumerate(operand.unobserved_slices())]
-        mean = self.term.total(lambda x, m: x) / operand.count
+        mean = self.term.mass / operand.count
         self._check_range(mean)
         if self.loss._has_link:  # whose value at a mean of 0 or 1 may be infinite
             mean += (0.5 - mean) / (operand.count + 1)
@@ -198,10 +198,11 @@ class GeneralizedFit(Fit[CPTensor]):
 
     def _best_model(self) -> CPTensor:
         """Starts are compared under one objective, since each has set its own."""
-        first = self.runs[0][0].point
-        values = np.array(
-            [first.value, *(first.objective.evaluate(s.point.factors)[0] for s, _ in self.runs[1:])]
-        )
+        first, *others = (solver.point for solver, _ in self.runs)
+        others = [
+            Point.of(replace(first.objective, term=p.objective.term), p.factors) for p in others
+        ]
+        values = np.array([point.value for point in (first, *others)])
         solver, record = self.runs[values.argmin()]
         reached = values <= values.min() + _SAME * abs(values.min()) + self.intake.operand.eps**0.75
         return self._model(solver.point, record, int(reached.sum()))

@@ -68,9 +68,9 @@ class ListedTerm(Term):
         indices = self.xp.stack([group.index for group in self.groups])
         self.pattern = Pattern(backend, indices, [group.size for group in self.groups])
 
-    def sums(
-        self, function: Entrywise, factors: Sequence[Array], vectors: Any = (), modes: Any = ()
-    ) -> tuple[float, list[Array]]:
+    def _sums(
+        self, function: Entrywise, factors: list[Array], vectors: list[Array], modes: Sequence[int]
+    ) -> tuple[Array, list[Array]]:
         tables, totals = [group.merged(factors) for group in self.groups], 0.0
         parts, results = list[Array](), dict[int, Array]()
         for block in self.blocks:
@@ -87,34 +87,16 @@ class ListedTerm(Term):
                 ]
                 sums = self.pattern.unfolding(number).with_values(coefficients).multiply(others)
                 results |= {mode: group.split(sums, vectors, mode) for mode in wanted}
-        return float(totals), [results[mode] for mode in modes]
+        return totals, [results[mode] for mode in modes]
 
     def coords(self, places: np.ndarray) -> Array:
         return self.xp.take(self.cells, self.backend.from_numpy(places, self.device), axis=1)
 
 
 class PoissonTerm(ListedTerm):
-    """Counts at `coords`, and zeros elsewhere.
-
-    The Poisson deviance of a zero is 2m, and the sum of all m follows from the sums of the
-    factors' columns. So zeros are never visited (Chi and Kolda, 2012).
-    """
+    """Counts at `coords`, and zeros elsewhere, whose Poisson deviance 2m has a known sum."""
 
     is_complete = True
-
-    def gradients(
-        self, loss: Loss, factors: Sequence[Array], modes: Sequence[int] = ()
-    ) -> tuple[float, list[Array]]:
-        xp, wide = self.xp, self.backend.widest_float(self.device)
-
-        def beyond_zero(x: Array, m: Array) -> tuple[Array, Array]:
-            deviance, slope = loss.evaluate(xp, x, m)
-            return deviance - 2 * m, slope - 2
-
-        deviance, slopes = self.sums(beyond_zero, factors, factors, modes)
-        rates = xp.sum(math.prod(xp.sum(rows, axis=-1, dtype=wide) for rows in factors))
-        pairs = zip(slopes, self.exposures(factors, modes), strict=True)
-        return deviance + 2 * float(rates), [slope + 2 * exposure for slope, exposure in pairs]
 
     def slice_deviances(self, loss: Loss, factors: Sequence[Array], mode: int) -> Array:
         def beyond_zero(x: Array, m: Array) -> tuple[None, Array]:

@@ -7,6 +7,7 @@ model is divided by about its norm, and the deviance by that of a constant.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -70,9 +71,11 @@ class Objective:
 
     def at(self, factors: Sequence[Array], deviance: float) -> Self:
         """The objective with all that follows the noise set for this model."""
+        if not (self.given._is_open or self.strength or self.counted):
+            return self
         loss, problem = self.term.estimated(self.given, self.model(factors)), self.problem
         if loss != self.loss:
-            deviance = self.term.gradients(loss, self.model(factors))[0]
+            deviance = float(self.term.gradients(loss, self.model(factors))[0])
         noise, pseudocount = loss._noise(abs(deviance), problem.operand.count), 0.0
         if self.strength is not None:
             ridge = self.strength * min(noise / self.unit, 1)
@@ -84,7 +87,7 @@ class Objective:
             pseudocount = _PSEUDOCOUNT * min(noise / max(self.term.nonzeros, 1), 1)
         return replace(self, loss=loss, problem=problem, pseudocount=pseudocount)
 
-    @property
+    @cached_property
     def settings(self) -> list[float]:
         """The numbers that `at` sets."""
         ridge = 0.0 if self.problem.ridge is None else float(self.problem.ridge)
@@ -92,7 +95,7 @@ class Objective:
 
     def evaluate(
         self, factors: Sequence[Array], modes: Sequence[int] = ()
-    ) -> tuple[float, float, list[Array]]:
+    ) -> tuple[Array, Array, list[Array]]:
         """The value, the deviance, and the gradients of deviance and prior for `modes`."""
         xp = self.term.xp
         deviance, slopes = self.term.gradients(self.loss, self.model(factors), modes)
@@ -102,7 +105,7 @@ class Objective:
             values, slope, _ = self.prior(mode, factors[mode], factors[mode])
             penalty = penalty + xp.sum(values)
             slopes = [s + slope if n == mode else s for n, s in zip(modes, slopes, strict=True)]
-        return deviance / self.unit + float(penalty), deviance, slopes
+        return deviance / self.unit + penalty, deviance, slopes
 
     def prior(self, mode: int, rows: Array, usual: Array) -> tuple[Array, Array, Array]:
         """For each entry of a counted factor: the prior's value, slope and curvature.

@@ -1,7 +1,7 @@
 """Preconditioned L-BFGS on all factors at once (Nocedal and Wright, "Numerical Optimization", 7.2).
 
-A step takes one pass over the data. A non-negative factor is the square of its unknowns, so there
-are no bounds, and a rate cannot step to zero.
+A step takes one pass over the data, and one read from its device. A non-negative factor is the
+square of its unknowns, so there are no bounds, and a rate cannot step to zero.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.fitting.blocks import times
+from nmode.fitting.driver import read
 from nmode.generalized.descent import Descent, Point
 from nmode.generalized.objective import Objective
 from nmode.losses import LOSSES
@@ -37,6 +38,8 @@ class _Iterate(NamedTuple):
     unknowns: Array
     gradient: Array
     slopes: Array  # with respect to the factors
+    promise: float = 0.0  # the gain that the gradient foresaw for the step to here
+    curvature: float = 0.0  # that step times the change of the gradient
 
 
 class QuasiNewton(Descent):
@@ -54,7 +57,7 @@ class QuasiNewton(Descent):
         self.squared, self.has_squares = self.squared > 0, bool(problem.nonnegative)
         term, is_own = point.objective.term, type(point.objective.loss) not in LOSSES.values()
         self.is_rough = self.may_be_rough = not is_own and term.rough is not term
-        self.memory = deque[tuple[Array, Array, Array]](maxlen=_MEMORY)
+        self.memory = deque[tuple[Array, Array, float]](maxlen=_MEMORY)
 
     def sweep(self, objective: Objective, factors: list[Array]) -> tuple[Point, float]:
         """In single precision where that is quicker, until it gains too little to go on with."""
@@ -80,8 +83,8 @@ class QuasiNewton(Descent):
             if better is None:
                 break
             step, change = better.unknowns - current.unknowns, better.gradient - current.gradient
-            if float(curvature := self.dot(step, change)) > 0:
-                self.memory.append((step, change, curvature))
+            if better.curvature > 0:
+                self.memory.append((step, change, better.curvature))
             current = better
         return current.point, first.point.value - current.point.value
 
@@ -102,26 +105,41 @@ class QuasiNewton(Descent):
     def _line_search(self, start: _Iterate, direction: Array) -> _Iterate | None:
         """Backtrack to the minimum of a parabola, until the objective falls enough (Armijo)."""
         objective, factors, value, *_ = start.point
-        length, slope = 1.0, float(self.dot(start.gradient, direction))
         least = max(objective.problem.operand.eps / 16, _NEGLIGIBLE * self.tol) * abs(value)
+        is_free = objective.term.backend.on_host(direction)
+        promise = float(self.dot(start.gradient, direction)) if is_free else math.inf
         for _ in range(_BACKTRACKS):
-            if not length * slope > least:
+            if not promise > least:
                 break
-            trial = self._iterate(objective, factors, start.unknowns - length * direction)
-            rise = trial.point.value - value
-            if rise <= -_SUFFICIENT * length * slope:
+            trial = self._iterate(objective, factors, start.unknowns - direction, start)
+            rise, promise = trial.point.value - value, trial.promise
+            if not promise > least:
+                break
+            if rise <= -_SUFFICIENT * promise:
                 return trial
-            length *= max(0.1, length * slope / (2 * (rise + length * slope)))
+            share = max(0.1, promise / (2 * (rise + promise)))
+            direction, promise = share * direction, share * promise
         return None
 
-    def _iterate(self, objective: Objective, fixed: list[Array], unknowns: Array) -> _Iterate:
+    def _iterate(
+        self,
+        objective: Objective,
+        fixed: list[Array],
+        unknowns: Array,
+        start: _Iterate | None = None,
+    ) -> _Iterate:
         xp, ridge = self.xp, objective.problem.ridge
         entries = xp.where(self.squared, unknowns**2, unknowns) if self.has_squares else unknowns
         factors = [entries[:, self.cuts[n]] if n in self.cuts else f for n, f in enumerate(fixed)]
-        value, deviance, parts = objective.evaluate(factors, self.free)
+        *numbers, parts = objective.evaluate(factors, self.free)
         slopes = self._joined(parts) if ridge is None else self._joined(parts) + 2 * ridge * entries
+        gradient = slopes * self._stretch(unknowns)
+        if start is not None:
+            step = unknowns - start.unknowns
+            numbers += [-self.dot(step, start.gradient), self.dot(step, gradient - start.gradient)]
+        value, deviance, *of_step = read(numbers)[:, 0].tolist()
         point = Point(objective, factors, value, deviance)
-        return _Iterate(point, unknowns, slopes * self._stretch(unknowns), slopes)
+        return _Iterate(point, unknowns, gradient, slopes, *of_step)
 
     def _stretch(self, unknowns: Array) -> Array:
         """The derivatives of the factors' entries with respect to the unknowns."""

@@ -88,11 +88,12 @@ class Starts(NamedTuple):
 
     def targets(self, x: Array) -> Array:
         """Data in the units of the model's entries, without infinities or gross outliers."""
-        xp, sample = self.term.xp, self.term.sample[1]
+        xp = self.term.xp
         if self.loss.nonnegative:
             return x
         if self.loss._has_link:
             return self.loss.link(xp, (1 - _SHRINKAGE) * x + _SHRINKAGE * self.mean)
+        sample = self.term.sample[1]
         sample = sample[sample != 0] if sample.any() else sample
         middle = float(np.median(sample))
         reach = _OUTLYING * (float(np.median(np.abs(sample - middle))) or abs(middle))
@@ -131,6 +132,7 @@ class EM:
             pairs = zip(self.factors, self.previous, strict=True)
             guess = [rows * xp.clip(rows / old, 0.2, 5.0) ** momentum for rows, old in pairs]
             deviance, slopes = term.gradients(Poisson(), guess, modes)
+            deviance = float(deviance)
             if self.streak and not deviance <= self.deviance:
                 self.streak = 0
                 continue

@@ -3,6 +3,7 @@
 Factors are rank-first, (R, I_n), carry the weights, and are in the units of the data.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -12,19 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import blocks, inverse_order
+from nmode.algebra.arrays import block_entries, blocks, inverse_order
 from nmode.algebra.mttkrp import DimensionTree
-from nmode.losses import Loss
+from nmode.losses import Loss, Poisson
 from nmode.models.cp import CPTensor
 from nmode.operands.pairs import ComponentPairs
-from nmode_backends import Array, Backend
+from nmode_backends import Array, Backend, DType
 
 # From data and model, for each entry: a number to add up, and one to contract. Either may be None.
 Entrywise = Callable[[Array, Array], tuple[Array | None, Array | None]]
 # Parameters of a loss are estimated from at most this many zeros, and as many other entries.
 _SAMPLE = 2**13
-# The entries that a loss is given at once: its temporaries stay in cache, or fill an accelerator.
-_HOST_BLOCK, _DEVICE_BLOCK = 2**16, 2**24
 # Single precision is used from this many entries on, for data whose size is within this range.
 _WORTH_SINGLE, _SINGLE_RANGE = 2**15, 1e6
 
@@ -37,13 +36,23 @@ class Term(ABC):
     def __init__(self, backend: Backend, shape: Sequence[int], x: Array, weights: Any) -> None:
         self.backend, self.xp, self.shape = backend, backend.xp, tuple(shape)
         self.x, self.weights, self.dtype, self.device = x, weights, x.dtype, x.device
-        self.blocks = blocks(x.shape, _HOST_BLOCK if backend.on_host(x) else _DEVICE_BLOCK)
+        self.blocks = blocks(x.shape, block_entries(backend, x))
+        self.wide = backend.widest_float(x.device)
 
-    @abstractmethod
     def sums(
         self, function: Entrywise, factors: Sequence[Array], vectors: Any = (), modes: Any = ()
-    ) -> tuple[float, list[Array]]:
+    ) -> tuple[Array, list[Array]]:
         """The weighted sum of one result of `function`, and MTTKRPs of the other with `vectors`."""
+        held = self._cast(factors, self.x.dtype)
+        vectors = held if vectors is factors else self._cast(vectors, self.x.dtype)
+        total, parts = self._sums(function, held, vectors, modes)
+        return total, self._cast(parts, self.dtype)
+
+    @abstractmethod
+    def _sums(
+        self, function: Entrywise, factors: list[Array], vectors: list[Array], modes: Sequence[int]
+    ) -> tuple[Array, list[Array]]:
+        """The same in the precision of `x`."""
 
     @abstractmethod
     def coords(self, places: np.ndarray) -> Array:
@@ -64,8 +73,20 @@ class Term(ABC):
 
     @cached_property
     def rough(self) -> "Term":
-        """A quicker term whose sums have fewer digits, or this one."""
-        return self
+        """The term with its entries in single precision, where that is safe and twice as quick."""
+        if self.x.dtype != self.xp.float64 or math.prod(self.x.shape) < _WORTH_SINGLE:
+            return self
+        sizes = self.total(lambda x, m: self.xp.abs(x)) / math.prod(self.shape)
+        if not 1 / _SINGLE_RANGE < sizes < _SINGLE_RANGE:
+            return self
+        rough = copy.copy(self)
+        rough.x, rough.weights = self._cast([self.x, self.weights], self.xp.float32)
+        return rough
+
+    @cached_property
+    def mass(self) -> float:
+        """The weighted sum of the entries."""
+        return self.total(lambda x, m: x)
 
     @cached_property
     def nonzeros(self) -> float:
@@ -82,9 +103,20 @@ class Term(ABC):
 
     def gradients(
         self, loss: Loss, factors: Sequence[Array], modes: Sequence[int] = ()
-    ) -> tuple[float, list[Array]]:
+    ) -> tuple[Array, list[Array]]:
         """The deviance, and its gradients with respect to the factors of `modes`."""
-        return self.sums(partial(loss.evaluate, self.xp), factors, factors, modes)
+        xp = self.xp
+        if not (self.is_complete and type(loss) is Poisson):
+            return self.sums(partial(loss.evaluate, xp), factors, factors, modes)
+        # The rest of the deviance is linear in m, and follows from the sums of the factors. So
+        # zeros need not be visited (Chi and Kolda, 2012).
+        logs, ratios = self.sums(partial(loss._logs_and_ratios, xp), factors, factors, modes)
+        sums = (
+            xp.sum(rows, axis=-1, dtype=self.wide) for rows in self._cast(factors, self.x.dtype)
+        )
+        deviance = 2 * xp.abs(logs - self.mass + xp.sum(math.prod(sums)))
+        pairs = zip(self.exposures(factors, modes), ratios, strict=True)
+        return deviance, [2 * (exposure - ratio) for exposure, ratio in pairs]
 
     def curvatures(self, loss: Loss, factors: Sequence[Array], modes: Sequence[int]) -> list[Array]:
         """About the Hessian of each row of `modes`, as (I_n, R, R): weighted normal matrices."""
@@ -113,7 +145,7 @@ class Term(ABC):
 
     def total(self, function: Callable[[Array, Array], Array], factors: Any = None) -> float:
         """Σ w · function(x, m) over the entries that are held, by default for a model of ones."""
-        return self.sums(lambda x, m: (function(x, m), None), factors or self.ones())[0]
+        return float(self.sums(lambda x, m: (function(x, m), None), factors or self.ones())[0])
 
     def ones(self) -> list[Array]:
         """The factors of a tensor of ones."""
@@ -125,8 +157,10 @@ class Term(ABC):
             result if result is None or self.weights is None else result * self.weights[block]
             for result in function(self.x[block], m)
         )
-        wide = self.backend.widest_float(self.device)
-        return 0.0 if terms is None else self.xp.sum(terms, dtype=wide), coefficients
+        return 0.0 if terms is None else self.xp.sum(terms, dtype=self.wide), coefficients
+
+    def _cast(self, arrays: Sequence[Array | None], dtype: DType) -> list[Array]:
+        return [a if a is None else self.xp.astype(a, dtype, copy=False) for a in arrays]
 
 
 class DenseTerm(Term):
@@ -142,9 +176,9 @@ class DenseTerm(Term):
         super().__init__(backend, [x.shape[axis] for axis in inverse_order(order)], x, weights)
         self.order, self.is_complete = tuple(order), weights is None
 
-    def sums(
-        self, function: Entrywise, factors: Sequence[Array], vectors: Any = (), modes: Any = ()
-    ) -> tuple[float, list[Array]]:
+    def _sums(
+        self, function: Entrywise, factors: list[Array], vectors: list[Array], modes: Sequence[int]
+    ) -> tuple[Array, list[Array]]:
         xp, axes, total = self.xp, inverse_order(self.order), 0.0
         parts: list[dict[int, Array]] = [defaultdict(float) for _ in modes]
         ones = xp.ones_like(factors[0][:, 0])
@@ -157,36 +191,8 @@ class DenseTerm(Term):
                 cut = [v if v is None else v[:, block[axes[n]]] for n, v in enumerate(vectors)]
                 for mode, part in zip(modes, parts, strict=True):
                     part[block[axes[mode]].start] += tree.mttkrp(cut, mode)
-        return float(total), [xp.concat(list(part.values()), axis=-1) for part in parts]
+        return total, [xp.concat(list(part.values()), axis=-1) for part in parts]
 
     def coords(self, places: np.ndarray) -> Array:
         stored = np.stack(np.unravel_index(places, self.x.shape))
         return self.backend.from_numpy(stored[list(inverse_order(self.order))], self.device)
-
-    @cached_property
-    def rough(self) -> Term:
-        if self.x.dtype != self.xp.float64 or math.prod(self.shape) < _WORTH_SINGLE:
-            return self
-        largest = max(float(self.xp.max(self.x)), -float(self.xp.min(self.x)))
-        return _InSingle(self) if 1 / _SINGLE_RANGE < largest < _SINGLE_RANGE else self
-
-
-class _InSingle(DenseTerm):
-    """Sums in single precision for factors in double. Logarithms then take a third of the time."""
-
-    def __init__(self, term: DenseTerm) -> None:
-        self.xp = term.xp
-        x, weights = self._narrowed([term.x, term.weights])
-        super().__init__(term.backend, x, weights, term.order)
-        self.dtype = term.dtype
-
-    def sums(
-        self, function: Entrywise, factors: Sequence[Array], vectors: Any = (), modes: Any = ()
-    ) -> tuple[float, list[Array]]:
-        total, parts = super().sums(
-            function, self._narrowed(factors), self._narrowed(vectors), modes
-        )
-        return total, [self.xp.astype(part, self.dtype) for part in parts]
-
-    def _narrowed(self, arrays: Sequence[Array | None]) -> list[Array]:
-        return [a if a is None else self.xp.astype(a, self.xp.float32) for a in arrays]

@@ -66,7 +66,7 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         constraints = {} if hard.is_plain else {mode: hard}
         problem = Problem(operand, [mode], nonnegative, constraints=constraints)
         ridges = info.ridge * balanced_length(backend, weights, given, info, mode) ** 2
-        unit = abs(term.gradients(loss, factors)[0]) or 1.0
+        unit = abs(float(term.gradients(loss, factors)[0])) or 1.0
         ridges = ridges * float(mode not in info.fixed_modes) / unit
         objective = _NewRows(term, loss, loss, problem, unit=unit, known=known, ridges=ridges)
         objective = replace(objective, counted=[mode], pseudocount=info.pseudocount)
