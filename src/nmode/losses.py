@@ -106,7 +106,9 @@ class Poisson(Loss):
     def _logs_and_ratios(xp: Any, x: Array, m: Array) -> tuple[Array, Array]:
         """x log(x/m) and x/m, which are zero where x is."""
         ratio = x / (m + _tiny(xp, m))
-        return x * xp.log(ratio + _tiny(xp, m)), ratio
+        logs = xp.log(ratio + _tiny(xp, m))
+        logs *= x
+        return logs, ratio
 
     def curvature(self, xp: Any, x: Array, m: Array) -> Array:
         return 2 * x / (m + _tiny(xp, m)) ** 2
@@ -122,9 +124,15 @@ class Bernoulli(Loss):
     domain = "0 or 1"
 
     def evaluate(self, xp: Any, x: Array, m: Array) -> tuple[Array, Array]:
-        odds = xp.exp(xp.clip(m, -_CERTAIN, _CERTAIN))
-        total = 1 + odds
-        return 2 * (xp.maximum(_log_of_sum(xp, total, odds), m) - x * m), 2 * (odds / total - x)
+        slope = xp.exp(xp.clip(m, -_CERTAIN, _CERTAIN))
+        total = 1 + slope
+        slope /= total  # in place, since fewer arrays stay in cache
+        slope -= x
+        slope *= 2
+        deviance = xp.maximum(xp.log(total), m)
+        deviance -= x * m
+        deviance *= 2
+        return deviance, slope
 
     def curvature(self, xp: Any, x: Array, m: Array) -> Array:
         odds = xp.exp(xp.clip(m, -_CERTAIN, _CERTAIN))
@@ -179,7 +187,9 @@ class NegativeBinomial(Loss):
         k = 1 / (self.dispersion or 1)
         (logs, ratio), both = Poisson._logs_and_ratios(xp, x, m), m + k
         total = (x + k) / both
-        return 2 * (logs - (x + k) * _log_of_sum(xp, total, (x - m) / both)), 2 * (total - ratio)
+        # With what rounding took from the total, this is as exact as log1p and far quicker.
+        spread = xp.log(total) + ((x - m) / both - (total - 1)) / xp.clip(total, min=1.0)
+        return 2 * (logs - (x + k) * spread), 2 * (total - ratio)
 
     def curvature(self, xp: Any, x: Array, m: Array) -> Array:
         return Poisson().curvature(xp, x, m) / (1 + (self.dispersion or 1) * m)
@@ -285,8 +295,3 @@ def _check_parameter(value: Any, name: str) -> None:
 def _tiny(xp: Any, like: Array) -> float:
     """A number that changes no ordinary sum, and whose square does not underflow."""
     return float(xp.finfo(like.dtype).smallest_normal ** 0.4)
-
-
-def _log_of_sum(xp: Any, total: Array, term: Array) -> Array:
-    """log(total) for total = 1 + term, as exact as `log1p` and several times as quick."""
-    return xp.log(total) + (term - (total - 1)) / xp.clip(total, min=1.0)
