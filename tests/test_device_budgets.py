@@ -151,6 +151,8 @@ BUDGETS = {
     "coupled": (lambda x, **k: nmode.coupled_cp([x, x[:, 0]], 2, modes=["ijk", "il"], **k), 0.5, 0),
     "parafac2": (lambda x, **k: nmode.parafac2(x, 2, **k), 1.2, 0),
     "nonnegative_tucker": (lambda x, **k: nmode.nonnegative_tucker(x, 2, **k), 2, 0),
+    "gcp, counts": (lambda x, **k: nmode.gcp(x, 6, "poisson", **k), 15, 90),
+    "gcp, log-odds": (lambda x, **k: nmode.gcp(x > 2, 6, "bernoulli", **k), 15, 90),
     "tt_als": (lambda x, **k: nmode.tt_als(x, 2, **k), 2, 3),
 }
 

@@ -77,11 +77,9 @@ def test_bad_arguments_are_named(options, error, words):
         nmode.gcp(**{"x": np.ones((3, 3)), "rank": 1, "loss": "poisson"} | options)
 
 
-def test_gradients_and_dask_are_refused():
+def test_gradients_of_new_rows_and_dask_are_refused():
     torch, dask = pytest.importorskip("torch"), pytest.importorskip("dask.array")
     x = torch.ones(3, 3, requires_grad=True)
-    with pytest.raises(ValueError, match="gcp has no gradient"):
-        nmode.gcp(x, 1, "poisson")
     with pytest.raises(ValueError, match="no gradient"):
         nmode.gcp(x.detach(), 1, "poisson").transform(x)
     with pytest.raises(TypeError, match="in memory"):

@@ -113,13 +113,14 @@ def test_sampled_zeros_come_near_the_exact_fit(rng, monkeypatch, name):
     x = (rng.random((60, 50, 20)) < 0.001 + 0.6 * nmode.CPTensor(None, blocks).to_dense()) * 1.0
     exact = nmode.gcp(x, 3, LOSSES[name], tol=1e-3)
     monkeypatch.setattr(intake, "_SMALL", 0)
-    monkeypatch.setattr(intake, "_LISTED_COST", 1)
+    monkeypatch.setattr(intake, "_CELLS_PER_ENTRY", 0)
     monkeypatch.setattr(zeros, "_FEWEST", 0)
+    monkeypatch.setattr(zeros, "_BLOCK", 2**12)
     model = nmode.gcp(sparse(x), 3, LOSSES[name])
     true = deviances(name, x, model.to_dense()).sum()
     assert model.info.converged
-    assert true < 1.1 * exact.info.deviance
-    assert model.info.deviance == pytest.approx(true, rel=0.1)
+    assert true < 1.01 * exact.info.deviance
+    assert model.info.deviance == pytest.approx(true, rel=0.01)
     assert model.info.deviance != pytest.approx(true, rel=1e-9)
 
 

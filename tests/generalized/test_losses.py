@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import nmode
+from nmode.generalized import zeros
 from nmode.generalized.listed import ListedTerm
-from nmode.generalized.zeros import sampled_zeros
-from nmode_backends import get_backend
-from tests.generalized.problems import LOSSES, deviances, planted
+from tests.generalized.problems import LOSSES, deviances, planted, sparse
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -43,10 +42,19 @@ def test_sums_over_a_list_are_those_over_the_array(on, rng, shape, rank):
         on.assert_close(gradients[n], expected.T)
 
 
-def test_sampled_zeros_give_unbiased_sums(rng):
-    shape = (150, 100, 40)
-    stored = rng.random(shape) < 0.02 * rng.random((150, 1, 1)) ** 4
-    cells, weights = sampled_zeros(get_backend("numpy"), np.argwhere(stored).T, shape, rng)
-    assert not stored[*cells].any()
-    for values in (np.ones(shape), stored.sum(axis=(1, 2), keepdims=True) * np.ones(shape)):
-        assert weights @ values[*cells] == pytest.approx(values[~stored].sum(), rel=0.02)
+@pytest.mark.parametrize("name", ["bernoulli", "negative_binomial", "huber"])
+@pytest.mark.parametrize(("scanned", "error"), [(2**14, 0.01), (20, 0.04), (None, 0.1)])
+def test_sampled_zeros_give_unbiased_sums(rng, monkeypatch, name, scanned, error):
+    """With all cells scanned, a part of them, and none."""
+    monkeypatch.setattr(zeros, "_SCANNED", scanned)
+    shape = (100, 150, 40)
+    x = 1.0 * (rng.random(shape) < 0.02 * rng.random((100, 1, 1)) ** 4)
+    factors = [rng.exponential(size=(3, size)) / 2 for size in shape]
+    if name == "bernoulli":
+        factors = [np.vstack([rows, np.full_like(rows[0], -2)]) for rows in factors]
+    cells, weights = zeros.sampled_zeros(sparse(x), LOSSES[name], scanned and factors, rng)
+    assert not x[*cells].any()
+    losses = deviances(name, 0 * x, nmode.CPTensor(None, [f.T for f in factors]).to_dense())
+    if scanned is None:
+        losses = np.broadcast_to(losses.mean(axis=(1, 2), keepdims=True), shape)
+    assert weights @ losses[*cells] == pytest.approx(losses[x == 0].sum(), rel=error)

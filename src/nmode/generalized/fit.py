@@ -17,7 +17,9 @@ from nmode.fitting.driver import Observers, Record, iterate
 from nmode.fitting.life_cycle import Fit, Options
 from nmode.generalized.defaults import chosen_objective
 from nmode.generalized.descent import Descent, Point
+from nmode.generalized.gradient import obstacle, pullback
 from nmode.generalized.intake import is_sampled, term_of
+from nmode.generalized.objective import Objective
 from nmode.generalized.quasi_newton import QuasiNewton
 from nmode.generalized.resampling import Resampling
 from nmode.generalized.scoring import Scoring
@@ -30,7 +32,8 @@ from nmode.operands.intake import Intake
 from nmode.progress import Progress
 from nmode_backends import Array
 
-_TOL = 1e-5
+# A gradient needs the factors, which settle later than the objective.
+_TOL, _TOL_FOR_GRADIENT = 1e-5, 1e-9
 # Starts whose objectives agree this closely have found the same minimum.
 _SAME = 1e-4
 
@@ -65,7 +68,21 @@ class GeneralizedFit(Fit[CPTensor]):
         self.limits.check_feasible(operand, rank)
         self.given = given_start(init, intake, rank, self.limits.fixed_modes)
         self.rank, self.loss, self.xp = rank, loss, operand.xp
-        self.stopping = self.stopping_rule(_TOL, 4 * operand.eps)
+        tol = _TOL if intake.tracked is None else _TOL_FOR_GRADIENT
+        self.stopping = self.stopping_rule(tol, 4 * operand.eps)
+
+    def gradient_obstacle(self) -> str | None:
+        if self.limits.combinations():
+            return "gcp with constraints other than nonnegative"
+        return obstacle(self.intake.operand, self.loss, self.limits.ridge)
+
+    def with_gradient(self, model: CPTensor) -> CPTensor:
+        objective, factors, *_ = self._best
+        free, backend = objective.problem.free, model.backend
+        x_bar = partial(pullback, objective, factors)
+        tracked = backend.with_gradient(self.intake.tracked, [factors[n] for n in free], x_bar)
+        by_mode = dict(enumerate(factors)) | dict(zip(free, tracked, strict=True))
+        return self._tensor(objective, list(by_mode.values()), self.info(model))
 
     def run(self) -> CPTensor:
         options, operand, fixed = self.options, self.intake.operand, self.limits.fixed_modes
@@ -183,15 +200,16 @@ class GeneralizedFit(Fit[CPTensor]):
         return {n: float(largest_norm(operand, factors[n].mT)) for n in self.limits.fixed_modes}
 
     @cached_property
-    def _unweighted(self) -> Term:
+    def _unweighted(self) -> Term | None:
         operand, plain = self.intake.operand, self.intake.operand.unweighted
-        return self.term if operand is plain else term_of(plain, self.loss, self.options.rng)
+        return None if operand is plain else term_of(plain, self.loss, self.options.rng)
 
     def _error(self, point: Point) -> float:
         operand, model = self.intake.operand.unweighted, point.objective.model(point.factors)
         xp, scale = self.xp, float(operand.scale)
         if self.loss._has_link:
-            squares = self._unweighted.total(lambda x, m: (x - self.loss.mean(xp, m)) ** 2, model)
+            term = self._unweighted or point.objective.term
+            squares = term.total(lambda x, m: (x - self.loss.mean(xp, m)) ** 2, model)
             return math.sqrt(squares) / scale
         factors = [(model[0] / scale).mT, *(rows.mT for rows in model[1:])]
         return math.sqrt(operand.squared_residual(CPTensor(None, factors)))
@@ -204,18 +222,21 @@ class GeneralizedFit(Fit[CPTensor]):
         ]
         values = np.array([point.value for point in (first, *others)])
         solver, record = self.runs[values.argmin()]
+        self._best = solver.point
         reached = values <= values.min() + _SAME * abs(values.min()) + self.intake.operand.eps**0.75
         return self._model(solver.point, record, int(reached.sum()))
 
     def _model(self, point: Point, record: Record, at_best: int = 1) -> CPTensor:
-        operand, xp, objective = self.intake.operand, self.xp, point.objective
-        point = Point.of(objective, point.factors) if point.is_rough else point
-        factors = list(point.factors)
+        point = Point.of(point.objective, point.factors) if point.is_rough else point
+        return self._tensor(point.objective, point.factors, self._info(point, record, at_best))
+
+    def _tensor(self, objective: Objective, factors: list[Array], info: FitInfo) -> CPTensor:
+        """The model in the user's units and in normal form, by steps that autograd can follow."""
+        operand, xp, factors = self.intake.operand, self.xp, list(factors)
         for n, unseen in enumerate(self.unobserved):
             if unseen.any() and n not in objective.problem.constraints:
                 unseen = operand.backend.from_numpy(unseen, operand.device)
                 factors[n] = xp.where(unseen, 0, factors[n])
-        info = self._info(point, record, at_best)
         for n in self._fixed_norms:
             factors[n] = self.given.factors[n].mT  # type: ignore[union-attr]
         weights = xp.full_like(factors[0][:, 0], objective.free_scale)

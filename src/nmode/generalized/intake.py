@@ -1,14 +1,14 @@
 """Turns an operand into the term that sums a loss over it, once the data is in its domain."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from nmode.algebra.arrays import is_complex
 from nmode.generalized.listed import ListedTerm, PoissonTerm
 from nmode.generalized.terms import DenseTerm, Term
-from nmode.generalized.zeros import sample_size, sampled_zeros
+from nmode.generalized.zeros import sampled_zeros
 from nmode.losses import Loss, Poisson
 from nmode.operands.base import Operand
 from nmode.operands.coo.tensor import SparseTensor
@@ -19,28 +19,29 @@ from nmode_backends import Array
 
 # An entry of a list costs about as much as this many cells of an array.
 _LISTED_COST = 8
-# Of a sparse tensor with at most this many cells, all zeros are used.
-_SMALL = 2**22
+# All zeros of a sparse tensor are used if it has at most so many cells, or so many for each entry.
+_SMALL, _CELLS_PER_ENTRY = 2**22, 160
 
 
-def term_of(operand: Operand, loss: Loss, rng: np.random.Generator, name: str = "x") -> Term:
-    """The term for one tensor in memory."""
+def term_of(
+    operand: Operand,
+    loss: Loss,
+    rng: np.random.Generator,
+    model: Any = None,
+    growth: int = 1,
+    name: str = "x",
+) -> Term:
+    """The term for one tensor in memory. A sample of zeros is made to suit the factors `model`."""
     if is_complex(operand.xp, operand.dtype):
         raise TypeError(f"gcp needs real data, got {name} of type {operand.dtype}")
     if isinstance(operand, SparseOperand):
-        return _sparse_term(operand, loss, rng, name)
-    plain = operand.unweighted
-    if not isinstance(plain, DenseOperand):
+        return _sparse_term(operand, loss, rng, model, growth, name)
+    if not isinstance(operand.unweighted, DenseOperand):
         raise TypeError(f"gcp needs {name} in memory, and got it on disk or on Dask; read it first")
-    backend, xp, x, weights = plain.backend, plain.xp, plain.data, None
-    if abs((gain := backend.to_float(plain.gain * plain.scale)) - 1) > 4 * plain.eps:
-        x = x * gain
-    if isinstance(operand, MaskedOperand):
-        weights = operand.observed
-        x = xp.where(weights > 0, x, 1.0)
-    term = DenseTerm(backend, x, weights, plain.order)
+    term = dense_term(operand)
+    backend, xp, x = term.backend, term.xp, term.x
     _check_domain(term, loss, name)
-    is_poisson = type(loss) is Poisson and weights is None
+    is_poisson = type(loss) is Poisson and term.weights is None
     if is_poisson and 0 < _LISTED_COST * int(xp.count_nonzero(x)) <= operand.count:
         coords = term.coords(backend.to_numpy(xp.nonzero(xp.reshape(x, (-1,)))[0]))
         listed = SparseTensor(coords, xp.reshape(x, (-1,))[xp.reshape(x, (-1,)) != 0], term.shape)
@@ -48,12 +49,26 @@ def term_of(operand: Operand, loss: Loss, rng: np.random.Generator, name: str = 
     return term
 
 
+def dense_term(operand: Operand) -> DenseTerm:
+    """All cells of an array in memory, in the user's units."""
+    plain = cast(DenseOperand, operand.unweighted)
+    x, weights = plain.data, None
+    if abs((gain := plain.backend.to_float(plain.gain * plain.scale)) - 1) > 4 * plain.eps:
+        x = x * gain
+    if isinstance(operand, MaskedOperand):
+        weights = operand.observed
+        x = plain.xp.where(weights > 0, x, 1.0)
+    return DenseTerm(plain.backend, x, weights, plain.order)
+
+
 def is_sampled(term: Term) -> bool:
     """Whether sums over the term are estimates."""
     return isinstance(term, ListedTerm) and term.weights is not None
 
 
-def _sparse_term(operand: SparseOperand, loss: Loss, rng: Any, name: str) -> Term:
+def _sparse_term(
+    operand: SparseOperand, loss: Loss, rng: Any, model: Any, growth: int, name: str
+) -> Term:
     backend, xp, shape, (coords, _) = operand.backend, operand.xp, operand.shape, operand.entries()
     x = _in_users_units(operand)
     kind = PoissonTerm if type(loss) is Poisson and not operand.missing else ListedTerm
@@ -67,15 +82,19 @@ def _sparse_term(operand: SparseOperand, loss: Loss, rng: Any, name: str) -> Ter
             f"the {type(loss).__name__} loss needs {loss.domain}, but {name} is 0 at {cell}; if "
             "absent entries were not observed, give the SparseTensor fill_value=nan"
         )
-    if math.prod(shape) <= max(_LISTED_COST * sample_size(x.shape[0]), _SMALL):
+    if math.prod(shape) <= max(_CELLS_PER_ENTRY * x.shape[0], _SMALL):
         return DenseTerm(
             backend, SparseTensor(coords, x, shape).to_dense(), None, range(len(shape))
         )
-    cells, weights = sampled_zeros(backend, coords, shape, rng)
+    on_host = SparseTensor(backend.to_numpy(coords), backend.to_numpy(x), shape)
+    cells, weights = sampled_zeros(
+        on_host, loss, model and [*map(backend.to_numpy, model)], rng, growth
+    )
     coords = xp.concat([coords, backend.from_numpy(cells, x.device)], axis=1)
     weights = backend.from_numpy(weights, x.device, x.dtype)
     x, weights = xp.concat([x, xp.zeros_like(weights)]), xp.concat([xp.ones_like(x), weights])
-    return ListedTerm(backend, shape, coords, x, weights)
+    term = ListedTerm(backend, shape, coords, x, weights)
+    return term.held_in(term.wide)  # the losses of zeros may be tiny, and their weights huge
 
 
 def _in_users_units(operand: SparseOperand) -> Array:

@@ -165,7 +165,10 @@ class QuasiNewton(Descent):
             diagonal = diagonal + 4 * self._joined(objective.hessian_products(factors, self.free))
             return lambda gradient: gradient / diagonal
         rough = replace(objective, term=term.rough) if self.may_be_rough else objective
-        hessians = xp.concat(rough.hessians(factors, self.free))
+        parts = rough.hessians(factors, self.free)
+        if objective.loss._has_link:  # a row whose log-odds are all large has no curvature
+            parts = [part + _DAMPING * xp.mean(part, axis=0) for part in parts]
+        hessians = xp.concat(parts)
         if self.has_squares:
             hessians = hessians * (stretch.mT[:, :, None] * stretch.mT[:, None, :])
         eye = xp.eye(rank, dtype=term.dtype, device=term.device)

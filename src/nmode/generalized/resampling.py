@@ -10,34 +10,39 @@ from nmode.generalized.objective import Objective
 from nmode.generalized.terms import Term
 from nmode_backends import Array
 
-# A gain below this share is within the error of a sample. The fit ends below the shortest step.
-_NOISE, _SHORTEST = 1e-3, 1 / 40
+# The stages of a fit: how many times larger its samples are, and the share of a step that it takes.
+_STAGES = ((1, 1.0), (2, 1.0), (4, 1.0), (4, 0.5), (4, 0.25))
+# A sweep that gains less than this share ends its stage.
+_SLOW = 2e-4
 
 
 class Resampling(Descent):
-    """Each sweep fits a fresh sample, and moves a part of the way to that model.
+    """Each sweep fits a sample that was drawn for the model.
 
-    A model that was fitted to one sample throughout would be far too large at the zeros that the
-    sample lacks. So the objective's own sample only judges: where it shows no gain, the step is
-    halved, which averages over more samples.
+    A model grows at the zeros that its sample lacks. So a fresh sample, drawn for the new model,
+    judges the sweep. Once that shows little gain, the samples grow. In the end only a part of each
+    step is taken, which averages over several samples.
 
     Args:
         inner: The solver that fits the samples.
-        draw: Gives the term of a fresh sample.
+        draw: Gives the term of a fresh sample, for a model's factors and a growth of its size.
     """
 
-    def __init__(self, inner: Descent, draw: Callable[[], Term]) -> None:
-        super().__init__(inner.point, inner.error, 0.0)
-        self.inner, self.draw, self.length = inner, draw, 1.0
+    def __init__(self, inner: Descent, draw: Callable[[list[Array], int], Term]) -> None:
+        self.inner, self.draw, self.stage = inner, draw, 0
+        super().__init__(self._judged(inner.point.objective, inner.point.factors), inner.error, 0.0)
 
     def sweep(self, objective: Objective, factors: list[Array]) -> tuple[Point, float]:
-        before = Point.of(objective, factors)
-        fitted, _ = self.inner.sweep(replace(objective, term=self.draw()), factors)
+        (fitted, _), length = self.inner.sweep(objective, factors), _STAGES[self.stage][1]
         pairs = zip(factors, fitted.factors, strict=True)
-        moved = [old + self.length * (new - old) for old, new in pairs]
-        after = Point.of(objective, made_feasible(objective.problem, moved))
-        if not before.value - after.value > _NOISE * self.length * abs(before.value):
-            self.length /= 2
-        self.is_at_rest = self.length < _SHORTEST
+        moved = [old + length * (new - old) for old, new in pairs]
+        after = self._judged(objective, made_feasible(objective.problem, moved))
+        before = Point.of(after.objective, factors)
+        self.stage += not before.value - after.value > _SLOW * abs(before.value)
+        self.is_at_rest = self.stage == len(_STAGES)
         best = after if after.value < before.value else before
         return best, 0.0 if self.is_at_rest else math.inf
+
+    def _judged(self, objective: Objective, factors: list[Array]) -> Point:
+        term = self.draw(objective.model(factors), _STAGES[self.stage][0])
+        return Point.of(replace(objective, term=term), factors)

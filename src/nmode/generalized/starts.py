@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from nmode.algebra.arrays import inverse_order, nonzero_or_one, permute_modes
 from nmode.cp.fit import CPFit
 from nmode.fitting.life_cycle import Options
 from nmode.generalized.intake import is_sampled
-from nmode.generalized.listed import ListedTerm
+from nmode.generalized.listed import ListedTerm, PoissonTerm
 from nmode.generalized.terms import DenseTerm, Term
-from nmode.losses import Loss, Poisson
+from nmode.losses import Loss, NegativeBinomial, Poisson
 from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.intake import take_in
 from nmode.progress import Progress
@@ -46,10 +46,15 @@ class Starts(NamedTuple):
         if not self.loss.nonnegative:
             return self._from_least_squares(init, race)
         if init == "auto" and isinstance(self.term, DenseTerm):  # least squares is far quicker
+            # The best least-squares fit of counts leads no further than the first.
+            race = race and not isinstance(self.loss, Poisson | NegativeBinomial)
             xp, factors = self.term.xp, self._from_least_squares(init, race)
             factors = [xp.maximum(f, _LIFT * xp.mean(f, axis=-1, keepdims=True)) for f in factors]
             return EM(self.term.rough, factors).advance(_EM_STEPS, 10 * _EM_TOL).factors
-        runs = [EM(self.term.rough, self.random()) for _ in range(_RACE[0][0] if race else 1)]
+        term = self.term
+        if is_sampled(term):  # EM needs no sample
+            term = PoissonTerm(term.backend, term.shape, *self._stored(term.x))
+        runs = [EM(term.rough, self.random()) for _ in range(_RACE[0][0] if race else 1)]
         for count, steps in _RACE if race else ():
             runs = sorted((run.advance(steps) for run in runs[:count]), key=lambda r: r.deviance)
         return runs[0].advance(_EM_STEPS, _EM_TOL).factors
@@ -76,15 +81,21 @@ class Starts(NamedTuple):
             data = SparseTensor(term.cells, values, term.shape, fill_value=math.nan)
             return self._least_squares(data, init, race)
         # One component gives the zeros their value, and what is left is sparse.
-        (stored,), offset = xp.nonzero(term.x), float(self.targets(xp.zeros_like(term.x[:1]))[0])
-        cells, values = xp.take(term.cells, stored, axis=1), xp.take(values, stored) - offset
-        factors = self._least_squares(SparseTensor(cells, values, term.shape), init, race)
+        offset = float(self.targets(xp.zeros_like(term.x[:1]))[0])
+        data = SparseTensor(*self._stored(values - offset), term.shape)
+        factors = self._least_squares(data, init, race)
         if offset:
             level = abs(offset) ** (1 / len(factors))
             signs = [math.copysign(level, offset)] + [level] * (len(factors) - 1)
             for n, (ones, sign) in enumerate(zip(term.ones(), signs, strict=True)):
                 factors[n] = xp.concat([ones * sign, factors[n][: self.rank - 1, :]])
         return factors
+
+    def _stored(self, values: Array) -> tuple[Array, Array]:
+        """The cells of a list where the data is not zero, and the `values` there."""
+        term, xp = cast(ListedTerm, self.term), self.term.xp
+        (places,) = xp.nonzero(term.x)
+        return xp.take(term.cells, places, axis=1), xp.astype(xp.take(values, places), term.dtype)
 
     def targets(self, x: Array) -> Array:
         """Data in the units of the model's entries, without infinities or gross outliers."""

@@ -74,14 +74,16 @@ class Term(ABC):
     @cached_property
     def rough(self) -> "Term":
         """The term with its entries in single precision, where that is safe and twice as quick."""
-        if self.x.dtype != self.xp.float64 or math.prod(self.x.shape) < _WORTH_SINGLE:
+        if self.dtype != self.xp.float64 or math.prod(self.x.shape) < _WORTH_SINGLE:
             return self
         sizes = self.total(lambda x, m: self.xp.abs(x)) / math.prod(self.shape)
-        if not 1 / _SINGLE_RANGE < sizes < _SINGLE_RANGE:
-            return self
-        rough = copy.copy(self)
-        rough.x, rough.weights = self._cast([self.x, self.weights], self.xp.float32)
-        return rough
+        return self.held_in(self.xp.float32) if 1 / _SINGLE_RANGE < sizes < _SINGLE_RANGE else self
+
+    def held_in(self, dtype: DType) -> "Term":
+        """The term with its entries and losses in another precision than the factors."""
+        other = copy.copy(self)
+        other.x, other.weights = self._cast([self.x, self.weights], dtype)
+        return other
 
     @cached_property
     def mass(self) -> float:

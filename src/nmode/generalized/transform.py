@@ -49,7 +49,7 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
     operand = take_new_slices(model, x_new, mode, mask)
     backend, xp, loss = operand.backend, operand.xp, info.loss
     with backend.computing(operand.device):
-        draw = partial(term_of, operand, loss, np.random.default_rng(0), "x_new")
+        draw = partial(term_of, operand, loss, np.random.default_rng(0), name="x_new")
         term = draw()
         arrays = (moved_to(a, backend, operand.device) for a in (model.weights, *model.factors))
         weights, *given = (operand.stacked(array, 0) for array in arrays)
@@ -73,9 +73,10 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         point = Point.of(objective, made_feasible(problem, factors))
         solver: Descent = Scoring(point, lambda _: math.nan, 0.0)
         solver = Resampling(solver, draw) if is_sampled(term) else solver
+        point = solver.point
         for _ in range(_MAX_SWEEPS):
             with np.errstate(all="ignore"):
-                point, fall = solver.sweep(objective, point.factors)
+                point, fall = solver.sweep(point.objective, point.factors)
             if not fall > 8 * operand.eps * abs(point.value):
                 break
         rows = point.factors[mode]
