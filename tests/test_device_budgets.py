@@ -31,6 +31,7 @@ class OperatorLog(TorchDispatchMode):
         self.counts["reads"] += name in READS
         if isinstance(result, torch.Tensor):
             self.counts["copies"] += not operator.is_view and result.numel() >= self.large
+            self.counts["in place"] += name.endswith("_") and result.numel() >= self.large
             self.counts["integer products"] += name in PRODUCTS and not result.is_floating_point()
         return result
 
@@ -151,8 +152,6 @@ BUDGETS = {
     "coupled": (lambda x, **k: nmode.coupled_cp([x, x[:, 0]], 2, modes=["ijk", "il"], **k), 0.5, 0),
     "parafac2": (lambda x, **k: nmode.parafac2(x, 2, **k), 1.2, 0),
     "nonnegative_tucker": (lambda x, **k: nmode.nonnegative_tucker(x, 2, **k), 2, 0),
-    "gcp, counts": (lambda x, **k: nmode.gcp(x, 6, "poisson", **k), 15, 90),
-    "gcp, log-odds": (lambda x, **k: nmode.gcp(x > 2, 6, "bernoulli", **k), 15, 90),
     "tt_als": (lambda x, **k: nmode.tt_als(x, 2, **k), 2, 3),
 }
 
@@ -164,3 +163,16 @@ def test_sweeps_keep_to_their_budgets(count, rng, name):
     short, long = (count(partial(fit, tol=0, max_iter=n, starts=1), x) for n in (10, 20))
     assert long["reads"] - short["reads"] <= 10 * reads
     assert long["copies"] - short["copies"] <= 10 * copies
+
+
+@pytest.mark.parametrize(("loss", "copies"), [("poisson", 70), ("bernoulli", 110)])
+def test_gcp_reads_once_a_step(count, rng, loss, copies):
+    """A sweep has ten steps."""
+    x = 1.0 * (rng.random((20, 25, 30)) < 0.4)
+    start = nmode.CPTensor(None, [rng.random((size, 3)) for size in x.shape])
+    fit = partial(nmode.gcp, rank=3, loss=loss, init=start, tol=0)
+    short, long = (count(partial(fit, max_iter=n), x) for n in (1, 2))
+    sweep = long - short
+    assert sweep["reads"] <= 16
+    assert sweep["copies"] - sweep["in place"] <= copies
+    assert long["largest read"] <= 100

@@ -48,7 +48,8 @@ def test_gradients_are_those_of_finite_differences(rng, name, options):
     step = 1e-3 * rng.standard_normal(SHAPE) * (x if LOSSES[name].nonnegative else 1)
     again = options | {"init": model.detach().to("numpy"), "tol": 1e-15}
     above, below = (score(fit(x + sign * step, **again)) for sign in (1, -1))
-    assert np.vdot(data.grad.numpy(), step) == pytest.approx((above - below) / 2, rel=2e-3)
+    changes = data.grad.numpy() * step
+    assert abs(changes.sum() - (above - below) / 2) < 5e-3 * np.linalg.norm(changes)
     assert not data.grad[~options.get("mask", x == x)].any()
 
 

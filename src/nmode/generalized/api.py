@@ -44,11 +44,12 @@ def gcp(
         loss: What the model's entries are: rates for "poisson", log-odds for "bernoulli", means
             for "gamma" and "negative_binomial", and values for "huber". Or a `Loss`, such as
             `nmode.losses.Huber(threshold=2)`. Rates and means have non-negative factors.
-        init: "auto" (the winner of a race of several starts), "random", a model, or a
+        init: "auto" (from least squares or a race of EM), "random", a model, or a
             `(weights, factors)` pair.
         starts: How many starts to fit to the end; the best is returned. With 1 there is no race.
         seed: Fixes the starts, and the sample of a large sparse tensor's zeros.
-        tol: The relative improvement of the objective in a sweep at which to stop; by default 1e-5.
+        tol: The relative improvement of the objective in a sweep at which to stop; by default 1e-5,
+            and 1e-9 if `x` requires a gradient.
         max_iter: The most sweeps. A sweep is ten quasi-Newton steps or, with `constraints`, four
             Newton steps for each mode.
         mask: True where `x` is observed.
@@ -68,7 +69,8 @@ def gcp(
         the relative error of what it predicts: for log-odds, of their probabilities.
 
     Raises:
-        ValueError: If an entry is outside the loss's domain, or `x` requires a gradient.
+        ValueError: If an entry is outside the loss's domain, or if `x` requires a gradient and
+            the fit has `constraints`, or estimates its penalties or a parameter of the loss.
 
     Example:
         >>> import numpy as np, nmode

@@ -9,6 +9,7 @@ beside the stored entries. A cell's weight is one over its chance of being in th
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -139,7 +140,7 @@ class _Scan:
                 fibers = np.unravel_index(places, sizes)
             else:
                 fibers = tuple(self.rng.integers(size, size=len(places)) for size in sizes)
-            columns = math.prod(
+            columns: Any = math.prod(
                 model[n].take(i, 0) for n, i in zip(self.others, fibers, strict=True)
             )
             yield first, fibers, model[self.mode][first : first + height] @ columns.T
