@@ -35,8 +35,8 @@ def score(model):
         ("poisson", {"init": planted("poisson", SHAPE)[1], "fixed_modes": [1]}),
         ("gamma", {}),
         ("negative_binomial", {"entry_weights": 1.0 + SEEN}),
-        ("bernoulli", {"mask": SEEN, "ridge": 0.5}),
-        ("huber", {"ridge": 1.0, "nonnegative": [1]}),
+        ("bernoulli", {"mask": SEEN, "ridge": 0.5, "nonnegative": [1]}),
+        ("huber", {"ridge": 1.0}),
     ],
 )
 def test_gradients_are_those_of_finite_differences(rng, name, options):
