@@ -49,7 +49,7 @@ def test_sampled_zeros_give_unbiased_sums(rng, monkeypatch, name, scanned, error
     monkeypatch.setattr(zeros, "_SCANNED", scanned)
     shape = (100, 150, 40)
     x = 1.0 * (rng.random(shape) < 0.02 * rng.random((100, 1, 1)) ** 4)
-    factors = [rng.exponential(size=(3, size)) / 2 for size in shape]
+    factors = [1.5 * rng.random((3, size)) ** 2 for size in shape]
     if name == "bernoulli":
         factors = [np.vstack([rows, np.full_like(rows[0], -2)]) for rows in factors]
     cells, weights = zeros.sampled_zeros(sparse(x), LOSSES[name], scanned and factors, rng)
