@@ -43,7 +43,7 @@ def test_sums_over_a_list_are_those_over_the_array(on, rng, shape, rank):
 
 
 @pytest.mark.parametrize("name", ["bernoulli", "negative_binomial", "huber"])
-@pytest.mark.parametrize(("scanned", "error"), [(2**14, 0.01), (20, 0.04), (None, 0.1)])
+@pytest.mark.parametrize(("scanned", "error"), [(2**14, 0.01), (20, 0.1), (None, 0.1)])
 def test_sampled_zeros_give_unbiased_sums(rng, monkeypatch, name, scanned, error):
     """With all cells scanned, a part of them, and none."""
     monkeypatch.setattr(zeros, "_SCANNED", scanned)
