@@ -1,6 +1,7 @@
 """All the constraints of one mode, and the proximal step that they take together."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,12 @@ class Combination:
         held = [part for part in self.parts if part.rescaling == "none"]
         if not held or not all(isinstance(part, Known) for part in held):
             return None
-        return np.asarray(np.any([np.nan_to_num(k.values) for k in self.known], axis=(0, 1)))
+        return np.asarray(self.known_values.any(axis=0))
+
+    @cached_property
+    def known_values(self) -> np.ndarray:
+        """Those of all `known`, with zeros for the entries that are free."""
+        return np.asarray(np.nan_to_num(np.fmax.reduce([part.values for part in self.known])))
 
     def column(self, index: int) -> "Combination":
         """The constraints of one column."""
@@ -206,7 +212,7 @@ def check_compatible(combination: Combination, like: Array, mode: int) -> None:
         raise combination.refusal(mode)
     draw, known = np.random.default_rng(0).random(like.shape[-2:]), combination.known
     if combination.scaled_columns is not None:  # as large as a fit's, beside the known values
-        sizes = np.max([np.abs(np.nan_to_num(part.values)) for part in known], axis=(0, 1))
+        sizes = np.abs(combination.known_values).max(axis=0)
         draw = draw * np.where(sizes > 0, sizes, sizes.max())
     backend = backend_of(like)
     trial = backend.from_numpy(draw, like.device, like.dtype)

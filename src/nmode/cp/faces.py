@@ -99,8 +99,7 @@ def in_own_units(
         # What keeps its value: a column's sum, or its product with the known values.
         gauge = xp.ones_like(own)
         if not each.sums_columns:
-            values = np.sum([np.nan_to_num(part.values) for part in each.known], axis=0)
-            gauge = backend.from_numpy(np.sign(values), own.device, own.dtype)
+            gauge = backend.from_numpy(np.sign(each.known_values), own.device, own.dtype)
         wanted, found = (xp.sum(gauge * f, axis=-2) for f in (own, factors[n]))
         gains = nonzero_or_one(xp, wanted) / nonzero_or_one(xp, found)
         weights, factor = weights / gains, factors[n] * gains[..., None, :]

@@ -15,6 +15,7 @@ import numpy as np
 from nmode import checks
 from nmode.algebra.arrays import conj, is_complex, nonzero_or_one, real, real_dot
 from nmode.constraints.base import Constraint
+from nmode.constraints.carrier import with_carrier
 from nmode.constraints.combination import ByMode, Combination, check_compatible, combinations
 from nmode.fitting.blocks import Equations
 from nmode.models.cp import CPTensor
@@ -62,21 +63,15 @@ class Constraints(NamedTuple):
     def combinations(self) -> dict[int, Combination]:
         """The constraints of the modes that have more than signs constrained."""
         combined = combinations(self.constraints, self.nonnegative)
-        return {mode: each for mode, each in combined.items() if not each.is_plain}
+        combined = {mode: each for mode, each in combined.items() if not each.is_plain}
+        return with_carrier(combined, self.free_modes(len(self.constraints))) if combined else {}
 
     def check_feasible(self, operand: Operand, rank: int) -> None:
         """Raise unless a model of this rank can meet them all."""
-        combined = self.combinations()
-        for mode, each in combined.items():
+        for mode, each in combinations(self.constraints, self.nonnegative).items():
             shape = (operand.shape[mode], rank)
             like = operand.xp.empty(shape, dtype=operand.dtype, device=operand.device)
             check_compatible(each, like, mode)
-        free = self.free_modes(len(operand.shape))
-        if all(n in combined and combined[n].rescaling == "none" for n in free):
-            raise ValueError(
-                "constraints fix the scale of every fitted mode, so none can carry the weights; "
-                "leave one mode without Known values, Simplex(rows=True) or a rescaling of 'none'"
-            )
 
     def free_modes(self, ndim: int) -> list[int]:
         """The modes that are fitted."""

@@ -121,13 +121,11 @@ def _constrained_rows(
     sizes: Array,
 ) -> Array:
     """The best `rows` that meet the constraints. They are the equations' unknowns times `units`."""
-    xp, pairs = update.xp, units * units.mT
+    xp, equations = update.xp, equations.in_units(1 / units)
     if update.backend.tracks_gradient(rows):
         raise ValueError(
             f"transform under {constraints} has no gradient; detach x_new and the model"
         )
-    pairs = pairs[..., None, :, :] if equations.by_row else pairs
-    equations = Equations(equations.gram / pairs, equations.mttkrp / units)
     for _ in range(_MAX_ROUNDS):
         before, rows = rows, update.constrained(equations, rows, constraints, sizes)
         if bool(xp.max(xp.abs(rows - before)) <= update.eps**0.7 * xp.max(xp.abs(rows))):

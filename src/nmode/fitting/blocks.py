@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
+from nmode.constraints.carrier import Carrier
 from nmode.constraints.combination import Combination
 from nmode_backends import Array, Backend, Device, DType, backend_of
 
@@ -47,6 +48,12 @@ class Equations(NamedTuple):
             return backend_of(rows).plus_matmul(start, matrix, rows, sign, copies)
         start, product = start if copies == 1 else copies * start, self.product(matrix, rows)
         return start + product if sign > 0 else start - product
+
+    def in_units(self, units: Array) -> "Equations":
+        """The equations of the factor over `units`, (..., R, 1)."""
+        pairs = units * units.mT
+        pairs = pairs[..., None, :, :] if self.by_row else pairs
+        return Equations(self.gram * pairs, self.mttkrp * units)
 
     def product(self, matrix: Array, rows: Array) -> Array:
         """`times`, in the layout of a long `mttkrp`: a sum of two layouts takes thrice as long."""
@@ -202,6 +209,8 @@ class BlockSolver:
         """
         xp = self.xp
         sizes = xp.ones_like(factor[..., 0]) if sizes is None else xp.clip(sizes, min=self.eps**2)
+        if isinstance(constraints, Carrier):
+            return self._with_weights(equations, factor, constraints, sizes)
         if not constraints.by_column:
             return self._proximal_gradient(equations, factor, constraints, sizes[..., None, :])
         curvature, best_row, factor = self._by_component(equations, factor)
@@ -211,6 +220,32 @@ class BlockSolver:
             column = constraints.column(r).step(old, target, curvature[..., r, :, None], size)
             factor = self.backend.with_row(factor, r, column.mT)
         return factor
+
+    def _with_weights(
+        self, equations: Equations, factor: Array, carrier: Carrier, sizes: Array
+    ) -> Array:
+        """Improve the factor that meets the constraints, and then the weights that it carries."""
+        xp, weights = self.xp, carrier.weights(factor.mT).mT
+        own, sizes_of_own = factor / weights, sizes * xp.abs(weights[..., 0])
+        factor = weights * self.constrained(
+            equations.in_units(weights), own, carrier.own, sizes_of_own
+        )
+        scaled = carrier.scaled_part(factor.mT)
+        rest = factor - scaled.mT
+        if equations.by_row:
+            gram = xp.sum(scaled[..., None] * equations.gram * scaled[..., None, :], axis=-3)
+        else:
+            gram = equations.gram * (scaled.mT @ scaled)
+        of_gains = Equations(gram, real_dot(xp, scaled.mT, equations.residual(rest))[..., None])
+        for part in carrier.penalties:  # each lies below a ridge
+            ridge = part.degree / 2 * part.penalty(factor.mT) * sizes**part.degree
+            of_gains = self.with_diagonal(of_gains, ridge)
+        # A weight of zero would lose the column, so one that is not needed only becomes negligible.
+        squares = nonzero_or_one(xp, xp.linalg.diagonal(gram))[..., None]
+        least = xp.clip(self.eps**1.5 / xp.sqrt(squares), min=self.eps**0.5, max=1.0)
+        shifted = Equations(of_gains.gram, of_gains.residual(least))
+        spare = self.solved_on_support(shifted, self.hals(shifted, 1 - least))
+        return rest + scaled.mT * (least + spare)
 
     def _proximal_gradient(
         self, equations: Equations, factor: Array, constraints: Combination, sizes: Array

@@ -14,6 +14,7 @@ from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
 from nmode.algebra.structure import superdiagonal
+from nmode.constraints.carrier import Carrier, with_carrier
 from nmode.constraints.combination import combinations
 from nmode.models.indexing import Pick, take_ranges, take_rows
 from nmode.models.info import FitInfo
@@ -259,21 +260,15 @@ def normal_form(
     signed = len(free)
     free += [n for n, each in combined.items() if each.rescaling == "positive"]
     free = sorted(free[:signed]) + free[signed:]
-    # Dividing by the largest entry fixes the sign, and keeps the squares in range. The numbers
-    # of all modes are stacked, as (modes, ..., 1, R), so that they take few calls.
-    peaks = [_largest_in_columns(xp, factors[mode]) for mode in free]
-    largest = xp.stack([*peaks[:signed], *map(xp.abs, peaks[signed:])])
-    for mode, divisor in zip(free, xp.unstack(nonzero_or_one(xp, largest)), strict=True):
-        factors[mode] = factors[mode] / divisor
-    squares = xp.stack([squared_norm(backend, factors[n].mT, largest.ndim - 2) for n in free])
-    lengths = xp.sqrt(xp.clip(squares, 0.5))  # only a zero column is shorter than 1
-    lengths = xp.reshape(xp.astype(lengths, largest.dtype, copy=False), largest.shape)
-    weights = reduce(mul, xp.unstack(xp.reshape(largest * lengths, squares.shape)), weights)
-    phase, divisors = nonzero_or_one(xp, weights), list(xp.unstack(lengths))
-    divisors[0] = divisors[0] * conj(xp, phase / xp.abs(phase))[..., None, :]
-    for mode, divisor in zip(free, divisors, strict=True):
-        factors[mode] = factors[mode] / divisor
-    weights = xp.abs(weights)
+    if free:
+        weights, factors = _with_unit_columns(backend, weights, factors, free, signed)
+    else:
+        fitted = [n for n in range(len(factors)) if n not in fixed_modes]
+        for mode, each in with_carrier(combined, fitted).items():
+            if isinstance(each, Carrier):
+                carried = each.weights(factors[mode])
+                weights, own = weights * carried[..., 0, :], factors[mode] / carried
+                factors[mode] = each.own.prox(own, xp.ones_like(own[..., :1, :1]))
     for mode, each in combined.items():
         factor = each.filled(factors[mode])
         if each.sums_columns:
@@ -288,6 +283,28 @@ def normal_form(
         return weights, factors
     order = xp.argsort(-weights, axis=-1)
     return take_columns(xp, weights, order), [take_columns(xp, f, order) for f in factors]
+
+
+def _with_unit_columns(
+    backend: Backend, weights: Array, factors: list[Array], free: list[int], signed: int
+) -> tuple[Array, list[Array]]:
+    """Normalize the `free` modes, of which the first `signed` may change their signs."""
+    xp = backend.xp
+    # Dividing by the largest entry fixes the sign, and keeps the squares in range. The numbers
+    # of all modes are stacked, as (modes, ..., 1, R), so that they take few calls.
+    peaks = [_largest_in_columns(xp, factors[mode]) for mode in free]
+    largest = xp.stack([*peaks[:signed], *map(xp.abs, peaks[signed:])])
+    for mode, divisor in zip(free, xp.unstack(nonzero_or_one(xp, largest)), strict=True):
+        factors[mode] = factors[mode] / divisor
+    squares = xp.stack([squared_norm(backend, factors[n].mT, largest.ndim - 2) for n in free])
+    lengths = xp.sqrt(xp.clip(squares, 0.5))  # only a zero column is shorter than 1
+    lengths = xp.reshape(xp.astype(lengths, largest.dtype, copy=False), largest.shape)
+    weights = reduce(mul, xp.unstack(xp.reshape(largest * lengths, squares.shape)), weights)
+    phase, divisors = nonzero_or_one(xp, weights), list(xp.unstack(lengths))
+    divisors[0] = divisors[0] * conj(xp, phase / xp.abs(phase))[..., None, :]
+    for mode, divisor in zip(free, divisors, strict=True):
+        factors[mode] = factors[mode] / divisor
+    return xp.abs(weights), factors
 
 
 def _largest_in_columns(xp: Any, x: Array) -> Array:
