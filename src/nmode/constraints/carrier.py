@@ -28,7 +28,7 @@ class Carrier(Combination):
         """The multiples (..., 1, R), none of which is zero."""
         backend = backend_of(factor)
         xp, like = backend.xp, (factor.device, factor.dtype)
-        if Simplex(rows=True) in self.parts:
+        if self.sums_rows:
             return backend.from_numpy(1 / row_sum_gains(backend.to_numpy(factor)), *like)
         if Summed() in self.parts:
             return nonzero_or_one(xp, xp.sum(xp.abs(factor), axis=-2, keepdims=True))
@@ -85,5 +85,5 @@ def with_carrier(
             "weights; leave one mode without them, or give one a rescaling of 'positive'"
         )
     parts = (part for n in free for part in combined[n].parts if part not in combined[n].known)
-    signed, mode = all(part.rescaling == "any" for part in parts), (known or summing)[0]
+    signed, mode = all(part.rescaling == "any" for part in parts), (summing or known)[0]
     return {**combined, mode: Carrier(combined[mode], signed)}

@@ -43,6 +43,7 @@ class Combination:
         self.orthogonal = Orthogonal() in self.parts
         self.nonnegative = any(isinstance(p, NonNegative | Simplex) for p in self.parts)
         self.sums_columns = Simplex() in self.parts
+        self.sums_rows = Simplex(rows=True) in self.parts
         self.by_column = all(part.by_column for part in self.parts)
         self.keeps_order = any(part.keeps_order for part in self.parts)
         allowed: list[Rescaling] = ["any", *(part.rescaling for part in self.parts)]

@@ -10,9 +10,11 @@ import numpy as np
 from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.algebra.assignment import best_assignment
 from nmode.constraints import Simplex
+from nmode.constraints.carrier import Carrier
 from nmode.constraints.combination import Combination
 from nmode.constraints.hard import Summed
 from nmode.cp.problem import Problem
+from nmode.fitting.blocks import BlockSolver, Equations
 from nmode_backends import Array
 
 # A component that hardly shows at the known entries is not scaled up by more than this.
@@ -49,7 +51,22 @@ def arranged(problem: Problem, factors: list[Array], given: bool = False) -> lis
     for n, values in zip(problem.free, scales, strict=True):
         factors[n] = factors[n] * backend.from_numpy(values[..., None], device, dtype)
     factors[first] = factors[first] * weights
-    return factors
+    carries = isinstance(problem.constraints.get(first), Carrier)
+    return _with_carrier_refitted(problem, factors) if carries else factors
+
+
+def _with_carrier_refitted(problem: Problem, factors: list[Array]) -> list[Array]:
+    """The nearest model whose other factors meet their constraints, so that its weights suit."""
+    first, met, like = problem.free[0], made_feasible(problem, factors), factors[0]
+    gram, cross = (
+        math.prod(rows @ other[n].mT for n, rows in enumerate(met) if n != first)
+        for other in (met, factors)
+    )
+    solver = BlockSolver(problem.operand.backend, like.dtype, like.device, like.shape[-2])
+    met[first] = solver.solved(
+        Equations(gram, cross @ factors[first]), first in problem.nonnegative
+    )
+    return met
 
 
 def made_feasible(problem: Problem, factors: list[Array]) -> list[Array]:
@@ -97,7 +114,7 @@ def _order(problem: Problem, factors: list[Array], weights: Array, given: bool) 
 
 def _summing(each: Combination, rows: np.ndarray) -> np.ndarray | None:
     """The multiples (..., R) that best give the sums of a `Simplex`, if there is one."""
-    if Simplex(rows=True) in each.parts:
+    if each.sums_rows:
         return np.asarray(np.linalg.pinv(rows.astype(float).swapaxes(-1, -2)).sum(axis=-1))
     if any(isinstance(part, Simplex) for part in each.parts):
         sums = rows.sum(axis=-1)
@@ -135,7 +152,7 @@ def _distances(problem: Problem, each: Combination, rows: Array) -> np.ndarray:
 def _sized(each: Combination, rows: np.ndarray, signs: np.ndarray) -> np.ndarray:
     """The multiples with which rows sum to about 1, and known entries are about right."""
     scales = signs
-    if Simplex(rows=True) in each.parts and (summing := _summing(each, rows)) is not None:
+    if each.sums_rows and (summing := _summing(each, rows)) is not None:
         scales = np.maximum(summing, np.abs(summing).max(axis=-1, keepdims=True) / _LARGEST_GAIN)
         scales = np.where(scales > 0, scales, 1.0)
     if Summed() in each.parts:

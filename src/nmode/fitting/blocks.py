@@ -262,6 +262,11 @@ class BlockSolver:
             units = xp.sqrt(xp.mean(xp.linalg.diagonal(gram), axis=-2, keepdims=True))
             gram = gram / (units.mT * units)[..., None, :, :]
         bound = xp.max(xp.sum(xp.abs(gram), axis=-1), axis=(-2, -1), keepdims=True)  # Gershgorin's
+        if constraints.sums_rows and sum(not part.by_column for part in constraints.parts) == 1:
+            # This projection honours unequal curvatures, so light components need not creep.
+            roots = xp.sqrt(xp.linalg.diagonal(gram))
+            own = roots * (xp.abs(gram) @ (1 / roots)[..., None])[..., 0]
+            bound = xp.maximum(own, bound * self.eps**0.4)
         guess, steps = factor, []
         for k in range(_STEPS):
             current = guess.mT * units
