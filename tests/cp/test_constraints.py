@@ -242,7 +242,7 @@ def test_every_mode_may_be_constrained(rng):
         ({1: [Known(np.ones((14, 3))), Simplex()]}, "Simplex and Known"),
         ({1: [Known(np.zeros((14, 3))), Simplex()]}, "Simplex and Known"),
         ({1: Known(np.ones((3, 3)))}, r"shape \(14, 3\)"),
-        (dict.fromkeys(range(3), Simplex(rows=True)), "carry the weights"),
+        (dict.fromkeys(range(3), Fraction()), "carry the weights"),
         ({1: Unimodal}, r"write Unimodal\(\)"),
         ([Unimodal()], "must map modes"),
         ({3: Unimodal()}, "out of range"),
@@ -253,16 +253,33 @@ def test_what_cannot_be_met_is_named(rng, constraints, message):
         nmode.cp_als(rng.random(SHAPE), 3, constraints=constraints)
 
 
-def test_a_gradient_is_refused_by_name(on_torch, rng):
-    with pytest.raises(ValueError, match="Smooth has no gradient"):
-        nmode.cp_als(on_torch(rng.random(SHAPE)).requires_grad_(), 1, constraints={0: Smooth(1)})
+def test_a_gradient_is_refused_with_its_reason(on_torch, rng):
+    x, known = on_torch(rng.random(SHAPE)).requires_grad_(), Known(np.eye(9, 1) * 0 + 1)
+    for parts, reason in (Fraction(), "Fraction, whose"), ([Simplex(True), known], "both set"):
+        with pytest.raises(ValueError, match=f"{reason}.* has no gradient"):
+            nmode.cp_als(x, 1, constraints={0: parts})
 
 
-@pytest.mark.parametrize("kind", ["peak", "rising", "columns", "known", "windows"])
+@pytest.mark.parametrize("kind", [k for k in KINDS if k not in ("unimodal", "falling", "own")])
 def test_gradients_against_finite_differences(on_torch, rng, kind):
     _, x, constraints, is_met = noisy_case(kind, rng, noise=0.2)
-    options = {"constraints": constraints, "tol": 1e-15, "ridge": 0.01}
-    model = nmode.cp_als(tracked := on_torch(x).requires_grad_(), 3, **options)
+    assert is_met(
+        checked_gradient(on_torch, rng, x, constraints=constraints, ridge=0.01).factors[1]
+    )
+
+
+@pytest.mark.parametrize("holes", [0, 0.3])
+@pytest.mark.parametrize(
+    "constraints", [{1: Sparse(0.2)}, {0: Sparse(0.1), 1: [Smooth(1), NonNegative()]}]
+)
+def test_gradients_under_penalties(on_torch, rng, constraints, holes):
+    x, mask = noisy_case("peak", rng, noise=0.2)[1], rng.random(SHAPE) >= holes
+    checked_gradient(on_torch, rng, x, constraints=constraints, mask=mask)
+
+
+def checked_gradient(on_torch, rng, x, init="auto", **options):
+    options["tol"] = 1e-15
+    model = nmode.cp_als(tracked := on_torch(x).requires_grad_(), 3, init=init, **options)
     probes = [rng.standard_normal(a.shape) for a in (model.weights, *model.factors)]
 
     def loss(model, on=np.asarray):
@@ -270,10 +287,59 @@ def test_gradients_against_finite_differences(on_torch, rng, kind):
         return sum((on(p) * a).sum() for p, a in zip(probes, arrays, strict=True))
 
     loss(model, on_torch).backward()
-    start, step = model.detach().to("numpy"), 1e-4 * rng.standard_normal(SHAPE)
+    start, step = model.detach().to("numpy"), 1e-4 * rng.standard_normal(x.shape)
     up, down = (loss(nmode.cp_als(x + s, 3, init=start, **options)) for s in (step, -step))
-    assert is_met(start.factors[1])
     assert np.sum(host(tracked.grad) * step) == pytest.approx((up - down) / 2, rel=0.01, abs=3e-6)
+    return start
+
+
+def mixtures(rng, how, noise=0.02):
+    """A model, its measurement, and options that leave no mode free to take the weights."""
+    shares, spectra = rng.dirichlet(np.ones(3), 9), planted("peak", rng)[0]
+    truth = nmode.CPTensor([40, 10, 20], [shares, spectra, rng.random((8, 3))])
+    options = {"constraints": {0: Simplex(rows=True)}}
+    if how == "fixed":
+        options |= {"init": (None, [rng.random((9, 3)), *truth.factors[1:]]), "fixed_modes": [1, 2]}
+    elif how == "known":
+        options["constraints"] |= {n: Known(truth.factors[n]) for n in (1, 2)}
+    else:
+        truth = nmode.CPTensor([40, -10, 20], truth.factors)
+        halves = (np.where(np.arange(len(f))[:, None] % 2, np.nan, f) for f in truth.factors)
+        options["constraints"] = dict(enumerate(map(Known, halves)))
+    x = truth.to_dense()
+    return truth, x + noise * x.std() * rng.standard_normal(SHAPE), options
+
+
+@pytest.mark.parametrize("how", ["fixed", "known", "entries"])
+def test_weights_are_fitted_where_no_mode_can_take_them(on, rng, how, tmp_path):
+    truth, x, options = mixtures(rng, how)
+    nmode.save(tmp_path / "model.npz", nmode.cp_als(on(x), 3, **options))
+    model = nmode.load(tmp_path / "model.npz").normalize()
+    assert np.linalg.norm(model.to_dense() - x) <= np.linalg.norm(truth.to_dense() - x)
+    np.testing.assert_allclose(model.weights, truth.weights, rtol=0.03)
+    for n in range(3) if how == "entries" else (1, 2):
+        assert np.array_equal(model.factors[n][::2], truth.factors[n][::2])
+    if how != "entries":
+        for shares in model.factors[0], model.transform(x):
+            np.testing.assert_allclose(shares.sum(axis=1), 1, rtol=1e-14)
+            np.testing.assert_allclose(shares, truth.factors[0], atol=0.02)
+
+
+@pytest.mark.parametrize("how", ["fixed", "known", "entries"])
+def test_such_weights_with_batches_losses_and_gradients(on_torch, rng, how):
+    truth, x, options = mixtures(rng, how)
+    batch = np.where(rng.random(SHAPE) < 0.2, np.nan, [x, 1e-9 * x])
+    weights = nmode.cp_als(batch, 3, batch_dims=1, **options).weights / [[1], [1e-9]]
+    for found in *weights, nmode.gcp(x, 3, "huber", **options).weights:
+        np.testing.assert_allclose(found, truth.weights, rtol=0.05)
+    checked_gradient(on_torch, rng, x, **options)
+
+
+def test_a_spectrum_that_is_absent_gets_no_share(rng):
+    spectra, shares = planted("peak", rng)[0], rng.dirichlet([1, 1, 1e-9], 30)
+    x = shares @ spectra.T + 0.002 * rng.standard_normal((30, 14))
+    model = nmode.cp_als(x, 3, constraints={0: Simplex(rows=True), 1: Known(spectra)})
+    np.testing.assert_allclose(model.factors[0], shares, atol=0.02)
 
 
 @pytest.mark.parametrize("penalty", [Sparse(0.1), Smooth(1)])

@@ -68,7 +68,7 @@ def row_sum_gains(factor: np.ndarray) -> np.ndarray:
         gains = gains * np.maximum(ratios, _LEAST_SHARE)
         if np.all(np.abs(ratios - 1) < 1 - _LEAST_SHARE):
             break
-    return gains
+    return np.asarray(gains)
 
 
 def with_carrier(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.algebra.polar import polar
 from nmode.constraints.base import Constraint, Rescaling
 from nmode.constraints.hard import (
     Known,
@@ -98,8 +99,14 @@ class Combination:
     def step(self, current: Array, target: Array, curvature: Array, sizes: Array) -> Array:
         """Move from `current` to or towards the least Σ curvature · (F − target)² + penalty."""
         smooth, xp = self._smooth, backend_of(target).xp
+
+        def projected(point: Array, curvature: Array) -> Array:
+            if self._chain == [Orthogonal()]:  # whose `prox` is not exact, and would stall a fit
+                return Orthogonal()._step(current, point)
+            return self.prox(point, curvature, sizes)
+
         if smooth is None:
-            return self.prox(target, curvature, sizes)
+            return projected(target, curvature)
         if not self._chain:
             return smooth.prox(target, curvature / sizes**2)
         # A projected gradient step is safe but short. So also smooth whatever that step left free.
@@ -107,10 +114,10 @@ class Combination:
         bound = bound if self.by_column else xp.max(bound, axis=(-2, -1), keepdims=True)
         slope = curvature * (target - current) - sizes**2 * smooth._half_gradient(current)
         moved = current + slope / bound
-        safe = self.prox(moved, bound, sizes)
+        safe = projected(moved, bound)
         held = safe != moved
         weights = pinned(held, (curvature + target * 0) / sizes**2)
-        bold = self.prox(smooth.prox(xp.where(held, safe, target), weights), bound, sizes)
+        bold = projected(smooth.prox(xp.where(held, safe, target), weights), bound)
         costs = [
             xp.sum(curvature * (f - target) ** 2, axis=-2) + self.penalty(f, sizes)
             for f in (bold, safe)
@@ -142,8 +149,7 @@ class Combination:
         if not self.orthogonal:
             return xp.where(empty, self.prox(ones, ones), factor)
         if not self.nonnegative:  # the nearest orthonormal matrix keeps the other columns
-            left, _, right = xp.linalg.svd(backend.detach(factor), full_matrices=False)
-            return xp.where(empty, left @ right, factor)
+            return xp.where(empty, polar(backend, backend.detach(factor).mT).mT, factor)
         unused = xp.all(factor == 0, axis=-1, keepdims=True)
         rows, columns = (
             xp.cumulative_sum(xp.astype(a, xp.int32), axis=axis)

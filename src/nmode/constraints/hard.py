@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import nonzero_or_one
+from nmode.algebra.polar import polar
 from nmode.constraints import sequences
 from nmode.constraints.base import Constraint, Rescaling
 from nmode_backends import Array, backend_of
@@ -152,13 +153,15 @@ class Orthogonal(Constraint):
     keeps_order = False
 
     def prox(self, factor: Array, curvature: Array) -> Array:
-        xp = backend_of(factor).xp
-        lengths = xp.linalg.vector_norm(factor, axis=-2, keepdims=True)
-        for _ in range(2):  # the best directions for the lengths, and then the best lengths
-            left, _, right = xp.linalg.svd(factor * lengths, full_matrices=False)
-            directions = left @ right
-            lengths = xp.sum(directions * factor, axis=-2, keepdims=True)
-        return directions * lengths
+        return self._step(self._step(factor, factor), factor)
+
+    def _step(self, current: Array, target: Array) -> Array:
+        """The best directions for the lengths of `current`, and then the best lengths."""
+        backend, xp = backend_of(target), backend_of(target).xp
+        lengths = xp.linalg.vector_norm(current, axis=-2, keepdims=True)
+        rows = polar(backend, (target * lengths).mT)
+        directions = (1.5 * rows - 0.5 * (rows @ rows.mT) @ rows).mT  # which removes rounding
+        return directions * xp.sum(directions * target, axis=-2, keepdims=True)
 
     def _check(self, size: int, rank: int, labels: Any) -> None:
         if size < rank:

@@ -42,6 +42,9 @@ class Sparse(_Penalty):
         xp = backend_of(factor).xp
         return 2 * self._slope(factor) * xp.sum(xp.abs(factor), axis=-2)
 
+    def _half_gradient(self, factor: Array) -> Array:
+        return self._slope(factor) * backend_of(factor).xp.sign(factor)
+
     def _slope(self, factor: Array) -> float:
         return self.strength / math.sqrt(factor.shape[-2])
 

@@ -8,7 +8,7 @@ import numpy as np
 from nmode import checks
 from nmode.constraints.combination import checked_constraints
 from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
-from nmode.cp.faces import obstacles
+from nmode.cp.faces import obstacle
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
 from nmode.cp.multistart import Multistart, Runs
@@ -87,9 +87,8 @@ class CPFit(Fit[CPTensor]):
             warn_if_degenerate(model, self.runs.stopped[self.best])
 
     def gradient_obstacle(self) -> str | None:
-        by_mode = self.plan.constraints.constraints
-        names = {name for parts in by_mode for name in obstacles(parts)}
-        return f"cp_als with {' and '.join(sorted(names))}" if names else None
+        found = next(filter(None, map(obstacle, self.plan.constraints.constraints)), None)
+        return found and f"cp_als with {found}"
 
     def with_gradient(self, model: CPTensor) -> CPTensor:
         chosen: np.ndarray | None = None

@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,7 +35,10 @@ from nmode.algebra.implicit import (
 )
 from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import safe_norm
-from nmode.cp.faces import Face, in_own_units, with_unit_columns
+from nmode.constraints import Sparse
+from nmode.constraints.combination import Combination, combinations
+from nmode.cp.faces import face_of, in_own_units, with_unit_columns
+from nmode.cp.problem import Problem
 from nmode.cp.ridge import beside
 from nmode.models.cp import CPTensor
 from nmode.models.info import FitInfo
@@ -43,7 +46,7 @@ from nmode.operands.base import Operand
 from nmode.operands.in_memory import in_double
 from nmode.operands.intake import Intake
 from nmode.operands.masked import MaskedOperand
-from nmode_backends import Array
+from nmode_backends import Array, backend_of
 
 # Keeps the preconditioner bounded where components are dependent. It does not bias the solution.
 _DAMPING = 1e-3
@@ -78,6 +81,52 @@ def with_gradient(
     return CPTensor(weights, factors, info=info, **intake.labels._asdict())
 
 
+class _Penalty:
+    """Half a penalty to second order: φ(u) times its component's other sizes, to the same degree.
+
+    Args:
+        place: Which of the free modes' unit `rows` is u.
+        seen: The root of the observed share.
+
+    Attributes:
+        pull: Its gradient with respect to the steps.
+    """
+
+    def __init__(self, part: Any, place: int, rows: list[Array], seen: Array, shares: Array):
+        self.part, self.place, self.rows, self.degree = part, place, rows, part.degree
+        self.xp = xp = backend_of(shares).xp
+        self.gain = (seen * shares) ** self.degree * inverse_where(xp, shares > 0, shares) ** 2
+        self.gradient = part._half_gradient(rows[place].mT).mT
+        self.radial = xp.vecdot(self.gradient, rows[place])[..., None]  # degree · φ(u)
+        pulls = [self.gradient if n == place else self.radial * u for n, u in enumerate(rows)]
+        self.pull = [self.gain * shares * pull for pull in pulls]
+
+    def hessian(self, steps: Sequence[Array]) -> list[Array]:
+        """The product with its Hessian. φ is linear on its face, or quadratic."""
+        xp, degree, own = self.xp, self.degree, steps[self.place]
+        stretches = [
+            xp.vecdot(u, step)[..., None] for u, step in zip(self.rows, steps, strict=True)
+        ]
+        others = sum(stretches) - stretches[self.place]
+        growth = degree * (xp.vecdot(self.gradient, own)[..., None] + self.radial * others)
+        products = [
+            self.radial * (step - 2 * stretch * u) + growth * u
+            for u, step, stretch in zip(self.rows, steps, stretches, strict=True)
+        ]
+        bend = (degree - 1) * self.part._half_gradient(own.mT).mT
+        products[self.place] = bend + degree * others * self.gradient
+        return [self.gain * product for product in products]
+
+
+def _summed(*terms: Sequence[Array]) -> list[Array]:
+    return [sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True)]
+
+
+def _times(numbers: Array, arrays: Array) -> Array:
+    """Each item of a batch times its own number."""
+    return numbers[(..., *[None] * (arrays.ndim - numbers.ndim))] * arrays
+
+
 class _Solution:
     """The objective of a fit to x / scale, to second order around `model`."""
 
@@ -86,7 +135,7 @@ class _Solution:
     ) -> None:
         backend, xp = operand.backend, operand.xp
         self.backend, self.xp, self.model, self.free = backend, xp, model, free
-        self.modes, self.nonnegative = range(len(model.factors)), info.nonnegative
+        self.modes = range(len(model.factors))
         self.is_constrained = bool(info.nonnegative or info.constraints)
         self.rows = [backend.contiguous(factor.mT) for factor in model.factors]
         sizes = model.weights
@@ -119,9 +168,19 @@ class _Solution:
             self.observed = xp.reshape(observed, model.shape)
             self.residual *= self.observed
         self.residual += self._data()
+        combined = combinations(info.constraints, info.nonnegative)
         self.faces = [
-            Face(self.rows[n], self._movable(n), info.constraints[n] if info.constraints else ())
-            for n in free
+            face_of(self.rows[n], self._movable(n, each), each, self.inverse_shares)
+            for n, each in ((n, combined.get(n) or Combination(())) for n in free)
+        ]
+        seen = beside(operand, np.sqrt(Problem(operand, free).observed_shares))
+        seen = xp.reshape(seen, (*sizes.shape[:-1], 1, 1))
+        self.penalties = [
+            _Penalty(
+                part, free.index(n), [self.rows[m] for m in free], seen, self.shares[..., None]
+            )
+            for n, each in combined.items()
+            for part in each.penalties
         ]
         self.tree = DimensionTree(xp, self.residual, self.modes)
         self.pairs = self._contract_pairs()
@@ -135,12 +194,12 @@ class _Solution:
     def _dense(self, rows: Sequence[Array], weights: Array = None) -> Array:
         return CPTensor(weights, [matrix.mT for matrix in rows]).to_dense()
 
-    def _movable(self, mode: int) -> Array:
+    def _movable(self, mode: int, each: Combination) -> Array:
         """Ones but for the entries that stay zero: dead, at their bound, or never observed."""
         movable = self.alive[..., None]
-        if mode in self.nonnegative:
-            movable = movable & (self.rows[mode] > 0)
-        if self.observed is not None:
+        if each.nonnegative or any(isinstance(p, Sparse) and p.strength for p in each.penalties):
+            movable = movable & (self.rows[mode] != 0)
+        if self.observed is not None and not (each.sums_rows or each.penalties):
             others = tuple(self.model.batch_dims + n for n in self.modes if n != mode)
             movable = movable & (self.xp.sum(self.observed, axis=others) != 0)[..., None, :]
         return self.xp.astype(movable, self.rows[mode].dtype)
@@ -159,43 +218,43 @@ class _Solution:
             return [face.along(inverse @ face.along(step)) for inverse, step, face in parts]
 
         pull = [self.ridge * self.shares[..., None] * self.rows[n] for n in self.free]
+        pulls = _summed(pull, *(each.pull for each in self.penalties))
         neighbours = ((n, (n + 1) % len(self.modes)) for n in self.free)
         slope = [
             self._curvature(n, m, self.conjugates[m]) - part
-            for (n, m), part in zip(neighbours, pull, strict=True)
+            for (n, m), part in zip(neighbours, pulls, strict=True)
         ]
+        for face, part in zip(self.faces, slope, strict=True):
+            face.lean(part)
         solve = partial(solve_hessian, self.backend, self._hessian, preconditioner, slope=slope)
-        steps = solve(self._through_normal_form(weights_bar, rows_bar))
-        if following is None:
-            return self._change(steps)
-        return self._with_chosen_ridge(steps, pull, solve(pull), following)
+        steps, through_ridge = solve(self._through_normal_form(weights_bar, rows_bar)), 0
+        if following is not None:
+            steps, through_ridge = self._with_chosen_ridge(steps, pull, solve(pulls), following)
+        x_bar = self._change(steps) + through_ridge
+        for each in self.penalties:  # its strength is relative to the data's norm
+            x_bar -= _times((2 - each.degree) * self._dot(steps, each.pull), self._data())
+        return x_bar
+
+    def _dot(self, first: Sequence[Array], second: Sequence[Array]) -> Array:
+        return sum(real_dot(self.xp, *pair, axes=2) for pair in zip(first, second, strict=True))
 
     def _with_chosen_ridge(
         self, steps: list[Array], pull: list[Array], shrinkage: list[Array], following: np.ndarray
-    ) -> Array:
-        """The gradient for a ridge that is itself a function of the data.
+    ) -> tuple[list[Array], Array]:
+        """The steps, and what is added to their gradient, for a ridge that depends on the data.
 
         Its logarithm changes by `following` times that of the squared error, and by 2 − 2/N times
-        that of the data's norm. The solution then moves by −`shrinkage`, the Hessian's inverse
-        times the ridge's `pull`, and that changes the error in turn.
+        that of the data's norm. The solution then moves against the ridge's `pull`, and that
+        changes the error along `shrinkage`: the Hessian's inverse times all the penalties' pull.
         """
-        xp, order = self.xp, len(self.modes)
-
-        def along_pull(matrices: list[Array]) -> Array:
-            return sum(real_dot(xp, *pair, axes=2) for pair in zip(matrices, pull, strict=True))
-
-        def times(numbers: Array, arrays: Array, axes: int) -> Array:
-            return numbers[(..., *[None] * axes)] * arrays
-
-        share = beside(self.operand, following)
+        xp, share = self.xp, beside(self.operand, following)
         weights = 1 if self.observed is None else nonzero_or_one(xp, self.observed)
-        squares = real_dot(xp, self.residual, self.residual / weights, axes=order)
+        squares = real_dot(xp, self.residual, self.residual / weights, axes=len(self.modes))
         of_error = 2 * share / nonzero_or_one(xp, squares)
-        log_bar = -along_pull(steps) / (1 - of_error * along_pull(shrinkage))
-        pairs = zip(steps, shrinkage, strict=True)
-        x_bar = self._change([a - times(log_bar * of_error, b, 2) for a, b in pairs])
-        x_bar += times(log_bar * of_error, self.residual, order)
-        return x_bar + times(log_bar * (2 - 2 / len(self.free) - 2 * share), self._data(), order)
+        log_bar = -self._dot(steps, pull) / (1 - of_error * self._dot(shrinkage, pull))
+        steps = [a - _times(log_bar * of_error, b) for a, b in zip(steps, shrinkage, strict=True)]
+        of_norm = _times(log_bar * (2 - 2 / len(self.free) - 2 * share), self._data())
+        return steps, _times(log_bar * of_error, self.residual) + of_norm
 
     def _through_normal_form(self, weights_bar: Array, rows_bar: Sequence[Array]) -> list[Array]:
         """The gradient with respect to the steps, after which the model is normalized again."""
@@ -234,7 +293,7 @@ class _Solution:
         return change if self.observed is None else change * self.observed
 
     def _hessian(self, matrices: Sequence[Array]) -> list[Array]:
-        """Gauss-Newton's matrix and the ridge, less the residual's curvature, times the steps."""
+        """Gauss-Newton's matrix and the penalties', less the residual's, times the steps."""
         xp, steps = self.xp, dict(zip(self.free, matrices, strict=True))
         # Scale may pass between a component's factors for free. Penalizing that removes the
         # singularity, and changes nothing else, since no loss sees it.
@@ -249,7 +308,8 @@ class _Solution:
             for m in steps.keys() - {n}:
                 product -= self._curvature(n, m, bent[m])
             products.append(product)
-        return products
+        bends = [face.curvature(step) for face, step in zip(self.faces, matrices, strict=True)]
+        return _summed(products, bends, *(each.hessian(matrices) for each in self.penalties))
 
     def _gauss_newton(self, steps: dict[int, Array]) -> list[Array]:
         """The MTTKRPs of the model's change. Without holes they need only Gram matrices."""
