@@ -279,7 +279,7 @@ def test_fibers_and_samples_are_hidden_whole(on, rng):
 
 def test_tucker_ranks_and_a_fit_of_a_peer(rng):
     x = low_rank(rng, (12, 11, 10), 2, 0.1)
-    study = nmode.select_rank(x, [(3, 3, 3), (1, 1, 1), (2, 2, 2)], fit=nmode.hooi, folds=2)
+    study = nmode.select_rank(x, [(2, None, 3), (1, 1, 1), (2, 2, 2)], fit=nmode.hooi, folds=2)
     assert (study.best, study.interpretable, study.model.ranks) == ((2, 2, 2), None, (2, 2, 2))
     parafac = pytest.importorskip("tensorly.decomposition").parafac
 

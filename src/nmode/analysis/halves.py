@@ -104,11 +104,11 @@ def checked_splits(splits: Any, data: Dataset, mode: int, rng: np.random.Generat
 
 def _checked_pair(pair: Any, size: int, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     def indices(half: Any) -> Any:
-        if not holds_labels(half):
+        if not holds_labels(half) or np.ndim(half) != 1:
             return half
         if labels is None:
             raise ValueError(f"splits holds the labels {half!r}, but the mode has no labels")
-        return label_positions(label_array(half).ravel(), labels, "splits")
+        return label_positions(label_array(half), labels, "splits")
 
     halves = [*map(indices, pair)] if isinstance(pair, Iterable) else []
     try:
@@ -116,7 +116,10 @@ def _checked_pair(pair: Any, size: int, labels: Any) -> tuple[np.ndarray, np.nda
     except (TypeError, ValueError, IndexError):
         first = second = np.zeros(0, int)
     if not (first.ndim == second.ndim == 1 and first.size and second.size):
-        raise ValueError(f"each of splits must be two arrays of indices below {size}, got {pair!r}")
+        raise ValueError(
+            "splits must be like [(first, second), ...], where each half lists labels or indices "
+            f"below {size}, got {pair!r} for one split"
+        )
     if np.intersect1d(first, second).size:
         raise ValueError(f"the halves of each of splits must share no slice, got {pair!r}")
     return first, second

@@ -161,6 +161,7 @@ def select_rank(
     if not (isinstance(hold_out, str) and hold_out in HOLD_OUTS):
         raise ValueError(f"hold_out must be one of {HOLD_OUTS}, got {hold_out!r}")
     data, hidden = data_and_folds(fit, x, mask, options, hold_out, mode, folds, rng)
+    ranks.sort(key=lambda rank: _core_size(rank, data.shape))
     largest = max(_sizes(ranks[-1]))
     checks.dense_size((max(data.shape), largest, largest), "the normal matrices")
     with Progress("select_rank", None, progress) as bar:
@@ -182,7 +183,13 @@ def _checked_ranks(ranks: Any) -> list[Any]:
     if not 1 <= len(given) <= _MAX_RANKS:
         got = "more" if given else "none"
         raise ValueError(f"ranks must hold from 1 to the limit of {_MAX_RANKS} ranks, got {got}")
-    return sorted(dict.fromkeys(given), key=lambda rank: math.prod(_sizes(rank)))
+    return [*dict.fromkeys(given)]
+
+
+def _core_size(rank: Any, shape: tuple[int, ...]) -> int:
+    """What orders the ranks. None keeps a mode whole."""
+    pairs = zip(checks.one_or_more(rank), shape, strict=False)
+    return math.prod(size or whole for size, whole in pairs)
 
 
 def _sizes(rank: Any) -> list[int]:

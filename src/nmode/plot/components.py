@@ -172,7 +172,7 @@ def _draw_rows(columns: list[_Factor], names: list[str], axes: Any) -> np.ndarra
         axes = canvas.grid(widths, rank, 1.0 if rank <= 8 else 0.7)
     grid = canvas.panels(axes, rank * len(columns)).reshape(rank, -1)
     colored = [column.classes for column in columns if column.classes]
-    palette = ["0.25"] * rank if colored else canvas.colors(rank)
+    palette = ["0.5"] * rank if colored else canvas.colors(rank)
     for panels, column in zip(grid.T, columns, strict=True):
         count = column.values.shape[1]  # a Tucker model has a rank for each mode
         for r, ax in enumerate(panels):

@@ -15,7 +15,7 @@ from nmode.plot import canvas
 _COUNTED = re.compile(r"(sample|subject|patient|participant|replicate|batch|\bid\b|_id$)", re.I)
 # Without telling labels, an axis is ordered if it is this long and its neighbors this alike.
 # The first mode usually holds samples, which are often sorted, and so needs more.
-_CURVE, _FIRST_CURVE = (8, 0.6), (100, 0.95)
+_CURVE, _FIRST_CURVE = (10, 0.6), (100, 0.95)
 
 
 class Ruler(NamedTuple):
