@@ -247,15 +247,17 @@ class Operand(ABC):
     def hole_correlations(self) -> np.ndarray:
         """For each mode, how two entries of a fiber correlate in being missing, as (*batch, N).
 
-        It is near 0 for holes at random, and 1 if fibers are missing as wholes.
+        It is 1 if fibers are missing as wholes, and 0 if the others of a fiber say less than one
+        entry would, as for holes at random.
         """
         entries, correlations = math.prod(self.shape), []
         for mode, size in enumerate(self.shape):
             count, squares = self._fiber_counts(mode)
             share, both = count / entries, (squares - count) / (entries * max(size - 1.0, 1))
             variance = share * (1 - share)
-            correlations.append((both - share**2) / np.where(variance > 0, variance, np.inf))
-        return np.asarray(np.clip(np.stack(correlations, axis=-1), 0, 1))
+            correlation = (both - share**2) / np.where(variance > 0, variance, np.inf)
+            correlations.append(np.where(correlation * size > 1, correlation, 0))
+        return np.stack(correlations, axis=-1)
 
     def _fiber_counts(self, mode: int) -> tuple[Any, Any]:
         """The sum, and the sum of squares, of the fibers' numbers of holes or else of entries."""

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 
 from nmode.algebra.arrays import permute_modes, real
 from nmode.algebra.mttkrp import DimensionTree
+from nmode.algebra.norms import squared_norm
+from nmode.models.tucker import TuckerTensor
+from nmode.operands.base import Residual
 from nmode.operands.dense import DenseOperand
 from nmode.operands.pairs import ComponentPairs
 from nmode_backends import Array
@@ -39,6 +43,27 @@ class MaskedOperand(DenseOperand):
         residual = super()._residual(block, fitted)
         residual *= self.observed[(..., *block)]
         return residual
+
+    def misfit(self, model: TuckerTensor) -> Residual:
+        """Built in the array of the model's entries, and with the data's units and other sign."""
+        if not self._suits_own_units:
+            return self.residual(model)
+        xp, gain = self.xp, cast(Array, self.gain)
+        everything = tuple([slice(0, self.shape[n]) for n in self.order])
+        core = model.core / gain[(..., *[None] * len(self.shape))]
+        fitted = TuckerTensor._of(core, model.factors)._builder(self.order)(everything)
+        data = self.backend.contiguous(fitted)
+        data *= self.observed
+        data -= self.data
+        squares = squared_norm(self.backend, data, len(self.batch))
+        energy = squares * xp.astype(real(xp, gain), squares.dtype) ** 2
+        return DenseOperand(self.backend, data, self.order, -gain, self.scale, energy)
+
+    @cached_property
+    def _suits_own_units(self) -> bool:
+        """Whether the data has no weights, and the squares of a residual cannot underflow."""
+        plain = self.gain is not None and self is self.unweighted
+        return plain and bool(self.xp.all(self.scale > self.eps))
 
     def seen(self) -> Array:
         return permute_modes(self.xp, self.observed != 0, self._axes)

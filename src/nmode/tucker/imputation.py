@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import Bases, adjoint, real_dot, without
-from nmode.algebra.norms import widened
-from nmode.algebra.subspace import eigenpairs, orthonormal
+from nmode.algebra.subspace import orthonormal
 from nmode.fitting.driver import State
-from nmode.operands.base import Operand, Residual
+from nmode.operands.base import Operand
 from nmode.operands.few_holes import are_few
-from nmode.tucker.modes import Modes
+from nmode.tucker.modes import Matrices, Modes, principal_axes
 from nmode.tucker.plan import PATIENCE
 from nmode.tucker.point import Point, noise_level
 from nmode.tucker.shrinkage import Shrinkage, design_effects, entry_weights
@@ -39,7 +38,7 @@ class ImputingSweeps:
         few = are_few(operand.missing, math.prod(operand.shape))
         self.power_steps = 4 if few else 1
         self.fit, self.previous, self.residual = start, start, operand.misfit(start.model())
-        self.effects = effects_at(operand, start, self.residual) if effects is None else effects
+        self.effects = design_effects(operand, start, self.residual) if effects is None else effects
         self.shrinkage = Shrinkage.of(operand, start.ranks, strength * self.effects)
         self.squared_error = self._host(self.residual.energy)
         seen, whole = observed_energy(operand, start, self.residual.energy)
@@ -65,7 +64,8 @@ class ImputingSweeps:
         operand = self.operand
         if not self.modes:
             return np.zeros(operand.batch)
-        self.fit, energies = all_orthogonal(operand, self.fit)
+        rotations, energies = principal_axes(operand, self.fit.core, self.modes)
+        old_bases, self.fit = self.fit.bases, _rotated(operand, self.fit, rotations)
         ridge = entry_weights(operand, self.shrinkage.weights(energies, self.squared_error))
         ridge = operand.backend.from_numpy(ridge, operand.device, operand.dtype)
         before = self.squared_error + self._penalty(self.fit, ridge)
@@ -73,7 +73,7 @@ class ImputingSweeps:
         is_rough = (self.squared_error > noise_level(operand)) & (not operand.is_double)
         rounding = 3 * operand.eps * is_rough
         while True:
-            trial = self._trial(ridge)
+            trial = self._trial(ridge, old_bases, rotations)
             residual = operand.misfit(trial.model())
             squared_error = self._host(residual.energy)
             after = squared_error + self._penalty(trial, ridge)
@@ -87,9 +87,14 @@ class ImputingSweeps:
         self.squared_error, self.step = squared_error, np.minimum(self.step * 1.05, 1e12)
         return np.asarray(np.sqrt(before - rounding) - np.sqrt(after))
 
-    def _trial(self, ridge: Array) -> Point:
-        """Update each basis and the core in turn, for the imputed tensor."""
+    def _trial(self, ridge: Array, old_bases: Bases, rotations: Matrices) -> Point:
+        """Update each basis and the core in turn, for the imputed tensor.
+
+        The residual is projected on the bases from before their `rotations`, since it may have
+        kept a product with one of them.
+        """
         operand, bases = self.operand, list(self.fit.bases)
+        unrotated, pending = list(old_bases), dict(rotations)
         products, step = Modes(operand), per_item(operand, self.step)
         terms, shrink = [self.fit], 1 / (1 + step * ridge)
         if np.any(self.momentum):
@@ -97,12 +102,15 @@ class ImputingSweeps:
             terms = [Point(fit.core * per_item(operand, w), fit.bases) for fit, w in weights]
         for mode in self.modes:
             others: Bases = without(bases, mode)
-            y = self.residual.project(others) * step  # the tensor itself is never built
+            del pending[mode]
+            y = self.residual.project(without(unrotated, mode))  # the tensor itself is never built
+            y = products.project(y, pending) * step
             y = sum((term.project(operand.backend, others) for term in terms), y)
             old: Array = bases[mode]
             for _ in range(self.power_steps if old.shape[-1] < operand.shape[mode] else 0):
                 core = shrink * products.project(y, {mode: bases[mode]})
                 bases[mode] = _nearest_basis(operand, products.contract(y, core, mode), old)
+            unrotated[mode] = bases[mode]
         return Point(shrink * products.project(y, {mode: bases[mode]}), bases)
 
     def _penalty(self, fit: Point, ridge: Array) -> np.ndarray:
@@ -123,12 +131,6 @@ class ImputingSweeps:
         self.was_slow, self.shrinkage = self.was_slow[rows], self.shrinkage.take(rows)
 
 
-def effects_at(operand: Operand, fit: Point, residual: Residual | None = None) -> np.ndarray:
-    """The `design_effects` of any fit."""
-    residual = residual or operand.misfit(fit.model())
-    return design_effects(operand, all_orthogonal(operand, fit)[0], residual)
-
-
 def observed_energy(
     operand: Operand, fit: Point, squared_error: Array
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -141,15 +143,13 @@ def observed_energy(
 
 def all_orthogonal(operand: Operand, fit: Point) -> tuple[Point, dict[int, np.ndarray]]:
     """The same model with orthogonal slices in its core, and their descending energies."""
-    backend, products = operand.backend, Modes(operand)
-    wide, bases, rotations, energies = widened(backend, fit.core), list(fit.bases), {}, {}
-    for mode in fit.modes:
-        rows = products.unfold(wide, mode)
-        values, vectors = eigenpairs(backend, rows @ adjoint(operand.xp, rows))
-        energies[mode] = np.asarray(backend.to_numpy(values), np.float64)
-        rotations[mode] = operand.xp.astype(vectors, operand.dtype, copy=False)
-        bases[mode] = bases[mode] @ rotations[mode]
-    return Point(products.project(fit.core, rotations), bases), energies
+    rotations, energies = principal_axes(operand, fit.core, fit.modes)
+    return _rotated(operand, fit, rotations), energies
+
+
+def _rotated(operand: Operand, fit: Point, rotations: Matrices) -> Point:
+    products = Modes(operand)
+    return Point(products.project(fit.core, rotations), products.listed(rotations)).within(fit)
 
 
 def _nearest_basis(operand: Operand, columns: Array, old: Array) -> Array:

@@ -20,7 +20,7 @@ from nmode.progress import Progress
 from nmode.tucker import plan, starts
 from nmode.tucker.gradient import with_hooi_gradient
 from nmode.tucker.holes import pruned, start_with_holes, with_zero_rows
-from nmode.tucker.imputation import ImputingSweeps, effects_at
+from nmode.tucker.imputation import ImputingSweeps
 from nmode.tucker.plan import ACCURACY, Ranks, Route
 from nmode.tucker.point import (
     Measured,
@@ -33,6 +33,7 @@ from nmode.tucker.point import (
     unit_fit,
     user_model,
 )
+from nmode.tucker.shrinkage import design_effects
 from nmode.tucker.sketch import finished, sketched
 from nmode.tucker.target import check_reached, searched
 from nmode.tucker.textbook import Start, Sweeps, hosvd_start, power_step, recompressed
@@ -245,7 +246,7 @@ class HooiFit(Fit[TuckerTensor]):
         del solver
         has_sweeps_left = record.converged & (record.sweeps < self.stopping.max_iter)
         if self.shrinkage and has_sweeps_left.any() and not record.interrupted:
-            effects = effects_at(operand, fit := _point(operand, state))
+            effects = design_effects(operand, fit := _point(operand, state))
             changed = has_sweeps_left & (effects != self.effects).any(axis=-1).reshape(-1)
             if changed.any():
                 self.effects = np.where(changed.reshape(*operand.batch, 1), effects, self.effects)

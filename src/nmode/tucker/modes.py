@@ -1,9 +1,13 @@
-"""Unfoldings and products of the small arrays that gradients and `transform` work on."""
+"""Unfoldings and products of the small arrays that gradients and fits with holes work on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from nmode.algebra.arrays import adjoint
+from nmode.algebra.norms import widened
 from nmode.algebra.products import multiply_modes
+from nmode.algebra.subspace import eigenpairs
 from nmode.operands.base import Operand
 from nmode_backends import Array
 
@@ -47,3 +51,17 @@ class Modes:
         moved = self.xp.moveaxis(x, (self.first + n, self.first + m), (self.first, x.ndim - 1))
         wide = self.xp.reshape(moved, (*moved.shape[: self.first + 1], -1))
         return wide, self.xp.reshape(wide, (*self.batch, -1, moved.shape[-1]))
+
+
+def principal_axes(
+    operand: Operand, core: Array, modes: Sequence[int]
+) -> tuple[dict[int, Array], dict[int, np.ndarray]]:
+    """The rotations that make a core all-orthogonal, and its slices' descending energies then."""
+    backend, products = operand.backend, Modes(operand)
+    wide, rotations, energies = widened(backend, core), {}, {}
+    for mode in modes:
+        rows = products.unfold(wide, mode)
+        values, vectors = eigenpairs(backend, rows @ adjoint(operand.xp, rows))
+        energies[mode] = np.asarray(backend.to_numpy(values), np.float64)
+        rotations[mode] = operand.xp.astype(vectors, operand.dtype, copy=False)
+    return rotations, energies

@@ -22,9 +22,9 @@ import numpy as np
 
 from nmode.algebra.arrays import real_dot
 from nmode.operands.base import Operand, Residual, slice_shares
+from nmode.tucker.modes import Modes, principal_axes
 from nmode.tucker.plan import HEAVY_TAILS, KNEE, Ranks, core_shape
 from nmode.tucker.point import Point
-from nmode_backends import Array
 
 
 def observed_shares(operand: Operand) -> np.ndarray:
@@ -34,29 +34,32 @@ def observed_shares(operand: Operand) -> np.ndarray:
     return np.asarray(slice_shares(operand, [0]).mean(axis=-1))
 
 
-def design_effects(operand: Operand, fit: Point, residual: Residual) -> np.ndarray:
+def design_effects(operand: Operand, fit: Point, residual: Residual | None = None) -> np.ndarray:
     """For each factor, how many observed entries are worth one independent one, as (*batch, N).
 
     Entries that go missing together and err together count as fewer (Kish, 1965). To a factor,
     a fiber of another mode errs together as far as its residual follows that mode's strongest
-    component, which must come first in `fit`. What the core could fit is no such error.
+    component. What the core could fit is no such error.
 
     The effects are powers of two, so that a small change of the data leaves them.
     """
     xp, to_numpy, ndim = operand.xp, operand.backend.to_numpy, len(fit.bases)
     correlations, excess = operand.hole_correlations, np.zeros((*operand.batch, ndim))
-    clustered = correlations * np.array(operand.shape) > 1
+    if not correlations.any():
+        return excess + 1
+    residual = residual or operand.misfit(fit.model())
+    unfitted, axes = residual.project(fit.bases), principal_axes(operand, fit.core, fit.modes)[0]
     for mode in fit.modes:
-        if clustered[..., mode].any():
-            basis: Array = fit.bases[mode]
-            first = [basis[..., :1] if n == mode else u for n, u in enumerate(fit.bases)]
-            inside = residual.project(first)
-            along = residual.energy_along(mode, first[mode]) - real_dot(xp, inside, inside, ndim)
+        if correlations[..., mode].any():
+            first = axes[mode][..., :1]
+            inside = Modes(operand).project(unfitted, {mode: first})
+            along = residual.energy_along(mode, fit.bases[mode] @ first)
+            along = to_numpy(along - real_dot(xp, inside, inside, ndim))
             white = np.maximum(to_numpy(residual.energy), operand.eps**2) / operand.shape[mode]
-            excess[..., mode] = np.maximum(to_numpy(along) / white - 1, 0)
+            excess[..., mode] = np.maximum(along / white - 1, 0)
     # Even a few missing fibers can hide a component, so this part fades only as the holes' root.
     holes = np.maximum(1 - observed_shares(operand), operand.eps)[..., None]
-    excess *= HEAVY_TAILS * correlations * clustered / np.sqrt(holes)
+    excess *= HEAVY_TAILS * correlations / np.sqrt(holes)
     return np.asarray(np.exp2(np.round(np.log2(1 + excess.sum(axis=-1, keepdims=True) - excess))))
 
 
