@@ -79,6 +79,19 @@ def test_exact_data_of_several_blocks_is_completed_in_little_memory(rng, fit):
     assert np.abs(x - model.to_dense()).max() < 1e-11
 
 
+def test_single_precision_is_finished_without_a_copy_in_double(rng):
+    x = cp_dense([1 + 0.2 * normal(rng, (size, 3)) for size in (200, 170, 140)])
+    holed = (x + 1e-3 * normal(rng, x.shape)).astype(np.float32)
+    holed[:20, :20, :60] = np.nan
+    nmode.cp_als(holed[:, :, 59:70], 1)  # loads the sparse kernels
+    tracemalloc.start()
+    model = nmode.cp_als(holed, 3)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * holed.nbytes
+    assert np.abs(x - model.to_dense()).max() < 1e-3
+
+
 def test_one_hole_adds_next_to_no_sweeps(rng):
     factors = [normal(rng, (size, 40)) for size in (70, 65, 60)]
     x = cp_dense([factors[0] * 0.93 ** np.arange(40), *factors[1:]])

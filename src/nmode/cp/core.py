@@ -9,9 +9,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nmode.algebra.arrays import conj
+from nmode.algebra.norms import squared_norm
+from nmode.models.cp import CPTensor
+from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_double
+from nmode.tucker.holes import start_with_holes
+from nmode.tucker.plan import lowered
 from nmode.tucker.truncation import compress
 from nmode_backends import Array, DType
 
@@ -62,10 +67,21 @@ def leading_core(data: Operand, rank: int) -> Core | None:
 
 def tucker_core(data: Operand, rank: int) -> Core:
     """A core with columns to spare, unless the data clearly holds no more than `rank`."""
-    sizes = zip(core_shape(data.shape, rank), data.shape, strict=True)
-    values, bases = compress(data, [kept if kept < size else None for kept, size in sizes], rank)
-    core = _operand(data, values)
+    values, bases = compress(data, _ranks(data, rank), rank)
+    core = _operand(data, values, data.energy)
     return Core(in_double(core) or core, bases, data.dtype)  # small, so precision is free
+
+
+def filled_core(data: Operand, rank: int) -> Core:
+    """`tucker_core` of data whose holes hold the values of a Tucker fit, and not zeros."""
+    fit = start_with_holes(data, lowered(_ranks(data, rank), data.shape))
+    core = _filled(data, fit.model())
+    return Core(in_double(core) or core, fit.bases, data.dtype)
+
+
+def _ranks(data: Operand, rank: int) -> list[int | None]:
+    sizes = zip(core_shape(data.shape, rank), data.shape, strict=True)
+    return [kept if kept < size else None for kept, size in sizes]
 
 
 def double_core(
@@ -84,11 +100,27 @@ def double_core(
     sizes = [size if b is None else b.shape[-1] for size, b in zip(data.shape, bases, strict=True)]
     if math.prod((*data.batch, *sizes)) > _LARGEST_COPY and not whole:
         return None
-    small = _operand(data, data.project(bases)) if any(b is not None for b in bases) else data
-    operand = in_double(small)
+    small = Core(data, bases, data.dtype)
+    if small.is_whole:
+        part = data
+    elif data.missing:
+        inner = CPTensor(None, [rows.mT for rows in small.entered(factors)]).to_dense()
+        part = _filled(data, TuckerTensor._of(inner, bases))
+    else:
+        part = _operand(data, data.project(bases), data.energy)
+    operand = in_double(part)
     return None if operand is None else Core(operand, bases, data.dtype)
 
 
-def _operand(data: Operand, values: Array) -> DenseOperand:
+def _filled(data: Operand, model: TuckerTensor) -> DenseOperand:
+    """The data with the model in its holes, projected on the model's orthonormal factors."""
+    misfit = data.misfit(model)
+    inside = misfit.project(model.factors)
+    values, outside = model.core + inside, misfit.energy - squared_norm(data.backend, inside)
+    data.forget()
+    return _operand(data, values, squared_norm(data.backend, values) + outside)
+
+
+def _operand(data: Operand, values: Array, energy: Array) -> DenseOperand:
     values = data.backend.contiguous(values)
-    return DenseOperand(data.backend, values, range(len(data.shape)), None, data.scale, data.energy)
+    return DenseOperand(data.backend, values, range(len(data.shape)), None, data.scale, energy)

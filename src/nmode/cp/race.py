@@ -19,7 +19,7 @@ from nmode.algebra.products import multiply_modes
 from nmode.cp import overfactoring, starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import Start
-from nmode.cp.core import Core, core_shape, leading_core, tucker_core
+from nmode.cp.core import Core, core_shape, filled_core, leading_core, tucker_core
 from nmode.cp.knockout import level_with_best
 from nmode.cp.overfactoring import SPARE, without_least_missed
 from nmode.cp.problem import Problem
@@ -98,6 +98,7 @@ class Race:
             outcome = zero_filled._on_core(core)
             if _most_in_holes(problem, outcome.factors) < 2 * _STRAY:  # the zeros made none
                 return outcome
+            return zero_filled._on_core(filled_core(data, self.rank))
         return self._on_data()
 
     def among(self, problem: Problem, entrants: list[list[Array]]) -> Outcome:

@@ -6,9 +6,10 @@ import numpy as np
 
 from nmode.cp import overfactoring, ridge, starts
 from nmode.cp.als import ALS, Start
-from nmode.cp.core import Core, double_core
+from nmode.cp.core import Core, double_core, leading_core
 from nmode.cp.problem import Problem
 from nmode.fitting.driver import Observers, Record, Stopping, iterate
+from nmode.operands.few_holes import FewHolesOperand
 from nmode_backends import Array
 
 # The core is left once a sweep on it gains less than this.
@@ -66,7 +67,13 @@ class Stages:
         stopped = record.converged & (record.sweeps < stopping.max_iter)
         chosen = stopped & ((record.sweeps > _SLOW) | close)
         has_gradient = stopping.drift < np.inf
-        core = double_core(self.data, leading, factors, has_gradient) if chosen.any() else None
+        if not chosen.any():
+            return None
+        problem = self.problem
+        held = problem.nonnegative or problem.constraints or len(problem.free) < len(factors)
+        if isinstance(self.data, FewHolesOperand) and not (held or has_gradient or chosen.size > 1):
+            leading = leading_core(self.data, factors[0].shape[-2])  # in place of a whole copy
+        core = double_core(self.data, leading, factors, has_gradient)
         if core is None:
             return None
         factors = self._run(core, core.entered(factors), Start.WARM, stopping.in_double(), chosen)
