@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -221,6 +222,17 @@ def test_no_small_step_lowers_the_penalized_objective(rng, sparse, smooth, nonne
             moved[n][index] += step
             if moved[n][index] >= 0 or not nonnegative:
                 assert objective(*moved) >= least * (1 - 1e-11)
+
+
+def test_a_fit_without_constraints_runs_none_of_their_code(rng):
+    modules, before = set(), sys.getprofile()
+    sys.setprofile(lambda frame, *_: modules.add(frame.f_globals.get("__name__", "")))
+    try:
+        nmode.cp_als(rng.random(SHAPE), 1, ridge=0.1)
+    finally:
+        sys.setprofile(before)
+    assert "nmode.cp.als" in modules
+    assert not [name for name in modules if name.startswith("nmode.constraints")]
 
 
 def test_every_mode_may_be_constrained(rng):

@@ -8,9 +8,9 @@ import numpy as np
 from nmode.algebra.arrays import adjoint, is_complex, real_dot
 from nmode.algebra.products import multiply_mode
 from nmode.analysis.observations import operand_of
+from nmode.cp.limits import Constraints
 from nmode.cp.multistart import Multistart
 from nmode.cp.plan import Plan
-from nmode.cp.problem import Constraints
 from nmode.fitting.driver import Stopping, read
 from nmode.models.cp import CPTensor
 from nmode.progress import Progress

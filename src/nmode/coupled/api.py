@@ -6,7 +6,7 @@ from typing import Any
 from nmode import checks
 from nmode.coupled.fit import CoupledFit
 from nmode.coupled.inputs import checked_shares, read_inputs
-from nmode.cp.problem import Constraints
+from nmode.cp.limits import Constraints
 from nmode.fitting.life_cycle import Options, fitted
 from nmode.models.coupled import CoupledModels
 from nmode.progress import Progress

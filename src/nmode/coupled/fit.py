@@ -17,8 +17,8 @@ from nmode.cp.als import Start
 from nmode.cp.composite import CompositeFit, in_other_units
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.knockout import Knockout
+from nmode.cp.limits import Constraints
 from nmode.cp.plan import default_tol, settled_share
-from nmode.cp.problem import Constraints
 from nmode.cp.starts import unit_rows
 from nmode.fitting.driver import Observers, iterate, read
 from nmode.fitting.life_cycle import Options

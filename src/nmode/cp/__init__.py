@@ -1,6 +1,6 @@
 """The CP decomposition, by alternating least squares. Start with `als`, which has the algorithm.
 
-api, fit, plan              the public function, one call of it, and its checked options
+api, fit, plan, limits      the public function, one call of it, and its checked options
 multistart, result          the runs from every start, and the model of the best
 als, problem                a sweep, the update of one factor, and its normal equations
 accelerated, gauss_newton   a better guess before each sweep
@@ -9,7 +9,7 @@ initialization, race        which starts a fit gets, and the race of many that i
 starts, overfactoring       the usual starts, and those that have had spare components
 given, arrangement          a user's start, and a start turned to suit the constraints
 ridge, degeneracy           the ridge that a fit chooses, and the warning about divergence
-gradient                    the gradient of a fit
+gradient, faces             the gradient of a fit, and the directions that constraints leave it
 transform                   the factor rows of new slices
 composite                   what PARAFAC2 and coupled fits share, which are built on these sweeps
 """

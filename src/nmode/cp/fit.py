@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.constraints.combination import checked_constraints
+from nmode.constraints.combination import ByMode, checked_constraints
 from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
 from nmode.cp.faces import obstacle
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
+from nmode.cp.limits import Constraints
 from nmode.cp.multistart import Multistart, Runs
 from nmode.cp.plan import Plan, default_tol, settled_share
-from nmode.cp.problem import Constraints
 from nmode.cp.result import best_items, best_model, current_model
 from nmode.fitting.life_cycle import Fit, Options
 from nmode.models.cp import CPTensor
@@ -38,7 +38,9 @@ class CPFit(Fit[CPTensor]):
         starts = options.starts if options.starts and sweeps else 1
         checks.dense_size((*intake.operand.batch, starts, max(*shape, rank), rank), "the factors")
         names, labels = intake.labels
-        by_mode = checked_constraints(constraints, shape, rank, names, labels)
+        by_mode: ByMode = ()
+        if constraints is not None:
+            by_mode = checked_constraints(constraints, shape, rank, names, labels)
         # A random start is drawn as for dense data, and constraints may count on every row.
         if isinstance(init, str) and init != "random" and not by_mode:
             intake = intake.compacted([rank] * len(shape))

@@ -10,7 +10,8 @@ from nmode.algebra.columns import order_like, signs_like, take_columns
 from nmode.algebra.norms import safe_norm
 from nmode.checks import is_sequence
 from nmode.cp.als import Updates
-from nmode.cp.problem import Constraints, Problem
+from nmode.cp.limits import Constraints
+from nmode.cp.problem import Problem
 from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor

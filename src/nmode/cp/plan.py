@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nmode.cp.problem import Constraints
+from nmode.cp.limits import Constraints
 from nmode.fitting.driver import Stopping
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand

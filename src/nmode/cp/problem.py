@@ -8,74 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import mul
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from nmode import checks
-from nmode.algebra.arrays import conj, is_complex, nonzero_or_one, real, real_dot
+from nmode.algebra.arrays import conj, nonzero_or_one, real, real_dot
 from nmode.constraints.base import Constraint
-from nmode.constraints.carrier import with_carrier
-from nmode.constraints.combination import ByMode, Combination, check_compatible, combinations
+from nmode.constraints.combination import Combination
 from nmode.fitting.blocks import Equations
 from nmode.models.cp import CPTensor
 from nmode.operands.base import Operand, slice_shares
 from nmode_backends import Array
-
-
-class Constraints(NamedTuple):
-    """A user's restrictions on the factors, named as `FitInfo` records them."""
-
-    nonnegative: tuple[int, ...] = ()
-    ridge: Any = 0.0  # None lets the fit choose
-    fixed_modes: tuple[int, ...] = ()
-    constraints: ByMode = ()
-
-    @classmethod
-    def checked(
-        cls,
-        operand: Operand,
-        nonnegative: Any,
-        ridge: Any,
-        fixed: Any,
-        names: Any = None,
-        constraints: ByMode = (),
-        ndim: int = 0,
-    ) -> "Constraints":
-        """The constraints that these arguments of `cp_als` ask for, of modes with these names."""
-        ndim = ndim or len(operand.shape)  # a model may have more modes than its operand
-        fixed = checks.modes(fixed, ndim, "fixed_modes", names)
-        if len(fixed) == ndim:
-            raise ValueError(f"fixed_modes must leave a mode to fit, got all {ndim}")
-        if isinstance(nonnegative, bool | np.bool):
-            nonnegative = range(ndim if nonnegative else 0)
-        nonnegative = set(checks.modes(nonnegative, ndim, "nonnegative", names))
-        nonnegative |= {n for n, parts in enumerate(constraints) if Combination(parts).nonnegative}
-        if (nonnegative or constraints) and is_complex(operand.xp, operand.dtype):
-            what = "constraints need" if constraints else "nonnegative needs"
-            raise ValueError(f"{what} real data, got x of type {operand.dtype}")
-        if both := [n for n in fixed if constraints and constraints[n]]:
-            raise ValueError(f"mode {both[0]} is in fixed_modes, and so can have no constraints")
-        ridge = None if ridge is None else checks.non_negative(ridge, "ridge")
-        free_nonnegative = tuple(sorted(nonnegative - set(fixed)))
-        return cls(free_nonnegative, ridge, tuple(sorted(fixed)), constraints)
-
-    def combinations(self) -> dict[int, Combination]:
-        """The constraints of the modes that have more than signs constrained."""
-        combined = combinations(self.constraints, self.nonnegative)
-        combined = {mode: each for mode, each in combined.items() if not each.is_plain}
-        return with_carrier(combined, self.free_modes(len(self.constraints))) if combined else {}
-
-    def check_feasible(self, operand: Operand, rank: int) -> None:
-        """Raise unless a model of this rank can meet them all."""
-        for mode, each in combinations(self.constraints, self.nonnegative).items():
-            shape = (operand.shape[mode], rank)
-            like = operand.xp.empty(shape, dtype=operand.dtype, device=operand.device)
-            check_compatible(each, like, mode)
-
-    def free_modes(self, ndim: int) -> list[int]:
-        """The modes that are fitted."""
-        return [mode for mode in range(ndim) if mode not in self.fixed_modes]
 
 
 @dataclass(frozen=True)
@@ -175,10 +118,11 @@ class Problem:
         """The squared error plus the penalty."""
         if not self.is_penalized:
             return squared_error
-        xp, squares, penalties = self.operand.xp, self._ridged_squares(factors), []
+        xp, penalties = self.operand.xp, []
+        squares = self._ridged_squares(factors) if self._has_ridge else None
         if self.constraints:
             parts = self._penalties(factors, self._lengths(factors))
-            penalties = [xp.sum(values, axis=-1) for _, _, values in parts]
+            penalties = [xp.sum(values, axis=-1) for _, values in parts]
         if self.strength is not None:
             squared_error = squared_error * xp.exp(xp.clip(self.strength * squares, max=50.0))
         if self.ridge is not None:
@@ -195,8 +139,11 @@ class Problem:
     @property
     def is_penalized(self) -> bool:
         """Whether the objective is more than the squared error."""
-        has_ridge = self.ridge is not None or self.strength is not None
-        return has_ridge or any(each.penalties for each in self.constraints.values())
+        return self._has_ridge or any(each.penalties for each in self.constraints.values())
+
+    @property
+    def _has_ridge(self) -> bool:
+        return self.ridge is not None or self.strength is not None
 
     def seen_from(self, mode: int, factors: Sequence[Array]) -> tuple[Array, Array]:
         """For each component: the ridge that the penalties put on this mode, and its other size.
@@ -205,7 +152,7 @@ class Problem:
         """
         xp, lengths = self.operand.xp, self._lengths(factors)
         pull = sum(
-            (degree / 2 * p for n, degree, p in self._penalties(factors, lengths) if n != mode),
+            (degree / 2 * p for degree, p in self._penalties(factors, lengths, but=mode)),
             lengths[mode] * 0,
         )
         if self.ridge is not None:
@@ -222,17 +169,19 @@ class Problem:
     def _sizes(self, lengths: list[Array], mode: int) -> Array:
         """The norm of each component on the observed entries, over that of its column."""
         sizes: Array = math.prod(part for n, part in enumerate(lengths) if n != mode)
+        if not self.operand.missing:
+            return sizes
         shares = np.sqrt(self.observed_shares)[..., None]
         return sizes * self.operand.backend.from_numpy(shares, sizes.device, sizes.dtype)
 
     def _penalties(
-        self, factors: Sequence[Array], lengths: list[Array]
-    ) -> Iterator[tuple[int, int, Array]]:
-        """The mode, the degree and the value for each component of every penalty."""
+        self, factors: Sequence[Array], lengths: list[Array], but: int | None = None
+    ) -> Iterator[tuple[int, Array]]:
+        """The degree and the value for each component of every penalty, `but` for one mode's."""
         for n, each in self.constraints.items():
-            for part in each.penalties:
+            for part in each.penalties if n != but else ():
                 sizes = self._sizes(lengths, n) ** part.degree
-                yield n, part.degree, self._penalty(n, part, factors[n]) * sizes
+                yield part.degree, self._penalty(n, part, factors[n]) * sizes
 
     def _penalty(self, mode: int, part: Constraint, rows: Array) -> Array:
         return part.penalty(rows.mT)

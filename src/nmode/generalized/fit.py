@@ -12,7 +12,8 @@ from nmode.algebra.arrays import nonzero_or_one
 from nmode.constraints.combination import checked_constraints
 from nmode.cp.arrangement import arranged, made_feasible
 from nmode.cp.given import following, given_start, largest_norm
-from nmode.cp.problem import Constraints, Problem
+from nmode.cp.limits import Constraints
+from nmode.cp.problem import Problem
 from nmode.fitting.driver import Observers, Record, iterate
 from nmode.fitting.life_cycle import Fit, Options
 from nmode.generalized.defaults import chosen_objective

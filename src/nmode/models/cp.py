@@ -254,7 +254,8 @@ def normal_form(
     the signs. All that is done only as far as the constraints in `limits`, a `FitInfo`, allow.
     """
     xp, factors, fixed_modes = backend.xp, list(factors), limits.fixed_modes if limits else ()
-    combined = combinations(limits.constraints, limits.nonnegative) if limits else {}
+    restricted = limits and (limits.constraints or limits.nonnegative)
+    combined = combinations(limits.constraints, limits.nonnegative) if restricted else {}
     free = [n for n in range(len(factors)) if n not in fixed_modes and n not in combined]
     free += [n for n, each in combined.items() if each.rescaling == "any"]
     signed = len(free)

@@ -5,7 +5,7 @@ from typing import Any
 
 from nmode import checks
 from nmode.constraints.combination import ByMode, Combination, checked_constraints
-from nmode.cp.problem import Constraints
+from nmode.cp.limits import Constraints
 from nmode.fitting.life_cycle import Options, fitted
 from nmode.models.parafac2 import Parafac2Tensor
 from nmode.progress import Progress

@@ -21,8 +21,8 @@ from nmode.cp.composite import CompositeFit, in_other_units
 from nmode.cp.degeneracy import warn_if_degenerate
 from nmode.cp.given import following
 from nmode.cp.knockout import Knockout
+from nmode.cp.limits import Constraints
 from nmode.cp.plan import default_tol
-from nmode.cp.problem import Constraints
 from nmode.fitting.driver import Observers, iterate
 from nmode.fitting.life_cycle import Options
 from nmode.models.cp import CPTensor, normal_form

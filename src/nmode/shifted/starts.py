@@ -15,9 +15,9 @@ from nmode.algebra.arrays import real_dot
 from nmode.algebra.subspace import column_phases, leading_subspace
 from nmode.cp.als import Start
 from nmode.cp.knockout import Field, Knockout
+from nmode.cp.limits import Constraints
 from nmode.cp.multistart import Multistart
 from nmode.cp.plan import Plan
-from nmode.cp.problem import Constraints
 from nmode.fitting.driver import Stopping, read
 from nmode.operands.base import Operand
 from nmode.progress import Progress
