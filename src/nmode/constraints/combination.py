@@ -55,6 +55,7 @@ class Combination:
         self._smooth = Smooth(sum(smooth)) if sum(smooth) else None
         chain = [part for part in self.parts if not isinstance(part, Smooth)]
         self._chain = [part._nonnegative() if self.nonnegative else part for part in chain]
+        self.only_smoothness = 0.0 if chain else sum(smooth)
         self._columns: dict[int, Combination] = {}
 
     def __repr__(self) -> str:

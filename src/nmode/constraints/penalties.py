@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
 
 from nmode import checks
 from nmode.constraints import sequences
@@ -86,6 +89,14 @@ class Smooth(_Penalty):
             return factor * 0
         zeros = xp.zeros_like(factor[..., :2, :])
         return self.strength * _second_differences(xp.concat([zeros, bends, zeros], axis=-2))
+
+
+@lru_cache(maxsize=4)
+def wiggles(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal columns in which `Smooth(1)` is a ridge, and that ridge for each."""
+    bends = _second_differences(np.eye(size))
+    ridges, basis = np.linalg.eigh(bends.T @ bends)
+    return np.where(np.arange(size) < 2, 0.0, ridges), basis  # a straight line is free
 
 
 def _second_differences(factor: Array) -> Array:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.constraints.carrier import Carrier
 from nmode.constraints.combination import Combination
+from nmode.constraints.penalties import wiggles
 from nmode_backends import Array, Backend, Device, DType, backend_of
 
 _LONG = 2048
+_SHORT = 512  # an eigendecomposition of this size takes as long as a few sweeps
 _MAX_ROUNDS = 200
 # Proximal steps on a whole factor, and passes over its columns, between two sets of equations.
 _STEPS, _PASSES = 10, 2
@@ -211,6 +213,9 @@ class BlockSolver:
         sizes = xp.ones_like(factor[..., 0]) if sizes is None else xp.clip(sizes, min=self.eps**2)
         if isinstance(constraints, Carrier):
             return self._with_weights(equations, factor, constraints, sizes)
+        strength = constraints.only_smoothness
+        if strength and not equations.by_row and factor.shape[-1] <= _SHORT:
+            return self._smoothest(equations, factor, strength * sizes**2)
         if not constraints.by_column:
             return self._proximal_gradient(equations, factor, constraints, sizes[..., None, :])
         curvature, best_row, factor = self._by_component(equations, factor)
@@ -220,6 +225,14 @@ class BlockSolver:
             column = constraints.column(r).step(old, target, curvature[..., r, :, None], size)
             factor = self.backend.with_row(factor, r, column.mT)
         return factor
+
+    def _smoothest(self, equations: Equations, factor: Array, strengths: Array) -> Array:
+        """The exact solution under `Smooth` alone, in the basis where that penalty is a ridge."""
+        like = factor.device, factor.dtype
+        ridges, basis = (self.backend.from_numpy(a, *like) for a in wiggles(factor.shape[-1]))
+        diagonals = (ridges[:, None] * strengths[..., None, :])[..., None] * self.eye
+        turned = Equations(equations.gram[..., None, :, :] + diagonals, equations.mttkrp @ basis)
+        return self.least_squares(turned, factor @ basis) @ basis.mT
 
     def _with_weights(
         self, equations: Equations, factor: Array, carrier: Carrier, sizes: Array
