@@ -299,7 +299,7 @@ def checked_gradient(on_torch, rng, x, init="auto", **options):
         return sum((on(p) * a).sum() for p, a in zip(probes, arrays, strict=True))
 
     loss(model, on_torch).backward()
-    start, step = model.detach().to("numpy"), 5e-4 * rng.standard_normal(x.shape)
+    start, step = model.detach().to("numpy"), 1e-4 * rng.standard_normal(x.shape)
     up, down = (loss(nmode.cp_als(x + s, 3, init=start, **options)) for s in (step, -step))
     assert np.sum(host(tracked.grad) * step) == pytest.approx((up - down) / 2, rel=0.01, abs=3e-6)
     return start

@@ -118,7 +118,8 @@ class Combination:
         safe = projected(moved, bound)
         held = safe != moved
         weights = pinned(held, (curvature + target * 0) / sizes**2)
-        bold = projected(smooth.prox(xp.where(held, safe, target), weights), bound)
+        smoothed = smooth.prox(xp.where(held, safe, target), weights)
+        bold = projected(xp.where(held, safe, smoothed), bound)  # zeros and ties stay exact
         costs = [
             xp.sum(curvature * (f - target) ** 2, axis=-2) + self.penalty(f, sizes)
             for f in (bold, safe)
