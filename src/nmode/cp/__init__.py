@@ -6,6 +6,7 @@ als, problem                a sweep, the update of one factor, and its normal eq
 accelerated, gauss_newton   a better guess before each sweep
 stages, core                sweeps on a small core first, and in double precision last
 initialization, race        which starts a fit gets, and the race of many that is the default
+knockout                    the rounds of a race, which other models share
 starts, overfactoring       the usual starts, and those that have had spare components
 given, arrangement          a user's start, and a start turned to suit the constraints
 ridge, degeneracy           the ridge that a fit chooses, and the warning about divergence

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.cp.knockout import Field
+from nmode.cp.knockout import SAME_ERROR, Field
 from nmode.cp.problem import Problem
 from nmode.fitting.driver import Observers, Record, State
 from nmode.fitting.life_cycle import Fit, Options, Result
@@ -14,9 +14,6 @@ from nmode.models.info import FitInfo
 from nmode.operands.intake import Intake
 from nmode.progress import Progress
 from nmode_backends import Array
-
-# Starts whose errors agree this closely have found the same minimum.
-_SAME_ERROR = 1e-4
 
 
 class CompositeFit(Fit[Result]):
@@ -68,7 +65,7 @@ class CompositeFit(Fit[Result]):
         factors, best, (count, agreed) = list[Array](state), 0, self.raced
         if self.count > 1 and self.record.sweeps.all():
             field = Field.ranked(self.problem, factors, self.record.errors)
-            best, count, agreed = int(field.order[0]), self.count, field.agreed(_SAME_ERROR)
+            best, count, agreed = int(field.order[0]), self.count, field.agreed(SAME_ERROR)
         factors = [rows[best, ...] if rows.ndim > 2 else rows for rows in factors]
         return self._model(factors, best, starts=count, starts_at_best=agreed)
 

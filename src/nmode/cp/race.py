@@ -6,7 +6,6 @@ no core, and at a high order the core is larger than the data. Then fewer starts
 """
 
 import math
-from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,11 +19,11 @@ from nmode.cp import overfactoring, starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import Start
 from nmode.cp.core import Core, core_shape, filled_core, leading_core, tucker_core
-from nmode.cp.knockout import level_with_best
+from nmode.cp.knockout import Field, Knockout, in_groups, objectives
 from nmode.cp.overfactoring import SPARE, without_least_missed
 from nmode.cp.problem import Problem
 from nmode.cp.ridge import component_weights
-from nmode.fitting.driver import Observers, Record, Stopping, iterate, read
+from nmode.fitting.driver import read
 from nmode.operands.base import Operand
 from nmode.operands.in_memory import in_memory_operand
 from nmode.progress import Progress
@@ -32,12 +31,13 @@ from nmode_backends import Array, DType
 
 # There are as many starts as make this many multiplications a pass, where Python's overhead ends.
 _WORK = 10**7
-_FEWEST, _MOST_ON_DATA, _MOST_ON_CORE, _FINALISTS = 3, 8, 32, 8
+# Fewer cannot show agreement. Those on the data are no more than the finalists on a core.
+_FEWEST, _FINALISTS, _MOST = 3, 8, 32
 _FOR_EACH_COMPONENT = 4  # more components have more local minima
 _ROW_COST = 100  # of a row's own solve, in entries of the data
-# The most sweeps with spare components, after dropping each, in the heat and in the final.
-_SPARE_SWEEPS, _MENDING_SWEEPS, _HEAT_SWEEPS, _FINAL_SWEEPS, _SWEEPS_ON_DATA = 15, 2, 25, 15, 5
-_TOL, _PLAIN_SWEEPS = 3e-5, 3
+# The sweeps that mend a dropped component, and the most of a round and of a heat on a core.
+_MENDING, _ROUND, _HEAT = 2, 15, 25
+_TOL = 3e-5  # well below the differences that decide a race
 # Beside components of about the data's norm, a heat may overlook those lighter than this.
 _UNNOTICED = 3e-3
 # With under this share of holes, starts first race on a core of the data with zeros in them.
@@ -52,19 +52,7 @@ class Outcome(NamedTuple):
 
     factors: list[Array]
     starts: int
-    agreed: np.ndarray
-
-
-class Standing(NamedTuple):
-    """Factors (starts, *batch, R, I_n), and the roots of their objectives (starts, tensors)."""
-
-    factors: list[Array]
-    errors: np.ndarray
-
-    @property
-    def at_best(self) -> np.ndarray:
-        """Which starts agree with the best of their tensor."""
-        return level_with_best(self.errors)
+    agreed: np.ndarray | int
 
 
 @dataclass(frozen=True)
@@ -104,25 +92,22 @@ class Race:
     def among(self, problem: Problem, entrants: list[list[Array]]) -> Outcome:
         """A heat of given starts, on another problem of the same data."""
         stacked = [problem.operand.xp.stack(parts) for parts in zip(*entrants, strict=True)]
-        standing = _side_by_side(
-            partial(self._scored, 2 * _SWEEPS_ON_DATA, False), problem, stacked
-        )
-        winner = [rows[0, ...] for rows in self._leaders(standing, 1)]
-        return Outcome(winner, len(entrants), standing.at_best.sum(axis=0))
+        field = in_groups(partial(self._swept, sweeps=2 * _Entrants.interval), problem, stacked)
+        return Outcome(field.winner, len(entrants), field.agreed())
 
     def _on_data(self) -> Outcome:
         problem, data, wide = self.problem, self.problem.operand, self.rank + SPARE
         columns = wide * (wide + 3) // 2 if data.is_uneven else wide
         work = columns * (data.pass_cost + _ROW_COST * sum(data.shape)) // 2
-        count = min(max(_WORK // work, _FEWEST), _MOST_ON_DATA)
+        count = min(max(_WORK // work, _FEWEST), _FINALISTS)
 
         def heat(part: Problem, factors: list[Array]) -> list[Array]:
             factors = overfactoring.fitted_and_pruned(part, factors, self.max_iter, self.watch)
-            return self._scored(_SWEEPS_ON_DATA, True, part, factors)
+            return self._swept(part, factors, _Entrants.interval, newton=True)
 
         entrants = overfactoring.first_factors(problem, self.rank, self.rng, count)
-        standing = _side_by_side(heat, problem, entrants)
-        return Outcome(self._winner(problem, standing), count, standing.at_best.sum(axis=0))
+        field = in_groups(heat, problem, entrants)
+        return Outcome(self._winner(problem, field), count, field.agreed())
 
     def _on_core(self, core: Core) -> Outcome:
         rank, small, xp, bases = self.rank, core.operand, core.operand.xp, []
@@ -131,7 +116,7 @@ class Race:
             bases = [b if b is None else xp.astype(b, small.dtype) for b in core.bases]
         problem = replace(self.problem, operand=small, bases=bases)
         work = (rank + SPARE) * (small.pass_cost + 10 * rank * sum(shape))
-        count = min(max(_WORK // work, _FEWEST), _FOR_EACH_COMPONENT * rank, _MOST_ON_CORE)
+        count = min(max(_WORK // work, _FEWEST), _FOR_EACH_COMPONENT * rank, _MOST)
 
         entrants = starts.random_factors(small, rank + SPARE, self.rng, count, shape)
         # Where the rank is all that the data has, spare components only blur the others.
@@ -139,22 +124,24 @@ class Race:
         used = _for_each_tensor(small, np.arange(rank + SPARE) < widths[:, None], small.dtype)
         powers = np.linspace(*_WHITENING, count) / len(shape)
         powers = _for_each_tensor(small, powers, small.energy.dtype)
-        standing = _side_by_side(self._heat, problem, [*entrants, used, powers])
-        agreed = standing.at_best.sum(axis=0)
-        if (disputed := agreed < min(count, _FINALISTS)).any():
-            leaders = self._leaders(standing, _FINALISTS)
-            final = _side_by_side(partial(self._scored, _FINAL_SWEEPS, True), problem, leaders)
-            errors = np.where(disputed, final.errors, np.sort(standing.errors, 0)[:_FINALISTS])
-            standing = Standing(starts.either(small, disputed, final.factors, leaders), errors)
-            agreed = np.maximum(standing.at_best.sum(axis=0), agreed * standing.at_best[0])
-        winner = self._winner(problem, standing)
+        field = in_groups(self._heat, problem, [*entrants, used, powers])
+        agreed = field.agreed()
+        if np.any(disputed := np.less(agreed, min(count, _FINALISTS))):
+            leaders, earlier = field.leaders(_FINALISTS), field.errors[:_FINALISTS]
+            final = in_groups(partial(self._swept, sweeps=_ROUND, newton=True), problem, leaders)
+            # Those who agreed with the leader of the heat still count, if it is not overtaken.
+            kept = np.argmin(final.order, axis=0) < final.agreed()
+            agreed = np.where(disputed, np.maximum(final.agreed(), agreed * kept), agreed)
+            factors = starts.either(small, disputed, final.factors, leaders)
+            field = Field(factors, np.where(disputed, final.errors, earlier), final.order)
+        winner = self._winner(problem, field)
         winner = [xp.astype(rows, core.dtype) for rows in winner] if bases else core.left(winner)
         return Outcome(winner, count, agreed)
 
     def _heat(self, problem: Problem, arrays: list[Array]) -> list[Array]:
         *factors, used, powers = arrays
         enough = _Entrants.interval * self.rank  # few components sort themselves out soon
-        sweeps = min(enough - _Entrants.interval, _SPARE_SWEEPS) or _MENDING_SWEEPS
+        sweeps = min(enough - _Entrants.interval, _ROUND) or _MENDING
         factors, plain = [rows * used[..., None] for rows in factors], problem.unpenalized()
         if problem.nonnegative:
             factors = starts.with_best_signs(plain, starts.feasible(plain, factors, []))
@@ -162,9 +149,9 @@ class Race:
         else:
             factors = self._whitened_fit(plain, factors, powers, sweeps)
         for _ in range(SPARE - 1):
-            factors = self._swept(plain, without_least_missed(plain, factors), _MENDING_SWEEPS)
+            factors = self._swept(plain, without_least_missed(plain, factors), _MENDING)
         factors = without_least_missed(problem, factors)
-        return self._scored(min(enough, _HEAT_SWEEPS), False, problem, factors)
+        return self._swept(problem, factors, min(enough, _HEAT))
 
     def _whitened_fit(
         self, problem: Problem, factors: list[Array], powers: Array, sweeps: int
@@ -196,52 +183,29 @@ class Race:
         newton: bool = False,
         precise: bool = False,
     ) -> list[Array]:
-        self.progress.update(0, "finding a start")
-        eps, precise = problem.operand.eps, precise and problem.operand is self.problem.operand
-        solver = _Entrants(problem, factors, _TOL if precise else None, start, newton=newton)
-        stopping = Stopping(_TOL, min(sweeps, self.max_iter), 4 * eps if precise else 10 * eps**0.5)
-        unseen = Observers(Progress("", None, show=False))
-        return iterate(solver, stopping, Record(math.prod(factors[0].shape[:-2])), unseen)
+        knockout = Knockout(_Entrants, self.max_iter, self.progress)
+        precise = precise and problem.operand is self.problem.operand
+        return knockout.swept(problem, factors, sweeps, _TOL, start, precise, newton=newton)[0]
 
-    def _scored(
-        self, sweeps: int, newton: bool, problem: Problem, factors: list[Array]
-    ) -> list[Array]:
-        """The factors after some sweeps, and then their objectives."""
-        factors, mode = self._swept(problem, factors, sweeps, newton=newton), problem.free[0]
-        (equations,) = problem.equations(factors, [mode])
-        squared_error = problem.squared_error(equations, factors[mode])
-        return [*factors, problem.objective(squared_error, factors)]
-
-    def _leaders(self, standing: Standing, count: int) -> list[Array]:
-        """The best starts of each tensor, in order."""
-        data, xp = self.problem.operand, self.problem.operand.xp
-        order = np.argsort(standing.errors, axis=0, kind="stable")[:count]
-        items = (order * order.shape[1] + np.arange(order.shape[1])).ravel()
-        chosen = data.backend.from_numpy(items, data.device)
-        flat = (
-            xp.take(xp.reshape(f, (-1, *f.shape[-2:])), chosen, axis=0) for f in standing.factors
-        )
-        return [xp.reshape(f, (len(order), *data.batch, *f.shape[-2:])) for f in flat]
-
-    def _winner(self, problem: Problem, standing: Standing) -> list[Array]:
+    def _winner(self, problem: Problem, field: Field) -> list[Array]:
         """The best start, unless it has missed a component.
 
         Its small error may be one too weak for a heat to notice, or the ridge may have taken one.
         """
-        best = [rows[0, ...] for rows in self._leaders(standing, 1)]
+        best, error = field.winner, np.ravel(field.errors[0])
         if problem.nonnegative:
             best = self.among(problem, [best, self._relaxed(problem, best)]).factors
-        suspect = standing.errors.min(axis=0) < _UNNOTICED
+        suspect = error < _UNNOTICED
         if problem.strength is not None:
             weights = component_weights(problem, best)
-            suspect |= weights.min(axis=1) < _UNNOTICED * standing.errors.min(axis=0)
+            suspect |= weights.min(axis=1) < _UNNOTICED * error
         if not suspect.any() or self.rank == 1:
             return best
         grown = self._grown(problem)
         if problem.operand is self.problem.operand:
             scores = [problem.objective(problem.squared_residual(f), f) for f in (grown, best)]
         else:
-            scores = [self._scored(0, False, problem, f)[-1] for f in (grown, best)]
+            scores = [objectives(problem, f) for f in (grown, best)]
         # Of two exact fits, the grown one has no spare components that cancel.
         rounding = problem.operand.eps ** (2 if problem.operand is self.problem.operand else 1)
         better = np.subtract(*read(scores)) < 100 * rounding
@@ -255,7 +219,7 @@ class Race:
         Where components overlap, non-negative sweeps creep along a valley so flat that they seem
         to have settled. Gauss-Newton steps cross it, but only without bounds.
         """
-        free = self._swept(replace(problem, nonnegative=()), factors, _FINAL_SWEEPS, newton=True)
+        free = self._swept(replace(problem, nonnegative=()), factors, _ROUND, newton=True)
         xp, signed = problem.operand.xp, enumerate(free)
         return [xp.clip(rows, min=0) if n in problem.nonnegative else rows for n, rows in signed]
 
@@ -269,8 +233,8 @@ class Race:
         for r in range(self.rank):
             new = [rows[..., r : r + 1, :] for rows in random]
             factors = starts.unexplained(problem, factors, new)[0]
-            factors = self._swept(problem.unpenalized(), factors, _PLAIN_SWEEPS)
-            factors = self._swept(problem, factors, _FINAL_SWEEPS, newton=True, precise=True)
+            factors = self._swept(problem.unpenalized(), factors, _MENDING + 1)
+            factors = self._swept(problem, factors, _ROUND, newton=True, precise=True)
         return factors
 
 
@@ -293,23 +257,3 @@ def _for_each_tensor(operand: Operand, values: np.ndarray, dtype: DType) -> Arra
     xp, array = operand.xp, operand.backend.from_numpy(values, operand.device, dtype)
     shape = (len(values), *operand.batch, *values.shape[1:])
     return xp.broadcast_to(array[:, None, ...], shape) if operand.batch else array
-
-
-def _side_by_side(
-    run: Callable[[Problem, list[Array]], list[Array]], problem: Problem, arrays: Sequence[Array]
-) -> Standing:
-    """Run as many starts at once as memory allows, with one axis for them and the batch."""
-    operand, xp, count = problem.operand, problem.operand.xp, arrays[0].shape[0]
-    size, tensors = starts.at_once(operand, arrays[0].shape[-2]), math.prod(operand.batch)
-    results = []
-    for first in range(0, count, size):
-        group, part = min(size, count - first), problem
-        if operand.batch and group > 1:
-            copies = np.tile(np.arange(tensors), group)
-            part = problem.take(operand.backend.from_numpy(copies, operand.device))
-        own = [a[first : first + group, ...] for a in arrays]
-        own = [xp.reshape(a, (group * tensors, *a.shape[1 + len(operand.batch) :])) for a in own]
-        results.append(run(part, own))
-    *factors, objectives = (xp.concat(parts) for parts in zip(*results, strict=True))
-    factors = [xp.reshape(rows, (count, *operand.batch, *rows.shape[1:])) for rows in factors]
-    return Standing(factors, np.sqrt(read([objectives]).reshape(count, tensors)))

@@ -8,6 +8,7 @@ import numpy as np
 
 from nmode.algebra.arrays import real_dot
 from nmode.cp.given import following
+from nmode.cp.knockout import SAME_ERROR
 from nmode.cp.multistart import Multistart, Runs
 from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor, normal_form
@@ -15,9 +16,6 @@ from nmode.models.info import FitInfo
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
 from nmode_backends import Array, Backend
-
-# Starts whose errors agree this closely have found the same minimum.
-_SAME_ERROR = 1e-4
 
 
 def best_model(intake: Intake, fit: Multistart, runs: Runs) -> CPTensor:
@@ -48,11 +46,11 @@ def _best(intake: Intake, fit: Multistart, runs: Runs) -> tuple[np.ndarray, FitI
     tensors = math.prod(batch_shape)
     objectives = runs.objectives.reshape(-1, tensors)
     items = best_items(runs, tensors)
-    reached = objectives <= objectives.min(axis=0) * (1 + _SAME_ERROR) + 1000 * operand.eps
+    reached = objectives <= objectives.min(axis=0) * (1 + SAME_ERROR) + 1000 * operand.eps
     count, at_best = len(objectives), reached.sum(axis=0)
     if (race := fit.initialization.outcome) and fit.plan.starts == 1:
         count, at_best = race.starts, race.agreed
-    at_best = at_best.reshape(batch_shape)
+    at_best = np.reshape(at_best, batch_shape)
     if constraints.ridge is None:
         ridges = _in_users_units(fit, runs.ridges.sum(axis=0)[items], runs.errors[items])
         constraints = constraints._replace(
