@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
+
 from nmode.algebra.arrays import nonzero_or_one, real, real_dot
 from nmode.cp.als import ALS, INTERVAL, Start
 from nmode.cp.gauss_newton import GaussNewton, sweeps_to_wait
@@ -93,10 +95,12 @@ class AcceleratedALS(ALS):
         # Gauss-Newton steps that are nearly done this soon have met no swamp.
         return self.shown + (earlier / 100 if newton and self.sweeps <= _QUICK else earlier)
 
-    def _turn_to_residual(self) -> None:
+    def _turn_to_residual(self, lost: np.ndarray) -> None:
         """Steps that rounding rejected say nothing of the damping, or of convergence."""
-        super()._turn_to_residual()
-        self.damping = self.xp.clip(self.damping, max=_FIRST_DAMPING)
+        super()._turn_to_residual(lost)
+        most = np.where(lost, _FIRST_DAMPING, np.inf).reshape(self.damping.shape)
+        most = self.update.backend.from_numpy(most, self.damping.device, self.damping.dtype)
+        self.damping = self.xp.minimum(self.damping, most)
         self.shown = self.xp.abs(self.shown)
 
     def _adapt(self, newton: GaussNewton | None, better: Array, gain: Array) -> None:

@@ -105,23 +105,23 @@ class ALS:
         noise = self.problem.operand.eps * (1 + weights)
         if self.tol is None:
             errors = np.maximum(errors, noise)
-        elif not self.uses_residual and self._is_lost(errors[-1], fall, noise, self.tol):
-            self._turn_to_residual()
+        elif not self.uses_residual and (lost := self._lost(errors[-1], fall, noise)).any():
+            self._turn_to_residual(lost)
             exact = read([self.squared_error])
             errors, fall = np.vstack([np.maximum(errors[:-1], exact), exact]), fall + np.inf
         gains = fall / (2 * objective)  # a root gains half what its square does
         return np.sqrt(errors), np.where(weights > np.maximum(self.ceiling**2, earlier), 0, gains)
 
-    def _turn_to_residual(self) -> None:
+    def _turn_to_residual(self, lost: np.ndarray) -> None:
         self.uses_residual = True
         self._move_to(self.factors, self.problem.squared_residual(self.factors))
 
-    def _is_lost(self, error: np.ndarray, fall: np.ndarray, noise: np.ndarray, tol: float) -> bool:
-        """Whether a squared error taken from norms, or its fall, is too near their noise."""
-        lost = error < 50 * noise
-        if tol:
+    def _lost(self, error: np.ndarray, fall: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Where a squared error taken from norms, or its fall, is too near their noise."""
+        lost: np.ndarray = error < 50 * noise
+        if tol := self.tol:
             lost |= (tol * error < noise) & ((self.start is Start.WARM) | (fall < 4 * noise))
-        return bool(lost.any())
+        return lost
 
     def state(self) -> State:
         return list(self.factors)
