@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from nmode.algebra.subspace import orthonormal
-from nmode.fitting.driver import Observers, Record, Stopping, iterate
+from nmode.fitting.driver import Stopping
 from nmode.operands.base import Operand
-from nmode.progress import Progress
 from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, observed_energy, per_item
 from nmode.tucker.plan import (
     MARGIN,
@@ -23,9 +22,9 @@ from nmode.tucker.plan import (
 )
 from nmode.tucker.point import Measured, Point
 from nmode.tucker.shrinkage import Shrinkage, observed_shares
+from nmode.tucker.sketch import rough_hosvd
 from nmode.tucker.target import allowance
-from nmode.tucker.textbook import recompressed
-from nmode.tucker.truncation import rough_hosvd
+from nmode.tucker.textbook import recompressed, swept
 from nmode_backends import Array
 
 
@@ -115,10 +114,8 @@ def _swept(
 ) -> Measured:
     """Unless the residual is taken for `white` noise, the shrinkage is what it calls for."""
     solver = ImputingSweeps(operand, fit, strength, np.ones(len(fit.bases)) if white else None)
-    record = Record(math.prod(operand.batch))
     solver.sweep()  # components that start at zero gain too little at first to judge by
-    core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
-    return Point(core, bases), record.errors.reshape(operand.batch)
+    return swept(operand, solver, stopping)
 
 
 def _widened(operand: Operand, fit: Point, hosvd: Point, ranks: Ranks) -> Point:

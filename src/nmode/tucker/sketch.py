@@ -8,13 +8,14 @@ those, and the tensor projected on them decides. There is no start unless
 """
 
 import math
-from functools import partial
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
 from nmode.algebra.arrays import Bases, only
 from nmode.algebra.subspace import leading_subspace, random_columns
+from nmode.fitting.driver import Stopping
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
@@ -27,7 +28,7 @@ from nmode.tucker.point import (
     projected_entries,
     slice_energies,
 )
-from nmode.tucker.textbook import Start, hooi_sweep, sequential_hosvd, to_ranks
+from nmode.tucker.textbook import Start, Sweeps, hosvd_start, sequential_hosvd, swept, to_ranks
 from nmode_backends import Array
 
 
@@ -69,15 +70,23 @@ def sketched(operand: Operand, ranks: Ranks, accuracy: float, spare: bool = True
 def finished(operand: Operand, start: Start, accuracy: float) -> Start:
     """A sketched start, swept until the next sweep would gain under `accuracy` of the error."""
     # The sweeps only have to fetch what lay outside the spare columns, and so below their gap.
-    contraction = min(start.contraction, 1 / DISTORTION)
-    fit, modes, exact = start.fit, start.first_modes, start.errors is not None
-    lost = lost_squares(operand, fit)[0] if start.errors is None else start.errors**2
-    while modes:
-        fit = hooi_sweep(partial(projected, operand), fit.bases, modes, accuracy)
-        before, (lost, rounding) = lost, lost_squares(operand, fit, exact)
-        gains = contraction * (before - lost - rounding) > 2 * accuracy * lost
-        modes = start.modes if gains.any() else []
-    return Start(fit, start.route, errors=np.sqrt(lost) if exact else None)
+    start = start._replace(contraction=min(start.contraction, 1 / DISTORTION))
+    exact = start.errors is not None
+    solver = Sweeps(operand, start, accuracy, exact)
+    fit, errors = swept(operand, solver, Stopping(accuracy, sys.maxsize, floor=30 * operand.eps))
+    return Start(fit, start.route, errors=errors if exact else None)
+
+
+def from_sketch(operand: Operand, ranks: Ranks, accuracy: float, spare: bool) -> Start | None:
+    """The `finished` start, if there is a `sketched` one."""
+    start = sketched(operand, ranks, accuracy, spare)
+    return start and finished(operand, start, accuracy)
+
+
+def rough_hosvd(operand: Operand, ranks: Ranks) -> Point:
+    """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
+    start = from_sketch(operand, ranks, ROUGH, spare=True)
+    return (start or hosvd_start(operand, ranks, ROUGH)).fit
 
 
 def _last_kept(operand: Operand, fit: Point, ranks: Ranks) -> np.ndarray:

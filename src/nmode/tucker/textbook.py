@@ -4,6 +4,7 @@
 `projected` is the same tensor as an operand. `Sweeps` hands HOOI to the driver.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,16 +13,18 @@ import numpy as np
 
 from nmode.algebra.arrays import Bases, adjoint, only, without
 from nmode.algebra.subspace import leading_subspace, needs_qr, orthonormal
-from nmode.fitting.driver import State
+from nmode.fitting.driver import Observers, Record, Solver, State, Stopping, iterate
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
+from nmode.progress import Progress
 from nmode.tucker.plan import Ranks, Route, is_small, largest_projection, truncation_order
 from nmode.tucker.point import (
+    Measured,
     Point,
+    lost_squares,
     noise_level,
     projected,
     projected_entries,
-    relative_errors,
 )
 from nmode_backends import Array
 
@@ -141,16 +144,22 @@ def power_step(x: Operand, bases: Bases, mode: int) -> Start | None:
 
 
 class Sweeps:
-    """Sweeps over complete data, each to the `accuracy` of `hooi_sweep`."""
+    """Sweeps over complete data, each to the `accuracy` of `hooi_sweep`.
+
+    Args:
+        exact: Whether errors that are too small for norms to give may take a pass over the data.
+    """
 
     interval = 1  # each eigendecomposition waits for the device anyway
 
-    def __init__(self, operand: Operand, start: Start, accuracy: float) -> None:
-        self.operand, self.accuracy = operand, accuracy
+    def __init__(self, operand: Operand, start: Start, accuracy: float, exact: bool = True) -> None:
+        self.operand, self.accuracy, self.exact = operand, accuracy, exact
         self.fit, self.contraction = start.fit, start.contraction
         self.modes, self.due = start.modes, start.first_modes
-        known = start.errors
-        self.errors = relative_errors(operand, self.fit, rough=True) if known is None else known
+        self.errors = self._errors() if start.errors is None else start.errors
+
+    def _errors(self) -> np.ndarray:
+        return np.sqrt(lost_squares(self.operand, self.fit, self.exact)[0], dtype=np.float64)
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         operand, before = self.operand, self.errors
@@ -158,10 +167,11 @@ class Sweeps:
             project = partial(projected, operand)
             if self.due:
                 self.fit = hooi_sweep(project, self.fit.bases, self.due, self.accuracy)
-            self.errors, self.due = relative_errors(operand, self.fit, rough=True), self.modes
+            self.errors, self.due = self._errors(), self.modes
         # Rounding in errors that come from norms must not pass for improvement.
-        rounding = 3 * operand.eps * (before**2 > noise_level(operand, rough=True))
-        drops = self.contraction * (np.sqrt(before**2 - rounding) - self.errors)
+        from_norms = (before**2 > noise_level(operand, rough=True)) | (not self.exact)
+        least = np.maximum(before**2 - 3 * operand.eps * from_norms, 0)
+        drops = self.contraction * (np.sqrt(least) - self.errors)
         gains = drops / np.maximum(self.errors, operand.eps)
         return self.errors.reshape(1, -1), gains.reshape(-1)
 
@@ -171,3 +181,10 @@ class Sweeps:
     def keep(self, items: Array) -> None:
         self.operand, self.fit = self.operand.take(items), self.fit.take(self.operand.xp, items)
         self.errors = self.errors[self.operand.backend.to_numpy(items)]
+
+
+def swept(operand: Operand, solver: Solver, stopping: Stopping) -> Measured:
+    """The end of sweeps that belong to a start, and so are neither shown nor counted."""
+    record = Record(math.prod(operand.batch))
+    core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
+    return Point(core, bases), record.errors.reshape(operand.batch)

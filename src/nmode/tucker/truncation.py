@@ -20,7 +20,6 @@ from nmode.tucker.gradient import with_hosvd_gradient
 from nmode.tucker.plan import ACCURACY, ROUGH, Ranks, Route, lowered
 from nmode.tucker.point import (
     Measured,
-    Point,
     arrays_of,
     labelled,
     noise_level,
@@ -28,7 +27,7 @@ from nmode.tucker.point import (
     user_model,
     with_fixed_signs,
 )
-from nmode.tucker.sketch import finished, sketched
+from nmode.tucker.sketch import from_sketch, rough_hosvd
 from nmode.tucker.target import (
     ErrorShares,
     Trimmed,
@@ -39,7 +38,6 @@ from nmode.tucker.target import (
 )
 from nmode.tucker.textbook import (
     Leading,
-    Start,
     classic_hosvd,
     hosvd_start,
     sequential_hosvd,
@@ -140,7 +138,7 @@ class Hosvd:
         start = None
         if next(plan.routes(operand, ranks)) == "sketch":
             # Only at a gap does a swept sketch give the HOSVD's own model, and not just a good one.
-            start = _from_sketch(operand, ranks, ACCURACY, spare=False)
+            start = from_sketch(operand, ranks, ACCURACY, spare=False)
         _refuse_holes(operand)
         start = start or hosvd_start(operand, ranks, ACCURACY, self._shown)
         operand.forget()
@@ -204,18 +202,6 @@ def _exact_leading(ranks: Ranks, x: Operand, mode: int) -> Array:
     return exact_spectrum(x, mode, rank).vectors(rank)
 
 
-def _from_sketch(operand: Operand, ranks: Ranks, accuracy: float, spare: bool) -> Start | None:
-    start = sketched(operand, ranks, accuracy, spare)
-    return start and finished(operand, start, accuracy)
-
-
-def rough_hosvd(operand: Operand, ranks: Ranks) -> Point:
-    """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
-    return (
-        _from_sketch(operand, ranks, ROUGH, spare=True) or hosvd_start(operand, ranks, ROUGH)
-    ).fit
-
-
 def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
     """The leading left singular vectors of an unfolding, as (*batch, I_mode, rank) or narrower."""
     size = operand.shape[mode]
@@ -231,7 +217,7 @@ def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple
     """
     start, ranks = None, lowered(ranks, operand.shape)
     if enough:
-        start = _from_sketch(operand, plan.capped(ranks, enough, operand.shape), ROUGH, spare=False)
+        start = from_sketch(operand, plan.capped(ranks, enough, operand.shape), ROUGH, spare=False)
     fit = start.fit if start else rough_hosvd(operand, ranks)
     operand.forget()
     return with_fixed_signs(operand, fit)
