@@ -8,8 +8,8 @@ from benchmarks.harness import peak_bytes
 from nmode.operands.chunked import storage
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
-from nmode.tucker.sketch import sketched
-from nmode.tucker.truncation import compress, leading_vectors
+from nmode.tucker.sketch import compress, sketched
+from nmode.tucker.truncation import leading_vectors
 from nmode_backends import backend_of
 from tests.chunked.stores import Recorded
 from tests.reference import normal

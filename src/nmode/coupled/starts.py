@@ -21,7 +21,7 @@ from nmode.cp.problem import Problem
 from nmode.fitting.driver import read
 from nmode.models.cp import CPTensor
 from nmode.operands.dense import DenseOperand
-from nmode.tucker.truncation import compress
+from nmode.tucker.sketch import compress
 from nmode_backends import Array
 
 METHODS, STARTS = ("auto", "random"), 6

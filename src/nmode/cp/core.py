@@ -17,7 +17,7 @@ from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_double
 from nmode.tucker.holes import start_with_holes
 from nmode.tucker.plan import lowered
-from nmode.tucker.truncation import compress
+from nmode.tucker.sketch import compress
 from nmode_backends import Array, DType
 
 # The most entries that are copied to double precision, unless a gradient needs them all.

@@ -10,7 +10,8 @@ from nmode.algebra.mttkrp import temporary_budget
 from nmode.cp.als import Updates
 from nmode.cp.problem import Problem
 from nmode.operands.base import Operand
-from nmode.tucker.truncation import compress, leading_vectors
+from nmode.tucker.sketch import compress
+from nmode.tucker.truncation import leading_vectors
 from nmode_backends import Array
 
 _POWER_SWEEPS = 6

@@ -3,7 +3,7 @@
 textbook                HOSVD, sequential HOSVD, a sweep of HOOI, and its solver
 truncation, iteration   `hosvd` and `hooi`, as a call runs them
 plan                    ranks, the route of a fit, and every tuned number
-sketch, starts          the quick start of large data, and the starts that a user asks for
+sketch, starts          the quick start and core of large data, and the starts that a user asks for
 target                  ranks that meet `max_error`
 imputation, holes       the solver and the start for data with missing entries
 shrinkage               the penalty that keeps their fills sane

@@ -28,7 +28,7 @@ from nmode.tucker.point import (
     slice_energies,
     unit_fit,
 )
-from nmode.tucker.truncation import compress
+from nmode.tucker.sketch import compress
 
 _TOL = 2e-5
 # The core on which starts race has this many times the entries of the model's.

@@ -19,7 +19,15 @@ from nmode.fitting.driver import Stopping
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
-from nmode.tucker.plan import DISTORTION, ROUGH, Ranks, sketch_shape, truncation_order
+from nmode.tucker.plan import (
+    DISTORTION,
+    ROUGH,
+    Ranks,
+    capped,
+    lowered,
+    sketch_shape,
+    truncation_order,
+)
 from nmode.tucker.point import (
     Point,
     lost_squares,
@@ -27,6 +35,7 @@ from nmode.tucker.point import (
     projected,
     projected_entries,
     slice_energies,
+    with_fixed_signs,
 )
 from nmode.tucker.textbook import Start, Sweeps, hosvd_start, sequential_hosvd, swept, to_ranks
 from nmode_backends import Array
@@ -87,6 +96,19 @@ def rough_hosvd(operand: Operand, ranks: Ranks) -> Point:
     """The sequential HOSVD at lowered ranks, or a model as good that is much cheaper to find."""
     start = from_sketch(operand, ranks, ROUGH, spare=True)
     return (start or hosvd_start(operand, ranks, ROUGH)).fit
+
+
+def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple[Array, Bases]:
+    """A core and orthonormal bases that hold nearly the most of the operand, in few passes.
+
+    The bases have only `enough` columns if a sketch shows a gap after that many.
+    """
+    start, ranks = None, lowered(ranks, operand.shape)
+    if enough:
+        start = from_sketch(operand, capped(ranks, enough, operand.shape), ROUGH, spare=False)
+    fit = start.fit if start else rough_hosvd(operand, ranks)
+    operand.forget()
+    return with_fixed_signs(operand, fit)
 
 
 def _last_kept(operand: Operand, fit: Point, ranks: Ranks) -> np.ndarray:

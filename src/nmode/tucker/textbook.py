@@ -159,7 +159,8 @@ class Sweeps:
         self.errors = self._errors() if start.errors is None else start.errors
 
     def _errors(self) -> np.ndarray:
-        return np.sqrt(lost_squares(self.operand, self.fit, self.exact)[0], dtype=np.float64)
+        squares, _ = lost_squares(self.operand, self.fit, self.exact)
+        return np.asarray(np.sqrt(squares), np.float64)
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         operand, before = self.operand, self.errors

@@ -1,4 +1,4 @@
-"""`hosvd`: by the planned route, at given ranks or within a target. Other fits start from it."""
+"""`hosvd`: by the planned route, at given ranks or within a target."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import Bases, conj
+from nmode.algebra.arrays import conj
 from nmode.algebra.subspace import column_phases, exact_spectrum, leading_subspace
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
@@ -17,7 +17,7 @@ from nmode.operands.intake import take_in, untraced
 from nmode.progress import Progress
 from nmode.tucker import plan
 from nmode.tucker.gradient import with_hosvd_gradient
-from nmode.tucker.plan import ACCURACY, ROUGH, Ranks, Route, lowered
+from nmode.tucker.plan import ACCURACY, Ranks, Route
 from nmode.tucker.point import (
     Measured,
     arrays_of,
@@ -25,9 +25,8 @@ from nmode.tucker.point import (
     noise_level,
     relative_errors,
     user_model,
-    with_fixed_signs,
 )
-from nmode.tucker.sketch import from_sketch, rough_hosvd
+from nmode.tucker.sketch import from_sketch
 from nmode.tucker.target import (
     ErrorShares,
     Trimmed,
@@ -208,16 +207,3 @@ def leading_vectors(operand: Operand, mode: int, rank: int) -> Array:
     rank = min(rank, size, math.prod(operand.shape) // size)
     vectors = leading_subspace(operand, mode, rank, ACCURACY / 10)
     return vectors * conj(operand.xp, column_phases(operand.xp, vectors))
-
-
-def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple[Array, Bases]:
-    """A core and orthonormal bases that hold nearly the most of the operand, in few passes.
-
-    The bases have only `enough` columns if a sketch shows a gap after that many.
-    """
-    start, ranks = None, lowered(ranks, operand.shape)
-    if enough:
-        start = from_sketch(operand, plan.capped(ranks, enough, operand.shape), ROUGH, spare=False)
-    fit = start.fit if start else rough_hosvd(operand, ranks)
-    operand.forget()
-    return with_fixed_signs(operand, fit)
