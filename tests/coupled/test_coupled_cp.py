@@ -181,6 +181,16 @@ def test_labels_that_cannot_be_joined_are_refused():
             nmode.coupled_cp([first, first.set_axis(index)], 1)
 
 
+def test_models_go_through_a_checkpoint(tmp_path):
+    torch = pytest.importorskip("torch")
+    tensors = tensor_and_matrix((8, 7, 6), 5, 2)[0]
+    models = nmode.coupled_cp([*map(torch.tensor, tensors)], 2, max_iter=0).detach()
+    torch.save(models, tmp_path / "models.pt")
+    loaded = torch.load(tmp_path / "models.pt")
+    assert torch.equal(loaded[1].to_dense(), models[1].to_dense())
+    assert (loaded.modes, loaded.nbytes) == (models.modes, 8 * 2 * (8 + 7 + 6 + 1 + 8 + 5 + 1))
+
+
 def test_the_example(data_dir):
     pytest.importorskip("xarray")
     from examples import two_instruments

@@ -189,9 +189,9 @@ def given_start(init: Any, data: Joined, rank: int) -> list[Array] | None:
     operand = data.inputs[0].intake.operand
     xp, factors, weights = operand.xp, dict[int, Array](), []
     for model, (intake, modes, _) in zip(init, data.inputs, strict=True):
-        own, *columns = operand.adopted(model, "init")._each_array()
+        own, *columns = intake.operand.as_start(operand.adopted(model, "init"))._each_array()
         for n, factor in zip(modes, columns, strict=True):
             unit = factors.setdefault(n, starts.unit_rows(operand, factor.mT))
             own = own * xp.vecdot(unit, factor.mT)
-        weights.append(xp.astype(own / intake.operand.scale, operand.dtype))
+        weights.append(own)
     return [rows[None, ...] for rows in (*factors.values(), xp.stack(weights, axis=-1))]

@@ -14,6 +14,7 @@ import numpy as np
 
 from nmode.io.serialization import RECORDS, decode, encode
 from nmode.models.base import Model
+from nmode.models.coupled import CoupledModels
 
 
 def restore_model(header: str, arrays: dict[str, Any]) -> Any:
@@ -32,8 +33,8 @@ def allow_in_checkpoints() -> None:
         serialization.add_safe_globals([restore_model])
 
 
-def _reduced(model: Model) -> Any:
-    if model.backend.name != "torch":
+def _reduced(model: Model | CoupledModels) -> Any:
+    if (model[0] if isinstance(model, CoupledModels) else model).backend.name != "torch":
         return model.__reduce_ex__(2)
     arrays: dict[str, Any] = {}
     try:
@@ -55,6 +56,6 @@ def _packed(array: Any) -> Any:
 def register() -> None:
     """Tell pickle of this form for every class of model."""
     for kind, _ in RECORDS.values():
-        if issubclass(kind, Model):
+        if issubclass(kind, Model | CoupledModels):
             copyreg.pickle(kind, _reduced)
     allow_in_checkpoints()

@@ -78,10 +78,21 @@ class CoupledModels(tuple[CPTensor, ...]):
         """The distinct modes, in the order in which they first appear. That numbers them."""
         return tuple(dict.fromkeys(name for names in self.modes for name in names))
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all models' arrays, as a file holds them."""
+        return sum(model.nbytes for model in self)
+
     def to(self, *targets: Any, **options: Any) -> Self:
         """Move every model, as `CPTensor.to` does."""
-        moved = [model.to(*targets, **options) for model in self]
-        return type(self)(moved, self.modes, self.gains, self.noise, self.info)
+        return self._with(model.to(*targets, **options) for model in self)
+
+    def detach(self) -> Self:
+        """Return the models outside any autograd graph."""
+        return self._with(model.detach() for model in self)
+
+    def _with(self, models: Iterable[CPTensor]) -> Self:
+        return type(self)(models, self.modes, self.gains, self.noise, self.info)
 
     def transform(self, tensors: Any, mode: int | str = 0, *, mask: Any = None) -> Array:
         """Return the rows of a mode's factor for new samples, from all that was measured on them.

@@ -96,6 +96,17 @@ class Operand(ABC):
             raise ValueError(f"model must have the shape of x, {self.shape}, got {model.shape}")
         return self.adopted(model)._divided(self.xp.astype(self.scale, self.dtype))
 
+    def as_start(self, model: ModelT, size: float | None = None) -> ModelT:
+        """An adopted start in the operand's units. One far from the data's size is brought to it.
+
+        Args:
+            size: Its norm on the observed entries, if that is better known than from their share.
+        """
+        if size is None:
+            size = float(model._norm()) * math.sqrt(self.count / math.prod(self.shape))
+        scale = float(self.scale)
+        return model._divided(scale if not size or scale / 4 < size < 4 * scale else size)
+
     def adopted(self, model: ModelT, name: str = "model") -> ModelT:
         """A user's model outside any graph, on the data's device and in its type."""
         backend, xp = self.backend, self.xp

@@ -138,8 +138,8 @@ class Parafac2Fit(CompositeFit[Parafac2Tensor]):
         """[A, H, C, P] for each start."""
         xp, found = small.operand.xp, list[Array]()
         self.matrix: list[Array] = []
+        knockout = Knockout(starts.Entrants, self.options.max_iter, self.progress)
         if wanted := self.count - (self.given is not None):
-            knockout = Knockout(starts.Entrants, self.options.max_iter, self.progress)
             singular = self.given is None and self.options.init != "random"
             found, agreed, self.matrix = starts.find(
                 small, self.rank, self.options.rng, knockout, wanted, self.races, singular
@@ -154,6 +154,8 @@ class Parafac2Fit(CompositeFit[Parafac2Tensor]):
         given = [xp.astype(rows, small.operand.dtype)[None, ...] for rows in self.given]
         if small.operand is not self.whole.operand:
             given = self._rotated(small, given)
+        if small.strength is not None and self.options.max_iter:
+            given = starts.near_to_data(small, given, knockout)
         return [xp.concat(pair) for pair in zip(given, found, strict=True)] if found else given
 
     def _rotated(self, problem: DirectProblem, factors: list[Array]) -> list[Array]:

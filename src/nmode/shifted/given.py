@@ -28,11 +28,11 @@ def given_start(init: Any, stack: Stack, rank: int) -> list[Array] | None:
             f"init must have rank {rank} and the shapes of the slices, got rank {model.rank} and "
             f"shape {model.shape}"
         )
-    xp, model = data.xp, data.adopted(model, "init")
+    xp, model = data.xp, data.as_start(data.adopted(model, "init"))
     a, b, c = (factor.mT for factor in model.stacked)
     b = layout.picked(b, layout.sources(lengths))
     h = profile_root(xp, b, layout.count)
-    a = a * xp.astype(model.weights / data.scale, data.dtype)[:, None]
+    a = a * model.weights[:, None]
     return [a, h, c, layout.polar(h.mT @ b)]
 
 

@@ -89,6 +89,8 @@ def find(
         if 0 not in problem.nonnegative and (rivals := _mixed(sample, field, rng, knockout)):
             field, mixed = rivals, True
         factors, agreed = field.factors, field.agreed()
+    elif data.missing:  # raw starts explain so little that the ridge would remove components
+        factors = knockout.heat(sample, factors, _HEAT, _TOL, Start.RAW).factors
     factors, is_whole = [*factors[:2], factors[2] @ basis.mT, factors[3]], sample is core
     if problem.nonnegative:  # signs are constrained outside the core
         sample = replace(sample, nonnegative=problem.nonnegative, bases=[None, basis])
@@ -99,6 +101,15 @@ def find(
         scores = signs.free_scores(core, c @ basis)
         a = signs.amounts(xp, core.layout.cross(scores, scores), h, mixed)
     return Outcome([xp.astype(rows, data.dtype) for rows in (a * gain, h, c)], agreed, matrix)
+
+
+def near_to_data(problem: DirectProblem, given: list[Array], knockout: Knockout) -> list[Array]:
+    """A user's start, after some sweeps without a ridge if they halve its error.
+
+    A ridge that follows the error would take a poor start's for noise, and remove components.
+    """
+    field = knockout.heat(problem.unpenalized(), given, _HEAT, _TOL, Start.RAW)
+    return field.factors if field.errors[0] < problem.error(given) / 2 else given
 
 
 def _leading(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.norms import widened
+from nmode.algebra.norms import norm, widened
 from nmode.algebra.rounding import rescaled
 from nmode.fitting.driver import Observers, Record, State, Stopping, iterate
 from nmode.fitting.life_cycle import Fit, Options, fitted
@@ -125,7 +125,7 @@ class _TrainFit(Fit[TTTensor]):
                 "if its absent entries are zeros, pass x.to_dense()"
             )
         self.bonds = _checked_bonds(ranks, ring, options, x.shape)
-        self.given = x.scaled(options.init) if isinstance(options.init, TTTensor) else None
+        self.given = x.adopted(options.init, "init") if isinstance(options.init, TTTensor) else None
         self.stopping, self.shrinkage = self.stopping_rule(_TOL, 4 * x.eps), shrinkage
         self.unobserved = x.unobserved_slices()
         self.runs: list[_Run] = []
@@ -182,8 +182,11 @@ class _TrainFit(Fit[TTTensor]):
         """The name, the cores and the variance of the noise of each start."""
         x, options = self.x, self.options
         if self.given:
-            cores = (self.given * math.sqrt(x.count))._widened()
-            yield "model", cores, float(x.squared_residual(self.given))
+            rms = float(norm(x.backend, self.given.entries(coords))) / math.sqrt(values.shape[0])
+            start = x.as_start(self.given, rms * math.sqrt(x.count))
+            noise = float(x.squared_residual(start))  # which tells nothing if zero is as good
+            cores = (start * math.sqrt(x.count))._widened()
+            yield "model", cores, noise if noise < 1 else _FIRST_NOISE
             return
         count = options.starts or (3 if self.bonds[-1] == 1 else 5)
         problem = x.backend, coords, values, x.shape, self.bonds
@@ -238,6 +241,8 @@ def _checked_bonds(ranks: Any, ring: bool, options: Options, shape: tuple[int, .
         if ranks is None:
             ranks = bonds[: order - (not ring)]
         as_given = [*checked_ranks(ranks, order, ring), 1][:order]
+        if init.shape != shape:
+            raise ValueError(f"init must have the shape of x, {shape}, got {init.shape}")
         if bonds not in (as_given, _bonds(ranks, ring, shape)):
             raise ValueError(f"init has the ranks {tuple(bonds)}, not ranks={ranks}; omit ranks")
         if options.starts not in (None, 1):
