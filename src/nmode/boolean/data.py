@@ -1,6 +1,8 @@
 """Reads what a user hands over as two sets of cells: the ones, and what is not known."""
 
 import math
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from nmode.models.base import Model
 from nmode.models.boolean import as_boolean
 from nmode.models.labels import Labels
 from nmode.operands.chunked import is_chunked
+from nmode.operands.chunked.storage import unmasked
 from nmode.operands.coo.tensor import SparseTensor, as_sparse
 from nmode.operands.data import in_memory, read_data
 from nmode.operands.in_memory import checked_mask
@@ -72,9 +75,7 @@ def checked_data(x: Any, name: str, mask: Any = None) -> tuple[Cells, Labels]:
             f"pass numpy.asarray({name}) or a SparseTensor"
         )
     x, labels, mask = read_data(data, name, mask) if data.mask is None else data
-    masks = [] if mask is None else [in_memory(mask)]
-    if isinstance(x, np.ma.MaskedArray):
-        x, masks = x.data, [*masks, ~np.ma.getmaskarray(x)]
+    x, masks = unmasked([x] if mask is None else [x, in_memory(mask)])
     x = x if isinstance(x, SparseTensor) else common_backend([x])[1][0]
     checks.tensor_shape(x.shape, name=name)
     if max(x.shape) > MAX_MODE_SIZE:
@@ -84,10 +85,7 @@ def checked_data(x: Any, name: str, mask: Any = None) -> tuple[Cells, Labels]:
         )
     backend = x.backend if isinstance(x, SparseTensor) else backend_of(x)
     with backend.fitting(x.device):
-        observed = None
-        for each in masks:
-            each = checked_mask(backend, each, x)
-            observed = each if observed is None else observed & each
+        observed = reduce(and_, (checked_mask(backend, m, x) for m in masks)) if masks else None
         read = _sparse_cells if isinstance(x, SparseTensor) else _dense_cells
         cells = read(backend, x, observed, name)
     if cells.missing == math.prod(x.shape):

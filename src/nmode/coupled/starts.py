@@ -31,7 +31,7 @@ _DAMPED, _HEAT, _FINAL, _FINALISTS, _TOL = 10, 20, 60, 3, 1e-5
 _SAME_WEIGHT, _STRONG, _EXACT = 0.01, 0.01, 1e-5
 # A residual holds a component that explains this many times what one of noise would. An exchange
 # that lowers the error by less than this share is the last.
-_ABOVE_CHANCE, _GAINED, _EXCHANGES, _POWER_SWEEPS = 2.0, 1e-3, 5, 3
+_ABOVE_CHANCE, _GAINED, _EXCHANGES = 2.0, 1e-3, 5
 # A core stands in for a tensor that has this many times its entries, and at least this many.
 _SAVING, _SMALL = 8, 2**14
 
@@ -163,13 +163,11 @@ def _with_one_more(
 ) -> tuple[list[Array], np.ndarray]:
     """Add a component, turned towards the residual, and say what it gains in each term."""
     xp, last = problem.operand.xp, len(factors) - 1
-    for mode in list(problem.free) * _POWER_SWEEPS:
-        pairs = enumerate(zip(factors, new, strict=True))
-        wider = [xp.concat([rows, row * float(n != mode)], axis=-2) for n, (rows, row) in pairs]
-        (equations,) = problem.equations(wider, [mode])
-        row = equations.residual(wider[mode])[..., -1:, :]
-        row = xp.clip(row, min=0.0) if mode in problem.nonnegative else row
-        new[mode] = starts.unit_rows(problem.operand, row) + new[mode] / 100
+    weights_first = replace(problem, free=[last, *problem.free[:-1]])
+    wider, _ = starts.unexplained(weights_first, factors, new)
+    (equations,) = problem.equations(wider, [last])
+    row = equations.residual(wider[last])[..., -1:, :]
+    row = xp.clip(row, min=0.0) if problem.nonnegative else row
     weights = row / (equations.gram[..., None, :, -1, -1] + problem.operand.eps**2)
     wider[last] = xp.concat([factors[last], weights], axis=-2)
     return wider, read([weights * row])[0] / [term.share for term in problem.terms]

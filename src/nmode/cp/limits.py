@@ -1,5 +1,6 @@
 """The arguments of a fit that restrict its factors, and their checks."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,11 +57,11 @@ class Constraints(NamedTuple):
         combined = {mode: each for mode, each in combined.items() if not each.is_plain}
         return with_carrier(combined, self.free_modes(len(self.constraints)))
 
-    def check_feasible(self, operand: Operand, rank: int) -> None:
-        """Raise unless a model of this rank can meet them all."""
+    def check_feasible(self, operand: Operand, rank: int, shape: Sequence[int] = ()) -> None:
+        """Raise unless a model of this rank, and of `shape` or the operand's, can meet them all."""
         for mode, parts in enumerate(self.constraints):
-            shape = (operand.shape[mode], rank)
-            like = operand.xp.empty(shape, dtype=operand.dtype, device=operand.device)
+            size = (shape or operand.shape)[mode]
+            like = operand.xp.empty((size, rank), dtype=operand.dtype, device=operand.device)
             check_compatible(Combination(parts, mode in self.nonnegative), like, mode)
 
     def free_modes(self, ndim: int) -> list[int]:

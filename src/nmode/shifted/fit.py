@@ -11,7 +11,6 @@ from nmode.algebra.arrays import nonzero_or_one
 from nmode.constraints import NonNegative, Simplex
 from nmode.constraints.combination import (
     Combination,
-    check_compatible,
     combinations,
 )
 from nmode.cp import ridge
@@ -67,9 +66,7 @@ class Parafac2Fit(CompositeFit[Parafac2Tensor]):
     def _check_constraints(self) -> None:
         data, layout = self.intake.operand, self.stack.layout
         sizes = layout.count, int(layout.lengths.min()), data.shape[1]
-        for mode, each in self.combined.items():
-            like = data.xp.empty((sizes[mode], self.rank), dtype=data.dtype, device=data.device)
-            check_compatible(each, like, mode)
+        self.limits.check_feasible(data, self.rank, sizes)
         if len(self._held) == 3:
             raise ValueError(
                 "constraints fix the scale of every mode, so none can carry the weights"

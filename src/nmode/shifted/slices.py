@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import is_complex, moved_to
+from nmode.algebra.arrays import is_complex
 from nmode.models.base import Model
 from nmode.models.labels import Labels, label_array, same_labels
 from nmode.notices import warn
 from nmode.operands.chunked import storage
 from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.data import Data, read_data
+from nmode.operands.in_memory import checked_mask
 from nmode.operands.intake import Intake, take_in
 from nmode.progress import Progress
 from nmode.shifted.layout import Layout
@@ -166,14 +167,11 @@ def _checked(data: Data, name: str, ndim: int) -> Data:
     elif isinstance(x, Model) or (storage.is_chunked(x) and not isinstance(x, np.memmap)):
         raise TypeError(f"{name} must be an array in memory or sparse, got a {type(x).__name__}")
     else:
-        if isinstance(x, np.ma.MaskedArray):
-            x = np.where(np.ma.getmaskarray(x), np.nan, as_floats((x.data,), name)[1][0])
+        x, masks = storage.unmasked([x] if mask is None else [x, mask])
         backend, x = adopt(x)
-        if mask is not None:
-            xp, mask = backend.xp, moved_to(mask, backend, x.device)
-            if mask.dtype != xp.bool and not bool(xp.all((mask == 0) | (mask == 1))):
-                raise ValueError("mask must hold only True or 1 (observed) and False or 0")
-            x = xp.where(xp.astype(mask, xp.bool), as_floats((x,), name)[1][0], math.nan)
+        for each in masks:
+            observed = checked_mask(backend, each, x)
+            x = backend.xp.where(observed, as_floats((x,), name)[1][0], math.nan)
     if len(x.shape) != ndim or 0 in x.shape:
         wanted = "a matrix" if ndim == 2 else "a list of matrices or a tensor of order 3"
         raise ValueError(f"{name} must be {wanted} with entries, got shape {tuple(x.shape)}")
