@@ -33,7 +33,7 @@ def main() -> None:
     rows = []
     for backend in options.backend or ["numpy", "torch"]:
         bench = Bench(backend, options.match)
-        for name in options.suites or (["gpu"] if bench.on_gpu else names):
+        for name in options.suites or [n for n in names if (n == "gpu") == bench.on_gpu]:
             suite = importlib.import_module(f"benchmarks.suites.{name}")
             if backend not in suite.BACKENDS:
                 continue

@@ -113,6 +113,15 @@ def test_fits_never_copy_or_read_the_data(count, rng, fit, order):
     assert counts["largest read"] <= 200
 
 
+@pytest.mark.parametrize(("options", "order"), [({"ranks": 3}, "F"), ({"max_error": 0.4}, "C")])
+def test_tt_svd_reads_only_spectra_and_never_copies(count, rng, options, order):
+    x = np.asarray(low_rank(rng, (44, 40, 42, 45), 3, 0.1), order=order)
+    counts = count(partial(nmode.tt_svd, **options), x)
+    assert counts["copies"] == 0
+    assert counts["reads"] <= 4 * x.ndim
+    assert counts["largest read"] <= 200
+
+
 def test_the_device_cadence_gives_the_same_model(count, rng):
     x, models = low_rank(rng, (9, 8, 7), 3, 0.1), []
     count(lambda data: models.append(nmode.cp_als(data, 3, tol=0, max_iter=25)), x)

@@ -48,7 +48,10 @@ class CupyBackend(Backend):
         self.sparse = CupySparseKernels(self)
 
     def adopt(self, x: Array) -> Array:
-        return x.copy() if min((0, *x.strides)) < 0 else x
+        if min((0, *x.strides)) == 0:
+            return x
+        with x.device:  # else the copy is on the current card
+            return x.copy()
 
     def to_numpy(self, x: Array) -> np.ndarray:
         values: np.ndarray = cupy.asnumpy(x)
