@@ -24,9 +24,6 @@ _FIRST_DAMPING = 1e-3
 # The share of its last gain that a Gauss-Newton step may give up for smaller weights, or steps
 # chase tiny gains into degenerate minima. A gain below it also shows fast convergence.
 _RESTRAINT = 0.3
-# Momentum near 1 can creep on without ever failing, so it also restarts this often.
-_LONGEST_STREAK = 40
-_QUICK = 15
 
 
 class AcceleratedALS(ALS):
@@ -92,8 +89,7 @@ class AcceleratedALS(ALS):
         if self.start is Start.RAW and self.sweeps <= _PLAIN_SWEEPS:
             held = held & False  # nor is a sweep that was held back
         earlier, self.shown = self.shown, self._where(held, gain, math.inf)
-        # Gauss-Newton steps that are nearly done this soon have met no swamp.
-        return self.shown + (earlier / 100 if newton and self.sweeps <= _QUICK else earlier)
+        return self.shown + earlier
 
     def _turn_to_residual(self, lost: np.ndarray) -> None:
         """Steps that rounding rejected say nothing of the damping, or of convergence."""
@@ -113,7 +109,7 @@ class AcceleratedALS(ALS):
                 self.damping = xp.clip(damping, self.update.eps**0.6, 100.0)
                 better = gain > self.allowance  # momentum spoils fast convergence
             self.allowance = _RESTRAINT * gain
-        self.streak = where(better, (self.streak + 1) % _LONGEST_STREAK, self._zero)
+        self.streak = where(better, self.streak + 1, self._zero)
 
     def _guess(self, newton: GaussNewton | None) -> list[Array]:
         xp, problem, guess = self.xp, self.problem, list(self.factors)
