@@ -8,7 +8,7 @@ import pytest
 
 import nmode
 from nmode_backends import get_backend
-from tests.reference import low_rank
+from tests.reference import cp_dense, low_rank
 
 torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
@@ -88,12 +88,13 @@ def test_cp_reads_once_in_ten_sweeps(count, rng, options):
     [
         ({"accelerate": False}, 3, 30),
         ({"accelerate": False}, 16, 30),
-        ({}, 3, 98),
-        ({}, 12, 98),
-        ({"nonnegative": True}, 3, 75),
-        ({"nonnegative": True}, 12, 75 + 6 * 9),  # two for each component of each mode
+        ({}, 3, 97),
+        ({}, 12, 97),
+        ({"nonnegative": True}, 3, 74),
+        ({"nonnegative": True}, 12, 74 + 6 * 9),  # two for each component of each mode
     ],
 )
+@pytest.mark.filterwarnings("ignore::nmode.DegeneracyWarning")
 def test_a_cp_sweep_launches_few_kernels(count, rng, options, rank, kernels):
     x = rng.random((16, 15, 14), np.float32)
     fit = partial(nmode.cp_als, rank=rank, init="random", tol=0, ridge=0, **options)
@@ -128,6 +129,13 @@ def test_the_device_cadence_gives_the_same_model(count, rng):
     np.testing.assert_allclose(
         models[0].info.history, nmode.cp_als(x, 3, tol=0, max_iter=25).info.history
     )
+
+
+def test_direct_steps_on_a_device_cross_a_swamp_as_those_on_the_host_do(count, rng):
+    x, models = cp_dense([3 + rng.standard_normal((n, 9)) for n in (12, 11, 10)]), []
+    fit = partial(nmode.cp_als, rank=9, init="random", max_iter=150, ridge=0)
+    count(lambda data: models.append(fit(data)), x)
+    assert max(models[0].info.error, fit(x).info.error) < 1e-12
 
 
 def test_saboteur_multiplies_no_integers(count, rng):

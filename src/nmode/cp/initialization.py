@@ -75,7 +75,9 @@ class Initialization:
             )
             with np.errstate(all="ignore"):  # a step may overflow, and is then rejected
                 self.outcome = race.run(self.core)
-                winner = arranged(self.constrained, self.outcome.factors)
+                winner = self.outcome.factors
+                if self.constrained.constraints:
+                    winner = arranged(self.constrained, winner)
                 clear = np.all(2 * self.outcome.agreed > self.outcome.starts)
                 if not all(c.is_soft and clear for c in self.constrained.constraints.values()):
                     rivals = [self._placed(self._start(1)) for _ in range(_RIVALS)]
