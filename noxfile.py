@@ -109,7 +109,7 @@ def oldest(session: nox.Session) -> None:
 
 @nox.session
 def jax(session: nox.Session) -> None:
-    """Run the tests on JAX, which has no adapter."""
+    """Run the tests on JAX, which has no adapter. It compiles for long, so name a few after --."""
     session.install("jax")
     install(session, "test")
     session.env["JAX_ENABLE_X64"] = "1"
