@@ -39,13 +39,13 @@ def non_negative(value: Any, name: str) -> float:
     return float(value)
 
 
-def max_error(value: Any, eps: float) -> float | None:
+def max_error(value: Any, eps: float = 0.0) -> float | None:
     """Return a relative error to reach, in a type of precision `eps`, or None for none."""
     if value is None:
         return None
     target = non_negative(value, "max_error")
     if target >= 1:
-        raise ValueError(f"max_error is a share of the norm of x, so below 1, got {value}")
+        raise ValueError(f"max_error is a share of a norm, so below 1, got {value}")
     if target < 8 * eps:
         advice = "" if eps < 1e-10 else ", or use double precision"
         raise ValueError(

@@ -44,21 +44,14 @@ def checked_ranks(ranks: Any, shape: tuple[int, ...]) -> Ranks:
     return out_rank, in_rank
 
 
-def checked_error(max_error: Any) -> float:
-    """A user's `max_error`. Unlike that of `hosvd` it may be 0, which leaves a weight whole."""
-    if (target := checks.non_negative(max_error, "max_error")) >= 1:
-        raise ValueError(f"max_error is a share of a norm, so below 1, got {max_error}")
-    return target
-
-
 def requested_fit(weight: torch.Tensor, ranks: Any, max_error: Any) -> Factorization:
     """The fit for the arguments of `from_module`."""
     if ranks is None and max_error is None:
         raise ValueError("give the ranks, or max_error to have them chosen; got neither")
     ranks = checked_ranks(ranks, weight.shape[1:])
-    if max_error is None:
+    if (target := checks.max_error(max_error)) is None:
         return fit_channels(weight, ranks)
-    table = RankTable(weight, checked_error(max_error))
+    table = RankTable(weight, target)
     return fit_channels(weight, table.smallest(max_error, ranks), table)
 
 

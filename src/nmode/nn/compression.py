@@ -15,7 +15,6 @@ from nmode.nn.base import FactorizedLayer
 from nmode.nn.by_outputs import Calibrated
 from nmode.nn.by_weights import factorized
 from nmode.nn.calibration import Batches, own_rng
-from nmode.nn.channels import checked_error
 from nmode.nn.copying import Network, copy_with
 from nmode.nn.dense import grouped_weight
 from nmode.nn.report import CompressionReport, LayerReport
@@ -114,7 +113,7 @@ def _checked_goal(**goals: Any) -> tuple[str, Any]:
         raise ValueError(f"give one of ratio, flops, max_error and ranks, got {given or 'none'}")
     goal, value = given[0], goals[given[0]]
     if goal == "max_error":
-        return goal, checked_error(value)
+        return goal, checks.max_error(value)
     if goal == "ranks" and not isinstance(value, Mapping):
         raise TypeError(f"ranks must map the names of layers to their ranks, got {value!r}")
     if goal != "ranks" and checks.non_negative(value, goal) < 1:
