@@ -45,7 +45,7 @@ _LEVERAGE = 1.5
 # Fills whose mean square is this many times the data's are suspect, if a ridge cuts it as much.
 INFLATED = 1.3
 # A residual is no white noise if it holds a rank-one term this many times as large as noise would.
-_PATTERN = 1.25
+_PATTERN = 1.5
 
 
 def _chance(shape: Sequence[int]) -> float:
