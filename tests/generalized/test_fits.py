@@ -6,7 +6,7 @@ from scipy import optimize, special
 
 import nmode
 from nmode import constraints as c
-from nmode.generalized import intake, zeros
+from nmode.generalized import intake, scan, zeros
 from tests.generalized.problems import LOSSES, SHAPE, deviances, planted, sparse
 from tests.targets import find_target
 
@@ -115,7 +115,7 @@ def test_sampled_zeros_come_near_the_exact_fit(rng, monkeypatch, name):
     monkeypatch.setattr(intake, "_SMALL", 0)
     monkeypatch.setattr(intake, "_CELLS_PER_ENTRY", 0)
     monkeypatch.setattr(zeros, "_FEWEST", 0)
-    monkeypatch.setattr(zeros, "_BLOCK", 2**12)
+    monkeypatch.setattr(scan, "_BLOCK", 2**12)
     model = nmode.gcp(sparse(x), 3, LOSSES[name])
     true = deviances(name, x, model.to_dense()).sum()
     assert model.info.converged

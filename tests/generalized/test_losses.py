@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nmode
-from nmode.generalized import zeros
+from nmode.generalized import scan, zeros
 from nmode.generalized.listed import ListedTerm
 from tests.generalized.problems import LOSSES, deviances, planted, sparse
 
@@ -47,6 +47,7 @@ def test_sums_over_a_list_are_those_over_the_array(on, rng, shape, rank):
 def test_sampled_zeros_give_unbiased_sums(rng, monkeypatch, name, scanned, error):
     """With all cells scanned, a part of them, and none."""
     monkeypatch.setattr(zeros, "_SCANNED", scanned)
+    monkeypatch.setattr(scan, "_BLOCK", 2**14)
     shape = (100, 150, 40)
     x = 1.0 * (rng.random(shape) < 0.02 * rng.random((100, 1, 1)) ** 4)
     factors = [1.5 * rng.random((3, size)) ** 2 for size in shape]
