@@ -11,7 +11,7 @@ from nmode.generalized.terms import Term
 from nmode_backends import Array
 
 # The stages of a fit: how many times larger its samples are, and the share of a step that it takes.
-_STAGES = ((1, 1.0), (2, 1.0), (4, 1.0), (4, 0.5), (4, 0.25))
+_STAGES = ((1, 1.0), (2, 1.0), (4, 1.0), (4, 0.5), (4, 0.25), (4, 0.125))
 # A sweep that gains less than this share ends its stage.
 _SLOW = 2e-4
 
