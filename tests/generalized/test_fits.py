@@ -148,6 +148,12 @@ def test_separable_data_has_finite_log_odds():
     assert np.abs(m).max() < 15
 
 
+def test_the_ridge_leaves_rare_ones_rare():
+    x = np.zeros((200, 150))
+    x[:4, :5] = 1
+    assert special.expit(nmode.gcp(x, 2, "bernoulli").to_dense()).sum() < 3 * x.sum()
+
+
 def test_spare_components_do_not_follow_outliers():
     x, truth = planted("huber", (20, 15, 10))
     assert np.abs(nmode.gcp(x, 4, "huber").to_dense() - truth.to_dense()).max() < 1

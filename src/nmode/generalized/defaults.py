@@ -10,7 +10,7 @@ from nmode.cp.ridge import beside, noise_strength
 from nmode.generalized.objective import Objective
 from nmode.generalized.starts import Starts
 from nmode.generalized.terms import Term
-from nmode.losses import LOSSES, Loss, NegativeBinomial, Poisson
+from nmode.losses import LOSSES, Bernoulli, Loss, NegativeBinomial, Poisson
 from nmode_backends import Array
 
 # The least ridge of a model with signs, over the noise. It keeps components from cancelling.
@@ -32,7 +32,7 @@ def chosen_objective(
     if not loss.nonnegative:
         scale *= math.sqrt(term.total(lambda x, m: (starts.targets(x) / scale) ** 2)) or 1
     objective = Objective(term, starts.loss, loss, problem, scale, unit, fixed_norm=fixed_norm)
-    ridge = _LINKED_RIDGE if ridge is None and loss._has_link else ridge
+    ridge = _linked_ridge(starts) if ridge is None and loss._has_link else ridge
     if ridge is not None:
         held = beside(operand, np.array(ridge / objective.ridge_unit)) if ridge else None
         return replace(objective, problem=replace(problem, ridge=held))
@@ -41,6 +41,20 @@ def chosen_objective(
     is_counted = operand.missing and isinstance(loss, Poisson | NegativeBinomial)
     counted = [n for n in problem.free if is_counted and n not in problem.constraints]
     return replace(objective, strength=strength or None, counted=counted)
+
+
+def _linked_ridge(starts: Starts) -> float:
+    """The ridge also pulls the base rate towards one half, which must not double the rarer value.
+
+    It is halved until then, so that a small change of the data leaves it.
+    """
+    if not isinstance(starts.loss, Bernoulli):
+        return _LINKED_RIDGE
+    term, mean, order = starts.term, starts.mean, len(starts.term.shape)
+    rarer = min(mean, 1 - mean) * term.total(lambda x, m: m)
+    base = max(abs(math.log(mean / (1 - mean))), 1)
+    added = _LINKED_RIDGE * base ** (2 / order - 1) * math.prod(term.shape) ** (1 / order)
+    return math.ldexp(_LINKED_RIDGE, min(math.floor(math.log2(rarer / added)), 0))
 
 
 def _check_derivative(term: Term, loss: Loss, factors: list[Array], deviance: float) -> None:
