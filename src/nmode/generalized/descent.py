@@ -22,7 +22,7 @@ class Point(NamedTuple):
     factors: list[Array]
     value: float
     deviance: float
-    is_rough: bool = False  # whether those two were summed in single precision
+    is_rough: bool = False  # whether those two may have been summed in single precision
 
     @classmethod
     def of(cls, objective: Objective, factors: list[Array]) -> "Point":

@@ -188,12 +188,14 @@ class GeneralizedFit(Fit[CPTensor]):
                 factors[n] = rows / self._fixed_norms[n]
         if problem.constraints:
             factors = made_feasible(problem, arranged(problem, factors))
-        if loss.nonnegative and self.stopping.max_iter and self._zero_rates(factors):
+        may_be_zero = loss.nonnegative and (self.given or problem.constraints)
+        if may_be_zero and self.stopping.max_iter and self._zero_rates(factors):
             raise ValueError(
                 f"the constraints or the fixed factors make the model zero where x is positive, "
                 f"which the {self._name} loss does not allow"
             )
-        return Point.of(replace(objective, loss=loss), factors)
+        objective = replace(objective, loss=loss)
+        return Point.of(objective.rough, factors)._replace(objective=objective, is_rough=True)
 
     @cached_property
     def _fixed_norms(self) -> dict[int, float]:
@@ -218,6 +220,7 @@ class GeneralizedFit(Fit[CPTensor]):
     def _best_model(self) -> CPTensor:
         """Starts are compared under one objective, since each has set its own."""
         first, *others = (solver.point for solver, _ in self.runs)
+        first = Point.of(first.objective, first.factors) if others and first.is_rough else first
         others = [
             Point.of(replace(first.objective, term=p.objective.term), p.factors) for p in others
         ]

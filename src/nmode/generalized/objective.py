@@ -15,7 +15,7 @@ import numpy as np
 from nmode.cp.problem import Problem
 from nmode.cp.ridge import beside
 from nmode.generalized.terms import Term
-from nmode.losses import Huber, Loss
+from nmode.losses import LOSSES, Huber, Loss
 from nmode_backends import Array
 
 # The prior's pseudocount, where the data is as noisy as Poisson counts.
@@ -59,6 +59,12 @@ class Objective:
     def ridge_unit(self) -> float:
         """The user's `ridge` that is 1 in these units."""
         return float(self.unit / self.free_scale ** (2 / len(self.problem.free)))
+
+    @cached_property
+    def rough(self) -> "Objective":
+        """The same in single precision if that is quicker. A user's loss may need all digits."""
+        is_exact = type(self.loss) not in LOSSES.values() or self.term.rough is self.term
+        return self if is_exact else replace(self, term=self.term.rough)
 
     def model(self, factors: Sequence[Array]) -> list[Array]:
         """The factors of the model itself."""

@@ -7,7 +7,6 @@ square of its unknowns, so there are no bounds, and a rate cannot step to zero.
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -17,7 +16,6 @@ from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.generalized.descent import Descent, Point
 from nmode.generalized.objective import Objective
-from nmode.losses import LOSSES
 from nmode_backends import Array
 
 # The steps of a sweep, which share a preconditioner, and the steps that are remembered.
@@ -55,14 +53,13 @@ class QuasiNewton(Descent):
             [xp.full_like(factors[n][:1, :], n in problem.nonnegative) for n in self.free]
         )
         self.squared, self.has_squares = self.squared > 0, bool(problem.nonnegative)
-        term, is_own = point.objective.term, type(point.objective.loss) not in LOSSES.values()
-        self.is_rough = self.may_be_rough = not is_own and term.rough is not term
+        self.is_rough = point.objective.rough is not point.objective
         self.memory = deque[tuple[Array, Array, float]](maxlen=_MEMORY)
 
     def sweep(self, objective: Objective, factors: list[Array]) -> tuple[Point, float]:
         """In single precision where that is quicker, until it gains too little to go on with."""
         if self.is_rough:
-            point, fall = self._steps(replace(objective, term=objective.term.rough), factors)
+            point, fall = self._steps(objective.rough, factors)
             if not self.is_at_rest and fall > self.tol * abs(point.value):
                 return point._replace(objective=objective, is_rough=True), fall
             self.is_rough, factors = False, point.factors
@@ -164,8 +161,7 @@ class QuasiNewton(Descent):
             # H ≤ diag(H a / a), as in Lee and Seung's updates, and stretch² / a is 4.
             diagonal = diagonal + 4 * self._joined(objective.hessian_products(factors, self.free))
             return lambda gradient: gradient / diagonal
-        rough = replace(objective, term=term.rough) if self.may_be_rough else objective
-        parts = rough.hessians(factors, self.free)
+        parts = objective.rough.hessians(factors, self.free)
         if objective.loss._has_link:  # a row whose log-odds are all large has no curvature
             parts = [part + _DAMPING * xp.mean(part, axis=0) for part in parts]
         hessians = xp.concat(parts)

@@ -63,7 +63,8 @@ def sampled_zeros(
     cells = SparseTensor(cells, np.ones(cells.shape[1], bool), shape).coords
     cells = cells[:, SparseTensor(stored, np.ones(x.nnz), shape).entries(cells) == 0]
     neighbours = [fibers[n].entries(np.delete(cells, n, axis=0)) for n in modes]
-    hazards = part / math.prod(shape) + sum(part / x.nnz / shape[n] * neighbours[n] for n in modes)
+    hazards = np.sum([part / x.nnz / shape[n] * neighbours[n] for n in modes], axis=0)
+    hazards += part / math.prod(shape)
     for scan in scans:
         is_inside = scan.among is None or neighbours[along] > 0
         hazards = hazards + np.where(is_inside, scan.hazards(cells), 0)
