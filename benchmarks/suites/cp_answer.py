@@ -123,7 +123,7 @@ def run(bench: Bench) -> Iterator[Row]:
         ("CP", PLAIN, 3),
         ("CP, 40% missing,", HOLES, 20),
         ("CP, real holes,", REAL_HOLES, 1),
-        ("CP, non-negative,", NONNEGATIVE, 5),
+        ("CP, non-negative,", NONNEGATIVE, 10),
     ]:
         for source, rank, sweeps in cases:
             name, x = load(bench, source, rank)
