@@ -20,9 +20,10 @@ from nmode.cp.problem import Problem
 from nmode.fitting.blocks import Equations
 from nmode_backends import Array
 
-# Up to this many unknowns, a direct solve is quicker than conjugate gradients, whose hundreds of
-# small calls cost most on an accelerator.
-_DIRECT_ON_HOST, _DIRECT_ON_DEVICE = 110, 1024
+# Up to this many unknowns, a direct solve is quicker than conjugate gradients.
+_DIRECT_UNKNOWNS = 110
+# On an accelerator their 400 launches take about 10 ms, so matrices may have this many entries.
+_DIRECT_ENTRIES = 5 * 10**6
 _CG_STEPS = 20
 
 
@@ -136,7 +137,8 @@ class GaussNewton:
         """Solve U_n + sum_m C_nm * (G_m (D_m^-1 U_m)^T) = right_n, and return Y = D^-1 U."""
         xp, (grams, couplings, _, inverses, right) = self.xp, system
         size, items = math.prod(right.shape[-3:]), math.prod(right.shape[:-3])
-        if size > (_DIRECT_ON_HOST if self.backend.on_host(right) else _DIRECT_ON_DEVICE):
+        is_large = self.backend.on_host(right) or items * size**2 > _DIRECT_ENTRIES
+        if size > _DIRECT_UNKNOWNS and is_large:
             return self._conjugate_gradients(system)
         if items * size**2 > block_entries(self.backend, right):
             halves = slice(0, items // 2), slice(items // 2, items)
