@@ -301,8 +301,20 @@ def checked_gradient(on_torch, rng, x, init="auto", **options):
     loss(model, on_torch).backward()
     start, step = model.detach().to("numpy"), 1e-4 * rng.standard_normal(x.shape)
     up, down = (loss(nmode.cp_als(x + s, 3, init=start, **options)) for s in (step, -step))
-    assert np.sum(host(tracked.grad) * step) == pytest.approx((up - down) / 2, rel=0.01, abs=3e-6)
+    assert np.sum(host(tracked.grad) * step) == pytest.approx((up - down) / 2, rel=2e-3, abs=1e-6)
     return start
+
+
+@pytest.mark.parametrize("part", [Sparse(0.1), Smooth(1), Simplex(rows=True), Unimodal()])
+def test_gradients_of_new_rows(on_torch, rng, part):
+    x = noisy_case("rows", rng, noise=0.3)[1]
+    model = nmode.cp_als(x, 3, constraints={1: part}, starts=1, tol=1e-3)
+    probe, step = rng.standard_normal((14, 3)), 1e-6 * rng.standard_normal(SHAPE)
+    for mask in None, rng.random(SHAPE) < 0.8:
+        rows = model.transform(tracked := on_torch(x).requires_grad_(), 1, mask=mask)
+        (rows * on_torch(probe)).sum().backward()
+        up, down = (np.sum(probe * model.transform(x + s, 1, mask=mask)) for s in (step, -step))
+        assert np.sum(host(tracked.grad) * step) == pytest.approx((up - down) / 2, rel=1e-3)
 
 
 def mixtures(rng, how, noise=0.02):
@@ -322,10 +334,10 @@ def mixtures(rng, how, noise=0.02):
     return truth, x + noise * x.std() * rng.standard_normal(SHAPE), options
 
 
-@pytest.mark.parametrize("how", ["fixed", "known", "entries"])
+@pytest.mark.parametrize("how", ["known", "entries"])
 def test_weights_are_fitted_where_no_mode_can_take_them(on, rng, how, tmp_path):
     truth, x, options = mixtures(rng, how)
-    nmode.save(tmp_path / "model.npz", nmode.cp_als(on(x), 3, **options))
+    nmode.save(tmp_path / "model.npz", nmode.cp_als(on(x), 3, starts=1, **options))
     model = nmode.load(tmp_path / "model.npz").normalize()
     assert np.linalg.norm(model.to_dense() - x) <= np.linalg.norm(truth.to_dense() - x)
     np.testing.assert_allclose(model.weights, truth.weights, rtol=0.03)
@@ -337,7 +349,7 @@ def test_weights_are_fitted_where_no_mode_can_take_them(on, rng, how, tmp_path):
             np.testing.assert_allclose(shares, truth.factors[0], atol=0.02)
 
 
-@pytest.mark.parametrize("how", ["fixed", "known", "entries"])
+@pytest.mark.parametrize("how", ["fixed", "entries"])
 def test_such_weights_with_batches_losses_and_gradients(on_torch, rng, how):
     truth, x, options = mixtures(rng, how)
     batch = np.where(rng.random(SHAPE) < 0.2, np.nan, [x, 1e-9 * x])

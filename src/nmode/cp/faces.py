@@ -14,7 +14,7 @@ import numpy as np
 
 from nmode.algebra.arrays import nonzero_or_one
 from nmode.algebra.implicit import inverse_where
-from nmode.constraints import Constraint, Monotone, Simplex, Unimodal
+from nmode.constraints import Constraint, Monotone, Simplex, Sparse, Unimodal
 from nmode.constraints.combination import Combination, combinations
 from nmode.constraints.hard import Summed
 from nmode.models.cp import CPTensor
@@ -140,6 +140,12 @@ class RowSumFace(Face):
         pulls = self.scales * (steps @ self.multipliers.mT)
         through_gains = self.normals * (pulls.mT @ self.to_gains)
         return -self.scales * self._split(steps)[0] * self.multipliers - through_gains
+
+
+def loose(rows: Array, each: Combination) -> Array:
+    """Where a bound or an L1 penalty does not hold an entry at zero."""
+    holds = each.nonnegative or any(isinstance(p, Sparse) and p.strength for p in each.penalties)
+    return (rows != 0) | (not holds)
 
 
 def face_of(rows: Array, movable: Array, each: Combination, inverse_shares: Array) -> Face:

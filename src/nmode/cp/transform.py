@@ -11,6 +11,8 @@ from nmode.constraints import Constraint, Sparse
 from nmode.constraints.combination import Combination
 from nmode.cp import ridge
 from nmode.cp.als import Updates
+from nmode.cp.faces import obstacle
+from nmode.cp.gradient import rows_with_gradient
 from nmode.cp.problem import Problem
 from nmode.fitting.blocks import Equations
 from nmode.models.base import fit_rows
@@ -121,16 +123,17 @@ def _constrained_rows(
     sizes: Array,
 ) -> Array:
     """The best `rows` that meet the constraints. They are the equations' unknowns times `units`."""
-    xp, equations = update.xp, equations.in_units(1 / units)
-    if update.backend.tracks_gradient(rows):
-        raise ValueError(
-            f"transform under {constraints} has no gradient; detach x_new and the model"
-        )
+    backend, xp, equations = update.backend, update.xp, equations.in_units(1 / units)
+    is_tracked = backend.tracks_gradient(rows)
+    if is_tracked and (reason := obstacle(constraints.parts)):
+        raise ValueError(f"transform under {reason} has no gradient; detach x_new and the model")
+    plain, rows = Equations(*map(backend.detach, equations)), backend.detach(rows)
+    plain_sizes = None if sizes is None else backend.detach(sizes)
     for _ in range(_MAX_ROUNDS):
-        before, rows = rows, update.constrained(equations, rows, constraints, sizes)
+        before, rows = rows, update.constrained(plain, rows, constraints, plain_sizes)
         if bool(xp.max(xp.abs(rows - before)) <= update.eps**0.7 * xp.max(xp.abs(rows))):
             break
-    return rows
+    return rows_with_gradient(equations, rows, constraints, sizes) if is_tracked else rows
 
 
 def _was_fit_to_holes(model: CPTensor, info: FitInfo) -> bool:
