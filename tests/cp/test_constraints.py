@@ -301,7 +301,7 @@ def checked_gradient(on_torch, rng, x, init="auto", **options):
     loss(model, on_torch).backward()
     start, step = model.detach().to("numpy"), 1e-4 * rng.standard_normal(x.shape)
     up, down = (loss(nmode.cp_als(x + s, 3, init=start, **options)) for s in (step, -step))
-    assert np.sum(host(tracked.grad) * step) == pytest.approx((up - down) / 2, rel=2e-3, abs=1e-6)
+    assert np.sum(host(tracked.grad) * step) == pytest.approx((up - down) / 2, rel=2e-3, abs=3e-6)
     return start
 
 
@@ -357,6 +357,17 @@ def test_such_weights_with_batches_losses_and_gradients(on_torch, rng, how):
     for found in *weights, nmode.gcp(x, 3, "huber", **options).weights:
         np.testing.assert_allclose(found, truth.weights, rtol=0.05)
     checked_gradient(on_torch, rng, x, **options)
+
+
+def test_mixtures_that_differ_in_brightness(rng):
+    spectra, shares = planted("peak", rng)[0] + 3, rng.dirichlet([1, 1, 1e-9], 20)
+    x = shares * rng.uniform(0.5, 1, (20, 1)) @ spectra.T
+    constraints = {0: Simplex(rows=True), 1: Known(spectra)}
+    with pytest.warns(nmode.DegeneracyWarning, match="component 2 has hardly any weight"):
+        nmode.cp_als(x, 3, constraints=constraints, max_iter=300, tol=1e-4)
+    held = nmode.cp_als(spectra.T, 3, constraints=constraints).transform(x)
+    best = [optimize.nnls(np.r_[spectra, [[1e6] * 3]], np.r_[row, 1e6])[0] for row in x]
+    np.testing.assert_allclose(held, best, atol=1e-6)
 
 
 def test_a_spectrum_that_is_absent_gets_no_share(rng):

@@ -1,4 +1,4 @@
-"""Detects components that diverge and cancel each other, or that a ridge has all removed."""
+"""Detects components that diverge and cancel each other, or that have lost their weight."""
 
 import math
 from typing import cast
@@ -16,6 +16,8 @@ from nmode.notices import DegeneracyWarning, warn
 _OPPOSITE = -0.85
 _HEAVY = 0.7
 _HEAVY_ALONE, _HEAVY_AND_GROWING = 5.0, 1.5
+# A mean share that matters, and a component that does not beside the heaviest.
+_SHARE, _WEIGHTLESS = 0.05, 1e-3
 
 
 def warn_if_degenerate(model: CPTensor, stopped: np.ndarray | bool = False) -> None:
@@ -62,4 +64,18 @@ def warn_if_emptied(info: FitInfo) -> None:
         warn(
             "no component explains more of the observed entries than noise would, so the model is "
             "zero; observe more entries, or pass ridge=0 to fit them all the same"
+        )
+
+
+def warn_if_padding(model: CPTensor, mode: int) -> None:
+    """Warn if a component without weight takes up what the others' shares lack of 1."""
+    weights, *factors = map(model.backend.to_numpy, (model.weights, *model.factors))
+    norms = math.prod((np.linalg.norm(factor, axis=-2) for factor in factors), start=weights)
+    light = norms < _WEIGHTLESS * norms.max(axis=-1, keepdims=True)
+    if (padding := np.nonzero(light & (factors[mode].mean(axis=-2) > _SHARE))[-1]).size:
+        warn(
+            f"component {padding[0]} has hardly any weight, so its shares only fill the rows up to "
+            "1: the mixtures differ in more than their shares. To hold the weights, fit the pure "
+            "spectra and pass the mixtures to that model's transform",
+            DegeneracyWarning,
         )

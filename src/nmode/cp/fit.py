@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
+from nmode.constraints.carrier import Carrier
 from nmode.constraints.combination import ByMode, checked_constraints
-from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied
+from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied, warn_if_padding
 from nmode.cp.faces import obstacle
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
@@ -85,6 +86,9 @@ class CPFit(Fit[CPTensor]):
     def review(self, model: CPTensor) -> None:
         if self.plan.constraints.ridge is None and self.intake.operand.missing:
             warn_if_emptied(self.info(model))
+        for mode, each in self.starts.problem.constraints.items():
+            if isinstance(each, Carrier) and each.sums_rows:
+                warn_if_padding(model, mode)
         if not self.plan.constraints.ridge:
             warn_if_degenerate(model, self.runs.stopped[self.best])
 

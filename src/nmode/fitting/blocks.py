@@ -4,7 +4,7 @@ Factors are rank-first, (..., R, I).
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
 from nmode.constraints.carrier import Carrier
@@ -276,10 +276,8 @@ class BlockSolver:
             gram = gram / (units.mT * units)[..., None, :, :]
         bound = xp.max(xp.sum(xp.abs(gram), axis=-1), axis=(-2, -1), keepdims=True)  # Gershgorin's
         if constraints.sums_rows and sum(not part.by_column for part in constraints.parts) == 1:
-            # This projection honours unequal curvatures, so light components need not creep.
-            roots = xp.sqrt(xp.linalg.diagonal(gram))
-            own = roots * (xp.abs(gram) @ (1 / roots)[..., None])[..., 0]
-            bound = xp.maximum(own, bound * self.eps**0.4)
+            bound = _bound_on_simplex(xp, gram, bound * self.eps**0.4)
+            factor = constraints.prox(factor.mT, bound).mT
         guess, steps = factor, []
         for k in range(_STEPS):
             current = guess.mT * units
@@ -293,3 +291,16 @@ class BlockSolver:
             saved = constraints.penalty(first.mT, sizes) - constraints.penalty(last.mT, sizes)
             gain = gain + xp.sum(saved, axis=-1)
         return xp.where(gain[..., None, None] >= 0, last, first)
+
+
+def _bound_on_simplex(xp: Any, gram: Array, least: Array) -> Array:
+    """A curvature for each component that is above `gram`'s along all steps whose sum is zero.
+
+    Such steps do not feel what the components have in common, which for spectra is the most.
+    """
+    shares = 1 / xp.linalg.diagonal(gram)[..., None]
+    shares = shares / xp.sum(shares, axis=-2, keepdims=True)
+    common = gram @ shares
+    gram = xp.abs(gram - common - common.mT + shares.mT @ common)
+    roots = xp.sqrt(xp.linalg.diagonal(gram) + least)
+    return roots * (gram @ (1 / roots)[..., None])[..., 0] + least
