@@ -359,12 +359,13 @@ def test_such_weights_with_batches_losses_and_gradients(on_torch, rng, how):
     checked_gradient(on_torch, rng, x, **options)
 
 
-def test_mixtures_that_differ_in_brightness(rng):
+def test_mixtures_that_differ_in_brightness():
+    rng = np.random.default_rng(2)
     spectra, shares = planted("peak", rng)[0] + 3, rng.dirichlet([1, 1, 1e-9], 20)
     x = shares * rng.uniform(0.5, 1, (20, 1)) @ spectra.T
     constraints = {0: Simplex(rows=True), 1: Known(spectra)}
     with pytest.warns(nmode.DegeneracyWarning, match="component 2 has hardly any weight"):
-        nmode.cp_als(x, 3, constraints=constraints, max_iter=300, tol=1e-4)
+        nmode.cp_als(x, 3, constraints=constraints)
     held = nmode.cp_als(spectra.T, 3, constraints=constraints).transform(x)
     best = [optimize.nnls(np.r_[spectra, [[1e6] * 3]], np.r_[row, 1e6])[0] for row in x]
     np.testing.assert_allclose(held, best, atol=1e-6)
