@@ -6,7 +6,6 @@ from typing import Any
 
 import array_api_compat.numpy
 import numpy as np
-from numpy.linalg import _umath_linalg
 
 from nmode_backends.base import Array, Backend, Device, DType, with_functions, written_row
 from nmode_backends.kernels.numpy_sparse import NumpySparseKernels
@@ -132,12 +131,6 @@ class NumpyBackend(Backend):
 
     def with_row(self, x: Array, index: int, row: Array, least: Array = None) -> Array:
         return written_row(np.maximum, x, index, row, least)
-
-    @np.errstate(all="ignore")
-    def inverse(self, matrices: Array) -> Array:
-        # The routine behind `np.linalg.inv`, whose checks take longer than a small inverse.
-        signature = "D->D" if matrices.dtype.kind == "c" else "d->d"
-        return _umath_linalg.inv(matrices, signature=signature).astype(matrices.dtype, copy=False)
 
     def solve(self, matrices: Array, right_sides: Array) -> Array:
         return self._nan_if_singular(np.linalg.solve, matrices, right_sides)  # skips a slow wrapper
