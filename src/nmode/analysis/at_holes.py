@@ -31,10 +31,17 @@ def on_host(values: Any) -> np.ndarray:
 
 
 class Forecast(NamedTuple):
-    """The root mean squares of a fit's error and of the data in the holes."""
+    """What to expect in the holes.
+
+    Attributes:
+        error: The root mean square of a fit's error.
+        size: That of the data.
+        scatter: The standard deviation of the first's logarithm, if the holes are one more fold.
+    """
 
     error: float
     size: float
+    scatter: float
 
 
 def forecast(x: np.ndarray, model: Any, folds: Iterable[tuple[np.ndarray, Any]]) -> Forecast:
@@ -65,7 +72,8 @@ def forecast(x: np.ndarray, model: Any, folds: Iterable[tuple[np.ndarray, Any]])
     typical = np.concatenate(sizes).mean() + _EPS**2
     own = np.mean(np.abs(values[holes]) ** 2 + noise[holes])
     doubt = error / (error + typical)
-    return Forecast(math.sqrt(error), math.sqrt(typical**doubt * own ** (1 - doubt)))
+    size, scatter = typical**doubt * own ** (1 - doubt), np.log(np.add(ratios, _EPS)).std() / 2
+    return Forecast(math.sqrt(error), math.sqrt(size), float(scatter))
 
 
 def _noise(squares: np.ndarray, seen: np.ndarray) -> np.ndarray:

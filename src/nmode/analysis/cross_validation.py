@@ -117,9 +117,11 @@ class Folds:
 
     def errors(self, trials: list[Trial], models: list[Any]) -> list[tuple[float, float]]:
         """For each trial's fit to all entries, the held-out error and its standard error."""
-        means = [float(trial.losses.mean()) for trial in trials]
-        errors = [math.sqrt(mean) for mean in means]
-        if self.with_holes and not self.loss and any(means):
+        errors = np.sqrt([trial.losses.mean() for trial in trials])
+        shares = [self._uncertainty(trial.losses) for trial in trials] / np.where(
+            errors, 2 * errors**2, 1
+        )
+        if self.with_holes and not self.loss and errors.any():
             x = on_host(self.with_holes.values)
             coords = [asarray(fold.coords, "numpy") for fold in self.folds]
             found = [
@@ -127,11 +129,9 @@ class Folds:
                 for trial, model in zip(trials, models, strict=True)
             ]
             # One size for all, or a fit would gain by filling the holes with large values.
-            errors = [each.error / min(found).size for each in found]
-        return [
-            (error, error * self._uncertainty(trial.losses) / (2 * mean or 1))
-            for error, mean, trial in zip(errors, means, trials, strict=True)
-        ]
+            errors = np.array([each.error for each in found]) / min(found).size
+            shares = np.maximum(shares, [each.scatter for each in found])
+        return [*zip(errors.tolist(), (errors * shares).tolist(), strict=True)]
 
     def standard_error(self, losses: np.ndarray) -> float:
         """That of the mean loss on these samples. Entries hidden together count as one draw."""

@@ -50,7 +50,7 @@ class RankRow:
         error: The relative error of `model`.
         held_out_error: The relative error to expect at the holes, or else that on entries which
             were hidden from the fit. For `gcp`, the root of their deviance over a constant's.
-        standard_error: The uncertainty of `held_out_error`, from the choice of those entries.
+        standard_error: The uncertainty of `held_out_error`, from where those entries lie.
         core_consistency: That of `model`, in percent; NaN unless it is a least-squares CP model.
         agreement: The `split_half` score of the weakest component; NaN if the model has no
             unique components.

@@ -67,7 +67,7 @@ def rank_choice(selection: RankSelection, *, axes: Any = None) -> np.ndarray:
     are_numbers = all(isinstance(rank, int) for rank in ranks)
     places, held_out = ranks if are_numbers else [*range(len(ranks))], column("held_out_error")
     errors.plot(places, column("error"), "s--", color=colors[0], label="fitted entries")
-    style: dict[str, Any] = {"fmt": "o-", "color": colors[1], "label": "held-out entries"}
+    style: dict[str, Any] = {"fmt": "o-", "color": colors[1], "label": "held out"}
     errors.errorbar(places, held_out, column("standard_error"), **style)
     errors.set_ylabel("relative error")
     canvas.log_if_wide(errors, [column("error"), held_out], 10)
