@@ -36,7 +36,7 @@ def test_draws_are_fits_in_the_order_signs_and_scale_of_the_model(on, rng):
 
 
 def test_draws_that_begin_on_a_core_are_fits_of_the_data(on, rng, monkeypatch):
-    monkeypatch.setattr("nmode.analysis.bands._CORE_COST", 0)
+    monkeypatch.setattr("nmode.analysis.bands._CORE_COST", 1)
     x = low_rank(rng, (20, 8, 18), 2, 0.3)
     model = nmode.cp_als(x, 2, starts=1)
     bands = nmode.bootstrap(on(x), model, mode=1, draws=3, seed=5)

@@ -167,9 +167,11 @@ def _from_core(
 ) -> Iterator[CPTensor] | None:
     """The draws' fits to a Tucker core of the data, if a pilot shows that they save sweeps."""
     sizes = resized(tuple(core_shape(data.shape, _CORE_RANKS * model.rank)), mode, data.shape[mode])
+    if (share := math.prod(sizes) / math.prod(data.shape)) > 1 / _CORE_COST:
+        return None
     fits: Any = partial(Fitter(cp_als, {}, 0, Progress("", None, False)).of_samples, **wishes)
     pilot = next(fits(data, model, mode, picks[-1:], scales[-1:]))
-    if len(pilot.info.history) * (1 - math.prod(sizes) / math.prod(data.shape)) <= _CORE_COST:
+    if len(pilot.info.history) * (1 - share) <= _CORE_COST:
         return None
     ranks = [kept if kept < size else None for kept, size in zip(sizes, data.shape, strict=True)]
     tucker = hosvd(data.values, ranks, progress=False)
