@@ -27,7 +27,7 @@ _COMMON_SIZE = 0.1
 def on_host(values: Any) -> np.ndarray:
     """An array as one of NumPy, in double precision."""
     host: np.ndarray = asarray(values, "numpy")
-    return host.astype(np.result_type(host, np.float64))
+    return host.astype(np.result_type(host, np.float64), copy=False)
 
 
 class Forecast(NamedTuple):
@@ -51,28 +51,35 @@ def forecast(x: np.ndarray, model: Any, folds: Iterable[tuple[np.ndarray, Any]])
     """
     observed, unit = ~np.isnan(x), np.nanmax(np.abs(x)) or 1
     holes, x = ~observed & ~empty_slices(observed), np.nan_to_num(x) / unit
-    values = on_host(model.to_dense()) / unit
-    noise = _noise(observed * (np.abs(x - values) ** 2 + _EPS**2), observed)
 
-    def expected(fit: Any, squares: np.ndarray, seen: np.ndarray, unseen: np.ndarray) -> float:
-        level = squares[seen].mean() + _EPS**2
+    def squares(fit: Any) -> np.ndarray:
+        """Those of the residual where `x` is observed, and of the fit in the holes."""
+        return np.asarray(np.abs(x - on_host(fit.to_dense()) / unit) ** 2 + _EPS**2)
+
+    def expected(fit: Any, level: float, seen: np.ndarray, unseen: np.ndarray) -> float:
         spread = _ALIKE * _leverage(fit, seen, unseen, unit * math.sqrt(_ALIKE * level))
-        return float(level * (noise[unseen].mean() / noise[seen].mean() + spread))
+        return float(level * (noise.mean(where=unseen) / noise.mean(where=seen) + spread))
 
-    ratios, sizes = [], []
+    def means(fit: Any, *cells: np.ndarray) -> list[float]:
+        each = squares(fit)
+        return [float(each.mean(where=part)) for part in cells]
+
+    noise, ratios, sizes = _noise(observed * squares(model), observed), [], []
     for coords, fit in folds:
-        hidden, squares = np.zeros(x.shape, bool), np.abs(x - on_host(fit.to_dense()) / unit) ** 2
+        hidden = np.zeros(x.shape, bool)
         hidden[tuple(coords)] = True
-        ratios.append(squares[hidden].mean() / expected(fit, squares, observed & ~hidden, hidden))
+        seen = observed & ~hidden
+        level, error = means(fit, seen, hidden)
+        ratios.append(error / expected(fit, level, seen, hidden))
         sizes.append(np.abs(x[hidden]) ** 2)
+    level, filled = means(model, observed, holes)
     # The median, because a fold may run away where this fit did not.
-    error = np.median(ratios) * expected(model, np.abs(x - values) ** 2, observed, holes)
-    error = max(error, noise[holes].mean())  # no fit predicts the noise
+    error = np.median(ratios) * expected(model, level, observed, holes)
+    error = max(error, floor := noise.mean(where=holes))  # no fit predicts the noise
     # The fit knows best how large the missing values are, unless it errs by as much.
-    typical = np.concatenate(sizes).mean() + _EPS**2
-    own = np.mean(np.abs(values[holes]) ** 2 + noise[holes])
+    typical, own = np.concatenate(sizes).mean() + _EPS**2, filled + floor
     doubt = error / (error + typical)
-    size, scatter = typical**doubt * own ** (1 - doubt), np.log(np.add(ratios, _EPS)).std() / 2
+    size, scatter = typical**doubt * own ** (1 - doubt), np.log(ratios).std() / 2
     return Forecast(math.sqrt(error), math.sqrt(size), float(scatter))
 
 
@@ -113,5 +120,5 @@ def _leverage(model: Any, seen: np.ndarray, unseen: np.ndarray, deviation: float
 
 def _grams(design: np.ndarray, cells: np.ndarray, mode: int) -> np.ndarray:
     """For each slice of `cells`, the Gram matrix of the design's slices in the True ones."""
-    design, cells = (unfold(array, mode, order="C") for array in (design, cells.astype(float)))
+    design, cells = unfold(design, mode, order="C"), unfold(cells, mode, order="C").astype(float)
     return np.stack([cells @ (design * row.conj()).T for row in design], axis=1)
