@@ -112,9 +112,12 @@ class Starts(NamedTuple):
 
     def _least_squares(self, data: Array, init: str, race: bool) -> list[Array]:
         starts, progress = None if race else 1, Progress("gcp", None, show=False)
-        options = Options("gcp", init, starts, self.rng, _ROUGH_TOL, _ROUGH_SWEEPS, None, False)
+        intake = take_in(data, progress)
+        # A fit with holes that converges may raise its ridge, and lose components for good.
+        tol = 0.0 if intake.operand.missing else _ROUGH_TOL
+        options = Options("gcp", init, starts, self.rng, tol, _ROUGH_SWEEPS, None, False)
         limits = {"nonnegative": list(self.nonnegative), "ridge": None, "fixed": ()}
-        fit = CPFit(take_in(data, progress), options, progress, self.rank, True, None, **limits)
+        fit = CPFit(intake, options, progress, self.rank, True, None, **limits)
         model, xp = fit.run(), self.term.xp
         # A component that least squares had no use for would stay zero.
         alive = (model.weights > 1e-6 * model.weights[0])[:, None]
