@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nmode.cp.problem import Problem
-from nmode.cp.ridge import beside, noise_strength
+from nmode.cp.ridge import beside, for_assumed_noise, noise_strength
 from nmode.generalized.objective import Objective
 from nmode.generalized.starts import Starts
 from nmode.generalized.terms import Term
@@ -18,6 +18,8 @@ _LEAST_STRENGTH = 1e-4
 # The ridge of log-odds, which are infinite without one wherever the data is separable. Held-out
 # zeros and ones of real data are predicted best at 2 to 4.
 _LINKED_RIDGE = 3.0
+# With more parameters than this for each observed entry, the residuals understate the noise.
+_CROWDED = 0.5
 
 
 def chosen_objective(
@@ -38,9 +40,10 @@ def chosen_objective(
         return replace(objective, problem=replace(problem, ridge=held))
     strength = float(noise_strength(problem, starts.rank)) if operand.missing else 0.0
     strength = strength if loss.nonnegative else max(strength, _LEAST_STRENGTH)
+    least = float(for_assumed_noise(problem, starts.rank, _CROWDED)) if operand.missing else 0.0
     is_counted = operand.missing and isinstance(loss, Poisson | NegativeBinomial)
     counted = [n for n in problem.free if is_counted and n not in problem.constraints]
-    return replace(objective, strength=strength or None, counted=counted)
+    return replace(objective, strength=strength or None, least_ridge=least, counted=counted)
 
 
 def _linked_ridge(starts: Starts) -> float:

@@ -34,6 +34,7 @@ class Objective:
         loss: The same with the latest estimate of it.
         scale: What the first free factor is multiplied by to give the model.
         strength: If not None, the ridge is this times the noise's share of the deviance.
+        least_ridge: What that ridge stays above.
         pseudocount: The α of a Dirichlet prior on each column a of the `counted` modes, which adds
             −2α Σ log(a / mean(a)) to the deviance, and so keeps every rate above zero.
         fixed_norm: What the fixed factors were divided by, in all.
@@ -46,6 +47,7 @@ class Objective:
     scale: float = 1.0
     unit: float = 1.0
     strength: float | None = None
+    least_ridge: float = 0.0
     counted: Sequence[int] = ()
     pseudocount: float = 0.0
     fixed_norm: float = 1.0
@@ -84,7 +86,7 @@ class Objective:
             deviance = float(self.term.gradients(loss, self.model(factors))[0])
         noise, pseudocount = loss._noise(abs(deviance), problem.operand.count), 0.0
         if self.strength is not None:
-            ridge = self.strength * min(noise / self.unit, 1)
+            ridge = max(self.strength * min(noise / self.unit, 1), self.least_ridge)
             if isinstance(loss, Huber):
                 deviation = math.sqrt(noise / problem.operand.count)
                 ridge = max(ridge, _AGAINST_OUTLIERS * deviation * self.scale / self.unit)
