@@ -24,7 +24,7 @@ RANK = 10
 def run(bench: Bench) -> Iterator[Row]:
     logging.disable(logging.WARNING)  # pyttb logs every copy
     # Left alone, the peers run for many minutes: pyttb gets so many seconds, and GenTen steps.
-    for name, *limits in [("enron_daily", 20, 1000), ("uber_5way", 50, 300)]:
+    for name, *limits in [("enron_daily", 20, 1000), ("uber_5way", 80, 300)]:
         case = f"sparse Poisson, {name}"
         if bench.wants(case) and (path := bench.data(f"sparse/{name}.tns.gz")):
             yield from _sparse(bench, case, nmode.read_tensor(path), *limits)

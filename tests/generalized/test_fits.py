@@ -135,6 +135,14 @@ def test_holes_are_filled_better_than_by_a_constant(rng, name):
     assert ours < null
 
 
+def test_a_fit_with_a_parameter_for_each_entry_keeps_its_ridge(rng):
+    x, _ = planted("gamma", (20, 15, 10))
+    seen = rng.random(x.shape) < 0.08
+    model = nmode.gcp(x, 5, "gamma", mask=seen)
+    ours, null = (deviances("gamma", x, m)[~seen].sum() for m in (model.to_dense(), x[seen].mean()))
+    assert ours < null / 3
+
+
 def test_a_slice_whose_only_count_is_hidden_keeps_a_rate():
     x, _ = planted("poisson")
     x[0], x[0, 0, 0] = 0, np.nan
