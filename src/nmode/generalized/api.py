@@ -58,8 +58,8 @@ def gcp(
         entry_weights: What each entry's deviance is multiplied by. They broadcast against `x` and
             are scaled to a mean of 1, and a 0 is a hole.
         ridge: The weight of the penalty; 0 gives the plain maximum of the likelihood. By default
-            it is up to 3 for log-odds, and otherwise follows the noise if there are holes. Counts
-            with holes then also get a prior that keeps all rates positive.
+            it is up to 3 for log-odds, and otherwise follows the noise if there are holes. Rates
+            and means with holes then also get a prior that keeps them positive.
         fixed_modes: Modes whose factors are taken from `init` and returned unchanged.
         callback: Gets the current model after each sweep, and stops the fit by returning True.
         progress: Show a bar; by default after two seconds, in a terminal or notebook.

@@ -10,7 +10,7 @@ from nmode.cp.ridge import beside, for_assumed_noise, noise_strength
 from nmode.generalized.objective import Objective
 from nmode.generalized.starts import Starts
 from nmode.generalized.terms import Term
-from nmode.losses import LOSSES, Bernoulli, Loss, NegativeBinomial, Poisson
+from nmode.losses import LOSSES, Bernoulli, Gamma, Loss, NegativeBinomial, Poisson
 from nmode_backends import Array
 
 # The least ridge of a model with signs, over the noise. It keeps components from cancelling.
@@ -41,7 +41,7 @@ def chosen_objective(
     strength = float(noise_strength(problem, starts.rank)) if operand.missing else 0.0
     strength = strength if loss.nonnegative else max(strength, _LEAST_STRENGTH)
     least = float(for_assumed_noise(problem, starts.rank, _CROWDED)) if operand.missing else 0.0
-    is_counted = operand.missing and isinstance(loss, Poisson | NegativeBinomial)
+    is_counted = operand.missing and isinstance(loss, Poisson | NegativeBinomial | Gamma)
     counted = [n for n in problem.free if is_counted and n not in problem.constraints]
     return replace(objective, strength=strength or None, least_ridge=least, counted=counted)
 
