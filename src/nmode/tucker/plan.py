@@ -107,10 +107,10 @@ def is_small(operand: Operand) -> bool:
 
 
 def default_tol(operand: Operand) -> float:
-    """Cheap sweeps go on through plateaus. With holes, progress is too slow for that."""
+    """Cheap sweeps go on through plateaus, on which fills may still move."""
     if not operand.is_double:
         return 1e-4
-    return 1e-5 if is_small(operand) and not operand.missing else 5e-5
+    return 1e-5 if is_small(operand) else 5e-5
 
 
 def checked_ranks(ranks: Any, shape: Sequence[int], target: float | None) -> list[int | None]:
