@@ -77,6 +77,15 @@ def test_white_noise_is_filled_as_well_as_by_least_squares_from_the_truth(rng, k
     assert relative_error(truth, filled, ~seen) < 1.15 * relative_error(truth, best, ~seen)
 
 
+def test_bands_do_not_lead_the_start_astray():
+    rng = np.random.default_rng(21050)  # a draw on which one way of growing the ranks fails
+    factors = [rng.normal(size=(size, 3)) for size in (50, 45, 40)]
+    truth = nmode.TuckerTensor(rng.normal(size=(3, 3, 3)), factors).to_dense()
+    _, j, k = np.indices(truth.shape)
+    seen = (2 * (j / 45 - k / 40) + rng.random()) % 1 >= 0.6
+    assert relative_error(truth, nmode.hooi(noisy(rng, truth), 3, mask=seen).to_dense()) < 0.03
+
+
 def traffic(rng, size=20, hours=100):
     """Routes of very unequal volume, far from low rank, that all follow nearly the same day."""
     volumes = np.outer(*rng.lognormal(0, 0.7, (2, size))) * rng.lognormal(0, 0.7, (size, size))

@@ -1,7 +1,7 @@
 """What missing entries change around the sweeps: the start, the ranks, and unobserved slices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from nmode.operands.base import Operand
 from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, observed_energy, per_item
 from nmode.tucker.plan import (
     MARGIN,
+    MISFIT,
     SCARCE,
     SPARES,
     STAGE,
@@ -21,7 +22,7 @@ from nmode.tucker.plan import (
     lowered,
 )
 from nmode.tucker.point import Measured, Point
-from nmode.tucker.shrinkage import Shrinkage, observed_shares
+from nmode.tucker.shrinkage import Shrinkage, design_effects, observed_shares, unknowns
 from nmode.tucker.sketch import rough_hosvd
 from nmode.tucker.target import allowance
 from nmode.tucker.textbook import recompressed, swept
@@ -84,14 +85,39 @@ def _staged(operand: Operand, hosvd: Point, stages: Sequence[int]) -> Point:
     shares = observed_shares(operand)
     if not stages:
         return Point(hosvd.core / per_item(operand, np.maximum(shares, operand.eps)), hosvd.bases)
-    fit = hosvd.cut(operand.xp, capped(hosvd.ranks, stages[0], operand.shape))
-    for most in stages[1:]:
-        fit = _swept(operand, fit, white=False)[0]
-        fit = _widened(operand, fit, hosvd, capped(hosvd.ranks, most, operand.shape))
-    # A component that has yet to grow would pass for correlated noise, and then never grow.
-    fit, errors = _swept(operand, fit)
+    fit, errors = _grown(operand, hosvd, stages, design_effects)
+    # Each way ends in a wrong minimum on about one such tensor in 200, and seldom on the same.
+    if len(stages) > 2 and (is_patterned := operand.hole_correlations.any(axis=-1)).any():
+        other, other_errors = _grown(operand, hosvd, stages, _assumed_effects)
+        is_better = is_patterned & (other_errors < errors / 2)
+        fit, errors = (
+            _either(operand, is_better, other, fit),
+            np.where(is_better, other_errors, errors),
+        )
     is_scarce = (shares < SCARCE) & (shares > 2 * _share_of_unknowns(operand, fit.ranks))
     return _checked_from_above(operand, fit, errors, is_scarce) if is_scarce.any() else fit
+
+
+def _grown(
+    operand: Operand,
+    hosvd: Point,
+    stages: Sequence[int],
+    effects: Callable[[Operand, Point], np.ndarray],
+) -> Measured:
+    """The fit after the stages, of which all but the last are shrunk by their `effects`."""
+    fit = hosvd.cut(operand.xp, capped(hosvd.ranks, stages[0], operand.shape))
+    for most in stages[1:]:
+        fit = _swept(operand, fit, effects=effects(operand, fit))[0]
+        fit = _widened(operand, fit, hosvd, capped(hosvd.ranks, most, operand.shape))
+    # A component that has yet to grow would pass for correlated noise, and then never grow.
+    return _swept(operand, fit)
+
+
+def _assumed_effects(operand: Operand, fit: Point) -> np.ndarray:
+    """Design effects for a residual that consists of the components still to come."""
+    ranks = [rank or 1 for rank in fit.ranks]
+    white = np.array([r * unknowns(operand.shape, fit.ranks, n) for n, r in enumerate(ranks)])
+    return np.asarray(1 + MISFIT * observed_shares(operand)[..., None] / white)
 
 
 def _with_spares(operand: Operand, ranks: Ranks, count: int) -> Ranks:
@@ -110,10 +136,11 @@ def _swept(
     fit: Point,
     strength: float = 1.0,
     stopping: Stopping = STAGE,
-    white: bool = True,
+    effects: np.ndarray | None = None,
 ) -> Measured:
-    """Unless the residual is taken for `white` noise, the shrinkage is what it calls for."""
-    solver = ImputingSweeps(operand, fit, strength, np.ones(len(fit.bases)) if white else None)
+    """Without design `effects`, the residual is taken for white noise."""
+    effects = np.ones(len(fit.bases)) if effects is None else effects
+    solver = ImputingSweeps(operand, fit, strength, effects)
     solver.sweep()  # components that start at zero gain too little at first to judge by
     return swept(operand, solver, stopping)
 
@@ -137,7 +164,7 @@ def _checked_from_above(
     The spares are dropped one at a time. With twice as many entries as unknowns, a fit that
     halves the error has found more than noise.
     """
-    xp, shrinkage = operand.xp, Shrinkage.of(operand, fit.ranks, np.ones(len(fit.bases)))
+    shrinkage = Shrinkage.of(operand, fit.ranks, np.ones(len(fit.bases)))
     weights = shrinkage.weights(all_orthogonal(operand, fit)[1], errors**2)
     # A component that was missed is still near zero, where its ridge outweighs the data.
     is_scarce = is_scarce & (sum(w[..., -1] for w in weights.values()) > shrinkage.share)
@@ -148,7 +175,12 @@ def _checked_from_above(
         other = recompressed(operand, other, _with_spares(operand, fit.ranks, spares))
         # The true components emerge only after a plateau.
         other, other_errors = _swept(operand, other, stopping=replace(STAGE, tol=0))
-    chosen = operand.backend.from_numpy(is_scarce & (other_errors < errors / 2), operand.device)
+    return _either(operand, is_scarce & (other_errors < errors / 2), other, fit)
+
+
+def _either(operand: Operand, items: np.ndarray, other: Point, fit: Point) -> Point:
+    """`other` for these items, and `fit` for the rest."""
+    xp, chosen = operand.xp, operand.backend.from_numpy(np.asarray(items), operand.device)
     core, *bases = (
         a if a is None else xp.where(chosen[(..., *[None] * (a.ndim - chosen.ndim))], a, b)
         for a, b in zip([other.core, *other.bases], [fit.core, *fit.bases], strict=True)

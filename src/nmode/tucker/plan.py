@@ -43,6 +43,9 @@ PATIENCE = 5
 # Real residuals have heavy tails, so missing fibers call for this many times the shrinkage that
 # their correlation says. At half of this, a few strong fibers may fill the holes worse than zeros.
 HEAVY_TAILS = 3.5
+# Where the residual cannot be measured, in a start or one new slice, a mode's components share
+# this much of c_n. Half of it lets the fills of real data grow, and twice as much biases them.
+MISFIT = 0.12
 # The shrinkage's δ_n over c_n. Above 3/8 the penalty would be convex at order 3; well
 # below it, true components that start at zero stay there.
 KNEE = 0.3

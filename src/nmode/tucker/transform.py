@@ -21,13 +21,10 @@ from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand, slice_shares
 from nmode.operands.intake import take_new_slices
 from nmode.tucker.modes import Modes
+from nmode.tucker.plan import MISFIT
 from nmode.tucker.point import Point
 from nmode.tucker.shrinkage import Shrinkage, rounding_floor, unknowns
 from nmode_backends import Array
-
-# One slice is too little to measure how far its residual is from white noise. This share of it is
-# taken to follow the components: less lets the fills of real data grow, and more biases them.
-_MISFIT = 0.12
 
 
 @fit_rows.register
@@ -84,7 +81,7 @@ def _ridges(operand: Operand, fit: Point, known: Array, mode: int, error: np.nda
     energies = energies / np.maximum(energies.sum(axis=-1, keepdims=True), operand.eps)
     shape = [known.shape[-2] if n == mode else size for n, size in enumerate(operand.shape)]
     share = np.maximum(slice_shares(operand, [mode]), 1 / math.prod(shape))
-    coefficient = _MISFIT / known.shape[-1] + unknowns(shape, fit.ranks, mode) / share
+    coefficient = MISFIT / known.shape[-1] + unknowns(shape, fit.ranks, mode) / share
     shrinkage = Shrinkage(share, {mode: (1 - share) * coefficient}, rounding_floor(operand))
     weights = shrinkage.weights({mode: energies}, share * error[..., None] ** 2)[mode]
     vectors = xp.astype(vectors, operand.dtype)[..., None, :, :]
