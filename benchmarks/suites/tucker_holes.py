@@ -53,7 +53,7 @@ def planted(bench: Bench) -> Iterator[Row]:
     for n, ((kind, share), rank, draw, noise) in enumerate(cases):
         case = f"planted: {share:.0%} {kind}, rank {rank}, {draw} factors, {noise:.0%} noise"
         if bench.wants(case):
-            rng = np.random.default_rng(4 * SEED + n)
+            rng = np.random.default_rng(5 * SEED + n)
             factors = [getattr(rng, draw)(size=(size, 3)) for size in (50, 45, 40)]
             truth = nmode.TuckerTensor(rng.normal(size=(3, 3, 3)), factors)
             hidden = measurements.holes(kind, truth.shape, share, rng)

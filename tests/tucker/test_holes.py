@@ -109,7 +109,7 @@ def test_the_fit_minimizes_the_objective_in_the_manual(on_native, rng, strength)
         squares, share = np.sum(abs(x - dense)[seen] ** 2), seen.mean()
         total = np.log(squares)
         for mode, size in enumerate(x.shape):
-            c = strength * (1 - share) * (size + 9) / seen.sum()
+            c = strength * (1 - share) * (size + 9) / (seen.sum() - 81)  # its unknowns
             values = np.linalg.svd(unfolded(dense, mode), compute_uv=False)[:3]
             total += c * np.log(values**2 + 0.3 * c * squares / share).sum()
         return total

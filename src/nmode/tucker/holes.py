@@ -1,6 +1,5 @@
 """What missing entries change around the sweeps: the start, the ranks, and unobserved slices."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -18,11 +17,16 @@ from nmode.tucker.plan import (
     STAGE,
     Ranks,
     capped,
-    core_shape,
     lowered,
 )
 from nmode.tucker.point import Measured, Point
-from nmode.tucker.shrinkage import Shrinkage, design_effects, observed_shares, unknowns
+from nmode.tucker.shrinkage import (
+    Shrinkage,
+    design_effects,
+    observed_shares,
+    share_of_unknowns,
+    unknowns,
+)
 from nmode.tucker.sketch import rough_hosvd
 from nmode.tucker.target import allowance
 from nmode.tucker.textbook import recompressed, swept
@@ -66,7 +70,7 @@ def _plans(
         return [()] * sure.size
     # Holes at random only add noise. A pattern of them shows in a model that keeps out of it.
     seen, whole = observed_energy(operand, hosvd, operand.misfit(hosvd.model()).energy)
-    noise = holes * _share_of_unknowns(operand, hosvd.ranks) / most
+    noise = holes * share_of_unknowns(operand, hosvd.ranks) / most
     doubt = np.maximum(np.abs(seen - shares * whole), noise)
     serves = (sure == most) | (np.min([e[..., -1] for e in energies], axis=0) > doubt)
     items = zip(serves.flat, sure.flat, holes.flat, strict=True)
@@ -86,15 +90,20 @@ def _staged(operand: Operand, hosvd: Point, stages: Sequence[int]) -> Point:
     if not stages:
         return Point(hosvd.core / per_item(operand, np.maximum(shares, operand.eps)), hosvd.bases)
     fit, errors = _grown(operand, hosvd, stages, design_effects)
-    # Each way ends in a wrong minimum on about one such tensor in 200, and seldom on the same.
+    # Each way ends in a wrong minimum on a few such tensors, and seldom on the same.
     if len(stages) > 2 and (is_patterned := operand.hole_correlations.any(axis=-1)).any():
         other, other_errors = _grown(operand, hosvd, stages, _assumed_effects)
-        is_better = is_patterned & (other_errors < errors / 2)
+        white = Shrinkage.of(operand, fit.ranks, np.ones(len(fit.bases)))
+        first, second = (
+            white.objective(all_orthogonal(operand, point)[1], error**2)
+            for point, error in ((fit, errors), (other, other_errors))
+        )
+        is_better = is_patterned & (second < first)
         fit, errors = (
             _either(operand, is_better, other, fit),
             np.where(is_better, other_errors, errors),
         )
-    is_scarce = (shares < SCARCE) & (shares > 2 * _share_of_unknowns(operand, fit.ranks))
+    is_scarce = (shares < SCARCE) & (shares > 2 * share_of_unknowns(operand, fit.ranks))
     return _checked_from_above(operand, fit, errors, is_scarce) if is_scarce.any() else fit
 
 
@@ -122,13 +131,6 @@ def _assumed_effects(operand: Operand, fit: Point) -> np.ndarray:
 
 def _with_spares(operand: Operand, ranks: Ranks, count: int) -> Ranks:
     return lowered([rank and rank + count for rank in ranks], operand.shape)
-
-
-def _share_of_unknowns(operand: Operand, ranks: Ranks) -> float:
-    """The model's degrees of freedom for each entry of the tensor."""
-    sizes = core_shape(ranks, operand.shape)
-    factors = sum(r * (size - r) for r, size in zip(sizes, operand.shape, strict=True))
-    return (math.prod(sizes) + factors) / math.prod(operand.shape)
 
 
 def _swept(

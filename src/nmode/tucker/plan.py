@@ -42,7 +42,7 @@ SCARCE, SPARES = 0.08, 3
 PATIENCE = 5
 # Real residuals have heavy tails, so missing fibers call for this many times the shrinkage that
 # their correlation says. At half of this, a few strong fibers may fill the holes worse than zeros.
-HEAVY_TAILS = 3.5
+HEAVY_TAILS = 5
 # Where the residual cannot be measured, in a start or one new slice, a mode's components share
 # this much of c_n. Half of it lets the fills of real data grow, and twice as much biases them.
 MISFIT = 0.12

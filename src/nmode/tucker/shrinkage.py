@@ -69,6 +69,13 @@ def unknowns(shape: Sequence[int], ranks: Ranks, mode: int) -> float:
     return (shape[mode] + math.prod(sizes) / sizes[mode]) / math.prod(shape)
 
 
+def share_of_unknowns(operand: Operand, ranks: Ranks) -> float:
+    """The model's degrees of freedom for each entry of the tensor."""
+    sizes = core_shape(ranks, operand.shape)
+    factors = sum(r * (size - r) for r, size in zip(sizes, operand.shape, strict=True))
+    return (math.prod(sizes) + factors) / math.prod(operand.shape)
+
+
 class Shrinkage(NamedTuple):
     """The constants of the penalty, as host arrays with one value for each item.
 
@@ -86,8 +93,10 @@ class Shrinkage(NamedTuple):
     def of(cls, operand: Operand, ranks: Ranks, strengths: np.ndarray) -> "Shrinkage":
         """The penalty at these ranks: that for white noise, times `strengths` (*batch, N)."""
         share = np.clip(observed_shares(operand), 1 / math.prod(operand.shape), 1)
+        # The residual understates the noise by the observations that the model absorbs.
+        spare = np.maximum(share - share_of_unknowns(operand, ranks), share / 2)
         coefficients = {
-            n: strengths[..., n] * (1 - share) / share * unknowns(operand.shape, ranks, n)
+            n: strengths[..., n] * (1 - share) / spare * unknowns(operand.shape, ranks, n)
             for n, rank in enumerate(ranks)
             if rank
         }
@@ -96,6 +105,14 @@ class Shrinkage(NamedTuple):
     def knee(self, mode: int) -> np.ndarray:
         """δ_n. Components with less energy than δ_n S are shrunk most, and all alike."""
         return np.asarray(KNEE * self.coefficients[mode] / self.share)
+
+    def objective(
+        self, energies: Mapping[int, np.ndarray], squared_error: np.ndarray
+    ) -> np.ndarray:
+        """What a fit minimizes, from the eigenvalues of Λ_n."""
+        inverses, _ = self.inverses(energies, squared_error)
+        logs = (c * np.log(inverses[n]).sum(axis=-1) for n, c in self.coefficients.items())
+        return np.asarray(np.log(squared_error + self.floor**2) - sum(logs))
 
     def inverses(
         self, energies: Mapping[int, np.ndarray], squared_error: np.ndarray
