@@ -323,8 +323,12 @@ def mixtures(rng, how, noise=0.02):
     truth = nmode.CPTensor([40, 10, 20], [shares, spectra, rng.random((8, 3))])
     options = {"constraints": {0: Simplex(rows=True)}}
     if how == "fixed":
-        options |= {"init": (None, [rng.random((9, 3)), *truth.factors[1:]]), "fixed_modes": [1, 2]}
+        options |= {
+            "init": (truth.weights, [rng.random((9, 3)), *truth.factors[1:]]),
+            "fixed_modes": [1, 2],
+        }
     elif how == "known":
+        truth = nmode.CPTensor(None, [shares, spectra * truth.weights, truth.factors[2]])
         options["constraints"] |= {n: Known(truth.factors[n]) for n in (1, 2)}
     else:
         truth = nmode.CPTensor([40, -10, 20], truth.factors)
@@ -335,7 +339,7 @@ def mixtures(rng, how, noise=0.02):
 
 
 @pytest.mark.parametrize("how", ["known", "entries"])
-def test_weights_are_fitted_where_no_mode_can_take_them(on, rng, how, tmp_path):
+def test_weights_are_held_or_fitted_where_no_mode_can_take_them(on, rng, how, tmp_path):
     truth, x, options = mixtures(rng, how)
     nmode.save(tmp_path / "model.npz", nmode.cp_als(on(x), 3, starts=1, **options))
     model = nmode.load(tmp_path / "model.npz").normalize()
@@ -352,23 +356,65 @@ def test_weights_are_fitted_where_no_mode_can_take_them(on, rng, how, tmp_path):
 @pytest.mark.parametrize("how", ["fixed", "entries"])
 def test_such_weights_with_batches_losses_and_gradients(on_torch, rng, how):
     truth, x, options = mixtures(rng, how)
-    batch = np.where(rng.random(SHAPE) < 0.2, np.nan, [x, 1e-9 * x])
-    weights = nmode.cp_als(batch, 3, batch_dims=1, **options).weights / [[1], [1e-9]]
-    for found in *weights, nmode.gcp(x, 3, "huber", **options).weights:
+    units = 1 if how == "fixed" else 1e-9
+    batch = np.where(rng.random(SHAPE) < 0.2, np.nan, [x, units * x])
+    weights = nmode.cp_als(batch, 3, batch_dims=1, **options).weights / [[1], [units]]
+    robust = nmode.gcp(x, 3, "huber", **options)
+    for found in *weights, robust.weights:
         np.testing.assert_allclose(found, truth.weights, rtol=0.05)
+    np.testing.assert_allclose(robust.factors[0], truth.factors[0], atol=0.03)
     checked_gradient(on_torch, rng, x, **options)
 
 
-def test_mixtures_that_differ_in_brightness():
-    rng = np.random.default_rng(2)
+def fully_constrained(x, spectra):
+    """SciPy's NNLS of each row's observed entries, with a heavy equation for the sum."""
+    heavy = np.full((1, spectra.shape[1]), 1e6)
+    pairs = ((spectra[~np.isnan(row)], row[~np.isnan(row)]) for row in x)
+    return [optimize.nnls(np.r_[a, heavy], np.r_[b, 1e6])[0] for a, b in pairs]
+
+
+@pytest.mark.parametrize("how", ["known", "fixed"])
+def test_unmixing_is_fully_constrained_least_squares(on, rng, how):
     spectra, shares = planted("peak", rng)[0] + 3, rng.dirichlet([1, 1, 1e-9], 20)
-    x = shares * rng.uniform(0.5, 1, (20, 1)) @ spectra.T
-    constraints = {0: Simplex(rows=True), 1: Known(spectra)}
-    with pytest.warns(nmode.DegeneracyWarning, match="component 2 has hardly any weight"):
-        nmode.cp_als(x, 3, constraints=constraints)
-    held = nmode.cp_als(spectra.T, 3, constraints=constraints).transform(x)
-    best = [optimize.nnls(np.r_[spectra, [[1e6] * 3]], np.r_[row, 1e6])[0] for row in x]
-    np.testing.assert_allclose(held, best, atol=1e-6)
+    x = shares * rng.uniform(0.8, 1.1, (2, 20, 1)) @ spectra.T  # brightness is not in the model
+    x[rng.random(x.shape) < 0.1] = np.nan
+    weights, options = np.ones(3), {"constraints": {0: Simplex(rows=True), 1: Known(spectra)}}
+    if how == "fixed":
+        weights, options = np.array([2.0, 5, 1]), {"constraints": {0: Simplex(rows=True)}}
+        options |= {"init": (weights, [shares * 0, spectra / weights]), "fixed_modes": [1]}
+    model = nmode.cp_als(on(x), 3, batch_dims=1, **options).normalize()
+    assert np.array_equal(host(model.weights), [weights] * 2)
+    best = [fully_constrained(item, spectra) for item in x]
+    np.testing.assert_allclose(host(model.factors[0]), best, atol=1e-6)
+    with pytest.warns(UserWarning, match="give the spectra in the units of x"):
+        nmode.cp_als(on(x[0] * 100), 3, **options)
+
+
+@pytest.mark.parametrize("ridge", [None, 0.05])
+def test_unmixing_finds_what_is_not_known_in_the_same_units(on_torch, rng, ridge):
+    truth, x, _ = mixtures(rng, "known")
+    spectra = np.where(np.arange(14)[:, None] % 2, np.nan, truth.factors[1])
+    spectra[:, 2] = np.nan
+    constraints = {0: Simplex(rows=True), 1: Known(spectra), 2: Known(truth.factors[2])}
+    model = checked_gradient(on_torch, rng, x, constraints=constraints, ridge=ridge, starts=1)
+    assert np.array_equal(model.weights, [1, 1, 1])
+    np.testing.assert_allclose(
+        model.factors[1], truth.factors[1], atol=0.05 * truth.factors[1].max()
+    )
+
+
+def test_rows_that_sum_to_one_in_every_mode_leave_the_weights_to_the_fit(on_torch, rng):
+    truth = nmode.CPTensor([40, 20, 10], [rng.dirichlet([0.5] * 3, size) for size in SHAPE])
+    x = truth.to_dense() + 0.01 * rng.standard_normal(SHAPE)
+    constraints = dict.fromkeys(range(3), Simplex(rows=True))
+    model = checked_gradient(on_torch, rng, x, truth, constraints=constraints)
+    np.testing.assert_allclose(model.weights, truth.weights, rtol=0.01)
+
+
+def test_known_values_whose_squares_leave_the_range_are_refused(rng):
+    x, known = rng.random(SHAPE, np.float32), Known(np.full((9, 1), 1e-20))
+    with pytest.raises(ValueError, match="Known values must lie within 15 powers of ten"):
+        nmode.cp_als(x, 1, constraints={0: known})
 
 
 def test_a_spectrum_that_is_absent_gets_no_share(rng):

@@ -2,6 +2,7 @@
 
 A fit's factors carry the weights. So one of them stands for a factor that meets its constraints,
 times a weight for each column. Its known values or its row sums tell those weights again.
+In unmixing they are not fitted but held.
 """
 
 from collections.abc import Mapping, Sequence
@@ -50,6 +51,22 @@ class Carrier(Combination):
         weights = self.weights(factor)
         return weights * self.own.prox(factor / weights, curvature)
 
+    def own_factor(self, factor: Array) -> Array:
+        """The factor without its weights."""
+        xp = backend_of(factor).xp
+        return self.own.prox(factor / self.weights(factor), xp.ones_like(factor[..., :1, :1]))
+
+
+class Shares(Carrier):
+    """Rows that sum to 1, times weights (..., 1, R) that are `held`, in the units of the fit."""
+
+    def __init__(self, own: Combination, held: Array = 1.0) -> None:
+        super().__init__(own, signed=False)
+        self.held = held
+
+    def weights(self, factor: Array) -> Array:
+        return self.held
+
 
 def row_sum_gains(factor: np.ndarray) -> np.ndarray:
     """Positive multiples (..., 1, R) of the columns, with which the rows sum most nearly to 1.
@@ -72,12 +89,16 @@ def row_sum_gains(factor: np.ndarray) -> np.ndarray:
 
 
 def with_carrier(
-    combined: Mapping[int, Combination], free: Sequence[int]
+    combined: Mapping[int, Combination], fixed: Sequence[int], ndim: int
 ) -> dict[int, Combination]:
-    """The constraints of the `free` modes, of which one is a `Carrier` if none may be rescaled."""
+    """The constraints of the fitted modes, of which one is a `Carrier` if none may be rescaled."""
+    free = [n for n in range(ndim) if n not in fixed]
+    shares = [n for n, each in combined.items() if each.sums_rows]
+    known = [n for n, each in combined.items() if each.scaled_columns is not None]
+    if 0 < len(shares) < ndim == len({*shares, *known, *fixed}):  # the user has given the units
+        return {**combined, shares[0]: Shares(combined[shares[0]])}
     if not all(n in combined and combined[n].rescaling == "none" for n in free):
         return dict(combined)
-    known = [n for n in free if combined[n].scaled_columns is not None]
     summing = [n for n in free if any(isinstance(p, Simplex) for p in combined[n].parts)]
     if not (known or summing):
         raise ValueError(

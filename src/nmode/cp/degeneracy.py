@@ -1,4 +1,4 @@
-"""Detects components that diverge and cancel each other, or that have lost their weight."""
+"""Detects components that diverge and cancel each other, and fits that explain nothing."""
 
 import math
 from typing import cast
@@ -16,8 +16,8 @@ from nmode.notices import DegeneracyWarning, warn
 _OPPOSITE = -0.85
 _HEAVY = 0.7
 _HEAVY_ALONE, _HEAVY_AND_GROWING = 5.0, 1.5
-# A mean share that matters, and a component that does not beside the heaviest.
-_SHARE, _WEIGHTLESS = 0.05, 1e-3
+# Spectra of half or twice the right size leave at least this error.
+_UNMIXED = 0.5
 
 
 def warn_if_degenerate(model: CPTensor, stopped: np.ndarray | bool = False) -> None:
@@ -67,15 +67,11 @@ def warn_if_emptied(info: FitInfo) -> None:
         )
 
 
-def warn_if_padding(model: CPTensor, mode: int) -> None:
-    """Warn if a component without weight takes up what the others' shares lack of 1."""
-    weights, *factors = map(model.backend.to_numpy, (model.weights, *model.factors))
-    norms = math.prod((np.linalg.norm(factor, axis=-2) for factor in factors), start=weights)
-    light = norms < _WEIGHTLESS * norms.max(axis=-1, keepdims=True)
-    if (padding := np.nonzero(light & (factors[mode].mean(axis=-2) > _SHARE))[-1]).size:
+def warn_if_other_units(info: FitInfo) -> None:
+    """Warn if shares that sum to 1 cannot bring the given spectra near the data."""
+    if info.iterations and np.any(info.error > _UNMIXED):
         warn(
-            f"component {padding[0]} has hardly any weight, so its shares only fill the rows up to "
-            "1: the mixtures differ in more than their shares. To hold the weights, fit the pure "
-            "spectra and pass the mixtures to that model's transform",
-            DegeneracyWarning,
+            f"shares that sum to 1 leave an error of {np.max(info.error):.2g}, with the weights "
+            "held; give the spectra in the units of x, or replace Simplex(rows=True) by "
+            "NonNegative() to find amounts"
         )

@@ -37,9 +37,12 @@ class Face:
 
     Args:
         movable: Zeros at the entries that stay as they are, and ones elsewhere.
+        stretches: Whether known entries may grow with their column, since a weight makes up for it.
     """
 
-    def __init__(self, rows: Array, movable: Array, each: Combination) -> None:
+    def __init__(
+        self, rows: Array, movable: Array, each: Combination, stretches: bool = True
+    ) -> None:
         backend, self.rows, self.movable = backend_of(rows), rows, movable
         self.xp = xp = backend.xp
         self.runs: list[Array] = []
@@ -50,7 +53,8 @@ class Face:
         if known := [~np.isnan(part.values.T) for part in each.known]:
             held = rows * 0 + backend.from_numpy(np.any(known, axis=0), rows.device, rows.dtype)
             held = xp.sign(self._run_sums(held))
-            self.movable, self.pinned = movable * (1 - held), _unit(xp, rows * held)
+            self.movable = movable * (1 - held)
+            self.pinned = _unit(xp, rows * held) if stretches else None
         if self.runs:  # an entry that was not observed follows those that it is tied to
             self.movable = xp.sign(self._run_sums(self.movable + rows * 0))
         if Summed() in each.parts:  # a column's sum keeps its ratio to the known entries
@@ -114,15 +118,20 @@ class RowSumFace(Face):
     """Where some multiples v of the rows U still sum to 1 in every place: Uᵀ v = 1.
 
     So the sum of the steps times v must lie in the span of U, where a change of v makes up for it.
+    If v is `held`, that sum is zero.
     """
 
-    def __init__(self, rows: Array, movable: Array, each: Combination, inverse_shares: Array):
+    def __init__(
+        self, rows: Array, movable: Array, each: Combination, inverse_shares: Array, held: Array
+    ) -> None:
         super().__init__(rows, movable, each)
         xp, self.scales = self.xp, inverse_shares
-        self.normals = self.movable * self.scales * _summing_gains(rows.mT).mT
+        gains = _summing_gains(rows.mT).mT if held is None else held
+        self.normals = self.movable * self.scales * gains
         squares = xp.sum(self.normals**2, axis=-2, keepdims=True)
         self.give = inverse_where(xp, squares > 0, squares)
-        self.to_gains = xp.linalg.pinv((rows * self.give) @ rows.mT) @ (rows * self.give)
+        spanned = rows * self.give * (held is None)
+        self.to_gains = xp.linalg.pinv(spanned @ rows.mT) @ spanned
 
     def _split(self, steps: Array) -> tuple[Array, Array]:
         """By how much v must fall, (..., R, 1), and the multipliers of what is left."""
@@ -148,13 +157,18 @@ def loose(rows: Array, each: Combination) -> Array:
     return (rows != 0) | (not holds)
 
 
-def face_of(rows: Array, movable: Array, each: Combination, inverse_shares: Array) -> Face:
-    """The face of one mode. Orthogonal rows that are not negative only keep their zeros."""
+def face_of(
+    rows: Array, movable: Array, each: Combination, inverse_shares: Array, held: Array
+) -> Face:
+    """The face of one mode. Orthogonal rows that are not negative only keep their zeros.
+
+    If the weights are held, `held` has the lengths (..., R, 1) of the returned columns.
+    """
     if each.sums_rows:
-        return RowSumFace(rows, movable, each, inverse_shares)
+        return RowSumFace(rows, movable, each, inverse_shares, held)
     if each.orthogonal and not each.nonnegative:
         return OrthogonalFace(rows, movable, each, inverse_shares)
-    return Face(rows, movable, each)
+    return Face(rows, movable, each, held is None)
 
 
 def _unit(xp: Any, rows: Array) -> Array:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.constraints.carrier import Carrier
 from nmode.constraints.combination import ByMode, checked_constraints
-from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied, warn_if_padding
+from nmode.cp.degeneracy import warn_if_degenerate, warn_if_emptied, warn_if_other_units
 from nmode.cp.faces import obstacle
 from nmode.cp.given import given_start
 from nmode.cp.gradient import with_gradient
@@ -50,11 +49,13 @@ class CPFit(Fit[CPTensor]):
         operand = intake.operand
         constraints = Constraints.checked(operand, names=names, constraints=by_mode, **restrictions)
         constraints.check_feasible(operand, rank)
-        if constraints.ridge is None and not accelerate:
+        if constraints.ridge is None and (
+            constraints.holds_weights or not accelerate
+        ):  # shares cannot run away
             constraints = constraints._replace(ridge=0.0)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
         race = accelerate and init == "auto" and options.starts != 1 and options.tol != 0
-        race = race and sweeps > 0
+        race = race and sweeps > 0 and not constraints.leaves_only_shares
         settles = constraints.ridge is None or (race and options.starts is None)
         tol = default_tol(operand)
         self.stopping = self.stopping_rule(tol, 4 * operand.eps, settles * settled_share(operand))
@@ -86,10 +87,9 @@ class CPFit(Fit[CPTensor]):
     def review(self, model: CPTensor) -> None:
         if self.plan.constraints.ridge is None and self.intake.operand.missing:
             warn_if_emptied(self.info(model))
-        for mode, each in self.starts.problem.constraints.items():
-            if isinstance(each, Carrier) and each.sums_rows:
-                warn_if_padding(model, mode)
-        if not self.plan.constraints.ridge:
+        if self.starts.problem.shares:
+            warn_if_other_units(self.info(model))
+        elif not self.plan.constraints.ridge:
             warn_if_degenerate(model, self.runs.stopped[self.best])
 
     def gradient_obstacle(self) -> str | None:

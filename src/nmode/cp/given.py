@@ -120,6 +120,16 @@ def unweighted(problem: Problem, start: CPTensor, gains: Array, random: list[Arr
     return factors
 
 
+def held_weights(problem: Problem, init: Any, rank: int) -> Array:
+    """Those of a fit of shares: the weights that go with the fixed factors, or else ones."""
+    operand = problem.operand
+    if len(problem.free) == len(operand.shape):
+        return operand.xp.ones((*operand.batch, rank), dtype=operand.dtype, device=operand.device)
+    if not operand.backend.to_numpy(operand.xp.all(init.weights > 0)):
+        raise ValueError("Simplex(rows=True) holds the weights of init, so they must be positive")
+    return init.weights
+
+
 def following(
     operand: Operand, limits: Constraints, weights: Array, factors: list[Array], init: CPTensor
 ) -> tuple[Array, list[Array]]:

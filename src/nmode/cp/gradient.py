@@ -37,6 +37,7 @@ from nmode.algebra.mttkrp import DimensionTree
 from nmode.algebra.norms import safe_norm
 from nmode.constraints.combination import Combination, combinations
 from nmode.cp.faces import Face, face_of, in_own_units, loose, with_unit_columns
+from nmode.cp.limits import Constraints
 from nmode.cp.problem import Problem
 from nmode.cp.ridge import beside
 from nmode.fitting.blocks import Equations, times
@@ -67,17 +68,21 @@ def with_gradient(
     if chosen is not None and np.any(info.ridge):
         following = chosen[1] / np.maximum(chosen.sum(axis=0), np.finfo(float).tiny)
     free = [n for n in range(len(model.factors)) if n not in info.fixed_modes]
+    holds = Constraints(fixed_modes=info.fixed_modes, constraints=info.constraints).holds_weights
 
     def x_bar(gradients: Sequence[Array]) -> Array:
         operand = (widen and in_double(intake.operand)) or intake.operand
         bars = [operand.xp.astype(bar, operand.dtype, copy=False) for bar in gradients]
-        solution = _Solution(operand, model.to(dtype=operand.dtype), info, free)
+        held = returned.to(dtype=operand.dtype) if holds else None
+        solution = _Solution(operand, model.to(dtype=operand.dtype), info, free, held)
         return solution.pullback(bars[0], [bar.mT for bar in bars[1:]], following)
 
-    outputs = [model.weights, *(model.factors[n] for n in free)]
+    shown = returned if holds else model
+    outputs = [shown.weights, *(shown.factors[n] for n in free)]
     weights, *tracked = model.backend.with_gradient(intake.tracked, outputs, x_bar)
     factors = [tracked.pop(0) if n in free else factor for n, factor in enumerate(model.factors)]
-    weights, factors = in_own_units(returned, weights, factors)
+    if not holds:
+        weights, factors = in_own_units(returned, weights, factors)
     return CPTensor(weights, factors, info=info, **intake.labels._asdict())
 
 
@@ -161,12 +166,18 @@ def _times(numbers: Array, arrays: Array) -> Array:
 
 
 class _Solution:
-    """The objective of a fit to x / scale, to second order around `model`."""
+    """The objective of a fit to x / scale, to second order around `model`.
+
+    If the weights are `held`, that is the same model in its own units, which are those of the bars.
+    """
 
     def __init__(
-        self, operand: Operand, model: CPTensor, info: FitInfo, free: Sequence[int]
+        self, operand: Operand, model: CPTensor, info: FitInfo, free: Sequence[int], held: Any
     ) -> None:
         backend, xp = operand.backend, operand.xp
+        self.lengths = {
+            n: xp.linalg.vector_norm(held.factors[n], axis=-2)[..., None] for n in free if held
+        }
         self.backend, self.xp, self.model, self.free = backend, xp, model, free
         self.modes = range(len(model.factors))
         self.is_constrained = bool(info.nonnegative or info.constraints)
@@ -203,7 +214,9 @@ class _Solution:
         self.residual += self._data()
         combined = combinations(info.constraints, info.nonnegative)
         self.faces = [
-            face_of(self.rows[n], self._movable(n, each), each, self.inverse_shares)
+            face_of(
+                self.rows[n], self._movable(n, each), each, self.inverse_shares, self.lengths.get(n)
+            )
             for n, each in ((n, combined.get(n) or Combination(())) for n in free)
         ]
         seen = beside(operand, np.sqrt(Problem(operand, free).observed_shares))
@@ -290,6 +303,9 @@ class _Solution:
     def _through_normal_form(self, weights_bar: Array, rows_bar: Sequence[Array]) -> list[Array]:
         """The gradient with respect to the steps, after which the model is normalized again."""
         xp, rows, bars = self.xp, [self.rows[n] for n in self.free], list(rows_bar)
+        if self.lengths:
+            gains = (self.lengths[n] * self._inverse(self.sizes)[..., None] for n in self.free)
+            return [bar * gain for bar, gain in zip(bars, gains, strict=True)]
         along = real(xp, weights_bar * self.model.weights)
         if is_complex(xp, rows[0].dtype):  # the first factor takes the phases of the others
             phases_bar = [xp.imag(xp.vecdot(u, bar)) for u, bar in zip(rows, bars, strict=True)]
@@ -327,7 +343,9 @@ class _Solution:
         """Gauss-Newton's matrix and the penalties', less the residual's, times the steps."""
         xp, steps = self.xp, dict(zip(self.free, matrices, strict=True))
         # Scale may pass between a component's factors for free. Penalizing that removes the
-        # singularity, and changes nothing else, since no loss sees it.
+        # singularity, and changes nothing else, since no loss sees it. Where it cannot pass, the
+        # ridge, which counts a component as if balanced, bends less along such steps.
+        gauge = -2 * self.ridge if self.lengths else 1.0
         stretches = [xp.vecdot(self.rows[n], step) for n, step in steps.items()]
         mean = sum(stretches) / len(steps)
         bent = {n: conj(xp, step) * self.inverse_shares for n, step in steps.items()}
@@ -335,7 +353,9 @@ class _Solution:
         for (n, step), stretch, product in zip(
             steps.items(), stretches, self._gauss_newton(steps), strict=True
         ):
-            product = product + self.ridge * step + (stretch - mean)[..., None] * self.rows[n]
+            product = (
+                product + self.ridge * step + gauge * (stretch - mean)[..., None] * self.rows[n]
+            )
             for m in steps.keys() - {n}:
                 product -= self._curvature(n, m, bent[m])
             products.append(product)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import is_complex
-from nmode.constraints.carrier import with_carrier
+from nmode.constraints.carrier import Shares, with_carrier
 from nmode.constraints.combination import ByMode, Combination, check_compatible, combinations
 from nmode.operands.base import Operand
 
@@ -55,14 +55,39 @@ class Constraints(NamedTuple):
             return {}
         combined = combinations(self.constraints, self.nonnegative)
         combined = {mode: each for mode, each in combined.items() if not each.is_plain}
-        return with_carrier(combined, self.free_modes(len(self.constraints)))
+        return with_carrier(combined, self.fixed_modes, len(self.constraints))
+
+    @property
+    def holds_weights(self) -> bool:
+        """Whether the fit unmixes spectra in their given units."""
+        return any(isinstance(each, Shares) for each in self.combinations().values())
+
+    @property
+    def leaves_only_shares(self) -> bool:
+        """Whether those spectra are given in full, so that there are no local minima."""
+        combined = self.combinations().values()
+        unknown = [c for c in combined if all(np.isnan(k.values).any() for k in c.known)]
+        return self.holds_weights and len(unknown) == 1
 
     def check_feasible(self, operand: Operand, rank: int, shape: Sequence[int] = ()) -> None:
         """Raise unless a model of this rank, and of `shape` or the operand's, can meet them all."""
+        if self.constraints:
+            self._check_range(operand)
         for mode, parts in enumerate(self.constraints):
             size = (shape or operand.shape)[mode]
             like = operand.xp.empty((size, rank), dtype=operand.dtype, device=operand.device)
             check_compatible(Combination(parts, mode in self.nonnegative), like, mode)
+
+    def _check_range(self, operand: Operand) -> None:
+        """Known values stay in their own units, and the equations hold their squares."""
+        known = [each.known_values for each in map(Combination, self.constraints) if each.known]
+        peaks = [np.abs(values).max(axis=0) for values in known]
+        digits = np.max(sum(np.abs(np.log10(np.where(p > 0, p, 1))) for p in peaks))
+        if digits > (most := 0.4 * np.log10(float(operand.xp.finfo(operand.dtype).max))):
+            raise ValueError(
+                f"Known values must lie within {most:.0f} powers of ten of 1 in this precision, "
+                f"all modes together, got {digits:.0f}; rescale them, or convert x to float64"
+            )
 
     def free_modes(self, ndim: int) -> list[int]:
         """The modes that are fitted."""

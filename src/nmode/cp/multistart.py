@@ -11,7 +11,7 @@ from nmode.algebra.arrays import real_dot
 from nmode.cp import ridge, starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import ALS, Start
-from nmode.cp.given import largest_norm, unweighted
+from nmode.cp.given import held_weights, largest_norm, unweighted
 from nmode.cp.initialization import Initialization
 from nmode.cp.plan import Plan
 from nmode.cp.problem import Problem
@@ -71,6 +71,9 @@ class Multistart:
             operand, free, nonnegative, penalty, None, (), plan.constraints.combinations()
         )
         self.problem = replace(problem, free=list(dict.fromkeys([*problem.scalable, *free])))
+        if self.problem.shares:
+            weights = held_weights(problem, plan.init, plan.rank) / self.scale[..., None]
+            self.problem = self.problem.holding(xp.astype(weights, operand.dtype)[..., None, :])
         given = None
         if isinstance(plan.init, CPTensor):
             random = starts.random_factors(operand, plan.rank, plan.rng)

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import mul
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
 from nmode.algebra.arrays import conj, nonzero_or_one, real, real_dot
 from nmode.constraints.base import Constraint
+from nmode.constraints.carrier import Shares
 from nmode.constraints.combination import Combination
 from nmode.fitting.blocks import Equations
 from nmode.models.cp import CPTensor
@@ -48,6 +49,17 @@ class Problem:
         """The free modes whose columns may be rescaled. They come first in `free`."""
         held = [mode for mode, each in self.constraints.items() if each.rescaling == "none"]
         return [mode for mode in self.free if mode not in held]
+
+    @property
+    def shares(self) -> Shares | None:
+        """The constraints of the first free mode, if they hold the weights."""
+        first = self.constraints.get(self.free[0])
+        return first if isinstance(first, Shares) else None
+
+    def holding(self, weights: Array) -> Self:
+        """The problem whose `shares` have these weights, (..., 1, R)."""
+        first = Shares(cast(Shares, self.shares).own, weights)
+        return replace(self, constraints={**self.constraints, self.free[0]: first})
 
     @property
     def guessed(self) -> Sequence[int]:
@@ -212,4 +224,5 @@ class Problem:
         ridge, strength = taken(self.ridge), taken(self.strength)
         bases = [taken(basis, 2) for basis in self.bases]
         operand = self.operand.take(items)
-        return replace(self, operand=operand, ridge=ridge, strength=strength, bases=bases)
+        part = replace(self, operand=operand, ridge=ridge, strength=strength, bases=bases)
+        return part.holding(taken(self.shares.held, 2)) if self.shares else part

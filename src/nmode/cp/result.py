@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nmode.algebra.arrays import real_dot
-from nmode.cp.given import following
+from nmode.cp.given import following, held_weights
 from nmode.cp.knockout import SAME_ERROR
 from nmode.cp.multistart import Multistart, Runs
 from nmode.fitting.driver import read
@@ -129,6 +129,9 @@ def normalized(fit: Multistart, rows: Sequence[Array]) -> tuple[Array, list[Arra
     factors = [(f * alive if n in scalable else f).mT for n, f in enumerate(rows)]
     if isinstance(init, CPTensor):
         factors = [init.factors[n] if n in fixed_modes else f for n, f in enumerate(factors)]
+    if shares := fit.problem.shares:
+        factors[scalable[0]] = shares.own_factor(factors[scalable[0]])
+        return held_weights(fit.problem, init, fit.plan.rank), factors
     weights = xp.ones_like(factors[0][..., 0, :])
     if len(factors) == 2 and not (nonnegative or fixed_modes or constraints):
         factors = _orthogonal(backend, *factors)

@@ -65,7 +65,8 @@ class Stages:
         record, stopping = self.record, self.stopping
         close = (record.errors < _CLOSE) & (record.errors > 100 * self.data.eps)
         stopped = record.converged & (record.sweeps < stopping.max_iter)
-        chosen = stopped & ((record.sweeps > _SLOW) | close)
+        # The shares of similar spectra hardly show in the error either.
+        chosen = stopped & ((record.sweeps > _SLOW) | close | bool(self.problem.shares))
         has_gradient = stopping.drift < np.inf
         if not chosen.any():
             return None

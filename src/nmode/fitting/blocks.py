@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nmode.algebra.arrays import nonzero_or_one, real_dot
-from nmode.constraints.carrier import Carrier
+from nmode.constraints.carrier import Carrier, Shares
 from nmode.constraints.combination import Combination
+from nmode.constraints.hard import Simplex
 from nmode.constraints.penalties import wiggles
 from nmode_backends import Array, Backend, Device, DType, backend_of
 
@@ -164,13 +165,28 @@ class BlockSolver:
 
         HALS alone creeps where components overlap, as spectra do.
         """
-        xp = self.xp
-        solved = xp.maximum(
-            self.least_squares(self.on_support(equations, factor), factor), self.zero
+        solved = self.least_squares(self.on_support(equations, factor), factor)
+        return self._better_rows(equations, factor, self.xp.maximum(solved, self.zero))
+
+    def _solved_on_simplex(self, equations: Equations, shares: Array) -> Array:
+        """The same for rows that sum to 1, on which gradient steps creep as much."""
+        xp, gram = self.xp, self.on_support(equations, shares).gram
+        support, descent = xp.sign(shares), equations.residual(shares)
+        descent = descent - xp.sum(
+            shares * descent, axis=-2, keepdims=True
+        )  # most of the multiplier
+        free, push = (
+            self.least_squares(Equations(gram, right), shares * 0)
+            for right in (descent * support, support)
         )
-        slopes = equations.residual(factor) + equations.residual(solved)
-        return xp.where(
-            xp.sum((solved - factor) * slopes, axis=-2, keepdims=True) > 0, solved, factor
+        step = free - push * (xp.sum(free, axis=-2) / xp.sum(push, axis=-2))[..., None, :]
+        solved = xp.maximum(_up_to_bound(xp, shares, step)[0], self.zero)
+        return self._better_rows(equations, shares, solved / xp.sum(solved, axis=-2, keepdims=True))
+
+    def _better_rows(self, equations: Equations, old: Array, new: Array) -> Array:
+        slopes = equations.residual(old) + equations.residual(new)
+        return self.xp.where(
+            self.xp.sum((new - old) * slopes, axis=-2, keepdims=True) > 0, new, old
         )
 
     def solved(self, equations: Equations, nonnegative: bool) -> Array:
@@ -190,12 +206,7 @@ class BlockSolver:
         for _ in range(_MAX_ROUNDS):
             before, rows = rows, self.hals(equations, rows)
             step = self.least_squares(self.on_support(equations, rows), rows) - rows
-            # Go as far towards the Newton point as keeps every entry non-negative.
-            room = xp.where(rows + step < 0, rows / nonzero_or_one(xp, -step), xp.ones_like(rows))
-            length = xp.min(room, axis=-2, keepdims=True)
-            rows = xp.where(
-                (room == length) & (length < 1), xp.zeros_like(rows), rows + length * step
-            )
+            rows, length = _up_to_bound(xp, rows, step)
             change, size = (real_dot(xp, part.mT, part.mT) for part in (rows - before, rows))
             if bool(xp.all((change <= self.eps * size) & (length[..., 0, :] == 1))):
                 break
@@ -240,9 +251,13 @@ class BlockSolver:
         """Improve the factor that meets the constraints, and then the weights that it carries."""
         xp, weights = self.xp, carrier.weights(factor.mT).mT
         own, sizes_of_own = factor / weights, sizes * xp.abs(weights[..., 0])
-        factor = weights * self.constrained(
-            equations.in_units(weights), own, carrier.own, sizes_of_own
-        )
+        of_own = equations.in_units(weights)
+        own = self.constrained(of_own, own, carrier.own, sizes_of_own)
+        if isinstance(carrier, Shares):
+            for _ in range(_PASSES * all(isinstance(part, Simplex) for part in carrier.parts)):
+                own = self._solved_on_simplex(of_own, own)
+            return weights * own
+        factor = weights * own
         scaled = carrier.scaled_part(factor.mT)
         rest = factor - scaled.mT
         if equations.by_row:
@@ -291,6 +306,13 @@ class BlockSolver:
             saved = constraints.penalty(first.mT, sizes) - constraints.penalty(last.mT, sizes)
             gain = gain + xp.sum(saved, axis=-1)
         return xp.where(gain[..., None, None] >= 0, last, first)
+
+
+def _up_to_bound(xp: Any, rows: Array, step: Array) -> tuple[Array, Array]:
+    """Take as much of each row's step as keeps its entries non-negative. Also return how much."""
+    room = xp.where(rows + step < 0, rows / nonzero_or_one(xp, -step), xp.ones_like(rows))
+    length = xp.min(room, axis=-2, keepdims=True)
+    return xp.where((room == length) & (length < 1), 0.0, rows + length * step), length
 
 
 def _bound_on_simplex(xp: Any, gram: Array, least: Array) -> Array:

@@ -11,7 +11,7 @@ from nmode import checks
 from nmode.algebra.arrays import nonzero_or_one
 from nmode.constraints.combination import checked_constraints
 from nmode.cp.arrangement import arranged, made_feasible
-from nmode.cp.given import following, given_start, largest_norm
+from nmode.cp.given import following, given_start, held_weights, largest_norm
 from nmode.cp.limits import Constraints
 from nmode.cp.problem import Problem
 from nmode.fitting.driver import Observers, Record, iterate
@@ -179,6 +179,10 @@ class GeneralizedFit(Fit[CPTensor]):
         else:
             fixed_norm = math.prod(self._fixed_norms.values())
             objective = chosen_objective(starts, loss, problem, self.limits.ridge, fixed_norm)
+        if problem.shares:
+            held = held_weights(problem, self.given, self.rank)[None, :] / objective.free_scale
+            objective = replace(objective, problem=objective.problem.holding(held))
+            problem = problem.holding(held)
         norms = {n: xp.linalg.vector_norm(factors[n], axis=-1)[:, None] for n in problem.scalable}
         even = (math.prod(norms.values()) / objective.free_scale) ** (1 / len(norms))
         for n, rows in enumerate(factors):
@@ -244,6 +248,12 @@ class GeneralizedFit(Fit[CPTensor]):
         for n in self._fixed_norms:
             factors[n] = self.given.factors[n].mT  # type: ignore[union-attr]
         weights = xp.full_like(factors[0][:, 0], objective.free_scale)
+        if shares := objective.problem.shares:
+            weights, first = (
+                held_weights(self._problem, self.given, self.rank),
+                self._problem.free[0],
+            )
+            factors[first] = shares.own_factor(factors[first].mT).mT
         weights, factors = normal_form(operand.backend, weights, [f.mT for f in factors], info)
         if self.given is not None:
             weights, factors = following(operand, self.limits, weights, factors, self.given)

@@ -14,7 +14,7 @@ from nmode.algebra.matrix_products import column_khatri_rao
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak, squared_norm
 from nmode.algebra.structure import superdiagonal
-from nmode.constraints.carrier import Carrier, with_carrier
+from nmode.constraints.carrier import Carrier, Shares, with_carrier
 from nmode.constraints.combination import combinations
 from nmode.models.indexing import Pick, take_ranges, take_rows
 from nmode.models.info import FitInfo
@@ -264,12 +264,12 @@ def normal_form(
     if free:
         weights, factors = _with_unit_columns(backend, weights, factors, free, signed)
     else:
-        fitted = [n for n in range(len(factors)) if n not in fixed_modes]
-        for mode, each in with_carrier(combined, fitted).items():
+        for mode, each in with_carrier(combined, fixed_modes, len(factors)).items():
+            if isinstance(each, Shares):
+                return weights, factors
             if isinstance(each, Carrier):
-                carried = each.weights(factors[mode])
-                weights, own = weights * carried[..., 0, :], factors[mode] / carried
-                factors[mode] = each.own.prox(own, xp.ones_like(own[..., :1, :1]))
+                weights = weights * each.weights(factors[mode])[..., 0, :]
+                factors[mode] = each.own_factor(factors[mode])
     for mode, each in combined.items():
         factor = each.filled(factors[mode])
         if each.sums_columns:
