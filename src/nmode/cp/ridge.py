@@ -42,6 +42,8 @@ UNCANCELLED = 1.5
 _LEAST = 1.5e-5
 # Holes are far from the data if their mean leverage is this many times the observed entries'.
 _LEVERAGE = 1.5
+# Several times this ridge would remove components that the data shows clearly.
+_STRONG = 2**-7
 # Fills whose mean square is this many times the data's are suspect, if a ridge cuts it as much.
 INFLATED = 1.3
 # A residual is no white noise if it holds a rank-one term this many times as large as noise would.
@@ -103,7 +105,7 @@ def for_holes(problem: Problem, factors: list[Array], errors: np.ndarray) -> np.
     """For each item that is not exact, the ridge that its holes call for beyond what it has."""
     fixed, following = parts(problem, errors)
     assumed = np.resize(for_assumed_noise(problem, factors[0].shape[-2], 1 - _SPARE), len(errors))
-    doubled = 2 * following * _extrapolates(problem, factors, errors)
+    doubled = 2 * following * (following < _STRONG) * _extrapolates(problem, factors, errors)
     return np.where(fixed > 0, 0.0, np.maximum(assumed, doubled))
 
 
