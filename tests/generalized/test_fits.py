@@ -255,3 +255,19 @@ def test_pyttb_ends_no_lower():
     assert (
         nmode.gcp(x, 2, "poisson").info.deviance < 1.00001 * deviances("poisson", x, theirs).sum()
     )
+
+
+@pytest.mark.parametrize("fixed_modes", [(), (1,)])
+@pytest.mark.parametrize("units", [0.01, 0.3, 100])
+def test_a_start_in_other_units_loses_no_component(rng, units, fixed_modes):
+    truth = nmode.CPTensor(None, [rng.random((size, 2)) for size in (6, 7, 5)])
+    x = units * (truth.to_dense() + 1e-3 * rng.standard_normal(truth.shape))
+    observed = rng.random(x.shape) > 0.2
+    model = nmode.gcp(x, 2, "huber", mask=observed, init=truth, fixed_modes=fixed_modes)
+    assert model.info.error < 0.01
+
+
+def test_overdispersed_counts_get_more_than_the_least_squares_start(data_dir):
+    x = np.load(data_dir / "dense/nyc_taxi.npz")["X"][:, :, :100].astype(float)
+    single = nmode.gcp(x, 5, "poisson", starts=1)
+    assert nmode.gcp(x, 5, "poisson").info.deviance < 0.98 * single.info.deviance

@@ -98,6 +98,8 @@ class GeneralizedFit(Fit[CPTensor]):
         for number in range((options.starts or 1) if options.max_iter else 1):
             if self.given:
                 factors = self._given(self.given, starts.random(), keeps_free=number == 0)
+                if options.max_iter and not (self.loss.nonnegative or self.loss._has_link):
+                    factors = starts.warmed(factors, fixed)
             else:
                 init = "random" if number else options.init
                 factors = starts.draw(init, race=init == "auto" and options.starts != 1)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from nmode.generalized.intake import is_sampled
 from nmode.generalized.listed import ListedTerm, PoissonTerm
 from nmode.generalized.terms import DenseTerm, Term
 from nmode.losses import Loss, NegativeBinomial, Poisson
+from nmode.models.cp import CPTensor
 from nmode.operands.coo.tensor import SparseTensor
 from nmode.operands.intake import take_in
 from nmode.progress import Progress
@@ -22,6 +24,8 @@ from nmode_backends import Array
 _RACE = ((4, 15), (2, 15))
 # EM then goes on for at most so many steps, while they gain this share.
 _EM_STEPS, _EM_TOL = 60, 1e-4
+# Counts get that race too if their variance about a first fit is this many times their mean.
+_DISPERSED = 1.2
 # EM keeps entries above this share of their column's mean, from where they can grow again.
 _EM_FLOOR = 1e-4
 # The zeros of a least-squares start are raised further.
@@ -45,19 +49,40 @@ class Starts(NamedTuple):
         """A start by the method "auto" or "random". With `race` it is the best of several."""
         if not self.loss.nonnegative:
             return self._from_least_squares(init, race)
-        if init == "auto" and isinstance(self.term, DenseTerm):  # least squares is far quicker
+        term, rivals = self.term, []
+        if init == "auto" and isinstance(term, DenseTerm):  # least squares is far quicker
             # The best least-squares fit of counts leads no further than the first.
-            race = race and not isinstance(self.loss, Poisson | NegativeBinomial)
-            xp, factors = self.term.xp, self._from_least_squares(init, race)
+            is_count = isinstance(self.loss, Poisson | NegativeBinomial)
+            xp, factors = term.xp, self._from_least_squares(init, race and not is_count)
             factors = [xp.maximum(f, _LIFT * xp.mean(f, axis=-1, keepdims=True)) for f in factors]
-            return EM(self.term.rough, factors).advance(_EM_STEPS, 10 * _EM_TOL).factors
-        term = self.term
+            rivals = [EM(term.rough, factors).advance(_EM_STEPS, 10 * _EM_TOL)]
+            if not (race and is_count and self._is_overdispersed(rivals[0].factors)):
+                return rivals[0].factors
         if is_sampled(term):  # EM needs no sample
             term = PoissonTerm(term.backend, term.shape, *self._stored(term.x))
         runs = [EM(term.rough, self.random()) for _ in range(_RACE[0][0] if race else 1)]
         for count, steps in _RACE if race else ():
             runs = sorted((run.advance(steps) for run in runs[:count]), key=lambda r: r.deviance)
-        return runs[0].advance(_EM_STEPS, _EM_TOL).factors
+        finalists = (run.advance(_EM_STEPS, _EM_TOL) for run in (runs[0], *rivals))
+        return min(finalists, key=lambda run: run.deviance).factors
+
+    def _is_overdispersed(self, factors: list[Array]) -> bool:
+        """Whether Pearson's statistic shows more than Poisson noise, which no start lowers."""
+        x, m, weights = self.term.sampled(factors)
+        return bool(np.average((x - m) ** 2 / np.maximum(m, 1e-300), weights=weights) > _DISPERSED)
+
+    def warmed(self, factors: list[Array], fixed: Sequence[int]) -> list[Array]:
+        """A given start, after least squares if it misses most of the data.
+
+        Its misfit would pass for noise, and call for a ridge that removes components.
+        """
+        x, m, _ = self.term.sampled(factors)
+        if 2 * np.count_nonzero(np.abs(x - m)[x != 0] > np.abs(x[x != 0]) / 2) <= np.count_nonzero(
+            x
+        ):
+            return factors
+        fitted = self._from_least_squares(CPTensor(None, [f.mT for f in factors]), False, fixed)
+        return [factors[n] if n in fixed else rows for n, rows in enumerate(fitted)]
 
     def random(self) -> list[Array]:
         """Positive factors of a model with about the data's mean."""
@@ -66,24 +91,21 @@ class Starts(NamedTuple):
         draws = [size * self.rng.uniform(0.4, 1.6, (self.rank, n)) for n in term.shape]
         return [term.backend.from_numpy(rows, term.device, term.dtype) for rows in draws]
 
-    def _from_least_squares(self, init: str, race: bool) -> list[Array]:
+    def _from_least_squares(self, init: Any, race: bool, fixed: Sequence[int] = ()) -> list[Array]:
         """A rough least-squares fit of the values that the model should have."""
         term, xp, values = self.term, self.term.xp, self.targets(self.term.x)
+        fit = partial(self._least_squares, init, race, fixed)
         if isinstance(term, DenseTerm):
             values = (
                 values if term.weights is None else xp.where(term.weights > 0, values, math.nan)
             )
-            return self._least_squares(
-                permute_modes(xp, values, inverse_order(term.order)), init, race
-            )
+            return fit(permute_modes(xp, values, inverse_order(term.order)))
         assert isinstance(term, ListedTerm)
         if not is_sampled(term):
-            data = SparseTensor(term.cells, values, term.shape, fill_value=math.nan)
-            return self._least_squares(data, init, race)
+            return fit(SparseTensor(term.cells, values, term.shape, fill_value=math.nan))
         # One component gives the zeros their value, and what is left is sparse.
         offset = float(self.targets(xp.zeros_like(term.x[:1]))[0])
-        data = SparseTensor(*self._stored(values - offset), term.shape)
-        factors = self._least_squares(data, init, race)
+        factors = fit(SparseTensor(*self._stored(values - offset), term.shape))
         if offset:
             level = abs(offset) ** (1 / len(factors))
             signs = [math.copysign(level, offset)] + [level] * (len(factors) - 1)
@@ -110,18 +132,17 @@ class Starts(NamedTuple):
         reach = _OUTLYING * (float(np.median(np.abs(sample - middle))) or abs(middle))
         return xp.where(x == 0, x, xp.clip(x, middle - reach, middle + reach))
 
-    def _least_squares(self, data: Array, init: str, race: bool) -> list[Array]:
+    def _least_squares(
+        self, init: Any, race: bool, fixed: Sequence[int], data: Array
+    ) -> list[Array]:
         starts, progress = None if race else 1, Progress("gcp", None, show=False)
-        intake = take_in(data, progress)
-        # A fit with holes that converges may raise its ridge, and lose components for good.
-        tol = 0.0 if intake.operand.missing else _ROUGH_TOL
-        options = Options("gcp", init, starts, self.rng, tol, _ROUGH_SWEEPS, None, False)
-        limits = {"nonnegative": list(self.nonnegative), "ridge": None, "fixed": ()}
-        fit = CPFit(intake, options, progress, self.rank, True, None, **limits)
+        options = Options("gcp", init, starts, self.rng, _ROUGH_TOL, _ROUGH_SWEEPS, None, False)
+        limits = {"nonnegative": list(self.nonnegative), "ridge": None, "fixed": fixed}
+        fit = CPFit(take_in(data, progress), options, progress, self.rank, True, None, **limits)
         model, xp = fit.run(), self.term.xp
         # A component that least squares had no use for would stay zero.
         alive = (model.weights > 1e-6 * model.weights[0])[:, None]
-        sizes = model.weights[:, None] ** (1 / model.ndim)
+        sizes = model.weights[:, None] ** (1 / (model.ndim - len(fixed)))
         pairs = zip(model.factors, self.random(), strict=True)
         return [xp.where(alive, factor.mT * sizes, spare / 10) for factor, spare in pairs]
 

@@ -97,11 +97,13 @@ class Term(ABC):
 
     def estimated(self, loss: Loss, factors: Sequence[Array]) -> Loss:
         """The loss with the parameter that suits this model, if the user left one open."""
-        if not loss._is_open:
-            return loss
+        return loss._estimated(*self.sampled(factors)) if loss._is_open else loss
+
+    def sampled(self, factors: Sequence[Array]) -> tuple[np.ndarray, np.ndarray, Any]:
+        """The data, the model and the weights at the cells of `sample`, on the host."""
         coords, x, weights = self.sample
         m = CPTensor(None, [rows.mT for rows in factors]).entries(coords)
-        return loss._estimated(x, self.backend.to_numpy(m).astype(np.float64), weights)
+        return x, self.backend.to_numpy(m).astype(np.float64), weights
 
     def gradients(
         self, loss: Loss, factors: Sequence[Array], modes: Sequence[int] = ()
