@@ -9,6 +9,7 @@ FITS = {
     "parafac2": lambda x, **options: nmode.parafac2(x, 2, **options),
     "coupled_cp": lambda x, **options: nmode.coupled_cp([x, x[:, :, 0]], 2, starts=1, **options),
     "tt_als": lambda x, **options: nmode.tt_als(x, 2, **options),
+    "nonnegative_tucker": lambda x, **options: nmode.nonnegative_tucker(x, 2, **options),
 }
 
 
@@ -26,6 +27,18 @@ def test_the_units_of_a_start_do_not_matter(holed, name):
     model = FITS[name](holed)
     for units in (1e-200, 0.3, 1e6):
         assert FITS[name](holed * units, init=model).info.error < 0.01
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_components_of_a_start_that_are_zero_come_to_life(holed, name):
+    fitted = FITS[name](holed, max_iter=0)
+    for kept in (0, 1):
+
+        def cut(array, kept=kept):
+            return array * (np.arange(array.shape[-1]) < kept)
+
+        init = [m._map(cut) for m in fitted] if name == "coupled_cp" else fitted._map(cut)
+        assert FITS[name](holed, init=init).info.error < 0.17 / 2
 
 
 def test_parafac2_keeps_both_components_of_a_random_start(holed, rng):

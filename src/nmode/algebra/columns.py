@@ -1,13 +1,27 @@
-"""Reorders columns, and gives those of a fit the order and the signs of its start."""
+"""Reorders and revives columns, and gives those of a fit the order and the signs of its start."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import adjoint, is_complex
+from nmode.algebra.arrays import adjoint, is_complex, nonzero_or_one
 from nmode.algebra.assignment import best_assignment
-from nmode_backends import Array, Backend
+from nmode_backends import Array, Backend, backend_of
+
+
+def revived(x: Array, axis: int, rng: np.random.Generator) -> Array:
+    """Part of a start, with random values for the components along `axis` that are zero.
+
+    No update would move those. The values are positive, and small beside the others.
+    """
+    backend, xp = backend_of(x), backend_of(x).xp
+    others = tuple(n for n in range(x.ndim) if n != axis % x.ndim)
+    peaks = xp.max(xp.abs(x), axis=others, keepdims=True)
+    if backend.to_numpy(xp.all(peaks > 0)):
+        return x
+    draw = backend.from_numpy(rng.random(x.shape) / 3, x.device, x.dtype)
+    return xp.where(peaks > 0, x, draw * nonzero_or_one(xp, xp.max(peaks)))
 
 
 def take_columns(xp: Any, x: Array, order: Array) -> Array:

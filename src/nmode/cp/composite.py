@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nmode.algebra.columns import revived
 from nmode.cp.knockout import SAME_ERROR, Field
 from nmode.cp.problem import Problem
 from nmode.fitting.driver import Observers, Record, State
@@ -32,6 +33,8 @@ class CompositeFit(Fit[Result]):
         self, intake: Intake, options: Options, progress: Progress, given: list[Array] | None
     ) -> None:
         super().__init__(intake, options, progress)
+        if given and options.max_iter:
+            given = [revived(rows, -2, options.rng) for rows in given]
         self.given, self.count = given, options.starts or 1
         self.races = given is None and options.init == "auto" and options.starts != 1
         self.races &= options.tol != 0 and options.max_iter > 0

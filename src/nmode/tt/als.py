@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode import checks
+from nmode.algebra.columns import revived
 from nmode.algebra.norms import norm, widened
 from nmode.algebra.rounding import rescaled
 from nmode.fitting.driver import Observers, Record, State, Stopping, iterate
@@ -182,8 +183,11 @@ class _TrainFit(Fit[TTTensor]):
         """The name, the cores and the variance of the noise of each start."""
         x, options = self.x, self.options
         if self.given:
-            rms = float(norm(x.backend, self.given.entries(coords))) / math.sqrt(values.shape[0])
-            start = x.as_start(self.given, rms * math.sqrt(x.count))
+            given, rng = self.given, options.rng
+            if options.max_iter:
+                given = given._map(lambda core: revived(revived(core, 0, rng), 2, rng))
+            rms = float(norm(x.backend, given.entries(coords))) / math.sqrt(values.shape[0])
+            start = x.as_start(given, rms * math.sqrt(x.count))
             noise = float(x.squared_residual(start))  # which tells nothing if zero is as good
             cores = (start * math.sqrt(x.count))._widened()
             yield "model", cores, noise if noise < 1 else _FIRST_NOISE

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from nmode import checks
 from nmode.algebra.arrays import is_complex, nonzero_or_one
-from nmode.algebra.norms import widened
+from nmode.algebra.columns import revived
+from nmode.algebra.norms import safe_norm, widened
 from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode.fitting.life_cycle import Fit, Options, fitted
 from nmode.models.tucker import TuckerTensor
@@ -21,6 +22,7 @@ from nmode.tucker.admm import Admm, Goal
 from nmode.tucker.iteration import HooiFit
 from nmode.tucker.point import (
     Point,
+    arrays_of,
     core_scale,
     in_order_of,
     labelled,
@@ -29,6 +31,7 @@ from nmode.tucker.point import (
     unit_fit,
 )
 from nmode.tucker.sketch import compress
+from nmode_backends import Array
 
 _TOL = 2e-5
 # The core on which starts race has this many times the entries of the model's.
@@ -160,11 +163,27 @@ class _NonnegativeFit(Fit[TuckerTensor]):
         squares = fit.info(model).error ** 2 * math.prod(shape) / operand.count
         return Goal(None, unit_fit(operand, model), floor=squares)
 
+    @cached_property
+    def _given_start(self) -> Point:
+        operand, rng, model = self.operand, self.options.rng, cast(TuckerTensor, self.given)
+        if not self.options.max_iter:
+            return unit_fit(operand, model).map(operand.xp.abs)
+        model = model._map(lambda array: revived(operand.xp.abs(array), -1, rng))
+        return self._with_unit_columns(arrays_of(operand.as_start(model)))
+
+    def _with_unit_columns(self, fit: Point) -> Point:
+        backend, core, factors = self.operand.backend, fit.core, list(fit.bases)
+        for n in fit.modes:
+            lengths = safe_norm(backend, cast(Array, factors[n]).mT, 1)
+            factors[n] = factors[n] / nonzero_or_one(backend.xp, lengths)
+            core = core * lengths[(..., *[None] * (core.ndim - n - 1))]
+        return Point(core, factors)
+
     def _start(self, number: int) -> Point:
         """The user's model, or a fit of the guide in the widest type."""
         operand, options, xp = self.operand, self.options, self.operand.xp
         if self.given and not number:
-            return unit_fit(operand, self.given).map(xp.abs)
+            return self._given_start
         guide = self._guide.guide.map(partial(widened, operand.backend))
         narrow, numbers = guide.cut(xp, self.ranks), [number + (options.init != "auto")]
         if numbers == [0] and options.starts != 1 and options.max_iter and self.stopping.tol:
@@ -198,19 +217,13 @@ class _NonnegativeFit(Fit[TuckerTensor]):
     def _normal_form(self, fit: Point) -> Point:
         """Zero rows for unobserved slices, and unit columns, by weight or in the start's order."""
         backend, xp, device = self.operand.backend, self.operand.xp, self.operand.device
-        core, factors = fit.core, list(fit.bases)
-        for n in fit.modes:
-            factor: Any = factors[n]
-            if len(self.unobserved):
-                factor = xp.where(
-                    backend.from_numpy(self.unobserved[n][:, None], device), 0, factor
-                )
-            lengths = xp.linalg.vector_norm(factor, axis=0)
-            factors[n] = factor / nonzero_or_one(xp, lengths)
-            core = core * lengths[(..., *[None] * (core.ndim - n - 1))]
+        factors: list[Any] = list(fit.bases)
+        for n in fit.modes if len(self.unobserved) else ():
+            unseen = backend.from_numpy(self.unobserved[n][:, None], device)
+            factors[n] = xp.where(unseen, 0, factors[n])
+        core, factors[:] = self._with_unit_columns(Point(fit.core, factors))
         if self.given:
-            start = unit_fit(self.operand, self.given).map(xp.abs)
-            return in_order_of(self.operand, Point(core, factors), start)
+            return in_order_of(self.operand, Point(core, factors), self._given_start)
         for n in fit.modes:
             order = np.argsort(-slice_energies(backend, core, n, 0)[0], kind="stable")
             order = backend.from_numpy(order, device)
