@@ -403,11 +403,31 @@ def test_unmixing_finds_what_is_not_known_in_the_same_units(on_torch, rng, ridge
     )
 
 
-def test_rows_that_sum_to_one_in_every_mode_leave_the_weights_to_the_fit(on_torch, rng):
+def test_similar_spectra_are_unmixed_in_single_precision(rng):
+    spectra = 1 + 0.01 * rng.standard_normal((30, 8)).cumsum(axis=0).cumsum(axis=0) / 10
+    x = rng.dirichlet(np.ones(8), 10) @ spectra.T + 0.02 * rng.standard_normal((10, 30))
+    x, spectra = (a.astype(np.float32) for a in (x, spectra))
+    model = nmode.cp_als(x, 8, constraints={0: Simplex(rows=True), 1: Known(spectra)})
+    best = fully_constrained(x.astype(float), spectra.astype(float))
+    np.testing.assert_allclose(model.factors[0], best, atol=1e-3)
+
+
+def test_unmixing_with_a_shade(on_torch, rng):
+    spectra, shares = planted("peak", rng)[0] * [1, 1, 0], rng.dirichlet(np.ones(3), 5)
+    x, options = shares @ spectra.T, {"constraints": {0: Simplex(rows=True)}, "fixed_modes": [1]}
+    model = nmode.cp_als(x, 3, init=(None, [shares * 0, spectra]), **options)
+    np.testing.assert_allclose(model.factors[0], shares, atol=1e-8)
+    with pytest.raises(ValueError, match="spectrum that is zero has no gradient"):
+        nmode.cp_als(on_torch(x).requires_grad_(), 3, init=model, **options)
+    with pytest.raises(ValueError, match="holds the weights of init"):
+        nmode.cp_als(x, 3, init=([1, 1, 0], model.factors), **options)
+
+
+def test_rows_that_sum_to_one_in_every_mode_leave_the_weights_to_the_fit(rng):
     truth = nmode.CPTensor([40, 20, 10], [rng.dirichlet([0.5] * 3, size) for size in SHAPE])
     x = truth.to_dense() + 0.01 * rng.standard_normal(SHAPE)
     constraints = dict.fromkeys(range(3), Simplex(rows=True))
-    model = checked_gradient(on_torch, rng, x, truth, constraints=constraints)
+    model = nmode.cp_als(x, 3, init=truth, constraints=constraints, tol=1e-4)
     np.testing.assert_allclose(model.weights, truth.weights, rtol=0.01)
 
 

@@ -71,6 +71,7 @@ def cp_als(
     Returns:
         A model with unit columns and non-negative weights in descending order, in the library,
         device and precision of `x`. Components keep the order and signs of a model as `init`.
+        `Simplex(rows=True)` beside fixed or known factors holds the weights, as in `init` or at 1.
 
     Warns:
         ConvergenceWarning: If `max_iter` ended the fit.

@@ -69,6 +69,8 @@ def with_gradient(
         following = chosen[1] / np.maximum(chosen.sum(axis=0), np.finfo(float).tiny)
     free = [n for n in range(len(model.factors)) if n not in info.fixed_modes]
     holds = Constraints(fixed_modes=info.fixed_modes, constraints=info.constraints).holds_weights
+    if holds:
+        _check_no_shade(returned, info)
 
     def x_bar(gradients: Sequence[Array]) -> Array:
         operand = (widen and in_double(intake.operand)) or intake.operand
@@ -84,6 +86,14 @@ def with_gradient(
     if not holds:
         weights, factors = in_own_units(returned, weights, factors)
     return CPTensor(weights, factors, info=info, **intake.labels._asdict())
+
+
+def _check_no_shade(model: CPTensor, info: FitInfo) -> None:
+    """Steps are measured by how they change the model, which the shares of a zero one do not."""
+    xp = model.backend.xp
+    for factor, parts in zip(model.factors, info.constraints, strict=True):
+        if not Combination(parts).sums_rows and bool(xp.any(xp.all(factor == 0, axis=-2))):
+            raise ValueError("unmixing with a spectrum that is zero has no gradient; detach x")
 
 
 def rows_with_gradient(equations: Equations, rows: Array, each: Combination, sizes: Array) -> Array:

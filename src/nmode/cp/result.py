@@ -130,7 +130,7 @@ def normalized(fit: Multistart, rows: Sequence[Array]) -> tuple[Array, list[Arra
     if isinstance(init, CPTensor):
         factors = [init.factors[n] if n in fixed_modes else f for n, f in enumerate(factors)]
     if shares := fit.problem.shares:
-        factors[scalable[0]] = shares.own_factor(factors[scalable[0]])
+        factors[scalable[0]] = shares.own_factor(rows[scalable[0]].mT)
         return held_weights(fit.problem, init, fit.plan.rank), factors
     weights = xp.ones_like(factors[0][..., 0, :])
     if len(factors) == 2 and not (nonnegative or fixed_modes or constraints):

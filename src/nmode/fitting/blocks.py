@@ -170,7 +170,10 @@ class BlockSolver:
 
     def _solved_on_simplex(self, equations: Equations, shares: Array) -> Array:
         """The same for rows that sum to 1, on which gradient steps creep as much."""
-        xp, gram = self.xp, self.on_support(equations, shares).gram
+        xp, gram = self.xp, equations.gram
+        # Steps whose sum is zero do not feel a constant, with which a spectrum may be zero.
+        gram = gram + xp.mean(xp.abs(gram), axis=(-2, -1), keepdims=True)
+        gram = self.on_support(equations._replace(gram=gram), shares).gram
         support, descent = xp.sign(shares), equations.residual(shares)
         descent = descent - xp.sum(
             shares * descent, axis=-2, keepdims=True
