@@ -175,9 +175,8 @@ class BlockSolver:
         gram = gram + xp.mean(xp.abs(gram), axis=(-2, -1), keepdims=True)
         gram = self.on_support(equations._replace(gram=gram), shares).gram
         support, descent = xp.sign(shares), equations.residual(shares)
-        descent = descent - xp.sum(
-            shares * descent, axis=-2, keepdims=True
-        )  # most of the multiplier
+        # Without most of the multiplier, the two solutions below hardly cancel.
+        descent = descent - xp.sum(shares * descent, axis=-2, keepdims=True)
         free, push = (
             self.least_squares(Equations(gram, right), shares * 0)
             for right in (descent * support, support)
