@@ -80,6 +80,8 @@ class Multistart:
             given = unweighted(self.problem, plan.init, self.gains, random)
         if given_ridge is None and operand.missing:
             strength = ridge.beside(operand, ridge.noise_strength(self.problem, plan.rank))
+            if len(nonnegative) == len(operand.shape):  # signs regularize, and a ridge merges dyes
+                strength = strength / 2
             if given and fixed_modes:  # a short fixed column needs a long free one: spare that
                 squares = math.prod(real_dot(xp, given[n], given[n]) for n in fixed_modes)
                 strength = strength * xp.min(squares, axis=-1) ** (1 / len(free))
