@@ -180,3 +180,11 @@ def test_new_slices_of_exact_data_get_their_exact_rows(on, rng):
     x = np.stack([tucker_tensor(rng, (9, 8, 7), (2, 2, 2)) for _ in range(2)])
     model = nmode.hosvd(x, 2, batch_dims=1)
     on.assert_close(model.transform(on(x), mask=rng.random(x.shape) > 0.7), model.factors[0])
+
+
+@pytest.mark.parametrize("units", [1e-6, 0.01, 100])
+def test_a_start_in_other_units_does_not_stay_in_the_holes(on, rng, units):
+    truth = nmode.CPTensor(None, [rng.random((size, 2)) for size in (6, 7, 5)])
+    x, observed = units * truth.to_dense(), rng.random(truth.shape) > 0.2
+    model = nmode.hooi(on(x), 2, mask=observed, init=truth)
+    np.testing.assert_allclose(on.numpy(model.to_dense()), x, atol=1e-3 * units)

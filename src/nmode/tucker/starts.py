@@ -11,6 +11,7 @@ from nmode.models.cp import CPTensor
 from nmode.models.tucker import TuckerTensor
 from nmode.operands.base import Operand
 from nmode.operands.intake import Intake
+from nmode.tucker.imputation import observed_energy, per_item
 from nmode.tucker.plan import Ranks, checked_ranks, lowered
 from nmode.tucker.point import Point, arrays_of
 from nmode.tucker.target import trimmed_ranks
@@ -74,7 +75,15 @@ def start_from(operand: Operand, model: Point) -> Point:
     """A given model, with orthonormal bases and ranks that the shape allows."""
     bases = orthonormal_bases(operand, model)
     core = model.project(operand.backend, bases) if operand.missing else operand.project(bases)
-    return _with_lowered_ranks(operand, Point(core, bases))
+    fit = Point(core, bases)
+    return _with_lowered_ranks(operand, _at_size_of_data(operand, fit) if operand.missing else fit)
+
+
+def _at_size_of_data(operand: Operand, fit: Point) -> Point:
+    """A model in other units would fill the holes with values that sweeps never work off."""
+    seen, _ = observed_energy(operand, fit, operand.misfit(fit.model()).energy)
+    sizes = np.where(seen > 4, np.sqrt(np.abs(seen)), 1)
+    return Point(fit.core / per_item(operand, sizes), fit.bases)
 
 
 def orthonormal_bases(operand: Operand, model: Point) -> Bases:
