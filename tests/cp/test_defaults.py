@@ -59,9 +59,10 @@ def test_a_cross_of_entries_determines_a_matrix_of_rank_one(rng):
     assert true_error(x, nmode.cp_als(x, 1, mask=cross)) < 1e-6
 
 
-def test_whole_time_series_of_real_counts_are_predicted_better_than_by_the_mean(data_dir):
+@pytest.mark.parametrize("share", [0.02, 0.1])
+def test_whole_time_series_of_real_counts_are_predicted_better_than_by_the_mean(data_dir, share):
     x = measurements.real_set(data_dir / "dense", "nyc_taxi")[:, :, :400]
-    hidden = measurements.holes("fibers 2", x.shape, 0.1, np.random.default_rng(0))
+    hidden = measurements.holes("fibers 2", x.shape, share, np.random.default_rng(0))
     mean = np.linalg.norm(x[hidden] - x[~hidden].mean()) / np.linalg.norm(x[hidden])
     assert true_error(x, nmode.cp_als(np.where(hidden, np.nan, x), 5), hidden) < mean
 

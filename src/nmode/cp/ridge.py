@@ -149,6 +149,10 @@ def _extrapolates(problem: Problem, factors: list[Array], errors: np.ndarray) ->
         seen = seen + real_dot(xp, inverses, by_row, axes=3)
         whole = whole + real_dot(xp, inverses, complete * counts, axes=3)
     is_far = _in_holes(problem, seen, whole) > _LEVERAGE
+    if (
+        are_few := is_far & (np.resize(problem.observed_shares, len(errors)) > 1 - FEW_HOLES)
+    ).any():
+        is_far &= ~are_few | (inflation(problem, factors) > INFLATED)  # else the fit matters more
     if not is_far.any():
         return np.asarray(is_far)
     random = starts.random_factors(operand, 1, np.random.default_rng(0))
@@ -167,10 +171,12 @@ def inflation(problem: Problem, factors: list[Array]) -> np.ndarray:
 
 
 def _in_holes(problem: Problem, seen: Array, whole: Array) -> np.ndarray:
-    """The mean at the holes over that at the observed entries, from two sums; 0 for a few holes."""
+    """The mean at the holes over that at the observed entries, from two sums, unless it is rounding."""
     seen, whole = read([seen, whole])
     shares = np.resize(problem.observed_shares, len(seen))
-    return np.where(shares < 1 - FEW_HOLES, (whole / seen - 1) * shares / (1 - shares), 0.0)
+    return np.where(
+        1 - shares > problem.operand.eps**0.5, (whole / seen - 1) * shares / (1 - shares), 0.0
+    )
 
 
 def raised(wanted: np.ndarray, errors: np.ndarray) -> np.ndarray:
