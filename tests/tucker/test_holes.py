@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nmode
+from benchmarks import measurements
 from tests.reference import cp_dense, low_rank, normal, relative_error
 from tests.tucker.helpers import checked_error, tucker_tensor, unfolded
 
@@ -188,3 +189,10 @@ def test_a_start_in_other_units_does_not_stay_in_the_holes(on, rng, units):
     x, observed = units * truth.to_dense(), rng.random(truth.shape) > 0.2
     model = nmode.hooi(on(x), 2, mask=observed, init=truth)
     np.testing.assert_allclose(on.numpy(model.to_dense()), x, atol=1e-3 * units)
+
+
+def test_a_few_missing_time_series_of_real_counts_are_filled_better_than_by_zeros(data_dir):
+    x = measurements.real_set(data_dir / "dense", "nyc_taxi")[:, :, :300]
+    hidden = measurements.holes("fibers 2", x.shape, 0.03, np.random.default_rng(2))
+    fills = nmode.hooi(x, 5, mask=~hidden).to_dense()[hidden]
+    assert np.linalg.norm(fills - x[hidden]) < np.linalg.norm(x[hidden])

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import real_dot
 from nmode.cp import ridge, starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import ALS, Start
@@ -79,15 +78,7 @@ class Multistart:
             random = starts.random_factors(operand, plan.rank, plan.rng)
             given = unweighted(self.problem, plan.init, self.gains, random)
         if given_ridge is None and operand.missing:
-            strength = ridge.beside(operand, ridge.noise_strength(self.problem, plan.rank))
-            if len(nonnegative) == len(operand.shape):  # signs regularize, and a ridge merges dyes
-                strength = strength / 2
-            if given and fixed_modes:  # a short fixed column needs a long free one: spare that
-                squares = math.prod(real_dot(xp, given[n], given[n]) for n in fixed_modes)
-                strength = strength * xp.min(squares, axis=-1) ** (1 / len(free))
-            elif (assumed := ridge.for_assumed_noise(self.problem, plan.rank)).any():
-                penalty = ridge.beside(operand, assumed)
-            self.problem = replace(self.problem, ridge=penalty, strength=strength)
+            self.problem = ridge.with_chosen(self.problem, plan.rank, given)
         self.initialization = Initialization(self.problem, plan, given, self.unobserved, progress)
         self.used_double = False
         self._finished: list[Runs] = []

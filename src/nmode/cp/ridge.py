@@ -18,6 +18,7 @@ from nmode.cp.problem import Problem
 from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.operands.base import Operand, slice_shares
+from nmode.tucker.plan import INFLATED
 from nmode_backends import Array
 
 # Real data is predicted best at up to twice this. Spectra that overlap come apart best at it.
@@ -44,8 +45,6 @@ _LEAST = 1.5e-5
 _LEVERAGE = 1.5
 # Several times this ridge would remove components that the data shows clearly.
 _STRONG = 2**-7
-# Fills whose mean square is this many times the data's are suspect, if a ridge cuts it as much.
-INFLATED = 1.3
 # A residual is no white noise if it holds a rank-one term this many times as large as noise would.
 _PATTERN = 1.5
 
@@ -53,6 +52,22 @@ _PATTERN = 1.5
 def _chance(shape: Sequence[int]) -> float:
     """The norm of the largest rank-one term in white noise of norm 1."""
     return sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape))
+
+
+def with_chosen(problem: Problem, rank: int, given: list[Array] | None) -> Problem:
+    """A problem with holes, and the ridge that its fit begins with."""
+    operand, xp = problem.operand, problem.operand.xp
+    fixed = [n for n in range(len(operand.shape)) if n not in problem.free]
+    strength = beside(operand, noise_strength(problem, rank))
+    if given and fixed:  # a short fixed column needs a long free one: spare that
+        squares = math.prod(real_dot(xp, given[n], given[n]) for n in fixed)
+        gain = xp.min(squares, axis=-1) ** (1 / len(problem.free))
+        return replace(problem, strength=strength * gain)
+    if len(problem.nonnegative) == len(operand.shape):  # signs regularize, and a ridge merges dyes
+        strength = strength / 2
+    assumed = for_assumed_noise(problem, rank)
+    least = beside(operand, assumed) if assumed.any() else None
+    return replace(problem, ridge=least, strength=strength)
 
 
 def noise_strength(problem: Problem, rank: int, fades: bool = True) -> np.ndarray:
@@ -171,7 +186,7 @@ def inflation(problem: Problem, factors: list[Array]) -> np.ndarray:
 
 
 def _in_holes(problem: Problem, seen: Array, whole: Array) -> np.ndarray:
-    """The mean at the holes over that at the observed entries, from two sums, unless it is rounding."""
+    """The mean at the holes over that at the observed entries, from sums; 0 if that is rounding."""
     seen, whole = read([seen, whole])
     shares = np.resize(problem.observed_shares, len(seen))
     return np.where(

@@ -10,6 +10,7 @@ from nmode.cp.core import Core, double_core, leading_core
 from nmode.cp.problem import Problem
 from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode.operands.few_holes import FewHolesOperand
+from nmode.tucker.plan import INFLATED
 from nmode_backends import Array
 
 # The core is left once a sweep on it gains less than this.
@@ -89,7 +90,7 @@ class Stages:
             self._set_ridge(factors, wanted > 0, ridge.raised(wanted, record.errors))
             factors = self.on_data(factors, Start.WARM, wanted > 0)
             after = ridge.inflation(self.problem, factors)
-            again = (wanted > 0) & (np.minimum(after, before / after) > ridge.INFLATED)
+            again = (wanted > 0) & (np.minimum(after, before / after) > INFLATED)
             wanted, before = 2 * self._ridges().sum(axis=0) * (again & self._may_go_on()), after
         return factors
 

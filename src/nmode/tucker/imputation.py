@@ -13,7 +13,7 @@ from nmode.operands.few_holes import are_few
 from nmode.tucker.modes import Matrices, Modes, principal_axes
 from nmode.tucker.plan import PATIENCE
 from nmode.tucker.point import Point, noise_level
-from nmode.tucker.shrinkage import Shrinkage, design_effects, entry_weights
+from nmode.tucker.shrinkage import Shrinkage, design_effects, entry_weights, observed_shares
 from nmode_backends import Array
 
 
@@ -139,6 +139,15 @@ def observed_energy(
     inner = to_numpy(real_dot(xp, operand.project(bases), core, len(bases)))
     seen = np.asarray(to_numpy(squared_error - operand.energy) + 2 * inner, np.float64)
     return seen, np.maximum(to_numpy(real_dot(xp, core, core, len(bases))), seen)
+
+
+def inflation(operand: Operand, fit: Point, errors: np.ndarray) -> np.ndarray:
+    """The model's mean square in the holes over that on the observed entries."""
+    squares = errors.reshape(operand.batch) ** 2
+    squares = operand.backend.from_numpy(np.asarray(squares), operand.device, operand.energy.dtype)
+    (seen, whole), shares = observed_energy(operand, fit, squares), observed_shares(operand)
+    rounding = operand.eps**0.5
+    return np.asarray(rounding + (whole - seen) * shares / (seen * (1 - shares) + rounding))
 
 
 def all_orthogonal(operand: Operand, fit: Point) -> tuple[Point, dict[int, np.ndarray]]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from nmode.progress import Progress
 from nmode.tucker import plan, starts
 from nmode.tucker.gradient import with_hooi_gradient
 from nmode.tucker.holes import pruned, start_with_holes, with_zero_rows
-from nmode.tucker.imputation import ImputingSweeps
+from nmode.tucker.imputation import ImputingSweeps, inflation
 from nmode.tucker.plan import ACCURACY, Ranks, Route
 from nmode.tucker.point import (
     Measured,
@@ -239,19 +240,31 @@ class HooiFit(Fit[TuckerTensor]):
         return fit, relative_errors(operand, fit) if rough.any() and not operand.missing else errors
 
     def _imputed(self, fit: Point, observers: Observers) -> State:
-        """Sweep with the shrinkage that the start's residual calls for, and then the fit's."""
+        """Sweep with the shrinkage that the start's residual calls for, and then the fit's.
+
+        Where correlated errors still inflate the fills, it is raised for as long as that helps.
+        """
         operand, record = self.operand, self.record
         solver = ImputingSweeps(operand, fit, self.shrinkage)
         state, self.effects = iterate(solver, self.stopping, record, observers), solver.effects
         del solver
-        has_sweeps_left = record.converged & (record.sweeps < self.stopping.max_iter)
-        if self.shrinkage and has_sweeps_left.any() and not record.interrupted:
-            effects = design_effects(operand, fit := _point(operand, state))
-            changed = has_sweeps_left & (effects != self.effects).any(axis=-1).reshape(-1)
+        if not (self.shrinkage and record.converged.any() and operand.hole_correlations.any()):
+            return state
+        effects, before = design_effects(operand, fit := _point(operand, state)), np.inf
+        for raised in count():
+            changed = (effects != self.effects).any(axis=-1).reshape(-1) & record.converged
+            changed &= (record.sweeps < self.stopping.max_iter) & (not record.interrupted)
             if changed.any():
                 self.effects = np.where(changed.reshape(*operand.batch, 1), effects, self.effects)
                 solver = ImputingSweeps(operand, fit, self.shrinkage, self.effects)
-                state = iterate(solver, self.stopping, record, observers, changed)
+                fit = _point(
+                    operand, state := iterate(solver, self.stopping, record, observers, changed)
+                )
+            if (raised and not changed.any()) or self.effects.max() == 1:
+                break
+            after = inflation(operand, fit, record.errors)
+            again = (np.minimum(after, before / after) > plan.INFLATED) & (self.effects.max(-1) > 1)
+            effects, before = self.effects * np.where(again, 4, 1)[..., None], after
         return state
 
     def _settled(self, state: State, observers: Observers) -> State:
