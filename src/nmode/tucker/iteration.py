@@ -250,7 +250,8 @@ class HooiFit(Fit[TuckerTensor]):
         del solver
         if not (self.shrinkage and record.converged.any() and operand.hole_correlations.any()):
             return state
-        effects, before = design_effects(operand, fit := _point(operand, state)), np.inf
+        fit = _point(operand, state)
+        effects, before = design_effects(operand, fit), np.asarray(np.inf)
         for raised in count():
             changed = (effects != self.effects).any(axis=-1).reshape(-1) & record.converged
             changed &= (record.sweeps < self.stopping.max_iter) & (not record.interrupted)
