@@ -147,8 +147,8 @@ class GeneralizedFit(Fit[CPTensor]):
         factors[free[0]] = factors[free[0]] * start.weights[:, None]
         for n in free:
             rows = xp.abs(factors[n]) if n in self.limits.nonnegative else factors[n]
-            empty = xp.all(rows == 0, axis=-1, keepdims=True)
-            factors[n] = xp.where(empty, random[n] * 1e-6, rows) if keeps_free else random[n]
+            empty = xp.all(rows == 0, axis=-1, keepdims=True) & (self.stopping.max_iter > 0)
+            factors[n] = xp.where(empty, random[n], rows) if keeps_free else random[n]
         if self.loss.nonnegative and self.stopping.max_iter and self._zero_rates(factors):
             for n in free:
                 factors[n] = factors[n] + 1e-2 * xp.mean(factors[n], axis=-1, keepdims=True)
