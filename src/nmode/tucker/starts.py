@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import Bases, adjoint, is_complex, moved_to
+from nmode.algebra.norms import peak
 from nmode.algebra.subspace import orthonormal, random_columns
 from nmode.checks import is_sequence
 from nmode.models.cp import CPTensor
@@ -81,6 +82,8 @@ def start_from(operand: Operand, model: Point) -> Point:
 
 def _at_size_of_data(operand: Operand, fit: Point) -> Point:
     """A model in other units would fill the holes with values that sweeps never work off."""
+    peaks = peak(operand.backend, fit.core, tuple(range(-len(fit.bases), 0)))
+    fit = Point(fit.core / operand.xp.where(peaks * operand.eps > 1, peaks, 1), fit.bases)
     seen, _ = observed_energy(operand, fit, operand.misfit(fit.model()).energy)
     sizes = np.where(seen > 4, np.sqrt(np.abs(seen)), 1)
     return Point(fit.core / per_item(operand, sizes), fit.bases)
