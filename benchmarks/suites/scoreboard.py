@@ -174,7 +174,7 @@ def fluorescence(bench: Bench) -> Iterator[Row]:
     for nonnegative in (False, True):
         rows, fills = [], []
         for n in range(160):
-            truth, x = measurements.fluorescence(dyes := 3 + n % 4, SEED + n)
+            truth, x = measurements.fluorescence(dyes := 3 + n % 4, 3 * SEED + n)
             if bench.wants(case := f"fluorescence: {dyes} dyes, set {n}"):
 
                 def score(model, truth=truth):
