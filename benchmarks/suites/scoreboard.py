@@ -156,7 +156,9 @@ def real_with_holes(bench: Bench, sets) -> Iterator[Row]:
             continue
         with contextlib.suppress(measurements.EmptySliceError):
             hidden = measurements.holes(kind, x.shape, share, rng, time)
-            score, data = error_at(hidden & ~np.isnan(x), x), np.where(hidden, np.nan, x)
+            if not (known := hidden & ~np.isnan(x)).any():  # a narrow band may miss every cell
+                continue
+            score, data = error_at(known, x), np.where(hidden, np.nan, x)
             rows[nonnegative].append(
                 compared(bench, case, data, rank + spare, score, nonnegative)[0]
             )

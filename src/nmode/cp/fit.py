@@ -49,9 +49,8 @@ class CPFit(Fit[CPTensor]):
         operand = intake.operand
         constraints = Constraints.checked(operand, names=names, constraints=by_mode, **restrictions)
         constraints.check_feasible(operand, rank)
-        if constraints.ridge is None and (
-            constraints.holds_weights or not accelerate
-        ):  # shares cannot run away
+        needs_none = constraints.holds_weights or not accelerate  # shares cannot run away
+        if constraints.ridge is None and needs_none:
             constraints = constraints._replace(ridge=0.0)
         init = given_start(init, intake, rank, constraints.fixed_modes) or init
         race = accelerate and init == "auto" and options.starts != 1 and options.tol != 0
