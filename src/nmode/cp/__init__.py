@@ -10,7 +10,9 @@ knockout                    the rounds of a race, which other models share
 starts, overfactoring       the usual starts, and those that have had spare components
 given, arrangement          a user's start, and a start turned to suit the constraints
 ridge, degeneracy           the ridge that a fit chooses, and the warning about divergence
+extrapolation               whether a fit's values in the holes call for a stronger ridge
 gradient, faces             the gradient of a fit, and the directions that constraints leave it
+row_gradient                the gradient of the constrained rows of new slices
 transform                   the factor rows of new slices
 composite                   what PARAFAC2 and coupled fits share, which are built on these sweeps
 """

@@ -6,19 +6,13 @@ All ridges here are in the operand's units, in which the observed entries have n
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
-from operator import mul
 
 import numpy as np
 
-from nmode.algebra.arrays import conj, real, real_dot
-from nmode.cp import starts
-from nmode.cp.als import Updates
+from nmode.algebra.arrays import real_dot
 from nmode.cp.problem import Problem
-from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
 from nmode.operands.base import Operand, slice_shares
-from nmode.tucker.plan import INFLATED
 from nmode_backends import Array
 
 # Real data is predicted best at up to twice this. Spectra that overlap come apart best at it.
@@ -30,7 +24,7 @@ _SCARCE, _LEAST_SHARE, _ENTRIES_A_COMPONENT = 0.17, 0.2, 5
 # If no slice has this share of holes, the ridge fades to that of complete data, which is none.
 FEW_HOLES = 0.05
 # With under this share of the entries left over by the parameters, the error says little of noise.
-_SPARE = 0.25
+SPARE_ENTRIES = 0.25
 # The squared error of typical measurements, for a fit that cannot measure its own.
 _ASSUMED = 0.1
 # Weights are brought below this many times the norm of the whole tensor.
@@ -41,15 +35,9 @@ DIVERGED = 100.0
 UNCANCELLED = 1.5
 # The first ridge against divergence, over the squared error. It costs under 0.1% of the error.
 _LEAST = 1.5e-5
-# Holes are far from the data if their mean leverage is this many times the observed entries'.
-_LEVERAGE = 1.5
-# Several times this ridge would remove components that the data shows clearly.
-_STRONG = 2**-7
-# A residual is no white noise if it holds a rank-one term this many times as large as noise would.
-_PATTERN = 1.5
 
 
-def _chance(shape: Sequence[int]) -> float:
+def noise_term(shape: Sequence[int]) -> float:
     """The norm of the largest rank-one term in white noise of norm 1."""
     return sum(map(math.sqrt, shape)) / math.sqrt(math.prod(shape))
 
@@ -79,12 +67,12 @@ def noise_strength(problem: Problem, rank: int, fades: bool = True) -> np.ndarra
     """
     shape, shares = problem.operand.shape, problem.observed_shares
     # On small tensors that bound would shrink what a noisy fit predicts in a block of holes.
-    chance = min(_chance(shape), 0.17)
+    chance = min(noise_term(shape), 0.17)
     power = 2 - 2 / max(len(problem.free), 2)
     strength = _STRENGTH * (chance / np.sqrt(shares)) ** power
     # The error understates the noise by the share of the entries that the parameters can absorb.
     parameters = rank * (sum(shape[n] - 1 for n in problem.free) + 1)
-    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), _SPARE)
+    unabsorbed = np.maximum(1 - parameters / (shares * math.prod(shape)), SPARE_ENTRIES)
     strength = np.minimum(strength / unabsorbed, _STRONGEST) * shares ** (1 - power / 2)
     if not fades:
         return np.asarray(strength)
@@ -116,14 +104,6 @@ def for_assumed_noise(problem: Problem, rank: int, crowded: float = 1.0) -> np.n
     return np.asarray(is_crowded * noise_strength(problem, rank) * _ASSUMED * (1 - shares) ** 2)
 
 
-def for_holes(problem: Problem, factors: list[Array], errors: np.ndarray) -> np.ndarray:
-    """For each item that is not exact, the ridge that its holes call for beyond what it has."""
-    fixed, following = parts(problem, errors)
-    assumed = np.resize(for_assumed_noise(problem, factors[0].shape[-2], 1 - _SPARE), len(errors))
-    doubled = 2 * following * (following < _STRONG) * _extrapolates(problem, factors, errors)
-    return np.where(fixed > 0, 0.0, np.maximum(assumed, doubled))
-
-
 def beside(operand: Operand, values: np.ndarray) -> Array:
     """Host numbers as real ones of the operand's precision."""
     real_type = operand.xp.float64 if operand.is_double else operand.xp.float32
@@ -144,54 +124,6 @@ def component_weights(problem: Problem, factors: Sequence[Array]) -> np.ndarray:
     xp = problem.operand.xp
     squares = math.prod(real_dot(xp, rows, rows) for rows in factors)
     return np.asarray(np.sqrt(read([squares]))).reshape(-1, factors[0].shape[-2])
-
-
-def _extrapolates(problem: Problem, factors: list[Array], errors: np.ndarray) -> np.ndarray:
-    """For each item, whether its values in the holes rest on a model that the data does not follow.
-
-    The strength of the ridge counts on white noise. What a model of real data leaves out is a
-    pattern, and regression carries a pattern much farther into holes of high leverage.
-    """
-    operand, xp = problem.operand, problem.operand.xp
-    update = Updates(problem, factors[0].shape[-2])
-    ridges = beside(operand, parts(problem, errors).sum(axis=0).reshape(*factors[0].shape[:-2], 1))
-    grams, seen, whole = [conj(xp, rows) @ rows.mT for rows in factors], 0.0, 0.0
-    for n, by_row in zip(problem.free, operand.normal_matrices(factors, problem.free), strict=True):
-        ridged = by_row + ridges[..., None, None] * update.eye
-        inverses = operand.backend.inverse(update.invertible(ridged))
-        complete = reduce(mul, (gram for m, gram in enumerate(grams) if m != n))[..., None, :, :]
-        counts = xp.astype(xp.any(by_row != 0, axis=(-2, -1), keepdims=True), operand.dtype)
-        seen = seen + real_dot(xp, inverses, by_row, axes=3)
-        whole = whole + real_dot(xp, inverses, complete * counts, axes=3)
-    is_far = _in_holes(problem, seen, whole) > _LEVERAGE
-    if (
-        are_few := is_far & (np.resize(problem.observed_shares, len(errors)) > 1 - FEW_HOLES)
-    ).any():
-        is_far &= ~are_few | (inflation(problem, factors) > INFLATED)  # else the fit matters more
-    if not is_far.any():
-        return np.asarray(is_far)
-    random = starts.random_factors(operand, 1, np.random.default_rng(0))
-    random = [xp.broadcast_to(r, f[..., :1, :].shape) for r, f in zip(random, factors, strict=True)]
-    pattern = read([starts.unexplained(replace(problem, nonnegative=()), factors, random)[1]])[0]
-    return np.asarray(is_far & (pattern > _PATTERN * _chance(operand.shape) * errors))
-
-
-def inflation(problem: Problem, factors: list[Array]) -> np.ndarray:
-    """For each item, the model's mean square in the holes over that on the observed entries."""
-    operand, xp = problem.operand, problem.operand.xp
-    (gram,) = operand.normal_matrices(factors, [0])
-    grams = math.prod(conj(xp, rows) @ rows.mT for rows in factors)
-    seen = real_dot(xp, factors[0], times(gram, factors[0]), axes=2)
-    return _in_holes(problem, seen, xp.sum(real(xp, grams), axis=(-2, -1)))
-
-
-def _in_holes(problem: Problem, seen: Array, whole: Array) -> np.ndarray:
-    """The mean at the holes over that at the observed entries, from sums; 0 if that is rounding."""
-    seen, whole = read([seen, whole])
-    shares = np.resize(problem.observed_shares, len(seen))
-    return np.where(
-        1 - shares > problem.operand.eps**0.5, (whole / seen - 1) * shares / (1 - shares), 0.0
-    )
 
 
 def raised(wanted: np.ndarray, errors: np.ndarray) -> np.ndarray:

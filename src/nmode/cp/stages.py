@@ -7,6 +7,7 @@ import numpy as np
 from nmode.cp import overfactoring, ridge, starts
 from nmode.cp.als import ALS, Start
 from nmode.cp.core import Core, double_core, leading_core
+from nmode.cp.extrapolation import inflation, wanted_ridge
 from nmode.cp.problem import Problem
 from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode.operands.few_holes import FewHolesOperand
@@ -84,12 +85,12 @@ class Stages:
     def for_holes(self, factors: list[Array]) -> list[Array]:
         """Raise the ridge where the holes call for it, and again while that deflates the fills."""
         record = self.record
-        wanted = ridge.for_holes(self.problem, factors, record.errors) * self._may_go_on()
-        before = ridge.inflation(self.problem, factors) if wanted.any() else 0.0
+        wanted = wanted_ridge(self.problem, factors, record.errors, self._may_go_on())
+        before = inflation(self.problem, factors) if wanted.any() else 0.0
         while wanted.any():
             self._set_ridge(factors, wanted > 0, ridge.raised(wanted, record.errors))
             factors = self.on_data(factors, Start.WARM, wanted > 0)
-            after = ridge.inflation(self.problem, factors)
+            after = inflation(self.problem, factors)
             again = (wanted > 0) & (np.minimum(after, before / after) > INFLATED)
             wanted, before = 2 * self._ridges().sum(axis=0) * (again & self._may_go_on()), after
         return factors

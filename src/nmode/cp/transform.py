@@ -12,8 +12,8 @@ from nmode.constraints.combination import Combination
 from nmode.cp import ridge
 from nmode.cp.als import Updates
 from nmode.cp.faces import obstacle
-from nmode.cp.gradient import rows_with_gradient
 from nmode.cp.problem import Problem
+from nmode.cp.row_gradient import rows_with_gradient
 from nmode.fitting.blocks import Equations
 from nmode.models.base import fit_rows
 from nmode.models.cp import CPTensor
