@@ -10,7 +10,7 @@ import numpy as np
 from nmode.cp import ridge, starts
 from nmode.cp.als import Start
 from nmode.cp.problem import Problem
-from nmode.fitting.driver import Observers, Record, Solver, Stopping, iterate, read
+from nmode.fitting.driver import Solver, Stopping, iterate_unseen, read
 from nmode.operands.base import Operand
 from nmode.progress import Progress
 from nmode_backends import Array
@@ -90,9 +90,7 @@ class Knockout:
         solver = self.algorithm(problem, factors, tol if precise else None, start, **options)
         sweeps, eps = max(min(sweeps, self.max_iter), 1), problem.operand.eps
         stopping = Stopping(tol, sweeps, 4 * eps if precise else 10 * math.sqrt(eps))
-        record = Record(math.prod(factors[0].shape[:-2]))
-        unseen = Observers(Progress("", None, show=False))
-        return iterate(solver, stopping, record, unseen), record.errors
+        return iterate_unseen(solver, stopping, math.prod(factors[0].shape[:-2]))
 
     def heat(
         self,

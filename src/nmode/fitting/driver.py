@@ -216,6 +216,13 @@ def iterate(
     return observers.view(result)
 
 
+def iterate_unseen(solver: Solver, stopping: Stopping, items: int) -> tuple[State, np.ndarray]:
+    """The state and errors after sweeps that belong to a start, and are not shown or counted."""
+    record = Record(items)
+    state = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
+    return state, record.errors
+
+
 def _viewed(view: Callable[[State], State], state: Callable[[], State]) -> State:
     return view(state())
 

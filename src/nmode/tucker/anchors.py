@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nmode.algebra.products import multiply_modes
-from nmode.fitting.driver import Observers, Record, Stopping, iterate
+from nmode.fitting.driver import Stopping, iterate_unseen
 from nmode.operands.base import Operand
 from nmode.progress import Progress
 from nmode.tucker.admm import Admm, Goal
@@ -77,14 +77,14 @@ def race(
     backend, xp, agreed = operand.backend, operand.xp, 0
     columns = zip(*([fit.core, *fit.bases] for fit in entrants), strict=True)
     core, *bases = (None if parts[0] is None else xp.stack(parts) for parts in columns)
-    field, unseen = Point(core, bases), Observers(Progress("", None, show=False))
+    field = Point(core, bases)
     for (_, sweeps), (staying, _) in zip(_ROUNDS, [*_ROUNDS[1:], (1, 0)], strict=True):
         progress.update(0, "finding a start")
         rule = replace(stopping, max_iter=min(sweeps, stopping.max_iter))
-        record = Record(field.core.shape[0])
-        core, *bases = iterate(Admm(operand, goal, field), rule, record, unseen)
-        order = np.argsort(record.errors, kind="stable")
-        agreed += int(level_with_best(record.errors, operand.eps)[order[staying:]].sum())
+        solver = Admm(operand, goal, field)
+        (core, *bases), errors = iterate_unseen(solver, rule, field.core.shape[0])
+        order = np.argsort(errors, kind="stable")
+        agreed += int(level_with_best(errors, operand.eps)[order[staying:]].sum())
         field = Point(core, bases).take(xp, backend.from_numpy(order[:staying], operand.device))
     return field.map(lambda array: array[0, ...]), 1 + agreed
 

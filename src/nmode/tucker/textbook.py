@@ -13,10 +13,9 @@ import numpy as np
 
 from nmode.algebra.arrays import Bases, adjoint, only, without
 from nmode.algebra.subspace import leading_subspace, needs_qr, orthonormal
-from nmode.fitting.driver import Observers, Record, Solver, State, Stopping, iterate
+from nmode.fitting.driver import Solver, State, Stopping, iterate_unseen
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
-from nmode.progress import Progress
 from nmode.tucker.plan import Ranks, Route, is_small, largest_projection, truncation_order
 from nmode.tucker.point import (
     Measured,
@@ -186,6 +185,5 @@ class Sweeps:
 
 def swept(operand: Operand, solver: Solver, stopping: Stopping) -> Measured:
     """The end of sweeps that belong to a start, and so are neither shown nor counted."""
-    record = Record(math.prod(operand.batch))
-    core, *bases = iterate(solver, stopping, record, Observers(Progress("", None, show=False)))
-    return Point(core, bases), record.errors.reshape(operand.batch)
+    (core, *bases), errors = iterate_unseen(solver, stopping, math.prod(operand.batch))
+    return Point(core, bases), errors.reshape(operand.batch)
