@@ -127,7 +127,7 @@ class Parafac2Fit(CompositeFit[Parafac2Tensor]):
             if weight <= ridge.LARGEST_WEIGHT or record.errors[best] < data.eps**0.4:
                 return factors
             now = ridge.parts(self.problem, record.errors).sum(axis=0)
-            stronger = ridge.beside(data, ridge.raised(now, record.errors)[best])
+            stronger = ridge.beside(data, ridge.raised(3 * now, record.errors)[best])
             self.problem = replace(self.problem, ridge=stronger)
             start, self.diverged = Start.NEAR, True
 
