@@ -116,6 +116,22 @@ def test_rounding_a_sum_of_eight(on, rng, kind, dtype):
     assert distance(sum(map(dense, parts)), dense(rounded)) <= 1e-6
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+@pytest.mark.parametrize("scale", [1, 1e-158])
+def test_rounding_high_ranks_is_the_tt_svd(on, rng, dtype, scale):
+    terms = [random_cores(rng, (7,) * 5, 6, dtype=dtype) for _ in range(9)]
+    x = sum(dense(cores) * 0.2**n for n, cores in enumerate(terms))
+    *cores, last = sum(train(on, cores) * 0.2**n for n, cores in enumerate(terms)).cores
+    model = nmode.TTTensor([*cores, last * scale])
+    for rank in (5, 20):
+        error = distance(x, dense(model.round(rank)) / scale)
+        assert error == pytest.approx(textbook(x, rank)[1], rel=1e-6)
+    for target in (0.3, 1e-2, 1e-4, 1e-9):
+        rounded = model.round(max_error=target)
+        assert distance(x, dense(rounded) / scale) <= target
+        assert np.all(np.array(rounded.ranks) <= textbook(x, max_error=target)[0])
+
+
 def test_rounding_rings_and_zeros(on, rng):
     ring = train(on, random_cores(rng, (5,) * 4, 3, 2))
     rounded = (ring + ring).round()

@@ -3,35 +3,35 @@
 That is the rounding of Oseledets (2011). Its cost is that of the first sweep, at the old ranks.
 So that sweep here keeps only the range of a random sketch of each core, where the Gram matrix of
 the cores to its right shows that the rest is negligible. The sketch decides the time, and the
-bound on the error holds for any draw.
+bound on the error holds for any draw. Where half the digits do, `gram_rounding` is quicker.
 """
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from nmode.algebra.arrays import adjoint, real
+from nmode.algebra.bond_grams import (
+    HIGH_RANK,
+    Blocks,
+    Gram,
+    diagonal_blocks,
+    extended,
+    times_blocks,
+)
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import Unfolding
 from nmode.algebra.subspace import Tensor, is_too_coarse, orthonormal, spectrum, tails
-from nmode.algebra.trains import Cores, in_units, mirrored
+from nmode.algebra.trains import Cores, in_units, mirrored, wide
 from nmode_backends import Array, Backend
 
 # The share of the error that sketches may take.
 _SKETCH_SHARE = 0.1
 # The columns of a first sketch. Below three times this rank, none is tried.
-_COLUMNS = 16
-# A weight this far below the largest may have underflowed.
-_TINY = 1e-30
-
-# The rows and the columns of a core's matrices that each block covers, and its entries.
-_Blocks = list[tuple[slice, slice, Array]]
-# A Gram matrix over a power of two, and the exponent.
-_Gram = tuple[Array, float]
+_COLUMNS = HIGH_RANK // 3
 
 
 class Budget:
@@ -89,13 +89,34 @@ class Orthogonal(NamedTuple):
     error: float
 
 
-def orthogonalized(backend: Backend, cores: Cores, max_error: float, least: int) -> Orthogonal:
+class Rounded(NamedTuple):
+    """A train over 2^log_norm, and the share of its squared norm that truncation discarded."""
+
+    cores: list[Array]
+    log_norm: float
+    lost: float
+
+
+def rounded(
+    backend: Backend, cores: Cores, bounds: Sequence[int], max_error: float, by_ranks: bool
+) -> Rounded:
+    """The train at the lowest ranks up to `bounds` that meet `max_error`.
+
+    Args:
+        by_ranks: Keep the bounds, even if lower ranks would do.
+    """
+    cores, log_norm, error = _orthogonalized(backend, cores, max_error, max(bounds) * by_ranks)
+    budget = Budget(bounds, None if by_ranks else (max_error - error) ** 2)
+    return Rounded(truncated(backend, cores, budget), log_norm, budget.spent)
+
+
+def _orthogonalized(backend: Backend, cores: Cores, max_error: float, least: int) -> Orthogonal:
     """Make a train orthogonal, and drop a small part of what `max_error` allows.
 
     Args:
         least: A rank below which nothing is dropped.
     """
-    chain = [_diagonal_blocks(backend, core) for core in mirrored(backend.xp, cores)]
+    chain = [diagonal_blocks(backend, core) for core in mirrored(backend.xp, cores)]
     width, allowed = max(_COLUMNS, least), _SKETCH_SHARE * max_error
     if any(core.shape[0] >= 3 * width for core in cores) and (
         grams := _right_grams(backend, chain)
@@ -108,8 +129,8 @@ def orthogonalized(backend: Backend, cores: Cores, max_error: float, least: int)
 
 def _swept(
     backend: Backend,
-    chain: Sequence[_Blocks],
-    grams: Sequence[_Gram | None],
+    chain: Sequence[Blocks],
+    grams: Sequence[Gram | None],
     share: float,
     width: int,
 ) -> Orthogonal:
@@ -118,17 +139,13 @@ def _swept(
     carried = xp.ones((1, 1), dtype=like.dtype, device=like.device)
     done, exponent, log_lost = [], 0.0, -math.inf
     for blocks, gram in zip(chain, grams, strict=True):
-        parts = [
-            xp.reshape(xp.matmul(carried[:, rows], _wide(xp, block)), (-1, block.shape[2]))
-            for rows, _, block in blocks
-        ]
-        matrix, step = in_units(backend, xp.concat(parts, axis=1))
+        matrix, step = in_units(backend, times_blocks(xp, carried, blocks))
         exponent += float(step)
         if not math.isfinite(float(squared_norm(backend, matrix))):
             raise ValueError("the cores must be finite to be rounded, but hold NaN or inf")
         basis, lost = _range(backend, matrix, gram, share, width, rng)
         if gram and lost:
-            log_lost = np.logaddexp2(log_lost, math.log2(lost) + 2 * exponent + gram[1])
+            log_lost = np.logaddexp2(log_lost, math.log2(lost) + 2 * exponent + gram.exponent)
         if lost or matrix.shape[0] > matrix.shape[1]:  # a rank that stayed high ends the tries
             width = max(width, basis.shape[1])
         done.append(xp.reshape(basis, (carried.shape[0], -1, basis.shape[1])))
@@ -148,7 +165,7 @@ def truncated(backend: Backend, cores: Cores, budget: Budget) -> list[Array]:
         squares, vectors = spectrum(cast(Tensor, _Matrix(backend, matrix)), 0, too_coarse)
         basis = vectors(budget.rank(squares))
         done.append(xp.reshape(basis, (*core.shape[:2], -1)))
-        product = xp.matmul(xp.matmul(adjoint(xp, basis), matrix), _wide(xp, following))
+        product = xp.matmul(xp.matmul(adjoint(xp, basis), matrix), wide(xp, following))
         core = xp.reshape(product, (-1, *following.shape[1:]))
     return [*done, core]
 
@@ -162,53 +179,21 @@ def rescaled(xp: Any, cores: Cores, log_norm: float, dtype: Any) -> list[Array]:
     return [xp.astype(core, dtype, copy=False) for core in cores]
 
 
-def _wide(xp: Any, core: Array) -> Array:
-    return xp.reshape(core, (core.shape[0], -1))
-
-
-def _diagonal_blocks(backend: Backend, core: Array) -> _Blocks:
-    """The blocks that a sum of trains leaves on the diagonal, of at least `_COLUMNS` / 2 rows."""
-    rank, _, bond = core.shape
-    cuts = [(0, 0)]
-    if min(rank, bond) >= 3 * _COLUMNS:
-        filled = backend.to_numpy(backend.xp.any(core != 0, axis=1))
-        columns = np.arange(bond)
-        ends = np.maximum.accumulate(np.where(filled, columns + 1, 0).max(axis=1))
-        starts = np.minimum.accumulate(np.where(filled, columns, bond).min(axis=1)[::-1])[::-1]
-        for row in np.nonzero(ends[:-1] <= starts[1:])[0].tolist():
-            if row + 1 - cuts[-1][0] >= _COLUMNS // 2 and cuts[-1][1] < ends[row] < bond:
-                cuts.append((row + 1, int(ends[row])))
-    spans = [(slice(a, b), slice(c, d)) for (a, c), (b, d) in pairwise([*cuts, (rank, bond)])]
-    return [(rows, cols, backend.contiguous(core[rows, :, cols])) for rows, cols in spans]
-
-
-@np.errstate(all="ignore")
-def _right_grams(backend: Backend, chain: Sequence[_Blocks]) -> list[_Gram] | None:
-    """For each core, an upper bound on the Gram matrix of all after it; None if one overflows."""
-    xp, like = backend.xp, chain[0][0][2]
-    gram = xp.ones((1, 1), dtype=like.dtype, device=like.device)
-    grams = [(gram, 0.0)]
+def _right_grams(backend: Backend, chain: Sequence[Blocks]) -> list[Gram] | None:
+    """For each core, the Gram matrix of all after it; None if one is out of range."""
+    like = chain[0][0][2]
+    grams = [Gram(backend.xp.ones((1, 1), dtype=like.dtype, device=like.device), 0.0)]
     for blocks in reversed(chain[1:]):
-        table: list[list[Array]] = []
-        adjoints = [(theirs, adjoint(xp, _wide(xp, b))) for _, theirs, b in blocks]
-        for n, (_, ours, a) in enumerate(blocks):
-            tall, rows, shape = xp.reshape(a, (-1, a.shape[2])), gram[ours, :], (a.shape[0], -1)
-            upper = [xp.reshape(tall @ rows[:, theirs], shape) @ b for theirs, b in adjoints[n:]]
-            table.append([*(adjoint(xp, row[n]) for row in table), *upper])
-        gram, step = in_units(backend, xp.concat([xp.concat(row, axis=1) for row in table]))
-        if not bool(xp.all(xp.isfinite(gram))):
+        if (gram := extended(backend, blocks, grams[-1])) is None:
             return None
-        size, eps = gram.shape[0], float(xp.finfo(gram.dtype).eps)
-        rounding = size * eps * xp.abs(xp.linalg.diagonal(gram)) + _TINY
-        gram = gram + xp.eye(size, dtype=gram.dtype, device=gram.device) * rounding
-        grams.append((gram, grams[-1][1] + float(step)))
+        grams.append(gram)
     return grams[::-1]
 
 
 def _range(
     backend: Backend,
     matrix: Array,
-    gram: _Gram | None,
+    gram: Gram | None,
     share: float,
     width: int,
     rng: np.random.Generator,
@@ -217,7 +202,7 @@ def _range(
     xp, most = backend.xp, min(matrix.shape) // 2
     if gram is None or width > most:
         return orthonormal(backend, matrix), 0.0
-    weights, rest, basis = gram[0], matrix, matrix[:, :0]
+    weights, rest, basis = gram.matrix, matrix, matrix[:, :0]
     lengths = xp.sqrt(xp.abs(xp.linalg.diagonal(weights)))
 
     def energy(rows: Array) -> float:

@@ -59,6 +59,11 @@ def mirrored(xp: Any, cores: Cores) -> list[Array]:
     return [xp.permute_dims(core, (2, 1, 0)) for core in reversed(cores)]
 
 
+def wide(xp: Any, core: Array) -> Array:
+    """A core as the matrix with a row for each index of its left bond."""
+    return xp.reshape(core, (core.shape[0], -1))
+
+
 def slices_at(xp: Any, core: Array, positions: Array) -> Array:
     """The (n, r, r') matrices of a core at n positions."""
     return xp.take(xp.permute_dims(core, (1, 0, 2)), positions, axis=0)

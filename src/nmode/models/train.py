@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from nmode import checks
-from nmode.algebra import rounding, trains
+from nmode.algebra import gram_rounding, rounding, trains
 from nmode.algebra.arguments import as_floats
 from nmode.algebra.norms import widened
 from nmode.models.base import Model
@@ -157,15 +157,12 @@ class TTTensor(Model):
                 (a, p), (b, q) = (trains.scaled_norm(backend, each) for each in (cores, opened))
                 gain = float(a / b * 2 ** (p - q)) / math.sqrt(outer) if float(b) else 1.0
             by_ranks = target is None and ranks is not None
-            least = max(bounds) if by_ranks else 1
-            cores, log_norm, error = rounding.orthogonalized(backend, opened, allowed * gain, least)
-            budget = rounding.Budget(bounds, None if by_ranks else (allowed * gain - error) ** 2)
-            cores = rounding.rescaled(
-                xp, rounding.truncated(backend, cores, budget), log_norm, dtype
-            )
+            goal = backend, opened, bounds, allowed * gain, by_ranks
+            cores, log_norm, lost = gram_rounding.rounded(*goal) or rounding.rounded(*goal)
+            cores = rounding.rescaled(xp, cores, log_norm, dtype)
         cores[0] = xp.reshape(cores[0], (outer, self.shape[0], -1))
         cores[-1] = xp.reshape(cores[-1], (-1, self.shape[-1], outer))
-        if target is not None and math.sqrt(budget.spent) > target * gain:
+        if target is not None and math.sqrt(lost) > target * gain:
             warn(f"max_error={target:g} cannot be met within these ranks; raise or omit them")
         return self._like([xp.astype(core, self.dtype, copy=False) for core in cores])
 
