@@ -249,6 +249,21 @@ def test_starts_sweeps_and_callbacks():
     assert np.all(np.diff(nmode.parafac2(SLICES, 2, tol=0, max_iter=9).info.history) <= 1e-12)
 
 
+def test_a_runaway_meets_ridges_that_at_least_triple():
+    # This tensor has rank 3, and is a limit of models of rank 2 whose weights grow without bound.
+    rng, ridges = np.random.default_rng(2), []
+    a, b, c, d, e, f = rng.standard_normal((6, 6))
+    x = np.einsum("ri,rj,rk->ijk", [d, a, a], [b, e, b], [c, c, f])
+    noise = 0.01 * rng.standard_normal(x.shape)
+    with pytest.warns(nmode.DegeneracyWarning):
+        model = nmode.parafac2(x + noise, 2, callback=lambda m: ridges.append(m.info.ridge))
+    steps = np.unique(ridges)[1:]
+    assert len(steps) > 2
+    assert np.all(steps[1:] >= 3 * steps[:-1])
+    assert model.weights.max() <= 9 * np.linalg.norm(x + noise)
+    assert error(x + noise, model) < np.linalg.norm(noise) / np.linalg.norm(x + noise)
+
+
 @pytest.mark.parametrize("options", [{}, {"nonnegative": True}])
 def test_degenerate_data(options):
     assert nmode.parafac2(np.zeros((3, 4, 5)), 2, **options).info.error == 0
