@@ -108,6 +108,16 @@ def test_stopping_and_starts():
     assert (info.starts, info.starts_at_best) == (3, 3)
 
 
+@pytest.mark.parametrize(("loss", "sparse"), [("gamma", False), ("poisson", True)])
+def test_info_counts_the_starts_of_a_race(loss, sparse):
+    x, _ = planted(loss)
+    x = nmode.SparseTensor(np.nonzero(x), x[x != 0], x.shape) if sparse else x
+    info = nmode.gcp(x, 2, loss).info
+    assert info.starts > 1
+    assert 1 <= info.starts_at_best <= info.starts
+    assert nmode.gcp(x, 2, loss, starts=1).info.starts == 1
+
+
 def test_ctrl_c_keeps_the_model():
     def interrupt(model):
         raise KeyboardInterrupt

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +68,7 @@ class Multistart:
         problem = Problem(
             operand, free, nonnegative, penalty, None, (), plan.constraints.combinations()
         )
-        self.problem = replace(problem, free=list(dict.fromkeys([*problem.scalable, *free])))
+        self.problem = problem.ordered()
         if self.problem.shares:
             weights = held_weights(problem, plan.init, plan.rank) / self.scale[..., None]
             self.problem = self.problem.holding(xp.astype(weights, operand.dtype)[..., None, :])

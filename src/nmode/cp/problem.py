@@ -46,9 +46,13 @@ class Problem:
 
     @property
     def scalable(self) -> list[int]:
-        """The free modes whose columns may be rescaled. They come first in `free`."""
+        """The free modes whose columns may be rescaled."""
         held = [mode for mode, each in self.constraints.items() if each.rescaling == "none"]
         return [mode for mode in self.free if mode not in held]
+
+    def ordered(self) -> Self:
+        """The same problem, with the `scalable` modes first in `free`."""
+        return replace(self, free=list(dict.fromkeys([*self.scalable, *self.free])))
 
     @property
     def shares(self) -> Shares | None:

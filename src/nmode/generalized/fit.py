@@ -94,6 +94,7 @@ class GeneralizedFit(Fit[CPTensor]):
         if self.loss._has_link:  # whose value at a mean of 0 or 1 may be infinite
             mean += (0.5 - mean) / (operand.count + 1)
         starts = Starts(self.term, self.loss, self.rank, mean, self.limits.nonnegative, options.rng)
+        self.starts = starts
         self.runs: list[tuple[Descent, Record]] = []
         for number in range((options.starts or 1) if options.max_iter else 1):
             if self.given:
@@ -166,11 +167,10 @@ class GeneralizedFit(Fit[CPTensor]):
 
     @cached_property
     def _problem(self) -> Problem:
-        """With the free modes that may be rescaled first."""
         operand, limits = self.intake.operand, self.limits
         free = limits.free_modes(len(operand.shape))
         problem = Problem(operand, free, limits.nonnegative, constraints=limits.combinations())
-        return replace(problem, free=sorted(free, key=lambda n: n not in problem.scalable))
+        return problem.ordered()
 
     def _first_point(self, factors: list[Array], starts: Starts) -> Point:
         """A start in the units of the objective, and within the constraints."""
@@ -264,6 +264,7 @@ class GeneralizedFit(Fit[CPTensor]):
 
     def _info(self, point: Point, record: Record, at_best: int) -> FitInfo:
         objective, deviance = point.objective, point.deviance
+        count, at_best = (len(self.runs), at_best) if self.options.starts else self.starts.raced
         problem, limits = objective.problem, self.limits
         if limits.ridge is None:
             chosen = 0.0 if problem.ridge is None else float(problem.ridge) * objective.ridge_unit
@@ -272,7 +273,7 @@ class GeneralizedFit(Fit[CPTensor]):
             record.errors if record.sweeps[0] else np.array([self._error(point)]),
             np.array(0),
             missing=problem.operand.missing,
-            starts=len(self.runs),
+            starts=count,
             starts_at_best=at_best,
             route="model" if self.given else "em" if self.loss.nonnegative else "least squares",
             loss=objective.loss,

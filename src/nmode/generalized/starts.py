@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,8 +36,13 @@ _OUTLYING, _SHRINKAGE = 6, 0.1
 _ROUGH_TOL, _ROUGH_SWEEPS = 1e-4, 30
 
 
-class Starts(NamedTuple):
-    """Draws starts for a term whose observed entries have this mean."""
+@dataclass
+class Starts:
+    """Draws starts for a term whose observed entries have this mean.
+
+    Attributes:
+        raced: How many took part in the race, and how many left it level with the winner.
+    """
 
     term: Term
     loss: Loss
@@ -44,6 +50,7 @@ class Starts(NamedTuple):
     mean: float
     nonnegative: Sequence[int]
     rng: np.random.Generator
+    raced: tuple[int, int] = (1, 1)
 
     def draw(self, init: str, race: bool) -> list[Array]:
         """A start by the method "auto" or "random". With `race` it is the best of several."""
@@ -61,10 +68,15 @@ class Starts(NamedTuple):
         if is_sampled(term):  # EM needs no sample
             term = PoissonTerm(term.backend, term.shape, *self._stored(term.x))
         runs = [EM(term.rough, self.random()) for _ in range(_RACE[0][0] if race else 1)]
+        entrants = [*runs, *rivals]
         for count, steps in _RACE if race else ():
             runs = sorted((run.advance(steps) for run in runs[:count]), key=lambda r: r.deviance)
         finalists = (run.advance(_EM_STEPS, _EM_TOL) for run in (runs[0], *rivals))
-        return min(finalists, key=lambda run: run.deviance).factors
+        winner = min(finalists, key=lambda run: run.deviance)
+        if race:
+            behind = [run.deviance > winner.deviance * (1 + _EM_TOL) for run in entrants]
+            self.raced = len(entrants), max(behind.count(False), 1)
+        return winner.factors
 
     def _is_overdispersed(self, factors: list[Array]) -> bool:
         """Whether Pearson's statistic shows more than Poisson noise, which no start lowers."""
@@ -140,6 +152,8 @@ class Starts(NamedTuple):
         limits = {"nonnegative": list(self.nonnegative), "ridge": None, "fixed": fixed}
         fit = CPFit(take_in(data, progress), options, progress, self.rank, True, None, **limits)
         model, xp = fit.run(), self.term.xp
+        if race and model.info:
+            self.raced = model.info.starts, model.info.starts_at_best
         # A component that least squares had no use for would stay zero.
         alive = (model.weights > 1e-6 * model.weights[0])[:, None]
         sizes = model.weights[:, None] ** (1 / (model.ndim - len(fixed)))

@@ -67,7 +67,7 @@ class Parafac2Fit(CompositeFit[Parafac2Tensor]):
         data, layout = self.intake.operand, self.stack.layout
         sizes = layout.count, int(layout.lengths.min()), data.shape[1]
         self.limits.check_feasible(data, self.rank, sizes)
-        if len(self._held) == 3:
+        if sum(each.rescaling == "none" for each in self.combined.values()) == 3:
             raise ValueError(
                 "constraints fix the scale of every mode, so none can carry the weights"
             )
@@ -77,17 +77,13 @@ class Parafac2Fit(CompositeFit[Parafac2Tensor]):
                 "constraints; nonnegative= works"
             )
 
-    @property
-    def _held(self) -> list[int]:
-        return [n for n, each in self.combined.items() if each.rescaling == "none"]
-
     def _problems(self) -> tuple[DirectProblem, DirectProblem]:
         """The problem without constraints on the profiles: of the data, and of its stand-in."""
         data, layout = self.intake.operand, self.stack.layout
-        free = sorted(range(3), key=lambda n: n != 1 and n in self._held)
         others = {n: each for n, each in self.combined.items() if n != 1 and not each.is_plain}
         nonnegative = [n for n in self.limits.nonnegative if n != 1]
-        whole = DirectProblem(data, free, nonnegative, constraints=others, layout=layout)
+        whole = DirectProblem(data, range(3), nonnegative, constraints=others, layout=layout)
+        whole = whole.ordered()
         if self.limits.ridge:
             given = in_other_units(self.limits.ridge, 1 / float(data.scale), 3, most=1e6)
             whole = replace(whole, ridge=ridge.beside(data, np.array(given)))
@@ -172,13 +168,13 @@ class Parafac2Fit(CompositeFit[Parafac2Tensor]):
             factors = self._rotated(whole, factors)
         self.problem = problem = ProfileProblem(
             whole.operand,
-            sorted(range(3), key=self._held.__contains__),
+            range(3),
             self.limits.nonnegative,
             whole.ridge,
             whole.strength,
             constraints={**whole.constraints, 1: self.combined[1]},
             layout=whole.layout,
-        )
+        ).ordered()
         each = [problem.entered(start) for start in zip(*map(xp.unstack, factors), strict=True)]
         return [xp.stack(parts) for parts in zip(*each, strict=True)]
 
