@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nmode
-from nmode.boolean import tucker_counts, tucker_relaxation, tucker_search
+from nmode.boolean import covering, tucker_counts, tucker_relaxation, tucker_search
 from tests.boolean.definitions import checked, cost, sparse, tucker
 from tests.targets import find_target
 
@@ -182,3 +182,17 @@ def test_too_many_overlaps_are_refused(monkeypatch, rng):
 def test_bad_models_are_named(core, factors, message):
     with pytest.raises(ValueError, match=message):
         nmode.BooleanTucker(core, factors)
+
+
+@pytest.mark.parametrize("few_cells", [0, 10**6])
+def test_each_component_is_refitted_to_the_cells_that_the_others_leave(rng, monkeypatch, few_cells):
+    monkeypatch.setattr(covering, "_FEW_CELLS", few_cells)
+    heights, widths = rng.integers(1, 4, 20) * 1.0, rng.integers(1, 4, 30) * 1.0
+    ones = rng.binomial(np.outer(heights, widths).astype(int), 0.5)
+    gains = covering.Gains(*ones.nonzero(), 2.0 * ones[ones > 0], -1.0, heights, widths)
+    left, right = rng.random((5, 20)) < 0.3, rng.random((5, 30)) < 0.3
+    found, table = covering.refitted(gains, left, right), 2 * ones - np.outer(heights, widths)
+    for r in range(5):
+        left[r] = False
+        left[r] = (table * ~(left.T @ right)) @ right[r] > 0
+    np.testing.assert_array_equal(found, left)

@@ -13,6 +13,8 @@ from nmode.models.coverage import Regions, covered_weights, pattern_numbers
 from nmode_backends import Array, get_backend
 
 HOST = get_backend("numpy")
+# Up to so many cells, the whole table of gains is quicker than its sparse part and patterns.
+_FEW_CELLS = 2**18
 
 
 class Gains(NamedTuple):
@@ -35,6 +37,12 @@ class Gains(NamedTuple):
         """The same, with rows for columns."""
         return Gains(self.columns, self.rows, self.values, self.base, self.widths, self.heights)
 
+    def table(self) -> np.ndarray:
+        """The gain of every cell."""
+        table: np.ndarray = self.base * np.outer(self.heights, self.widths)
+        table[self.rows, self.columns] += self.values
+        return table
+
 
 def free_gains(
     gains: Gains, left: np.ndarray, right: np.ndarray, losing: bool = True
@@ -44,6 +52,22 @@ def free_gains(
     The caller may change left[r] before it asks for the next. Without `losing`, any number up to
     zero may stand for a loss.
     """
+    if len(gains.heights) * len(gains.widths) <= _FEW_CELLS:
+        return _from_table(gains.transposed.table(), left, right)
+    return _from_sparse_part(gains, left, right, losing)
+
+
+def _from_table(by_column: np.ndarray, left: np.ndarray, right: np.ndarray) -> Iterator[np.ndarray]:
+    depth = right.T.astype(np.float32) @ left
+    for members, columns in zip(left, right, strict=True):
+        others = depth[columns] - members
+        yield np.einsum("ji,ji->i", by_column[columns], others == 0)
+        depth[columns] = others + members
+
+
+def _from_sparse_part(
+    gains: Gains, left: np.ndarray, right: np.ndarray, losing: bool
+) -> Iterator[np.ndarray]:
     insides = [np.flatnonzero(columns.take(gains.columns)) for columns in right]
     depth = np.zeros(len(gains.values), np.int16)
     for members, inside in zip(left, insides, strict=True):
@@ -86,8 +110,7 @@ def losses(gains: Gains, left: np.ndarray, right: np.ndarray) -> tuple[np.ndarra
 
     A component takes for free the rows, and the columns, that add nothing to the model.
     """
-    table = gains.base * np.outer(gains.heights, gains.widths)
-    table[gains.rows, gains.columns] += gains.values
+    table = gains.table()
     outside = np.abs(table) * (left.T.astype(np.float32) @ right == 0)
     left = (right @ outside.T == 0) & right.any(axis=1, keepdims=True)
     right = (left @ outside == 0) & left.any(axis=1, keepdims=True)
