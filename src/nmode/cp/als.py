@@ -158,6 +158,8 @@ class Updates(BlockSolver):
                 return self.constrained(equations, factor, problem.constraints[mode], sizes)
         elif problem.ridge is not None:
             equations = self.with_diagonal(equations, problem.ridge[..., None])
+        if mode in problem.support:
+            equations = self.on_support(equations, problem.support[mode])
         if mode not in problem.nonnegative:
             # A raw start is so far off that correcting it loses digits; once more wins them back.
             return self.least_squares(equations, factor, 1 + (raw and mode == problem.free[0]))

@@ -84,6 +84,7 @@ class GaussNewton:
         backend, xp, free = self.backend, self.xp, problem.free
 
         def movable(n: int, rows: Array) -> Array:  # entries at their bound stay there
+            rows = rows * problem.support[n] if n in problem.support else rows
             return xp.where(factors[n] > 0, rows, 0) if n in problem.nonnegative else rows
 
         couplings, normal, grams = self._products(problem.operand.factor_grams(factors))

@@ -188,6 +188,7 @@ class _Solution:
             self.observed = xp.reshape(observed, model.shape)
             self.residual *= self.observed
         self.residual += self._data()
+        self.tree = DimensionTree(xp, self.residual, self.modes)
         combined = combinations(info.constraints, info.nonnegative)
         self.faces = [
             face_of(
@@ -204,7 +205,6 @@ class _Solution:
             for n, each in combined.items()
             for part in each.penalties
         ]
-        self.tree = DimensionTree(xp, self.residual, self.modes)
         self.pairs = self._contract_pairs()
 
     def _data(self) -> Array:
@@ -217,11 +217,14 @@ class _Solution:
         return CPTensor(weights, [matrix.mT for matrix in rows]).to_dense()
 
     def _movable(self, mode: int, each: Combination) -> Array:
-        """Ones but for the entries that stay zero: dead, at their bound, or never observed."""
+        """Ones but for the entries that stay zero: dead, at their bound, held or unobserved."""
         movable = self.alive[..., None] & loose(self.rows[mode], each)
         if self.observed is not None and not (each.sums_rows or each.penalties):
             others = tuple(self.model.batch_dims + n for n in self.modes if n != mode)
             movable = movable & (self.xp.sum(self.observed, axis=others) != 0)[..., None, :]
+            # At a minimum, only an entry that was held can be zero and have a slope.
+            is_level = self.tree.mttkrp(self.conjugates, mode) == 0
+            movable = movable & ((self.rows[mode] != 0) | is_level)
         return self.xp.astype(movable, self.rows[mode].dtype)
 
     def pullback(

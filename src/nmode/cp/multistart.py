@@ -144,7 +144,8 @@ class Multistart:
             if plan.finish_in_double and (finer := stages.in_double(core, factors)):
                 factors, self.used_double = finer, True
             if bounded and record.converged.any():
-                factors = stages.for_holes(factors) if self.operand.missing else factors
+                if self.operand.missing:
+                    factors = stages.on_support(stages.for_holes(factors))
                 factors, diverged = stages.bounded(factors)
         errors = objectives = self._true_errors(factors, record)
         if self.problem.is_penalized:

@@ -34,6 +34,7 @@ class Problem:
         bases: If the operand is a Tucker core and the factors are those of the data, its bases.
         constraints: Those of the modes that have more than `nonnegative`. Since they may fix a
             factor's scale, the ridge then counts each component as if it were balanced.
+        support: For some modes, 0 at the entries that are held at zero and 1 elsewhere.
     """
 
     operand: Operand
@@ -43,6 +44,7 @@ class Problem:
     strength: Array | None = None
     bases: Sequence[Array | None] = ()
     constraints: Mapping[int, Combination] = field(default_factory=dict)
+    support: Mapping[int, Array] = field(default_factory=dict)
 
     @property
     def scalable(self) -> list[int]:
@@ -229,4 +231,5 @@ class Problem:
         bases = [taken(basis, 2) for basis in self.bases]
         operand = self.operand.take(items)
         part = replace(self, operand=operand, ridge=ridge, strength=strength, bases=bases)
+        part = replace(part, support={n: taken(ones, 2) for n, ones in self.support.items()})
         return part.holding(taken(self.shares.held, 2)) if self.shares else part

@@ -1,4 +1,4 @@
-"""The stages of a CP fit: a small core, the data, double precision, and a stronger ridge."""
+"""The stages of a CP fit: a small core, the data, double precision, and the ridge that suits."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from nmode.cp.als import ALS, Start
 from nmode.cp.core import Core, double_core, leading_core
 from nmode.cp.extrapolation import inflation, wanted_ridge
 from nmode.cp.problem import Problem
+from nmode.cp.support import RELIEF, support
 from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode.operands.few_holes import FewHolesOperand
 from nmode.tucker.plan import INFLATED
@@ -94,6 +95,19 @@ class Stages:
             again = (wanted > 0) & (np.minimum(after, before / after) > INFLATED)
             wanted, before = 2 * self._ridges().sum(axis=0) * (again & self._may_go_on()), after
         return factors
+
+    def on_support(self, factors: list[Array]) -> list[Array]:
+        """Hold at zero what the holes hide of localized components, and weaken the ridge."""
+        problem, is_open = self.problem, self._may_go_on()
+        is_open &= np.resize(problem.observed_shares, len(is_open)) < 1 - ridge.FEW_HOLES
+        if problem.constraints or not is_open.any():
+            return factors
+        ones, chosen = support(problem, factors, self.record.errors, is_open)
+        if not chosen.any():
+            return factors
+        relief = ridge.beside(self.data, np.where(chosen, RELIEF, 1).reshape(factors[0].shape[:-2]))
+        self.problem = replace(problem, support=ones, strength=problem.strength * relief)
+        return self.on_data([rows * ones[n] for n, rows in enumerate(factors)], Start.WARM, chosen)
 
     def bounded(self, factors: list[Array]) -> tuple[list[Array], np.ndarray]:
         """Raise the ridge of the items that run away, until they no longer do.
