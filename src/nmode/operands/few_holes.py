@@ -19,7 +19,6 @@ from nmode.algebra.arrays import (
     only,
     overlaps,
     real_dot,
-    without,
 )
 from nmode.algebra.norms import squared_norm, wide_dtype
 from nmode.algebra.products import multiply_modes
@@ -110,15 +109,14 @@ class FewHolesOperand(MaskedOperand):
 
     def values_in_holes(self, model: TuckerTensor) -> Array:
         """Within the memory budget, all factors but one are applied, so each is one dot product."""
-        backend, xp, (*others, mode) = self.backend, self.xp, self.order
-        last, coords = model.factors[mode], self.holes.coords
-        if (
-            last is None
-            or self.pass_cost // last.shape[0] * last.shape[1] > self.memory_budget // 2
-        ):
+        backend, xp, coords = self.backend, self.xp, self.holes.coords
+        *others, mode = order = sorted(self.order, key=lambda n: self.shape[n] / model.ranks[n])
+        last, entries = model.factors[mode], self.pass_cost // self.shape[mode] * model.ranks[mode]
+        if last is None or entries > self.memory_budget // 2:
             return model._entries_in_blocks(coords)
-        fibers = multiply_modes(backend, model.core, without(model.factors, mode))
-        fibers, last = stored(backend, fibers, self.order), backend.contiguous(conj(xp, last))
+        factors = [*(model.factors[n] for n in others), None]
+        fibers = multiply_modes(backend, stored(backend, model.core, order), factors)
+        fibers, last = backend.contiguous(fibers), backend.contiguous(conj(xp, last))
         parts = []
         for (cut,) in blocks([self.missing], block_entries(backend, last) // (4 * last.shape[1])):
             rows = take_rows(xp, fibers, [coords[n, cut] for n in others])

@@ -9,9 +9,11 @@ from nmode.algebra.subspace import orthonormal
 from nmode.fitting.driver import Stopping
 from nmode.operands.base import Operand
 from nmode.tucker.imputation import ImputingSweeps, all_orthogonal, observed_energy, per_item
+from nmode.tucker.modes import principal_axes
 from nmode.tucker.plan import (
     MARGIN,
     MISFIT,
+    ROUGH,
     SCARCE,
     SPARES,
     STAGE,
@@ -27,9 +29,9 @@ from nmode.tucker.shrinkage import (
     share_of_unknowns,
     unknowns,
 )
-from nmode.tucker.sketch import rough_hosvd
+from nmode.tucker.sketch import rough_hosvd, sketched
 from nmode.tucker.target import allowance
-from nmode.tucker.textbook import recompressed, swept
+from nmode.tucker.textbook import hosvd_start, recompressed, swept
 from nmode_backends import Array
 
 
@@ -39,11 +41,11 @@ def start_with_holes(operand: Operand, ranks: Ranks) -> Point:
     The HOSVD with zeros in the holes also fits those zeros, and sweeps never undo that. So only
     its leading components are kept. The others lend their directions, and start at zero.
     """
-    backend, xp, shares = operand.backend, operand.xp, observed_shares(operand)
-    hosvd, energies = all_orthogonal(operand, rough_hosvd(operand, ranks))
+    backend, xp = operand.backend, operand.xp
+    hosvd = (sketched(operand, ranks, ROUGH) or hosvd_start(operand, ranks, ROUGH)).fit
     if not hosvd.modes:
         return hosvd
-    plans = _plans(operand, hosvd, list(energies.values()), shares)
+    plans = _plans(operand, hosvd)
     if len(set(plans)) == 1:
         return _staged(operand, hosvd, plans[0])
     # Items of a batch get the stages that they would alone.
@@ -56,10 +58,10 @@ def start_with_holes(operand: Operand, ranks: Ranks) -> Point:
     return Point(core, bases).take(xp, backend.from_numpy(order, operand.device))
 
 
-def _plans(
-    operand: Operand, hosvd: Point, energies: Sequence[np.ndarray], shares: np.ndarray
-) -> list[tuple[int, ...]]:
+def _plans(operand: Operand, hosvd: Point) -> list[tuple[int, ...]]:
     """For each item, the bounds on the ranks stage by stage; none if the HOSVD serves as it is."""
+    shares = observed_shares(operand)
+    energies = principal_axes(operand, hosvd.core, hosvd.modes)[1].values()
     # Zeros change the data by the holes' share of its energy, so stronger components are its own.
     holes, most = np.maximum(1 - shares, operand.eps), max(rank or 0 for rank in hosvd.ranks)
     sure = np.full(operand.batch, most)
@@ -89,6 +91,7 @@ def _staged(operand: Operand, hosvd: Point, stages: Sequence[int]) -> Point:
     shares = observed_shares(operand)
     if not stages:
         return Point(hosvd.core / per_item(operand, np.maximum(shares, operand.eps)), hosvd.bases)
+    hosvd = all_orthogonal(operand, hosvd)[0]
     fit, errors = _grown(operand, hosvd, stages, design_effects)
     # Each way ends in a wrong minimum on a few such tensors, and seldom on the same.
     if len(stages) > 2 and (is_patterned := operand.hole_correlations.any(axis=-1)).any():

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import Bases, adjoint, real_dot, without
-from nmode.algebra.subspace import orthonormal
+from nmode.algebra.arrays import Bases, real_dot, without
+from nmode.algebra.norms import widened
 from nmode.fitting.driver import State
 from nmode.operands.base import Operand
 from nmode.operands.few_holes import are_few
@@ -34,18 +34,28 @@ class ImputingSweeps:
         self, operand: Operand, start: Point, strength: float, effects: np.ndarray | None = None
     ) -> None:
         self.operand, self.modes = operand, start.modes
-        # With few holes the bases, not the fills, hold a fit back, and steps on them read no data.
-        few = are_few(operand.missing, math.prod(operand.shape))
-        self.power_steps = 4 if few else 1
+        self.has_few_holes = are_few(operand.missing, math.prod(operand.shape))
         self.fit, self.previous, self.residual = start, start, operand.misfit(start.model())
-        self.effects = design_effects(operand, start, self.residual) if effects is None else effects
-        self.shrinkage = Shrinkage.of(operand, start.ranks, strength * self.effects)
         self.squared_error = self._host(self.residual.energy)
+        if effects is None and not self.stands_clear():
+            effects = design_effects(operand, start, self.residual)
+        self.effects = np.ones(len(start.bases)) if effects is None else effects
+        self.shrinkage = Shrinkage.of(operand, start.ranks, strength * self.effects)
         seen, whole = observed_energy(operand, start, self.residual.energy)
         clear = seen > 10 * operand.eps
         self.step = np.where(clear, whole / np.where(clear, seen, 1), 1 / self.shrinkage.share)
         self.momentum, self.was_slow = np.zeros(operand.batch), np.zeros(operand.batch, dtype=bool)
         self.drops = np.empty((0, *operand.batch))  # of the objective's root, in the last sweeps
+
+    def stands_clear(self) -> bool:
+        """Whether holes are few, and each component holds more than the whole residual.
+
+        Then no pattern in the holes calls for shrinkage, and one power step finds a basis.
+        """
+        if not self.has_few_holes:
+            return False
+        energies = principal_axes(self.operand, self.fit.core, self.modes)[1]
+        return all(np.all(mode[..., -1] > self.squared_error) for mode in energies.values())
 
     def advance(self, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         earlier = self.drops[-1] if len(self.drops) else np.inf
@@ -100,16 +110,17 @@ class ImputingSweeps:
         if np.any(self.momentum):
             weights = [(self.fit, 1 + self.momentum), (self.previous, -self.momentum)]
             terms = [Point(fit.core * per_item(operand, w), fit.bases) for fit, w in weights]
+        # With few holes the bases, not the fills, hold a fit back, and steps on them read no data.
+        power_steps = 4 if self.has_few_holes and not self.stands_clear() else 1
         for mode in self.modes:
             others: Bases = without(bases, mode)
             del pending[mode]
             y = self.residual.project(without(unrotated, mode))  # the tensor itself is never built
             y = products.project(y, pending) * step
             y = sum((term.project(operand.backend, others) for term in terms), y)
-            old: Array = bases[mode]
-            for _ in range(self.power_steps if old.shape[-1] < operand.shape[mode] else 0):
+            for _ in range(power_steps if mode in self.fit.narrow_modes else 0):
                 core = shrink * products.project(y, {mode: bases[mode]})
-                bases[mode] = _nearest_basis(operand, products.contract(y, core, mode), old)
+                bases[mode] = _procrustes(operand, products.contract(y, core, mode))
             unrotated[mode] = bases[mode]
         return Point(shrink * products.project(y, {mode: bases[mode]}), bases)
 
@@ -161,11 +172,10 @@ def _rotated(operand: Operand, fit: Point, rotations: Matrices) -> Point:
     return Point(products.project(fit.core, rotations), products.listed(rotations)).within(fit)
 
 
-def _nearest_basis(operand: Operand, columns: Array, old: Array) -> Array:
-    """The orthonormal basis of `columns` nearest to `old`, so that each keeps its ridge."""
-    xp, basis = operand.xp, orthonormal(operand.backend, columns)
-    left, _, right = xp.linalg.svd(adjoint(xp, basis) @ old)
-    return basis @ (left @ right)
+def _procrustes(operand: Operand, columns: Array) -> Array:
+    """The best orthonormal basis for the core as it is, so that each component keeps its ridge."""
+    left, _, right = operand.xp.linalg.svd(widened(operand.backend, columns), full_matrices=False)
+    return operand.xp.astype(left @ right, columns.dtype, copy=False)
 
 
 def per_item(operand: Operand, numbers: Any) -> Array:

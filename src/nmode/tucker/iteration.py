@@ -247,8 +247,9 @@ class HooiFit(Fit[TuckerTensor]):
         operand, record = self.operand, self.record
         solver = ImputingSweeps(operand, fit, self.shrinkage)
         state, self.effects = iterate(solver, self.stopping, record, observers), solver.effects
+        is_final = solver.stands_clear() or not operand.hole_correlations.any()
         del solver
-        if not (self.shrinkage and record.converged.any() and operand.hole_correlations.any()):
+        if is_final or not (self.shrinkage and record.converged.any()):
             return state
         fit = _point(operand, state)
         effects, before = design_effects(operand, fit), np.asarray(np.inf)
