@@ -206,6 +206,22 @@ def test_a_target_just_above_the_noise_does_not_store_the_noise(rng):
     assert peak_bytes(lambda: nmode.hosvd(x, max_error=0.0505)) < 0.35 * x.nbytes
 
 
+def test_a_gap_gives_the_ranks_for_a_target_without_a_gram_matrix(on_native, rng):
+    x = tucker_tensor(rng, SHAPE, (5, 7, 6), 0.01, np.float32)
+    model = nmode.hosvd(on_native(x), max_error=0.011)
+    assert (model.ranks, model.info.route) == ((5, 7, 6), "sketch")
+    assert checked_error(on_native, model, x) <= 0.011
+
+
+def test_a_gap_above_the_target_is_passed_over(rng):
+    x = tucker_tensor(rng, SHAPE, (40, 40, 40), decay=0.9)
+    x += 100 * x.std()  # a gap after the mean
+    target = 1.001 * nmode.hosvd(x, 10, sequential=False).info.error
+    model = nmode.hosvd(x, max_error=target)
+    assert model.info.error <= target
+    assert np.prod(model.ranks) <= 1100
+
+
 def test_a_core_for_cp_is_cut_at_a_gap_although_entries_are_missing(rng):
     x = tucker_tensor(rng, SHAPE, (3, 3, 3), noise=0.01)
     x[rng.random(SHAPE) < 0.005] = np.nan

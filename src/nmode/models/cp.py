@@ -99,10 +99,6 @@ class CPTensor(MultilinearModel):
         rng = checks.generator(seed)
         return cls(None, [rng.normal(0, spread, (size, rank)) for size in shape])
 
-    @staticmethod
-    def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
-        return [*coefficients.shape][:-1] + [factor.shape[-2] for factor in factors]
-
     @property
     def rank(self) -> int:
         """The number of components."""

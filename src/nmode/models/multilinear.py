@@ -33,11 +33,6 @@ class MultilinearModel(Model):
     factors: tuple[Any, ...]
     info: FitInfo | None
 
-    @staticmethod
-    @abstractmethod
-    def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
-        """The shape of the tensor that these arrays stand for."""
-
     @abstractmethod
     def _balanced(self) -> tuple[Array, Self]:
         """A number, and the model divided by it, whose arrays have no huge or tiny scale."""
@@ -70,8 +65,14 @@ class MultilinearModel(Model):
     @classmethod
     def _of(cls, coefficients: Array, factors: Sequence[Any], *notes: Any) -> Self:
         """A model of arrays that need no check."""
-        model = object.__new__(cls)
-        model._hold(cls._shape(coefficients, factors), coefficients, factors, notes or (None,) * 3)
+        model, sizes, batch = object.__new__(cls), [], coefficients.shape[: -len(factors)]
+        for axis, factor in enumerate(factors, -len(factors)):
+            if factor is None:
+                sizes.append(coefficients.shape[axis])
+            else:
+                *batch, size, _ = factor.shape
+                sizes.append(size)
+        model._hold([*batch, *sizes], coefficients, factors, notes or (None,) * 3)
         return model
 
     @classmethod

@@ -86,14 +86,6 @@ class TuckerTensor(MultilinearModel):
         core = rng.normal(0, checks.non_negative(std, "std"), [r or size for size, r in pairs])
         return cls(core, [r and rng.normal(0, r**-0.5, (size, r)) for size, r in pairs])
 
-    @staticmethod
-    def _shape(coefficients: Array, factors: Sequence[Any]) -> list[int]:
-        shape = [*coefficients.shape]
-        for axis, factor in enumerate(factors, -len(factors)):
-            if factor is not None:
-                shape[axis] = factor.shape[-2]
-        return shape
-
     @property
     def ranks(self) -> tuple[int, ...]:
         """The sizes of the core's modes."""

@@ -5,7 +5,7 @@ in memory, on disk and on Dask.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from nmode import checks
@@ -124,15 +124,7 @@ def checked_ranks(ranks: Any, shape: Sequence[int], target: float | None) -> lis
         if target is None:
             raise ValueError("give ranks, such as ranks=10, or a target, such as max_error=0.01")
         return lowered(shape, shape)
-    if not isinstance(ranks, Iterable) or getattr(ranks, "ndim", 1) == 0:
-        ranks = [ranks] * len(shape)
-    given = [None if rank is None else checks.integer(rank, "ranks", 1) for rank in ranks]
-    if len(given) != len(shape):
-        raise ValueError(
-            f"ranks must be one integer, or one integer or None for each of the {len(shape)} "
-            f"modes, got {tuple(given)}"
-        )
-    return lowered(given, shape)
+    return lowered(checks.ranks(ranks, len(shape), whole=True), shape)
 
 
 def core_shape(ranks: Ranks, shape: Sequence[int]) -> list[int]:

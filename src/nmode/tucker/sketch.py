@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nmode.algebra.arrays import Bases, only
-from nmode.algebra.subspace import leading_subspace, random_columns
+from nmode.algebra.subspace import leading_subspace, random_columns, spectrum, tails
 from nmode.fitting.driver import Stopping
 from nmode.operands.base import Operand
 from nmode.operands.dense import DenseOperand
@@ -109,6 +109,28 @@ def compress(operand: Operand, ranks: Ranks, enough: int | None = None) -> tuple
     fit = start.fit if start else rough_hosvd(operand, ranks)
     operand.forget()
     return with_fixed_signs(operand, fit)
+
+
+def ranks_at_gaps(operand: Operand, bounds: Ranks, target: float) -> Ranks | None:
+    """Ranks at the last gap of each spectrum, if a sketch shows one with under `target` left."""
+    if not (shape := sketch_shape(operand, capped(bounds, 1, operand.shape))):
+        return None
+    (long, width), ndim, rng = shape, len(bounds), np.random.default_rng(0)
+    embedding = only(_embedding(operand, rng, long, width), long, ndim)
+    if projected_entries(operand, embedding) > operand.memory_budget:
+        return None
+    x, bases = projected(operand, embedding), only(None, long, ndim)
+    for mode in sorted(truncation_order(bounds, operand.shape), key=lambda n: n == long):
+        x = projected(operand, bases) if mode == long else x
+        squares, vectors = spectrum(x, mode, lambda _: False)
+        squares = squares.reshape(-1, squares.shape[-1])
+        most = min(bounds[mode] or 0, squares.shape[1] // 2)
+        after = np.maximum(squares[:, 1 : most + 1], DISTORTION * x.eps * squares[:, :1])
+        is_cut = (DISTORTION * after < squares[:, :most]) & (tails(squares)[:, :most] < target**2)
+        if not len(cuts := np.flatnonzero(is_cut.all(axis=0))):
+            return None
+        bases[mode] = vectors(int(cuts[-1]) + 1)
+    return lowered(Point(None, bases).ranks, operand.shape)
 
 
 def _last_kept(operand: Operand, fit: Point, ranks: Ranks) -> np.ndarray:

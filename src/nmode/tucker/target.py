@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nmode.algebra.arrays import without
+from nmode.algebra.rounding import Budget
 from nmode.algebra.subspace import has_spectrum, is_too_coarse, spectrum, tails
 from nmode.notices import warn
 from nmode.operands.base import Operand
 from nmode.tucker.plan import WORTH_A_FACTOR, Ranks, capped, core_shape, lowered
 from nmode.tucker.point import Measured, Point, slice_energies
+from nmode.tucker.textbook import Leading
 from nmode_backends import Array
 
 # In a mode too long for a Gram matrix, the search for ranks gives up beyond this one.
@@ -24,40 +26,33 @@ def allowance(target: float, eps: float) -> float:
     return float((target * (1 - 3 * eps**0.5) - 2 * eps) ** 2)
 
 
-class ErrorShares:
+def within_shares(bounds: Ranks, target: float, eps: float, sequential: bool) -> Leading:
     """Truncates each mode as far as its share of the allowed squared error goes.
 
-    What a mode leaves unused passes to those after it. One share is held back for trimming the
-    core, which compares all modes; the last mode would spend it on whatever it has, signal too.
+    One share is held back for trimming the core, which compares all modes; the last mode would
+    spend it on whatever it has, signal too. A batch spends what its worst item does.
 
     Args:
+        bounds: Those of the modes, in the order of their truncation.
         sequential: Whether a mode may take more than its share, in place of keeping a floor of
             noise that the sequential HOSVD would store, and later modes would not see again.
     """
+    # Singular values do not show the rounding of the model, which adds to the error in squares.
+    budget = Budget([*filter(None, bounds), 0], allowance(target, eps) - (4 * eps) ** 2)
 
-    def __init__(self, bounds: Ranks, target: float, eps: float, sequential: bool) -> None:
-        self.bounds, self.eps, self.sequential = bounds, eps, sequential
-        # Singular values do not show the rounding of the model, which adds to the error in squares.
-        self.left: Any = allowance(target, eps) - (4 * eps) ** 2
-        self.shares = 1 + sum(bound is not None for bound in bounds)
+    def leading(operand: Operand, mode: int) -> Array:
+        squares, vectors = spectrum(operand, mode, partial(is_too_coarse, 0, budget.share, eps))
+        lost = tails(squares).reshape(-1, squares.shape[-1]).max(axis=0)
+        if sequential:
+            least = 1 + int(np.sum(lost > budget.left))
+            budget.bounds[0] = min(budget.bounds[0], 3 * least + 8)
+        return vectors(budget.rank(-np.diff(lost, prepend=lost[0])))
 
-    def __call__(self, operand: Operand, mode: int) -> Array:
-        share = np.maximum(self.left, 0) / self.shares
-        squares, vectors = spectrum(operand, mode, partial(is_too_coarse, 0, share, self.eps))
-        lost = tails(squares)
-        rank = min(_rank_within(lost, share), self.bounds[mode] or 0)
-        if self.sequential:
-            rank = min(rank, 3 * _rank_within(lost, self.left) + 8)
-        self.left, self.shares = self.left - lost[..., rank - 1], self.shares - 1
-        return vectors(rank)
-
-
-def _rank_within(lost: np.ndarray, allowed: Any) -> int:
-    return 1 + int(np.max(np.sum(lost > np.asarray(allowed)[..., None], axis=-1)))
+    return leading
 
 
 def spectral_bounds(operand: Operand, bounds: Ranks) -> list[int | None] | None:
-    """Bounds that keep the generous ranks of `ErrorShares` in memory, if its Gram matrices fit."""
+    """Bounds that keep the generous ranks of `within_shares` in memory, if Gram matrices fit."""
     shape, entries, budget = operand.shape, math.prod(operand.shape), operand.memory_budget
     in_memory = operand.unfolding(0) is not None
     sides = [min(size, entries // size) if in_memory else size for size in shape]

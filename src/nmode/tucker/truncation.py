@@ -26,14 +26,14 @@ from nmode.tucker.point import (
     relative_errors,
     user_model,
 )
-from nmode.tucker.sketch import from_sketch
+from nmode.tucker.sketch import from_sketch, ranks_at_gaps
 from nmode.tucker.target import (
-    ErrorShares,
     Trimmed,
     check_reached,
     searched,
     smallest,
     spectral_bounds,
+    within_shares,
 )
 from nmode.tucker.textbook import (
     Leading,
@@ -124,7 +124,8 @@ class Hosvd:
     ) -> None:
         self.operand, self.bounds, self.progress = operand, bounds, progress
         self.sequential, self.exact = sequential, exact
-        self.order = plan.truncation_order(bounds, operand.shape)
+        order = plan.truncation_order(bounds, operand.shape)
+        self.order = order if sequential else sorted(order)
         self.route: Route = "hosvd"
 
     def at(self, ranks: Ranks) -> Measured:
@@ -155,8 +156,13 @@ class Hosvd:
     def _within(self, max_error: float, bounds: Ranks) -> Measured:
         """A fit that meets `max_error` if the bounds allow it, perhaps with ranks to spare."""
         operand = self.operand
+        if self.sequential and (ranks := ranks_at_gaps(operand, bounds, max_error)):
+            fit, errors = self.at(ranks)
+            if np.max(errors) <= max_error:
+                return fit, errors
         if caps := spectral_bounds(operand, bounds):
-            shares = ErrorShares(caps, max_error, operand.eps, self.sequential)
+            in_order = [caps[mode] for mode in self.order]
+            shares = within_shares(in_order, max_error, operand.eps, self.sequential)
             fit, errors = self._truncated_by(shares, caps)
             if np.max(errors) <= max_error:
                 return self.at(fit.ranks) if self.exact and not operand.is_double else (fit, errors)
@@ -165,14 +171,14 @@ class Hosvd:
         return searched(operand, bounds, max_error, self.at, rank=16, growth=2)
 
     def _truncated_by(self, leading: Leading, ranks: Ranks) -> Measured:
-        operand, leading = self.operand, self._shown(leading)
+        operand, leading, self.route = self.operand, self._shown(leading), "hosvd"
         _refuse_holes(operand)
         order = [mode for mode in self.order if ranks[mode]]
         if self.sequential:
             budget = math.inf if self.exact else plan.largest_projection(operand)
             fit = sequential_hosvd(operand, order, leading, budget)
         else:
-            fit = classic_hosvd(operand, sorted(order), leading)
+            fit = classic_hosvd(operand, order, leading)
         operand.forget()
         return fit, relative_errors(operand, fit)
 
