@@ -54,7 +54,8 @@ class Core(NamedTuple):
 
 def core_shape(shape: Sequence[int], rank: int) -> list[int]:
     """The shape of a core with room for `rank` components and some more."""
-    width = rank + max(rank // 2, 5)
+    modes = sum(size > 1 for size in shape)  # at a high order, spare columns multiply its size
+    width = rank + math.ceil(max(rank // 2, 5) / max(modes - 2, 1))
     return [width if size > 1.25 * width else size for size in shape]
 
 
