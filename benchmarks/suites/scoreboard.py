@@ -175,7 +175,7 @@ def fluorescence(bench: Bench) -> Iterator[Row]:
     """Made-up mixtures with the scatter cut out. The error is one minus the factor match."""
     for nonnegative in (False, True):
         rows, fills = [], []
-        for n in range(160):
+        for n in range(480):
             truth, x = measurements.fluorescence(dyes := 3 + n % 4, 3 * SEED + n)
             if bench.wants(case := f"fluorescence: {dyes} dyes, set {n}"):
 

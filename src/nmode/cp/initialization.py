@@ -83,6 +83,7 @@ class Initialization:
                     rivals = [self._placed(self._start(1)) for _ in range(_RIVALS)]
                     self.outcome = race.among(self.constrained, [winner, *rivals])
                     winner = self.outcome.factors
+            # As raw, it gets a few sweeps however good it is, which callbacks and `history` show.
             yield self.core.entered(winner) if self.core else winner, Start.RAW
         size = 1 if operand.batch else starts.at_once(operand, plan.rank)
         start = Start.WARM if self.warm else Start.NEAR if self.is_near else Start.RAW

@@ -18,13 +18,14 @@ from nmode.algebra.products import multiply_modes
 from nmode.cp import overfactoring, starts
 from nmode.cp.accelerated import AcceleratedALS
 from nmode.cp.als import Start
-from nmode.cp.core import Core, core_shape, filled_core, leading_core, tucker_core
+from nmode.cp.core import Core, core_shape, filled_core, tucker_core
 from nmode.cp.knockout import Field, Knockout, in_groups, objectives
 from nmode.cp.overfactoring import SPARE, without_least_missed
 from nmode.cp.problem import Problem
 from nmode.cp.ridge import component_weights
 from nmode.fitting.driver import read
 from nmode.operands.base import Operand
+from nmode.operands.few_holes import are_few
 from nmode.operands.in_memory import in_memory_operand
 from nmode.progress import Progress
 from nmode_backends import Array, DType
@@ -82,8 +83,8 @@ class Race:
             factors = starts.either(data, complete, theirs.factors, others.factors)
             agreed = np.where(complete, theirs.agreed, others.agreed)
             return Outcome(factors, max(theirs.starts, others.starts), agreed)
-        if not data.batch and holes < _STRAY and (core := leading_core(data, self.rank)):
-            outcome = zero_filled._on_core(core)
+        if not data.batch and holes < _STRAY and are_few(data.missing, math.prod(data.shape)):
+            outcome = zero_filled._on_core(tucker_core(data, self.rank))
             if _most_in_holes(problem, outcome.factors) < 2 * _STRAY:  # the zeros made none
                 return outcome
             return zero_filled._on_core(filled_core(data, self.rank))
