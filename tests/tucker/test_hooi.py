@@ -89,7 +89,7 @@ def ones(ranks, shape=(8, 7, 6), value=1.0):
         ({"init": ones((2, 2, 3))}, ValueError),
         ({"init": ones((2, 2, 2), (8, 7, 5))}, ValueError),
         ({"init": ones((2, 2, 2), value=np.nan)}, ValueError),
-        ({"init": ones((2, 2, 2), value=1j)}, ValueError),
+        ({"init": ones((2, 2, 2), value=1j)}, TypeError),
         ({"init": (np.ones((3, 3, 3)), ones((2, 2, 2))[1])}, ValueError),
         ({"tol": -1}, ValueError),
         ({"max_iter": -1}, ValueError),

@@ -128,6 +128,23 @@ def only(basis: Array | None, mode: int, ndim: int) -> Bases:
     return [basis if n == mode else None for n in range(ndim)]
 
 
+def along(xp: Any, vectors: Array, mode: int, ndim: int) -> Array:
+    """Vectors in the shape that multiplies the slices along one of the last `ndim` axes."""
+    *batch, size = vectors.shape
+    return xp.reshape(vectors, (*batch, *[1] * mode, size, *[1] * (ndim - mode - 1)))
+
+
+def adjoints(xp: Any, bases: Sequence[Array | None]) -> Bases:
+    """The matrices that project on `bases`."""
+    return [None if basis is None else adjoint(xp, basis) for basis in bases]
+
+
+def composed(outer: Sequence[Array | None], inner: Sequence[Array | None]) -> Bases:
+    """The product of two matrices in each mode, where None is the identity."""
+    pairs = zip(outer, inner, strict=True)
+    return [b if a is None else a if b is None else a @ b for a, b in pairs]
+
+
 def overlaps(xp: Any, bases: Sequence[Array | None], factors: Sequence[Array | None]) -> Bases:
     """The matrices that take a model's core to the model's projection on `bases`."""
     return [

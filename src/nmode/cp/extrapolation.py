@@ -13,7 +13,7 @@ from nmode.cp.als import Updates
 from nmode.cp.problem import Problem
 from nmode.fitting.blocks import times
 from nmode.fitting.driver import read
-from nmode.tucker.plan import INFLATED
+from nmode.fitting.fills import INFLATED, in_holes
 from nmode_backends import Array
 
 # Holes are far from the data if their mean leverage is this many times the observed entries'.
@@ -83,6 +83,4 @@ def _in_holes(problem: Problem, seen: Array, whole: Array) -> np.ndarray:
     """The mean at the holes over that at the observed entries, from sums; 0 if that is rounding."""
     seen, whole = read([seen, whole])
     shares = np.resize(problem.observed_shares, len(seen))
-    return np.where(
-        1 - shares > problem.operand.eps**0.5, (whole / seen - 1) * shares / (1 - shares), 0.0
-    )
+    return in_holes(seen, whole, shares, problem.operand.eps)

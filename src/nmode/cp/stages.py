@@ -11,8 +11,8 @@ from nmode.cp.extrapolation import inflation, wanted_ridge
 from nmode.cp.problem import Problem
 from nmode.cp.support import RELIEF, support
 from nmode.fitting.driver import Observers, Record, Stopping, iterate
+from nmode.fitting.fills import is_deflating
 from nmode.operands.few_holes import FewHolesOperand
-from nmode.tucker.plan import INFLATED
 from nmode_backends import Array
 
 # The core is left once a sweep on it gains less than this.
@@ -92,7 +92,7 @@ class Stages:
             self._set_ridge(factors, wanted > 0, ridge.raised(wanted, record.errors))
             factors = self.on_data(factors, Start.WARM, wanted > 0)
             after = inflation(self.problem, factors)
-            again = (wanted > 0) & (np.minimum(after, before / after) > INFLATED)
+            again = (wanted > 0) & is_deflating(before, after)
             wanted, before = 2 * self._ridges().sum(axis=0) * (again & self._may_go_on()), after
         return factors
 

@@ -9,7 +9,15 @@ import numpy as np
 from nmode import checks
 from nmode.algebra import trains
 from nmode.algebra.arguments import as_floats
-from nmode.algebra.arrays import adjoint, conj, moved_to, only, permute_modes, without
+from nmode.algebra.arrays import (
+    adjoints,
+    along,
+    conj,
+    moved_to,
+    only,
+    permute_modes,
+    without,
+)
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak
 from nmode.algebra.products import multiply_modes, row_khatri_rao
@@ -207,19 +215,18 @@ class TuckerTensor(MultilinearModel):
             if factor is not None:
                 largest = peak(backend, factor, (-2,))
                 factors[mode] = factor / largest
-                along = [rank if n == mode else 1 for n, rank in enumerate(self.ranks)]
-                core = core * xp.reshape(largest, (*self.shape[: self.batch_dims], *along))
+                core = core * along(xp, largest[..., 0, :], mode, len(factors))
         scale = xp.reshape(peak(backend, core, tuple(range(core.ndim))), ())
         return scale, self._of(core / scale, factors)
 
     def _inner_with(self, other: Any) -> Array:
         """The inner product of the core with `other`, projected on the factors."""
         backend, xp = self.backend, self.backend.xp
-        adjoints = [None if factor is None else adjoint(xp, factor) for factor in self.factors]
+        matrices = adjoints(xp, self.factors)
         if isinstance(other, MultilinearModel):
-            factors = [_product(xp, a, f) for a, f in zip(adjoints, other.factors, strict=True)]
+            factors = [_product(xp, a, f) for a, f in zip(matrices, other.factors, strict=True)]
             return dot(backend, self.core, other._of(other._first_array, factors)._dense())
-        return dot(backend, self.core, multiply_modes(backend, other, adjoints))
+        return dot(backend, self.core, multiply_modes(backend, other, matrices))
 
     def _contracted(self, grams: Sequence[Array | None], mode: int) -> Array:
         xp, others = self.backend.xp, [n for n in range(self.ndim) if n != mode]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nmode.algebra.arrays import (
-    adjoint,
+    adjoints,
     block_entries,
     blocks,
     inverse_order,
@@ -88,7 +88,7 @@ class DenseOperand(Operand):
     def _projected(self, bases: Sequence[Array | None]) -> Array:
         """`project` in the order of `data`. The first product is kept while its basis is."""
         backend = self.backend
-        matrices: list[Array] = [None if u is None else adjoint(backend.xp, u) for u in bases]
+        matrices: list[Array] = adjoints(backend.xp, bases)
         if self._partial is None or bases[self._partial[0]] is not self._partial[1]:
             self.forget()
             sizes = tuple(self.data.shape)[len(self.batch) :]

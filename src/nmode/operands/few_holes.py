@@ -12,7 +12,7 @@ from operator import mul
 import numpy as np
 
 from nmode.algebra.arrays import (
-    adjoint,
+    adjoints,
     block_entries,
     blocks,
     conj,
@@ -149,9 +149,8 @@ class _Misfit:
 
     def project(self, bases: Sequence[Array | None]) -> Array:
         data, model = self.data, self.model
-        adjoints = [None if u is None else adjoint(data.xp, u) for u in bases]
         fitted = multiply_modes(data.backend, model.core, overlaps(data.xp, bases, model.factors))
-        return data.project(bases) - fitted + self.fills.multiply_modes(adjoints)
+        return data.project(bases) - fitted + self.fills.multiply_modes(adjoints(data.xp, bases))
 
     def energy_along(self, mode: int, vector: Array) -> Array:
         return squared_norm(self.data.backend, self.project(only(vector, mode, self.model.ndim)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nmode import checks
-from nmode.algebra.arrays import adjoint, conj, real, working_dtype
+from nmode.algebra.arrays import adjoints, conj, real, working_dtype
 from nmode.algebra.cells import numbered, rows_of
 from nmode.algebra.norms import dot, squared_norm, wide_dtype
 from nmode.models.base import Model
@@ -79,7 +79,7 @@ class SparseOperand(Operand):
         return self._conjugated(self._products.mttkrp, factors, modes)
 
     def project(self, bases: Sequence[Array | None]) -> Array:
-        return self._products.multiply_modes(_adjoints(self.xp, bases))
+        return self._products.multiply_modes(adjoints(self.xp, bases))
 
     def implicit_projection(self, bases: Sequence[Array | None]) -> Operand | None:
         cells = math.prod(size for size, u in zip(self.shape, bases, strict=True) if u is None)
@@ -154,7 +154,7 @@ class SparseOperand(Operand):
             sums = data.mttkrp([conj(xp, factor).mT for factor in model.factors], 0)
             inner = dot(backend, model.factors[0] * model.weights, sums.mT)
         elif isinstance(model, TuckerTensor):
-            inner = dot(backend, model.core, data.multiply_modes(_adjoints(xp, model.factors)))
+            inner = dot(backend, model.core, data.multiply_modes(adjoints(xp, model.factors)))
         else:
             inner = dot(backend, model._entries_in_blocks(self.pattern.coords), data.values)
         squares = squared_norm(backend, data.values) - 2 * real(xp, inner) + model._norm() ** 2
@@ -207,10 +207,6 @@ class ObservedOperand(SparseOperand):
     def unobserved_slices(self) -> Sequence[np.ndarray]:
         lasts = [self.pattern.unfolding(n).levels[-1] for n in range(len(self.shape))]
         return [self.backend.to_numpy(offsets[1:] == offsets[:-1]) for offsets in lasts]
-
-
-def _adjoints(xp: Any, bases: Sequence[Array | None]) -> list[Array | None]:
-    return [None if basis is None else adjoint(xp, basis) for basis in bases]
 
 
 def sparse_operand(x: SparseTensor, mask: Any, batch_dims: Any) -> SparseOperand:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from nmode.algebra.arrays import adjoint, conj, only
+from nmode.algebra.arrays import adjoints, composed, conj, only
 from nmode.operands.base import Operand
 from nmode.operands.coo.products import SparseProducts
 from nmode.operands.dense import DenseOperand
@@ -29,8 +29,7 @@ class SparseProjection(Operand):
         return self._x.pass_cost * math.prod(u.shape[-1] for u in self._bases if u is not None)
 
     def project(self, bases: Sequence[Array | None]) -> Array:
-        pairs = zip(self._bases, bases, strict=True)
-        return self._x.project([b if a is None else a if b is None else a @ b for a, b in pairs])
+        return self._x.project(composed(self._bases, bases))
 
     def gram(self, mode: int, basis: Array | None = None) -> Array:
         if basis is None:
@@ -41,8 +40,7 @@ class SparseProjection(Operand):
 
     def gram_product(self, mode: int, vectors: Array) -> Array:
         core = conj(self.xp, self.project(only(vectors, mode, len(self.shape))))
-        adjoints = [u if u is None else adjoint(self.xp, u) for u in self._bases]
-        return self._products.contract(core, adjoints, mode)
+        return self._products.contract(core, adjoints(self.xp, self._bases), mode)
 
     def _unsupported(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError("a sparse projection gives only subspaces and projections")

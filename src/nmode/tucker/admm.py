@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import Bases, nonzero_or_one, overlaps, real_dot, without
+from nmode.algebra.arrays import Bases, along, nonzero_or_one, overlaps, real_dot, without
 from nmode.fitting.driver import State, read
 from nmode.operands.base import Operand
+from nmode.tucker.modes import Modes
 from nmode.tucker.point import Point, noise_level
 from nmode_backends import Array, Backend
 
-# The steps of ADMM on a factor and on the core, and the share of a full reflection in each.
-_FACTOR_STEPS, _CORE_STEPS, _RELAXATION = 7, 4, 0.8
+# The steps of ADMM on a factor or the core, and the share of a full reflection in each.
+_STEPS, _RELAXATION = 6, 0.8
 # Momentum makes single gains uneven, so they are averaged over this many sweeps. Fewer do for a
 # fit of complete data whose start has waited for its swamps to end.
 _WINDOW, _SHORT_WINDOW = 10, 4
@@ -59,6 +60,7 @@ class Admm:
     def __init__(self, operand: Operand, goal: Goal, start: Point, settled: bool = False) -> None:
         self.backend, self.xp, self.order = operand.backend, operand.xp, len(start.bases)
         self.goal, self.fit, self.previous = goal, start, start
+        self.unfold = Modes(operand).unfold
         self.boldness = math.prod(operand.shape) / operand.count
         inner = self._target(start)(start.bases)
         lost = self._lost(start.core, overlaps(self.xp, start.bases, start.bases), inner)
@@ -72,7 +74,7 @@ class Admm:
         trial, lost = self.sweep(guess, self._target(guess))
         values, squared_errors = self._measured(trial, lost)
         kept = values <= self.values
-        self.previous, self.fit = self.fit, self._either(kept, trial, self.fit)
+        self.previous, self.fit = self.fit, trial.where(self.backend, kept, self.fit)
         self.values = np.where(kept, values, self.values)
         self.squared_errors = np.where(kept, squared_errors, self.squared_errors)
         self._adapt(kept)
@@ -92,15 +94,15 @@ class Admm:
         xp, core, factors = self.xp, fit.core, list(fit.bases)
         grams, caution = overlaps(xp, factors, factors), self._by_start(self.caution, core, 0)
         for n in fit.modes:
-            slices, old = self._unfolded(core, n).mT, factors[n]
-            gram = self._unfolded(_times(xp, core, without(grams, n)), n) @ slices
-            right = self._unfolded(project(without(factors, n)), n) @ slices
+            slices, old = self.unfold(core, n).mT, factors[n]
+            gram = self.unfold(_times(xp, core, without(grams, n)), n) @ slices
+            right = self.unfold(project(without(factors, n)), n) @ slices
             right = right if self.goal.data else self.goal.guide.bases[n] @ right
             new = _better_factor(self.backend, old, gram, right, caution)
             # The core takes the lengths. A column that vanished keeps its direction, to return.
             lengths = xp.sqrt(real_dot(xp, new.mT, new.mT))[..., None, :]
             factors[n] = new = xp.where(lengths > 0, new / nonzero_or_one(xp, lengths), old)
-            core = core * _along(xp, lengths[..., 0, :], n, self.order)
+            core = core * along(xp, lengths[..., 0, :], n, self.order)
             grams[n] = new.mT @ new
         inner = project(factors)
         core = _better_core(xp, core, grams, inner, caution)
@@ -109,23 +111,11 @@ class Admm:
     def _lost(self, core: Array, grams: Bases, inner: Array) -> Array:
         return real_dot(self.xp, core, _times(self.xp, core, grams) - 2 * inner, axes=self.order)
 
-    def _unfolded(self, x: Array, mode: int) -> Array:
-        moved = self.xp.moveaxis(x, mode - self.order, -self.order)
-        return self.xp.reshape(moved, (*moved.shape[: x.ndim - self.order + 1], -1))
-
     def _by_start(self, values: np.ndarray, like: Array, axes: int | None = None) -> Array:
         """Host numbers as an array with `axes` more axes, or one that broadcasts against `like`."""
         lead = self.fit.core.shape[: -self.order]
         shape = (*lead, *[1] * (like.ndim - len(lead) if axes is None else axes))
-        dtype = None if values.dtype == bool else like.dtype
-        return self.backend.from_numpy(values.reshape(shape), like.device, dtype)
-
-    def _either(self, takes_first: np.ndarray, first: Point, second: Point) -> Point:
-        if takes_first.all() or not takes_first.any():
-            return first if takes_first.all() else second
-        return _zipped(
-            lambda a, b: self.xp.where(self._by_start(takes_first, a), a, b), first, second
-        )
+        return self.backend.from_numpy(values.reshape(shape), like.device, like.dtype)
 
     def _guess(self) -> Point:
         xp, momentum = self.xp, np.maximum(self.streak - 1, 0) / (self.streak + 2)
@@ -133,7 +123,7 @@ class Admm:
         def continued(new: Array, old: Array) -> Array:
             return _positive(xp, new + self._by_start(momentum, new) * (new - old))
 
-        return _zipped(continued, self.fit, self.previous) if momentum.any() else self.fit
+        return Point.zipped(continued, self.fit, self.previous) if momentum.any() else self.fit
 
     def _target(self, guess: Point) -> Callable[[Bases], Array]:
         """What contracts the complete tensor that the next sweep fits.
@@ -174,7 +164,7 @@ class Admm:
         return squares + pull * max(float(apart), 0.0), squares
 
     def state(self) -> State:
-        return [self.fit.core, *self.fit.bases]
+        return self.fit.state()
 
     def keep(self, items: Array) -> None:
         self.fit, self.previous = self.fit.take(self.xp, items), self.previous.take(self.xp, items)
@@ -195,7 +185,7 @@ def _better_factor(
     penalty = (caution * xp.exp(volume / rank))[..., None, None]
     matrix = _RELAXATION * backend.solve(penalty * eye + hessian, penalty * eye - hessian)
     slope = (right - factor @ gram) / (units * penalty)
-    return _admm(xp, factor * units, slope, lambda x: x @ matrix, _FACTOR_STEPS) / units
+    return _admm(xp, factor * units, slope, lambda x: x @ matrix) / units
 
 
 def _better_core(xp: Any, core: Array, grams: Bases, inner: Array, caution: Array) -> Array:
@@ -204,7 +194,7 @@ def _better_core(xp: Any, core: Array, grams: Bases, inner: Array, caution: Arra
     for n, (values, forth[n]) in _eigenpairs(xp, grams).items():
         roots = (values + _least(xp, core)) ** (1 / values.shape[-1])
         penalty = penalty * xp.prod(roots, axis=-1)
-        curvatures = curvatures * _along(xp, values, n, len(grams))
+        curvatures = curvatures * along(xp, values, n, len(grams))
     penalty, back = penalty[(..., *[None] * len(grams))], [v if v is None else v.mT for v in forth]
     gains = _RELAXATION * (penalty - curvatures) / (penalty + curvatures)
     slope = (inner - _times(xp, core, grams)) / penalty
@@ -212,10 +202,10 @@ def _better_core(xp: Any, core: Array, grams: Bases, inner: Array, caution: Arra
     def reflected(x: Array) -> Array:
         return _times(xp, gains * _times(xp, x, forth), back)
 
-    return _admm(xp, core, slope, reflected, _CORE_STEPS)
+    return _admm(xp, core, slope, reflected)
 
 
-def _admm(xp: Any, start: Array, slope: Array, reflected: Operator, steps: int) -> Array:
+def _admm(xp: Any, start: Array, slope: Array, reflected: Operator) -> Array:
     """Minimize a quadratic with the Hessian H over the arrays that are not negative.
 
     One array holds the solution as its positive part, and the multipliers as its negative part.
@@ -228,7 +218,7 @@ def _admm(xp: Any, start: Array, slope: Array, reflected: Operator, steps: int) 
     """
     both = xp.where(start > 0, start, -_positive(xp, -slope))
     offset = reflected(slope - start) + _RELAXATION * (slope + start)
-    for _ in range(steps):
+    for _ in range(_STEPS):
         mirrored = reflected(xp.abs(both))
         both *= 1 - _RELAXATION
         both += mirrored
@@ -259,11 +249,6 @@ def _positive(xp: Any, x: Array) -> Array:
     return (x + xp.abs(x)) / 2
 
 
-def _along(xp: Any, vectors: Array, mode: int, order: int) -> Array:
-    """Vectors in the shape that multiplies the slices of one mode of a core."""
-    return xp.reshape(vectors, (*vectors.shape[:-1], *[1] * mode, -1, *[1] * (order - mode - 1)))
-
-
 def _times(xp: Any, core: Array, matrices: Sequence[Array | None]) -> Array:
     """core ×_n matrices[n]ᵀ. Each product moves its mode to the end, so nothing is copied."""
     sizes, shape = core.shape[-len(matrices) :], []
@@ -273,9 +258,3 @@ def _times(xp: Any, core: Array, matrices: Sequence[Array | None]) -> Array:
         result = result if matrix is None else result @ matrix
         shape.append(result.shape[-1])
     return xp.reshape(result, (*result.shape[:-2], *shape))
-
-
-def _zipped(function: Callable[[Array, Array], Array], first: Point, second: Point) -> Point:
-    pairs = zip(first.bases, second.bases, strict=True)
-    bases = [a if a is None else function(a, b) for a, b in pairs]
-    return Point(function(first.core, second.core), bases)

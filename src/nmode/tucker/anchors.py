@@ -75,9 +75,7 @@ def race(
 ) -> tuple[Point, int]:
     """The best fit of the guide, and how many starts were level with it when they left the race."""
     backend, xp, agreed = operand.backend, operand.xp, 0
-    columns = zip(*([fit.core, *fit.bases] for fit in entrants), strict=True)
-    core, *bases = (None if parts[0] is None else xp.stack(parts) for parts in columns)
-    field = Point(core, bases)
+    field = Point.zipped(lambda *arrays: xp.stack(arrays), *entrants)
     for (_, sweeps), (staying, _) in zip(_ROUNDS, [*_ROUNDS[1:], (1, 0)], strict=True):
         progress.update(0, "finding a start")
         rule = replace(stopping, max_iter=min(sweeps, stopping.max_iter))

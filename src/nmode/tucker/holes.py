@@ -52,10 +52,9 @@ def start_with_holes(operand: Operand, ranks: Ranks) -> Point:
     groups = {plan: np.flatnonzero([p == plan for p in plans]) for plan in dict.fromkeys(plans)}
     chosen = {plan: backend.from_numpy(items, operand.device) for plan, items in groups.items()}
     fits = [_staged(operand.take(i), hosvd.take(xp, i), plan) for plan, i in chosen.items()]
-    parts = zip(*([fit.core, *fit.bases] for fit in fits), strict=True)
-    core, *bases = (None if arrays[0] is None else xp.concat(arrays) for arrays in parts)
+    joined = Point.zipped(lambda *arrays: xp.concat(arrays), *fits)
     order = np.argsort(np.concatenate(list(groups.values())))
-    return Point(core, bases).take(xp, backend.from_numpy(order, operand.device))
+    return joined.take(xp, backend.from_numpy(order, operand.device))
 
 
 def _plans(operand: Operand, hosvd: Point) -> list[tuple[int, ...]]:
@@ -102,10 +101,8 @@ def _staged(operand: Operand, hosvd: Point, stages: Sequence[int]) -> Point:
             for point, error in ((fit, errors), (other, other_errors))
         )
         is_better = is_patterned & (second < first)
-        fit, errors = (
-            _either(operand, is_better, other, fit),
-            np.where(is_better, other_errors, errors),
-        )
+        fit = other.where(operand.backend, is_better, fit)
+        errors = np.where(is_better, other_errors, errors)
     is_scarce = (shares < SCARCE) & (shares > 2 * share_of_unknowns(operand, fit.ranks))
     return _checked_from_above(operand, fit, errors, is_scarce) if is_scarce.any() else fit
 
@@ -180,17 +177,7 @@ def _checked_from_above(
         other = recompressed(operand, other, _with_spares(operand, fit.ranks, spares))
         # The true components emerge only after a plateau.
         other, other_errors = _swept(operand, other, stopping=replace(STAGE, tol=0))
-    return _either(operand, is_scarce & (other_errors < errors / 2), other, fit)
-
-
-def _either(operand: Operand, items: np.ndarray, other: Point, fit: Point) -> Point:
-    """`other` for these items, and `fit` for the rest."""
-    xp, chosen = operand.xp, operand.backend.from_numpy(np.asarray(items), operand.device)
-    core, *bases = (
-        a if a is None else xp.where(chosen[(..., *[None] * (a.ndim - chosen.ndim))], a, b)
-        for a, b in zip([other.core, *other.bases], [fit.core, *fit.bases], strict=True)
-    )
-    return Point(core, bases)
+    return other.where(operand.backend, is_scarce & (other_errors < errors / 2), fit)
 
 
 def pruned(operand: Operand, fit: Point, target: float) -> Point:

@@ -8,6 +8,7 @@ import numpy as np
 from nmode.algebra.arrays import Bases, real_dot, without
 from nmode.algebra.norms import widened
 from nmode.fitting.driver import State
+from nmode.fitting.fills import in_holes
 from nmode.operands.base import Operand
 from nmode.operands.few_holes import are_few
 from nmode.tucker.modes import Matrices, Modes, principal_axes
@@ -131,7 +132,7 @@ class ImputingSweeps:
         return np.asarray(self.operand.backend.to_numpy(values), np.float64)
 
     def state(self) -> State:
-        return [self.fit.core, *self.fit.bases]
+        return self.fit.state()
 
     def keep(self, items: Array) -> None:
         xp, rows = self.operand.xp, self.operand.backend.to_numpy(items)
@@ -156,9 +157,7 @@ def inflation(operand: Operand, fit: Point, errors: np.ndarray) -> np.ndarray:
     """The model's mean square in the holes over that on the observed entries."""
     squares = errors.reshape(operand.batch) ** 2
     squares = operand.backend.from_numpy(np.asarray(squares), operand.device, operand.energy.dtype)
-    (seen, whole), shares = observed_energy(operand, fit, squares), observed_shares(operand)
-    rounding = operand.eps**0.5
-    return np.asarray(rounding + (whole - seen) * shares / (seen * (1 - shares) + rounding))
+    return in_holes(*observed_energy(operand, fit, squares), observed_shares(operand), operand.eps)
 
 
 def all_orthogonal(operand: Operand, fit: Point) -> tuple[Point, dict[int, np.ndarray]]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from nmode import checks
 from nmode.fitting.driver import Observers, Record, State, iterate
+from nmode.fitting.fills import is_deflating
 from nmode.fitting.life_cycle import Fit, Options, fitted
 from nmode.models.info import FitInfo
 from nmode.models.tucker import TuckerTensor
@@ -265,7 +266,7 @@ class HooiFit(Fit[TuckerTensor]):
             if (raised and not changed.any()) or self.effects.max() == 1:
                 break
             after = inflation(operand, fit, record.errors)
-            again = (np.minimum(after, before / after) > plan.INFLATED) & (self.effects.max(-1) > 1)
+            again = is_deflating(before, after) & (self.effects.max(-1) > 1)
             effects, before = self.effects * np.where(again, 4, 1)[..., None], after
         return state
 

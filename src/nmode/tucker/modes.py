@@ -32,8 +32,8 @@ class Modes:
         return self.expand(x, {n: adjoint(self.xp, basis) for n, basis in bases.items()})
 
     def unfold(self, x: Array, mode: int) -> Array:
-        moved = self.xp.moveaxis(x, self.first + mode, self.first)
-        return self.xp.reshape(moved, (*moved.shape[: self.first + 1], -1))
+        moved = self.xp.moveaxis(x, mode - self.ndim, -self.ndim)
+        return self.xp.reshape(moved, (*moved.shape[: x.ndim - self.ndim + 1], -1))
 
     def fold(self, matrix: Array, mode: int, like: Array) -> Array:
         shape = list(like.shape)

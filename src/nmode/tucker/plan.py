@@ -49,8 +49,6 @@ MISFIT = 0.12
 # The shrinkage's δ_n over c_n. Above 3/8 the penalty would be convex at order 3; well
 # below it, true components that start at zero stay there.
 KNEE = 0.3
-# Fills whose mean square is this many times the data's are suspect, if shrinkage cuts it as much.
-INFLATED = 1.3
 
 
 def routes(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import Bases, conj, is_complex, overlaps, real_dot
+from nmode.algebra.arrays import Bases, along, composed, conj, is_complex, overlaps, real_dot
 from nmode.algebra.columns import order_like, signs_like, take_columns
 from nmode.algebra.norms import squared_norm
 from nmode.algebra.products import multiply_modes
@@ -24,6 +24,17 @@ class Point(NamedTuple):
 
     core: Array
     bases: Bases
+
+    @staticmethod
+    def zipped(function: Callable[..., Array], *fits: "Point") -> "Point":
+        """The fit whose arrays are `function` of those of several fits."""
+        columns = zip(*(fit.state() for fit in fits), strict=True)
+        core, *bases = (None if arrays[0] is None else function(*arrays) for arrays in columns)
+        return Point(core, bases)
+
+    def state(self) -> list[Array | None]:
+        """The arrays, as a solver hands them to the driver."""
+        return [self.core, *self.bases]
 
     def model(self) -> TuckerTensor:
         """The fit as a tensor."""
@@ -46,8 +57,7 @@ class Point(NamedTuple):
 
     def within(self, outer: "Point") -> "Point":
         """This fit of the core of `outer`, as a fit of the tensor."""
-        pairs = zip(outer.bases, self.bases, strict=True)
-        return Point(self.core, [b if a is None else a if b is None else a @ b for a, b in pairs])
+        return Point(self.core, composed(outer.bases, self.bases))
 
     def map(self, function: Callable[[Array], Array]) -> "Point":
         """The fit with `function` applied to each array."""
@@ -56,6 +66,15 @@ class Point(NamedTuple):
     def take(self, xp: Any, items: Array) -> "Point":
         """The fit of some items of a batch."""
         return self.map(lambda array: xp.take(array, items, axis=0))
+
+    def where(self, backend: Backend, items: np.ndarray, other: "Point") -> "Point":
+        """This fit for the `items` that are True on the host, and `other` for the rest."""
+        if items.all() or not items.any():
+            return self if items.all() else other
+        xp, chosen = backend.xp, backend.from_numpy(items, self.core.device)
+        return Point.zipped(
+            lambda a, b: xp.where(chosen[(..., *[None] * (a.ndim - 1))], a, b), self, other
+        )
 
     def project(self, backend: Backend, bases: Sequence[Array | None]) -> Array:
         """The model's tensor projected on `bases`, without building it."""
@@ -144,8 +163,7 @@ def with_fixed_signs(
             else:
                 phases = column_phases(xp, basis)
             bases[mode] = basis * conj(xp, phases)
-            along_mode = [-1 if n == mode else 1 for n in range(ndim)]
-            scale = scale * xp.reshape(phases, (*operand.batch, *along_mode))
+            scale = scale * along(xp, phases[..., 0, :], mode, ndim)
     return Point(operand.backend.contiguous(fit.core * scale), bases)
 
 

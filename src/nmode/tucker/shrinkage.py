@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmode.algebra.arrays import real_dot
+from nmode.algebra.arrays import along, real_dot
 from nmode.operands.base import Operand, Residual, slice_shares
 from nmode.tucker.modes import Modes, principal_axes
 from nmode.tucker.plan import HEAVY_TAILS, KNEE, Ranks, core_shape
@@ -149,7 +149,5 @@ def rounding_floor(operand: Operand) -> float:
 def entry_weights(operand: Operand, weights: Mapping[int, np.ndarray]) -> np.ndarray:
     """The ridge of each entry of the core: the sum of those of its slices."""
     ndim = len(operand.shape)
-    total = np.zeros((*operand.batch, *[1] * ndim))
-    for mode, weight in weights.items():
-        total = total + weight.reshape(*operand.batch, *[1] * mode, -1, *[1] * (ndim - mode - 1))
-    return total
+    parts = (along(np, weight, mode, ndim) for mode, weight in weights.items())
+    return sum(parts, np.zeros((*operand.batch, *[1] * ndim)))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nmode.algebra.arrays import Bases, adjoint, is_complex, moved_to
+from nmode.algebra.arrays import Bases, adjoint
 from nmode.algebra.norms import peak
 from nmode.algebra.subspace import orthonormal, random_columns
 from nmode.checks import is_sequence
@@ -17,7 +17,6 @@ from nmode.tucker.plan import Ranks, checked_ranks, lowered
 from nmode.tucker.point import Point, arrays_of
 from nmode.tucker.target import trimmed_ranks
 from nmode.tucker.textbook import recompressed
-from nmode_backends import Array
 
 _FORMS = '"auto", "hosvd", "random", a TuckerTensor or a (core, factors) pair'
 
@@ -33,30 +32,18 @@ def checked_model(init: Any, intake: Intake) -> TuckerTensor:
         raise TypeError(f"init must be {_FORMS}, got a {type(init).__name__}")
     if not is_sequence(pair[1]):
         raise TypeError(f"the factors of init must be a list, got a {type(pair[1]).__name__}")
-    operand = intake.operand
-    core, *factors = (None if a is None else _beside(operand, a) for a in (pair[0], *pair[1]))
     try:
-        model = TuckerTensor(core, factors)
+        model = TuckerTensor(*pair)
     except ValueError as error:
         raise ValueError(f"init is not a Tucker model: {error}") from None
+    operand, factors = intake.operand, model.factors
     shape = (*intake.batch_shape, *operand.shape)
     if model.shape != shape or len(factors) != len(operand.shape):
         raise ValueError(
             f"init must have the shape of x, {shape}, and {len(operand.shape)} factors, got "
             f"{model.shape} and {len(factors)}"
         )
-    return model
-
-
-def _beside(operand: Operand, array: Any) -> Array:
-    backend, xp = operand.backend, operand.xp
-    array = backend.detach(moved_to(array, backend, operand.device))
-    if is_complex(xp, array.dtype) and not is_complex(xp, operand.dtype):
-        raise ValueError("init is complex and x is real; make x complex, or give a real start")
-    array = xp.astype(array, operand.dtype, copy=False)
-    if 0 not in array.shape and not xp.isfinite(xp.max(xp.abs(array))):
-        raise ValueError("init must be finite, but it holds NaN or inf")
-    return array
+    return operand.adopted(model, "init")
 
 
 def checked_bounds(ranks: Any, model: TuckerTensor, target: float | None) -> Ranks:

@@ -176,7 +176,7 @@ class Sweeps:
         return self.errors.reshape(1, -1), gains.reshape(-1)
 
     def state(self) -> State:
-        return [self.fit.core, *self.fit.bases]
+        return self.fit.state()
 
     def keep(self, items: Array) -> None:
         self.operand, self.fit = self.operand.take(items), self.fit.take(self.operand.xp, items)

@@ -10,7 +10,7 @@ import numpy as np
 from array_api_compat import is_dask_array
 
 from nmode import checks
-from nmode.algebra.arrays import adjoint, blocks, conj, only
+from nmode.algebra.arrays import adjoints, blocks, conj, only
 from nmode.algebra.products import multiply_modes
 from nmode.models.base import Model
 from nmode.operands.base import Operand
@@ -191,8 +191,7 @@ def _projecting(bases: Matrices) -> Job:
 
 def _projected(bases: Matrices, kept: list[Array]) -> list[Array]:
     backend = backend_of(kept[0])
-    adjoints = [None if basis is None else adjoint(backend.xp, basis) for basis in bases]
-    return [multiply_modes(backend, kept[0], adjoints)]
+    return [multiply_modes(backend, kept[0], adjoints(backend.xp, bases))]
 
 
 def _listed(function: Callable[[DenseOperand], Array], block: DenseOperand) -> list[Array]:
