@@ -184,5 +184,5 @@ def _plots(bench: Bench) -> Iterator[Row]:
             f"plot.{function.__name__}",
             lambda f=function, a=arguments: render(f(*a)),
             {"matplotlib": lambda n=count: lines(n)},
-            note="the baseline is as many panels of bare lines",
+            note=f"the baseline is bare lines; its panels: {count}",
         )
