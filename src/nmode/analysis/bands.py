@@ -194,7 +194,8 @@ def _settings(model: CPTensor, mode: int) -> dict[str, Any]:
         if isinstance(part, Known | Monotone | Smooth | Unimodal):
             raise ValueError(f"mode {mode} cannot be resampled, since it is constrained by {part}")
     settings = {"nonnegative": info.nonnegative, "fixed_modes": info.fixed_modes, "loss": info.loss}
-    return settings | {"ridge": info.ridge, "constraints": constraints}
+    ridge = None if info.centering else info.ridge  # alone, it is too weak for what holes hide
+    return settings | {"ridge": ridge, "constraints": constraints}
 
 
 def _aligned(drawn: list[np.ndarray], own: list[np.ndarray]) -> list[np.ndarray]:

@@ -138,7 +138,8 @@ def _item(model: MultilinearModel, n: int, data: Dataset) -> Any:
         own = {k: v[n].item() for k, v in values.items() if isinstance(v, np.ndarray)}
         missing = int(np.count_nonzero(~data.observed)) if info.missing else 0
         history = tuple(float(errors[n]) for errors in info.history)
-        info = replace(info, **own, missing=missing, history=history)
+        centering = tuple(float(values[n]) for values in info.centering)
+        info = replace(info, **own, missing=missing, history=history, centering=centering)
     factors = [None if factor is None else factor[n, ...] for factor in model.factors]
     return model._of(model._first_array[n, ...], factors, info, *data.labels)
 

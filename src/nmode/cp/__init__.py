@@ -11,7 +11,7 @@ starts, overfactoring       the usual starts, and those that have had spare comp
 given, arrangement          a user's start, and a start turned to suit the constraints
 ridge, degeneracy           the ridge that a fit chooses, and the warning about divergence
 extrapolation               whether a fit's values in the holes call for a stronger ridge
-support                     the entries that the holes hide, and that are held at zero
+priors                      what is assumed of a component in a slice whose holes hide it
 gradient, faces             the gradient of a fit, and the directions that constraints leave it
 row_gradient                the gradient of the constrained rows of new slices
 transform                   the factor rows of new slices

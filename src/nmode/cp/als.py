@@ -157,7 +157,12 @@ class Updates(BlockSolver):
             if mode in problem.constraints:
                 return self.constrained(equations, factor, problem.constraints[mode], sizes)
         elif problem.ridge is not None:
-            equations = self.with_diagonal(equations, problem.ridge[..., None])
+            gram, mttkrp = self.with_diagonal(equations, problem.ridge[..., None])
+            if mode in problem.centering:  # the present mean bounds the penalty from above
+                mttkrp = mttkrp + problem.ridge[..., None, None] * (
+                    factor - problem.centered(mode, factor)
+                )
+            equations = Equations(gram, mttkrp)
         if mode in problem.support:
             equations = self.on_support(equations, problem.support[mode])
         if mode not in problem.nonnegative:
@@ -175,7 +180,8 @@ class Updates(BlockSolver):
         xp, free, factors = self.xp, self.problem.free, list(factors)
         if self.problem.ridge is None or self.problem.is_scale_free:
             return factors
-        norms = xp.sqrt(xp.stack([real_dot(xp, factors[n], factors[n]) for n in free]))
+        squares = [real_dot(xp, factors[n], self.problem.centered(n, factors[n])) for n in free]
+        norms = xp.sqrt(xp.stack(squares))
         gains = xp.prod(norms ** (1 / len(free)), axis=0) / nonzero_or_one(xp, norms)
         for index, n in enumerate(free):
             factors[n] = factors[n] * gains[index, ..., None]

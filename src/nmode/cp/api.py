@@ -62,8 +62,8 @@ def cp_als(
         ridge: The weight of the penalty, which leaves out fixed factors. Sweeps and starts are then
             judged by the penalized objective, so the error alone may rise. By default it follows
             the noise if there are holes, and is otherwise zero unless components diverge.
-            `info.ridge` tells what was chosen. The default also holds at zero what the holes hide
-            of components that are mostly near zero, such as the tails of spectra.
+            `info.ridge` tells what was chosen. Where holes hide a component in a slice, the default
+            also holds it at zero if the factor is like spectra, and else draws it to the mean row.
         fixed_modes: Modes whose factors are taken from `init` and returned unchanged.
         batch_dims: How many leading axes of `x` count independent tensors.
         callback: Gets the current model after each sweep, and stops the fit by returning True.

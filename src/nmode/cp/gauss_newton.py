@@ -106,6 +106,8 @@ class GaussNewton:
             slope = each.plus_product(
                 each.residual(factors[n]), penalty[..., k, :, :], factors[n], -1
             )
+            if n in problem.centering:
+                slope += ridge[..., 0, :1, :1] * (factors[n] - problem.centered(n, factors[n]))
             slope = movable(n, slope if observed is None else slope / observed)
             plain.append(xp.matmul(inverses[..., k, :, :], slope))
 

@@ -38,6 +38,7 @@ from nmode.algebra.norms import safe_norm
 from nmode.constraints.combination import Combination, combinations
 from nmode.cp.faces import face_of, in_own_units, loose, with_unit_columns
 from nmode.cp.limits import Constraints
+from nmode.cp.priors import balance
 from nmode.cp.problem import Problem
 from nmode.cp.ridge import beside
 from nmode.models.cp import CPTensor
@@ -180,6 +181,15 @@ class _Solution:
         spread = xp.abs(model.weights) ** (1 / len(free)) * self._inverse(self.sizes)
         root = beside(operand, np.sqrt(info.ridge)[..., None, None])
         self.ridge, self.operand = (root * spread[..., None]) ** 2, operand
+        centering, self.gains = balance(operand, info, self.rows)
+        self.problem = Problem(operand, free, centering=centering)
+        # Scale passes between the modes until the ridge weighs as much in each, along these.
+        self.radial = {n: self.problem.centered(n, self.rows[n]) for n in free}
+        if centering:
+            self.radial = {
+                n: v / nonzero_or_one(xp, real_dot(xp, v, self.rows[n]))[..., None]
+                for n, v in self.radial.items()
+            }
 
         self.residual = self._dense(self.rows, -self.shares)
         self.observed = None
@@ -196,7 +206,7 @@ class _Solution:
             )
             for n, each in ((n, combined.get(n) or Combination(())) for n in free)
         ]
-        seen = beside(operand, np.sqrt(Problem(operand, free).observed_shares))
+        seen = beside(operand, np.sqrt(self.problem.observed_shares))
         seen = xp.reshape(seen, (*sizes.shape[:-1], 1, 1))
         self.penalties = [
             _Penalty(
@@ -212,6 +222,10 @@ class _Solution:
 
     def _inverse(self, values: Array) -> Array:
         return inverse_where(self.xp, self.alive, values)
+
+    def _ridged(self, mode: int, step: Array) -> Array:
+        """The ridge's Hessian times a step."""
+        return self.ridge * self.gains[mode] * self.problem.centered(mode, step)
 
     def _dense(self, rows: Sequence[Array], weights: Array = None) -> Array:
         return CPTensor(weights, [matrix.mT for matrix in rows]).to_dense()
@@ -240,7 +254,7 @@ class _Solution:
             parts = zip(inverses, steps, self.faces, strict=True)
             return [face.along(inverse @ face.along(step)) for inverse, step, face in parts]
 
-        pull = [self.ridge * self.shares[..., None] * self.rows[n] for n in self.free]
+        pull = [self.shares[..., None] * self._ridged(n, self.rows[n]) for n in self.free]
         pulls = _summed(pull, *(each.pull for each in self.penalties))
         neighbours = ((n, (n + 1) % len(self.modes)) for n in self.free)
         slope = [
@@ -325,16 +339,15 @@ class _Solution:
         # singularity, and changes nothing else, since no loss sees it. Where it cannot pass, the
         # ridge, which counts a component as if balanced, bends less along such steps.
         gauge = -2 * self.ridge if self.lengths else 1.0
-        stretches = [xp.vecdot(self.rows[n], step) for n, step in steps.items()]
+        stretches = [xp.vecdot(self.radial[n], step) for n, step in steps.items()]
         mean = sum(stretches) / len(steps)
         bent = {n: conj(xp, step) * self.inverse_shares for n, step in steps.items()}
         products = []
         for (n, step), stretch, product in zip(
             steps.items(), stretches, self._gauss_newton(steps), strict=True
         ):
-            product = (
-                product + self.ridge * step + gauge * (stretch - mean)[..., None] * self.rows[n]
-            )
+            product = product + self._ridged(n, step)
+            product += gauge * (stretch - mean)[..., None] * self.radial[n]
             for m in steps.keys() - {n}:
                 product -= self._curvature(n, m, bent[m])
             products.append(product)

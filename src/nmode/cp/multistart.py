@@ -30,6 +30,8 @@ class Runs(NamedTuple):
         errors: The relative error of each item.
         objectives: The root of what each item minimized.
         ridges: For each item, the fixed part of its ridge and that which follows the error.
+        has_priors: Which items ended with those of `priors`.
+        centering: For each mode and item, that of its ridge.
         stopped: Which items a ridge or slow progress ended before they had converged to `tol`.
     """
 
@@ -37,8 +39,22 @@ class Runs(NamedTuple):
     errors: np.ndarray
     objectives: np.ndarray
     ridges: np.ndarray
+    has_priors: np.ndarray
+    centering: np.ndarray
     stopped: np.ndarray
     record: Record
+
+    @classmethod
+    def of(
+        cls, problem: Problem, factors: State, record: Record, errors: np.ndarray | None = None
+    ) -> "Runs":
+        """Starts as they stand, judged by these errors or by their last."""
+        errors = record.errors if errors is None else errors
+        centering = np.zeros((len(factors), len(errors)))
+        if problem.centering:
+            centering[list(problem.centering)] = read(list(problem.centering.values()))
+        ridges, priors = ridge.parts(problem, errors), np.full(len(errors), bool(problem.support))
+        return cls(factors, errors, errors, ridges, priors, centering, record.slow, record)
 
 
 class Multistart:
@@ -95,13 +111,10 @@ class Multistart:
         """The starts of a fit that was cut short, as their last whole sweep left them."""
         groups, stages = list(self._finished), self._running
         if stages and stages.record.latest:
-            groups.append(self._current(stages, stages.record.latest()))
+            groups.append(Runs.of(stages.problem, stages.record.latest(), stages.record))
         if not groups and (factors := self.initialization.racing()):
             errors = np.sqrt(read([self.problem.squared_residual(factors)])[0])
-            record = Record(len(errors))
-            return Runs(
-                factors, errors, errors, ridge.parts(self.problem, errors), record.slow, record
-            )
+            return Runs.of(self.problem, factors, Record(len(errors)), errors)
         return self._joined(groups) if groups else None
 
     def _joined(self, groups: list[Runs]) -> Runs:
@@ -112,15 +125,8 @@ class Multistart:
             self.xp.concat([self.xp.reshape(part, (-1, *part.shape[-2:])) for part in parts])
             for parts in zip(*factors, strict=True)
         ]
-        errors, objectives, ridges, stopped = (np.concatenate(parts, -1) for parts in numbers)
-        return Runs(stacks, errors, objectives, ridges, stopped, Record.joined(records))
-
-    @staticmethod
-    def _current(stages: Stages, factors: State) -> Runs:
-        record, errors = stages.record, stages.record.errors
-        return Runs(
-            factors, errors, errors, ridge.parts(stages.problem, errors), record.slow, record
-        )
+        joined = (np.concatenate(parts, -1) for parts in numbers)
+        return Runs._make([stacks, *joined, Record.joined(records)])
 
     def _run_group(
         self, factors: list[Array], start: Start, callback: Callable[[Runs], Any] | None
@@ -131,7 +137,7 @@ class Multistart:
         bounded = plan.constraints.ridge is None and not plan.constraints.fixed_modes
 
         def report(state: State) -> Any:
-            return callback and callback(self._current(stages, state))
+            return callback and callback(Runs.of(stages.problem, state, record))
 
         observers = Observers(self.progress, report if callback else None)
         algorithm = AcceleratedALS if plan.accelerate else ALS
@@ -145,14 +151,14 @@ class Multistart:
                 factors, self.used_double = finer, True
             if bounded and record.converged.any():
                 if self.operand.missing:
-                    factors = stages.on_support(stages.for_holes(factors))
+                    factors = stages.with_priors(stages.for_holes(factors))
                 factors, diverged = stages.bounded(factors)
         errors = objectives = self._true_errors(factors, record)
         if self.problem.is_penalized:
             squares = ridge.beside(self.operand, errors.reshape(factors[0].shape[:-2]) ** 2)
             objectives = np.sqrt(read([self.problem.objective(squares, factors)])[0])
-        self._running, ridges = None, ridge.parts(stages.problem, errors)
-        return Runs(factors, errors, objectives, ridges, diverged | record.slow, record)
+        self._running, runs = None, Runs.of(stages.problem, factors, record, errors)
+        return runs._replace(objectives=objectives, stopped=diverged | record.slow)
 
     def _true_errors(self, factors: list[Array], record: Record) -> np.ndarray:
         """The last errors, taken from the residual if norms cannot give them four digits."""

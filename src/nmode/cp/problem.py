@@ -35,6 +35,8 @@ class Problem:
         constraints: Those of the modes that have more than `nonnegative`. Since they may fix a
             factor's scale, the ridge then counts each component as if it were balanced.
         support: For some modes, 0 at the entries that are held at zero and 1 elsewhere.
+        centering: For some modes c, (..., 1, 1), such that the ridge weighs |a|^2 - c |sum(a)|^2
+            of each column a. It then draws the rows towards their mean.
     """
 
     operand: Operand
@@ -45,6 +47,7 @@ class Problem:
     bases: Sequence[Array | None] = ()
     constraints: Mapping[int, Combination] = field(default_factory=dict)
     support: Mapping[int, Array] = field(default_factory=dict)
+    centering: Mapping[int, Array] = field(default_factory=dict)
 
     @property
     def scalable(self) -> list[int]:
@@ -152,7 +155,13 @@ class Problem:
         xp = self.operand.xp
         if self.is_scale_free:
             return len(self.free) * xp.sum(self._balanced_squares(self._lengths(factors)), axis=-1)
-        return sum(real_dot(xp, factors[n], factors[n], axes=2) for n in self.free)
+        return sum(real_dot(xp, factors[n], self.centered(n, factors[n]), 2) for n in self.free)
+
+    def centered(self, mode: int, rows: Array) -> Array:
+        """The rows less what the ridge draws them towards: half the gradient of what it weighs."""
+        if mode not in self.centering:
+            return rows
+        return rows - self.centering[mode] * self.operand.xp.sum(rows, axis=-1, keepdims=True)
 
     @property
     def is_penalized(self) -> bool:
@@ -231,5 +240,9 @@ class Problem:
         bases = [taken(basis, 2) for basis in self.bases]
         operand = self.operand.take(items)
         part = replace(self, operand=operand, ridge=ridge, strength=strength, bases=bases)
-        part = replace(part, support={n: taken(ones, 2) for n, ones in self.support.items()})
+        support, centering = (
+            {n: taken(values, 2) for n, values in by_mode.items()}
+            for by_mode in (self.support, self.centering)
+        )
+        part = replace(part, support=support, centering=centering)
         return part.holding(taken(self.shares.held, 2)) if self.shares else part

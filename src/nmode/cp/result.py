@@ -66,6 +66,9 @@ def _best(intake: Intake, fit: Multistart, runs: Runs) -> tuple[np.ndarray, FitI
         starts_at_best=at_best if batch_shape else int(at_best),
         **constraints._asdict(),
     )
+    if runs.has_priors[items].any():
+        centering = runs.centering[:, items].reshape(-1, *batch_shape)
+        info = replace(info, centering=tuple(centering if batch_shape else centering.tolist()))
     if any(each.penalties for each in fit.problem.constraints.values()):
         norms = read([operand.scale])[0].reshape(batch_shape)
         info = replace(info, data_norm=norms if batch_shape else float(norms))

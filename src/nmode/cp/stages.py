@@ -8,8 +8,8 @@ from nmode.cp import overfactoring, ridge, starts
 from nmode.cp.als import ALS, Start
 from nmode.cp.core import Core, double_core, leading_core
 from nmode.cp.extrapolation import inflation, wanted_ridge
+from nmode.cp.priors import with_priors
 from nmode.cp.problem import Problem
-from nmode.cp.support import RELIEF, support
 from nmode.fitting.driver import Observers, Record, Stopping, iterate
 from nmode.fitting.fills import is_deflating
 from nmode.operands.few_holes import FewHolesOperand
@@ -96,18 +96,13 @@ class Stages:
             wanted, before = 2 * self._ridges().sum(axis=0) * (again & self._may_go_on()), after
         return factors
 
-    def on_support(self, factors: list[Array]) -> list[Array]:
-        """Hold at zero what the holes hide of localized components, and weaken the ridge."""
-        problem, is_open = self.problem, self._may_go_on()
-        is_open &= np.resize(problem.observed_shares, len(is_open)) < 1 - ridge.FEW_HOLES
-        if problem.constraints or not is_open.any():
-            return factors
-        ones, chosen = support(problem, factors, self.record.errors, is_open)
+    def with_priors(self, factors: list[Array]) -> list[Array]:
+        """Go on with what is assumed of the components that the holes hide in some slices."""
+        problem, chosen = with_priors(self.problem, factors, self.record.errors, self._may_go_on())
         if not chosen.any():
             return factors
-        relief = ridge.beside(self.data, np.where(chosen, RELIEF, 1).reshape(factors[0].shape[:-2]))
-        self.problem = replace(problem, support=ones, strength=problem.strength * relief)
-        return self.on_data([rows * ones[n] for n, rows in enumerate(factors)], Start.WARM, chosen)
+        self.problem, factors = problem, [f * problem.support[n] for n, f in enumerate(factors)]
+        return self.on_data(factors, Start.WARM, chosen)
 
     def bounded(self, factors: list[Array]) -> tuple[list[Array], np.ndarray]:
         """Raise the ridge of the items that run away, until they no longer do.

@@ -12,6 +12,7 @@ from nmode.constraints.combination import Combination
 from nmode.cp import ridge
 from nmode.cp.als import Updates
 from nmode.cp.faces import obstacle
+from nmode.cp.priors import balance
 from nmode.cp.problem import Problem
 from nmode.cp.row_gradient import rows_with_gradient
 from nmode.fitting.blocks import Equations
@@ -51,11 +52,7 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
         problem = Problem(operand, [mode])
         update, (equations,) = Updates(problem, model.rank), problem.equations(factors, [mode])
         if np.any(info.ridge) and mode not in info.fixed_modes:
-            root = ridge.beside(operand, np.sqrt(info.ridge).reshape(-1, *[1] * (sizes.ndim - 1)))
-            spread = balanced_length(operand.backend, weights, given, info, mode)
-            equations = update.with_diagonal(
-                equations, ((root * spread / xp.abs(sizes)) ** 2)[..., 0]
-            )
+            equations = _with_ridge(update, equations, weights, given, sizes, info)
         norm, shares = operand.scale, None
         if info.data_norm is not None:
             norm = ridge.beside(operand, np.reshape(info.data_norm, operand.batch))
@@ -78,6 +75,31 @@ def _fit_rows(model: CPTensor, x_new: Any, mode: int, mask: Any) -> Array:
             equations = Equations(equations.gram, equations.mttkrp * gains)
             rows = _constrained_rows(update, equations, rows, units / gains, own, shares)
     return xp.reshape(rows.mT, (*model.shape[: model.batch_dims], -1, model.rank))
+
+
+def _with_ridge(
+    update: Updates,
+    equations: Equations,
+    weights: Array,
+    factors: list[Array],
+    sizes: Array,
+    info: FitInfo,
+) -> Equations:
+    """The equations under the ridge that the model's own rows were fitted with."""
+    operand, xp, (mode,) = update.problem.operand, update.xp, update.problem.free
+    root = ridge.beside(operand, np.sqrt(info.ridge).reshape(-1, *[1] * (sizes.ndim - 1)))
+    spread = balanced_length(operand.backend, weights, factors, info, mode)
+    centering, gains = balance(operand, info, [factor.mT for factor in factors])
+    ridges = (root * spread / xp.abs(sizes)) ** 2 * gains[mode]
+    gram, mttkrp = update.with_diagonal(equations, ridges[..., 0])
+    if centering:
+        mean = centering[mode] * xp.sum(factors[mode].mT, axis=-1, keepdims=True)
+        scale = xp.astype(operand.scale, sizes.dtype)[..., None, None]
+        seen = operand.backend.from_numpy(
+            ~operand.unobserved_slices()[mode], operand.device, sizes.dtype
+        )
+        mttkrp = mttkrp + ridges * mean * sizes / scale * seen[..., None, :]
+    return Equations(gram, mttkrp)
 
 
 def balanced_length(

@@ -23,6 +23,8 @@ class FitInfo:
         nonnegative: The modes whose factors were kept non-negative.
         ridge: The weight of the penalty on the factors' squared norms, as given or as the fit
             chose it; a chosen one is an array for batches.
+        centering: () unless the holes hid components in some slices, so that a chosen ridge came
+            with priors. Then for each mode c: the ridge weighs ‖a‖² − c |Σ a_i|² of a column a.
         fixed_modes: The modes whose factors were not fitted.
         constraints: For each mode, those that were given; () if none were.
         data_norm: If there are penalties, the norm of the data, to which strengths are relative.
@@ -49,3 +51,4 @@ class FitInfo:
     deviance: float | None = field(default=None, repr=False)
     pseudocount: float = field(default=0.0, repr=False)
     data_norm: Any = field(default=None, repr=False)
+    centering: tuple[Any, ...] = field(default=(), repr=False)

@@ -123,6 +123,7 @@ class MultilinearModel(Model):
             nonnegative=tuple(n for n, old in enumerate(modes) if old in self.info.nonnegative),
             fixed_modes=tuple(n for n, old in enumerate(modes) if old in self.info.fixed_modes),
             constraints=self.info.constraints and tuple(self.info.constraints[n] for n in modes),
+            centering=self.info.centering and tuple(self.info.centering[n] for n in modes),
         )
         return self._of(self._permuted(modes), [self.factors[n] for n in modes], info, *labels)
 
