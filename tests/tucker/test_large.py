@@ -8,6 +8,7 @@ from benchmarks.harness import peak_bytes
 from nmode.operands.chunked import storage
 from nmode.operands.dense import DenseOperand
 from nmode.operands.in_memory import in_memory_operand
+from nmode.tucker import plan
 from nmode.tucker.sketch import compress, sketched
 from nmode.tucker.truncation import leading_vectors
 from nmode_backends import backend_of
@@ -206,14 +207,16 @@ def test_a_target_just_above_the_noise_does_not_store_the_noise(rng):
     assert peak_bytes(lambda: nmode.hosvd(x, max_error=0.0505)) < 0.35 * x.nbytes
 
 
-def test_a_gap_gives_the_ranks_for_a_target_without_a_gram_matrix(on_native, rng):
+def test_a_gap_gives_the_ranks_for_a_target_without_a_gram_matrix(on_native, rng, monkeypatch):
+    monkeypatch.setattr(plan, "_LARGE", 2**18)
     x = tucker_tensor(rng, SHAPE, (5, 7, 6), 0.01, np.float32)
     model = nmode.hosvd(on_native(x), max_error=0.011)
     assert (model.ranks, model.info.route) == ((5, 7, 6), "sketch")
     assert checked_error(on_native, model, x) <= 0.011
 
 
-def test_a_gap_above_the_target_is_passed_over(rng):
+def test_a_gap_above_the_target_is_passed_over(rng, monkeypatch):
+    monkeypatch.setattr(plan, "_LARGE", 2**18)
     x = tucker_tensor(rng, SHAPE, (40, 40, 40), decay=0.9)
     x += 100 * x.std()  # a gap after the mean
     target = 1.001 * nmode.hosvd(x, 10, sequential=False).info.error

@@ -108,7 +108,7 @@ def leading_subspace(
     side = _ShortSide(x, mode)
     worth = _steps_per_spectrum(side, rank + _EXTRA_COLUMNS)
     if guess is not None and accuracy and worth >= 2.5:  # later sweeps finish the work
-        return _iterated(side, rank, accuracy, guess, steps=1 if worth < 8 else 2)[0]
+        return _iterated(side, rank, accuracy, guess, steps=1)[0]
     if worth >= (4 if accuracy else 100):  # a try that fails adds half to the cost
         steps = int(min(worth / 2, _MOST_STEPS))
         vectors, converged = _iterated(side, rank, accuracy, guess, steps)

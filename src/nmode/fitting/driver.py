@@ -17,8 +17,6 @@ from nmode_backends import Array, backend_of
 
 State = list[Array | None]
 
-# Finished items are dropped from the solver once the others are this share of those it holds.
-_COMPACT_AT = 0.7
 # The `Stopping.drift` of a fit with a gradient, where rounding allows it.
 _DRIFT = 1e-8
 # Near a saddle point, gains fall to a few times this before they grow again.
@@ -180,7 +178,7 @@ def iterate(
     A fit in several stages calls this once for each, with the same record. A stage may be
     only for the `chosen` items.
     """
-    held = np.arange(len(record.sweeps))  # the items in the solver, finished or not
+    held = np.arange(len(record.sweeps))  # the items in the solver, chosen or not
     running = chosen & (record.sweeps < (0 if record.interrupted else stopping.max_iter))
     record.converged &= np.logical_not(chosen)
     record.slow &= np.logical_not(chosen)
@@ -210,7 +208,7 @@ def iterate(
                 record.interrupted = True
                 break
             running[running] = ~finished
-        if 0 < np.count_nonzero(running) <= _COMPACT_AT * len(held):
+        if running.any() and not running.all():
             solver.keep(_beside(np.flatnonzero(running), result))
             held, running = held[running], running[running]
     return observers.view(result)

@@ -322,11 +322,8 @@ class Model(Measurable):
 
     # Any model can be measured a block at a time. Most know a shorter way.
 
-    def _builder(self, order: Sequence[int], budget: int = 0) -> Callable[..., Array]:
-        """A function that builds a block of the tensor with its modes in `order`.
-
-        It may hold an array of `budget` entries that all blocks share.
-        """
+    def _builder(self, order: Sequence[int]) -> Callable[..., Array]:
+        """A function that builds a block of the tensor with its modes in `order`."""
         xp, axes = self.backend.xp, inverse_order(order)
         return lambda block: permute_modes(xp, self._part([block[n] for n in axes])._dense(), order)
 

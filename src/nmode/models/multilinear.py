@@ -140,7 +140,7 @@ class MultilinearModel(Model):
         """
         return fit_rows(self, x_new, mode_index(self, mode), mask)
 
-    def _builder(self, order: Sequence[int], budget: int = 0) -> Callable[..., Array]:
+    def _builder(self, order: Sequence[int]) -> Callable[..., Array]:
         model = self._of(self._permuted(order), [self.factors[n] for n in order])
         return lambda block: model._part(block)._dense()
 

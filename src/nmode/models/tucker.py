@@ -1,7 +1,7 @@
 """The Tucker model: a core multiplied by a matrix in each mode."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +14,7 @@ from nmode.algebra.arrays import (
     along,
     conj,
     moved_to,
-    only,
     permute_modes,
-    without,
 )
 from nmode.algebra.mttkrp import dense_mttkrp
 from nmode.algebra.norms import dot, peak
@@ -232,15 +230,6 @@ class TuckerTensor(MultilinearModel):
         xp, others = self.backend.xp, [n for n in range(self.ndim) if n != mode]
         weighted = multiply_modes(self.backend, self.core, grams)
         return xp.tensordot(conj(xp, self.core), weighted, axes=(others, others))
-
-    def _builder(self, order: Sequence[int], budget: int = 0) -> Callable[..., Array]:
-        """Within the budget all factors but one are applied at once, so a block is one product."""
-        last, cells = self.factors[order[-1]], math.prod(self.shape[self.batch_dims :])
-        if last is None or cells // last.shape[-2] * last.shape[-1] > budget:
-            return super()._builder(order)
-        others = without([self.factors[n] for n in order], len(order) - 1)
-        core = self.backend.contiguous(multiply_modes(self.backend, self._permuted(order), others))
-        return self._of(core, only(last, len(order) - 1, len(order)))._builder(range(len(order)))
 
     def _mttkrp_with(self, factors: Sequence[Array | None], mode: int) -> Array:
         xp = self.backend.xp

@@ -140,7 +140,7 @@ class DenseOperand(Operand):
     def residual_blocks(self, model: Model) -> Iterator[tuple[tuple[slice, ...], Array]]:
         """Yield blocks of `data`, in its own order of axes, each with the residual there."""
         self.forget()
-        build = model._builder(self.order, self.memory_budget)
+        build = model._builder(self.order)
         items = model.shape[: model.batch_dims]
         entries = block_entries(self.backend, self.data) // math.prod(items)
         for block in blocks(self.data.shape[len(self.batch) :], max(entries, 2**12)):

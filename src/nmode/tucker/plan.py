@@ -109,6 +109,11 @@ def is_small(operand: Operand) -> bool:
     return math.prod(operand.shape) < _LARGE // 4
 
 
+def seeks_gaps(operand: Operand) -> bool:
+    """Whether whole spectra cost so much that a sketch for `max_error` may be made in vain."""
+    return math.prod(operand.shape) >= 8 * _LARGE
+
+
 def default_tol(operand: Operand) -> float:
     """Cheap sweeps go on through plateaus, on which fills may still move."""
     if not operand.is_double:

@@ -116,21 +116,29 @@ def ranks_at_gaps(operand: Operand, bounds: Ranks, target: float) -> Ranks | Non
     if not (shape := sketch_shape(operand, capped(bounds, 1, operand.shape))):
         return None
     (long, width), ndim, rng = shape, len(bounds), np.random.default_rng(0)
+    bases: Bases = [None] * ndim
+    others = [mode for mode in truncation_order(bounds, operand.shape) if mode != long]
     embedding = only(_embedding(operand, rng, long, width), long, ndim)
-    if projected_entries(operand, embedding) > operand.memory_budget:
-        return None
-    x, bases = projected(operand, embedding), only(None, long, ndim)
-    for mode in sorted(truncation_order(bounds, operand.shape), key=lambda n: n == long):
-        x = projected(operand, bases) if mode == long else x
-        squares, vectors = spectrum(x, mode, lambda _: False)
-        squares = squares.reshape(-1, squares.shape[-1])
-        most = min(bounds[mode] or 0, squares.shape[1] // 2)
-        after = np.maximum(squares[:, 1 : most + 1], DISTORTION * x.eps * squares[:, :1])
-        is_cut = (DISTORTION * after < squares[:, :most]) & (tails(squares)[:, :most] < target**2)
-        if not len(cuts := np.flatnonzero(is_cut.all(axis=0))):
+    # The sketch gives the bases of the other modes, and the tensor on those gives the last.
+    for used, modes in (embedding, others), (bases, [long]):
+        if projected_entries(operand, used) > operand.memory_budget:
             return None
-        bases[mode] = vectors(int(cuts[-1]) + 1)
+        x = projected(operand, used)
+        for mode in modes:
+            squares, vectors = spectrum(x, mode, lambda _: False)
+            if not (rank := _last_gap(squares, bounds[mode] or 0, target, x.eps)):
+                return None
+            bases[mode] = vectors(rank)
     return lowered(Point(None, bases).ranks, operand.shape)
+
+
+def _last_gap(squares: np.ndarray, bound: int, target: float, eps: float) -> int:
+    """The highest rank in the spectra's first half with a gap and under `target` after it, or 0."""
+    squares = squares.reshape(-1, squares.shape[-1])
+    most = min(bound, squares.shape[1] // 2)
+    after = np.maximum(squares[:, 1 : most + 1], DISTORTION * eps * squares[:, :1])
+    is_cut = (DISTORTION * after < squares[:, :most]) & (tails(squares)[:, :most] < target**2)
+    return int(np.max(1 + np.flatnonzero(is_cut.all(axis=0)), initial=0))
 
 
 def _last_kept(operand: Operand, fit: Point, ranks: Ranks) -> np.ndarray:

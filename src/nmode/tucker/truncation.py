@@ -149,14 +149,14 @@ class Hosvd:
 
     def smallest(self, max_error: float, optional: Sequence[int]) -> Trimmed:
         """The smallest fit found within `max_error`. It may leave the `optional` modes whole."""
-        _refuse_holes(self.operand)
         within = partial(self._within, max_error)
         return smallest(self.operand, self.bounds, max_error, within, optional)
 
     def _within(self, max_error: float, bounds: Ranks) -> Measured:
         """A fit that meets `max_error` if the bounds allow it, perhaps with ranks to spare."""
         operand = self.operand
-        if self.sequential and (ranks := ranks_at_gaps(operand, bounds, max_error)):
+        seeks_gaps = self.sequential and plan.seeks_gaps(operand)
+        if seeks_gaps and (ranks := ranks_at_gaps(operand, bounds, max_error)):
             fit, errors = self.at(ranks)
             if np.max(errors) <= max_error:
                 return fit, errors
