@@ -21,7 +21,7 @@ from benchmarks.harness import Bench, Row, Timing, relative_error
 
 BACKENDS = ("numpy",)
 
-SEED = 12000
+SEED = 16000
 RANKS = range(2, 11)
 SHARES = (0.1, 0.3, 0.5, 0.7, 0.95)
 PLANTED = [
