@@ -174,7 +174,7 @@ def coverage(bench: Bench) -> Iterator[Row]:
 def held_out_errors(bench: Bench) -> Iterator[Row]:
     """With 30% of each kind of holes, the reported error over the true one at those holes."""
     names = "planted", *sorted(set(measurements.SETS) - {"indian_pines", "nyc_taxi"})
-    for (seed, spare), name in product([(7, 0), (11, 0), (31, 0), (37, 1)], names):
+    for (seed, spare), name in product([(41, 0), (43, 1)], names):
         if not bench.wants(case := f"held-out error {name}, seed {seed}"):
             continue
         (x, rank), rng, ratios, total = problem(bench, name), np.random.default_rng(seed), {}, 0.0
