@@ -349,3 +349,23 @@ def test_ctrl_c_in_a_race_on_the_data_keeps_a_start(on, rng, monkeypatch):
     assert (model.rank, model.info.converged) == (2, False)
     assert model.info.error == pytest.approx(true_error(x, model, observed))
     assert model.info.error < 0.9
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+@pytest.mark.parametrize("seed", range(12))
+def test_the_best_single_component_is_found_with_or_without_a_race(seed, dtype):
+    rng = np.random.default_rng(seed)
+    shape = (5, 4, 6, 3)[: 3 + seed % 2]
+    x = low_rank(rng, shape, 1, 0.4 + 0.1 * seed, dtype)
+    plain = nmode.cp_als(x, 1, init="random", starts=50, accelerate=False)
+    info = nmode.cp_als(x, 1).info
+    assert info.error <= plain.info.error * (1 + 1e-6)
+    assert info.route == "race" or info.error**2 <= 1 / 3
+
+
+@pytest.mark.parametrize(("second", "route"), [(0.65, "auto"), (0.75, "race"), (0.99, "race")])
+def test_only_a_component_with_two_thirds_of_the_squares_needs_no_race(rng, second, route):
+    factors = [np.linalg.qr(normal(rng, (size, 2)))[0] for size in (7, 6, 5)]
+    model = nmode.cp_als(cp_dense(factors, np.array([1, second])), 1)
+    assert model.info.route == route
+    assert model.weights[0] == pytest.approx(1)

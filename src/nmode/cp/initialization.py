@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nmode.algebra.arrays import real_dot
 from nmode.cp import overfactoring, starts
 from nmode.cp.als import Start
 from nmode.cp.arrangement import arranged, is_feasible, made_feasible
@@ -14,6 +15,7 @@ from nmode.cp.plan import Plan
 from nmode.cp.problem import Problem
 from nmode.cp.race import Outcome, Race
 from nmode.cp.ridge import component_weights
+from nmode.fitting.driver import read
 from nmode.progress import Progress
 from nmode_backends import Array
 
@@ -51,13 +53,30 @@ class Initialization:
         self.core = leading_core(data, plan.rank) if plain and cold else None
         self.operand = self.core.operand if self.core else data
         self.given = self.core.entered(given) if self.core and given else given
-        self.races = plan.race and not (plain and order == 2)  # a matrix has no local minima
         self.outcome: Outcome | None = None
         self._latest: list[Array] | None = None
+        self._first: list[Array] | None = None
         # Singular vectors nearly solve these problems, and no two components can merge or cancel.
         simple = plain and plan.rank <= (min(data.shape) if order == 2 else 1)
-        singular = plan.init == "auto" and not (self.races or data.streamed)
-        self.is_near = simple and singular and problem.ridge is None
+        self.is_near = (
+            simple and plan.init == "auto" and not data.streamed and problem.ridge is None
+        )
+        self._first = self._start(0) if self.is_near else None
+        self.races = plan.race and not (plain and (order == 2 or self._first_dominates()))
+        self.is_near &= not self.races
+
+    def _first_dominates(self) -> bool:
+        """Whether the first start has one component, and explains two thirds of the squares.
+
+        A stationary point λu with residual E is the best rank-one fit if λ ≥ √2 ‖E‖, since E has no
+        part along the tangents at u. Sweeps only raise λ, so no other start can end lower.
+        """
+        if self._first is None:
+            return False
+        (equations,) = self.problem.on(self.operand).equations(self._first, [0])
+        explained = real_dot(self.operand.xp, equations.mttkrp, equations.mttkrp, axes=2)
+        explained, size = read([explained, self.operand.xp.abs(equations.gram[..., 0, 0])])
+        return bool(np.all(3 * explained >= 2 * size))
 
     @property
     def route(self) -> str:
@@ -137,6 +156,8 @@ class Initialization:
     def _start(self, index: int) -> list[Array]:
         """The first start is the one asked for, and the others are random in the free modes."""
         init, problem, operand, given = self.plan.init, self.problem, self.operand, self.given
+        if self._first and index == 0:
+            return self._first
         if given and index == 0:
             return starts.feasible(problem, given, self.unobserved)
         factors = starts.random_factors(operand, self.plan.rank, self.plan.rng)
