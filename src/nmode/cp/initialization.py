@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -55,25 +56,27 @@ class Initialization:
         self.given = self.core.entered(given) if self.core and given else given
         self.outcome: Outcome | None = None
         self._latest: list[Array] | None = None
-        self._first: list[Array] | None = None
         # Singular vectors nearly solve these problems, and no two components can merge or cancel.
         simple = plain and plan.rank <= (min(data.shape) if order == 2 else 1)
         self.is_near = (
             simple and plan.init == "auto" and not data.streamed and problem.ridge is None
         )
-        self._first = self._start(0) if self.is_near else None
-        self.races = plan.race and not (plain and (order == 2 or self._first_dominates()))
+        has_minima = not (plain and order == 2)  # a matrix has no local ones
+        self.races = plan.race and has_minima and not (self.is_near and self._near_dominates())
         self.is_near &= not self.races
 
-    def _first_dominates(self) -> bool:
-        """Whether the first start has one component, and explains two thirds of the squares.
+    @cached_property
+    def _near(self) -> list[Array]:
+        """The first start of a problem that singular vectors nearly solve."""
+        return self._start(0)
+
+    def _near_dominates(self) -> bool:
+        """Whether the one component of the near start explains two thirds of the squares.
 
         A stationary point λu with residual E is the best rank-one fit if λ ≥ √2 ‖E‖, since E has no
         part along the tangents at u. Sweeps only raise λ, so no other start can end lower.
         """
-        if self._first is None:
-            return False
-        (equations,) = self.problem.on(self.operand).equations(self._first, [0])
+        (equations,) = self.problem.on(self.operand).equations(self._near, [0])
         explained = real_dot(self.operand.xp, equations.mttkrp, equations.mttkrp, axes=2)
         explained, size = read([explained, self.operand.xp.abs(equations.gram[..., 0, 0])])
         return bool(np.all(3 * explained >= 2 * size))
@@ -107,7 +110,10 @@ class Initialization:
         size = 1 if operand.batch else starts.at_once(operand, plan.rank)
         start = Start.WARM if self.warm else Start.NEAR if self.is_near else Start.RAW
         for first in range(self.races, plan.starts, size):
-            group = [self._start(index) for index in range(first, min(first + size, plan.starts))]
+            group = [
+                self._near if self.is_near and index == 0 else self._start(index)
+                for index in range(first, min(first + size, plan.starts))
+            ]
             by_mode = zip(*group, strict=True)
             factors = [operand.xp.stack(parts) for parts in by_mode] if group[1:] else group[0]
             is_raw = len(group) + first > 1 or not self._is_placed()
@@ -156,8 +162,6 @@ class Initialization:
     def _start(self, index: int) -> list[Array]:
         """The first start is the one asked for, and the others are random in the free modes."""
         init, problem, operand, given = self.plan.init, self.problem, self.operand, self.given
-        if self._first and index == 0:
-            return self._first
         if given and index == 0:
             return starts.feasible(problem, given, self.unobserved)
         factors = starts.random_factors(operand, self.plan.rank, self.plan.rng)
